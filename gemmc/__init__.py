@@ -1,0 +1,17 @@
+"""gemmc compiles GEMM layers to machine code for the CPU at hand.
+
+graph = gemmc.Graph()
+x = graph.input("x", ("M", 768), "f32")
+graph.output(ops.gelu(ops.linear(x, w, bias)))
+layer = gemmc.compile(graph)
+"""
+
+from . import ops
+from .compiler import Blocking, compile
+from .graph import Graph, Value
+from .layer import Layer
+from .evaluate import reference
+from .passes.support.errors import Error
+
+__all__ = ["Blocking", "Error", "Graph", "Layer", "Value", "compile", "ops", "reference"]
+__version__ = "0.1.0"

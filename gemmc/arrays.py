@@ -1,0 +1,57 @@
+"""Users' arrays as NumPy arrays, with no copy where their memory can be shared."""
+
+import ctypes
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .dtypes import DTYPES
+from .passes.support.errors import Error
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+# From dlpack.h: where the DLTensor lies in each kind of capsule, and its type code in that.
+_TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}
+_TYPE_CODE_OFFSET = 20
+_UINT, _BFLOAT = 1, 4
+
+
+class _Bfloat16AsBits:
+    """NumPy refuses DLPack's bfloat16, so this hands such a tensor over as uint16."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.was_bfloat16 = tensor, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.tensor.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        code = ctypes.c_uint8.from_address(capsule_pointer(capsule, name) + _TENSOR_OFFSET[name] + _TYPE_CODE_OFFSET)
+        if code.value == _BFLOAT:
+            code.value, self.was_bfloat16 = _UINT, True
+        return capsule
+
+
+def as_array(value: Any, what: str) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise Error(f"{what} must be a NumPy array or a tensor with DLPack, not {type(value).__name__}")
+    exporter = _Bfloat16AsBits(value)
+    try:
+        array = np.from_dlpack(exporter)  # type: ignore[arg-type]
+    except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
+        raise Error(f"{what} cannot be read through DLPack as a tensor on the CPU: {error}") from None
+    return array.view(DTYPES["bf16"]) if exporter.was_bfloat16 else array
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Starts on a cache line, so that no vector load straddles two. NumPy promises only 16 bytes."""
+    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

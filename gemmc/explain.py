@@ -1,0 +1,60 @@
+"""The text of `layer.explain()`, from the remarks that the passes left."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from .dtypes import DTYPES
+from .passes.support.sizes import factors
+from .program import Program
+
+if TYPE_CHECKING:
+    from .passes.support.base import Remark
+    from .runtime.executable import Executable
+
+_TOPICS = ("instruction", "threads", "caches", "registers", "fused")
+_EXAMPLE_SIZES = (1, 256)
+
+
+def explain(program: Program, remarks: list[Remark], executable: Executable) -> str:
+    target = program.target
+    lines = [
+        f"target {target.name}: {', '.join(target.features)}",
+        f"  {target.threads} thread{'s' * (target.threads > 1)}; L1 {spell_bytes(target.l1)}, L2 {spell_bytes(target.l2)}",
+    ]
+    for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
+        lines.append(f"GEMM {gemm}: {shape}")
+        for topic in _TOPICS:
+            lines += _rows(topic, [text for number, about, text in remarks if (number, about) == (gemm, topic)])
+    if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
+        lines += ["outside the GEMMs", *_rows("kernels", unfused)]
+
+    constants = program.layer.with_role("constant")
+    held = sum(math.prod(factors(size)[0] for size in c.shape) * DTYPES[c.dtype].itemsize for c in constants)
+    lines += ["memory", *_rows("constants", [f"{spell_bytes(held)}, packed once"])]
+    lines += _rows("workspace", _workspace(program, executable)) + _rows("code", [spell_bytes(executable.code_bytes)])
+    return "\n".join(lines)
+
+
+def _rows(label: str, texts: list[str]) -> list[str]:
+    return [f"  {'' if number else label:13}{text}" for number, text in enumerate(texts)]
+
+
+def _workspace(program: Program, executable: Executable) -> list[str]:
+    if executable.refusal:
+        return [f"not known, since {executable.refusal}"]
+    names = list(program.layer.sizes)
+    if not names:
+        return [spell_bytes(executable.workspace_bytes([]))]
+    examples = ([size, *[1] * (len(names) - 1)] for size in _EXAMPLE_SIZES)
+    return [
+        f"{spell_bytes(executable.workspace_bytes(sizes))} at "
+        + ", ".join(f"{name} = {size}" for name, size in zip(names, sizes, strict=True))
+        for sizes in examples
+    ]
+
+
+def spell_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"

@@ -1,0 +1,166 @@
+"""A graph as linalg on tensors: one op for each of the graph's, with constants as arguments."""
+
+import math as real
+from collections.abc import Callable, Sequence
+
+from .arrays import Array
+from .graph import Graph, Value
+from .passes.support.annotations import retype, shape_note
+from .passes.support.mlir import arith, constant, func, ir, math
+from .passes.support.shapes import Shapes, tensor_type
+from .passes.support.signature import LAYER
+from .passes.support.sizes import Dynamic, Shape
+from .passes.support.structured import convert, element_of, generic, projection, zeros
+
+
+def _times(x: ir.Value, factor: float) -> ir.Value:
+    return arith.mulf(x, constant(x.type, factor))
+
+
+def _plus(x: ir.Value, addend: float) -> ir.Value:
+    return arith.addf(x, constant(x.type, addend))
+
+
+def _clamp(x: ir.Value, low: float, high: float) -> ir.Value:
+    x = x if low == -real.inf else arith.maximumf(x, constant(x.type, low))
+    return x if high == real.inf else arith.minimumf(x, constant(x.type, high))
+
+
+def _over_one_plus_exp(numerator: ir.Value, exponent: ir.Value) -> ir.Value:
+    return arith.divf(numerator, _plus(math.exp(exponent), 1))
+
+
+def _hardsigmoid(x: ir.Value) -> ir.Value:
+    return _times(_clamp(_plus(x, 3), 0, 6), 1 / 6)
+
+
+def _gelu_tanh(x: ir.Value) -> ir.Value:
+    """(1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel in the negative tail."""
+    cubic = arith.mulf(x, _plus(_times(arith.mulf(x, x), 0.044715), 1))
+    return _over_one_plus_exp(x, _times(cubic, -2 * real.sqrt(2 / real.pi)))
+
+
+def _leaky_relu(x: ir.Value, slope: float) -> ir.Value:
+    return arith.select(arith.cmpf(arith.CmpFPredicate.OLT, x, constant(x.type, 0)), _times(x, slope), x)
+
+
+# Each takes its operands as f32 scalars, then the op's parameters.
+_BODIES: dict[str, Callable[..., ir.Value]] = {
+    "add": arith.addf,
+    "bias": arith.addf,
+    "subtract": arith.subf,
+    "multiply": arith.mulf,
+    "divide": arith.divf,
+    "relu": lambda x: _clamp(x, 0, real.inf),
+    "gelu": lambda x: arith.mulf(_times(x, 0.5), _plus(math.erf(_times(x, real.sqrt(0.5))), 1)),
+    "gelu_tanh": _gelu_tanh,
+    "silu": lambda x: _over_one_plus_exp(x, arith.negf(x)),
+    "sigmoid": lambda x: _over_one_plus_exp(constant(x.type, 1), arith.negf(x)),
+    "tanh": math.tanh,
+    "hardswish": lambda x: arith.mulf(x, _hardsigmoid(x)),
+    "hardsigmoid": _hardsigmoid,
+    "leaky_relu": _leaky_relu,
+    "clamp": _clamp,
+}
+
+
+def to_mlir(graph: Graph) -> tuple[ir.Module, list[Array]]:
+    """The module, and the arrays for its constant arguments."""
+    schedule = graph._schedule()
+    constants = [value for value in schedule if value._op == "constant"]
+    arguments = [*graph._inputs.values(), *constants]
+    notes = [
+        {"name": name} | (shape_note(value.shape) if any(isinstance(size, Dynamic) for size in value.shape) else {})
+        for name, value in graph._inputs.items()
+    ] + [{"role": "constant"}] * len(constants)
+
+    module = ir.Module.create()
+    with ir.InsertionPoint(module.body):
+        function = func.FuncOp(LAYER, ([tensor_type(v.shape, ir.Type.parse(v.dtype)) for v in arguments], []))
+    with ir.InsertionPoint(function.add_entry_block()):
+        placeholder = func.ReturnOp([])
+    retype(function, notes)
+    with ir.InsertionPoint(placeholder):
+        emitter = _Emitter(Shapes(function), dict(zip(arguments, function.arguments, strict=True)))
+        for value in schedule:
+            emitter.emit(value)
+        func.ReturnOp([emitter.rounded(value) for value in graph._outputs])
+    placeholder.erase()
+    retype(function, notes)
+    return module, [value._parameters[0] for value in constants]
+
+
+class _Emitter:
+    """A computed value is held in f32, whatever its dtype, until something needs it `rounded`."""
+
+    def __init__(self, shapes: Shapes, arguments: dict[Value, ir.Value]) -> None:
+        self.shapes, self.held = shapes, arguments
+        self._rounded: dict[Value, ir.Value] = {}
+
+    def emit(self, value: Value) -> None:
+        if value not in self.held:
+            with ir.Location.name(value._op):
+                self.held[value] = self._compute(value)
+
+    def rounded(self, value: Value) -> ir.Value:
+        if value not in self._rounded:
+            self._rounded[value] = self._cast(value, value.dtype)
+        return self._rounded[value]
+
+    def _compute(self, value: Value) -> ir.Value:
+        f32 = ir.F32Type.get()
+        match value._op, value._operands:
+            case "number", _:
+                return constant(f32, *value._parameters)
+            case "linear", (x, w):
+                return self._linear(self.rounded(x), self.rounded(w), value.shape)
+            case "cast", (x,):
+                return self._cast(x, value.dtype)
+            case "reshape", (x,):
+                return self.shapes.reshape(self.held[x], value.shape)
+            case "transpose", (x,):
+                [order] = value._parameters
+                axes = [order.index(axis) for axis in range(len(order))]
+                return self._map([self.held[x]], [axes], value.shape, element_of(self.held[x]), lambda item: item)
+        return self._map(
+            [self.held[operand] for operand in value._operands],
+            [_broadcast_axes(operand.shape, value.shape) for operand in value._operands],
+            value.shape,
+            f32,
+            lambda *items: _BODIES[value._op](*(convert(item, f32) for item in items), *value._parameters),
+        )
+
+    def _cast(self, value: Value, dtype: str) -> ir.Value:
+        source, element = self.held[value], ir.Type.parse(dtype)
+        if element_of(source) == element:
+            return source
+        with ir.Location.name(f"cast to {dtype}"):
+            return self._map([source], [range(len(value.shape))], value.shape, element, lambda x: convert(x, element))
+
+    def _map(
+        self,
+        operands: list[ir.Value],
+        axes: Sequence[Sequence[int | None]],
+        shape: Shape,
+        element: ir.Type,
+        body: Callable[..., ir.Value],
+    ) -> ir.Value:
+        maps = [projection(len(shape), each) for each in (*axes, range(len(shape)))]
+        op = generic(operands, [self.shapes.empty(shape, element)], maps, lambda *items: [body(*items[:-1])])
+        return self.shapes.record(op.result, shape)
+
+    def _linear(self, x: ir.Value, w: ir.Value, shape: Shape) -> ir.Value:
+        *leading, n, k = range(len(shape) + 1)
+        f32 = ir.F32Type.get()
+        op = generic(
+            [x, w],
+            [zeros(self.shapes.empty(shape, f32))],
+            [projection(k + 1, axes) for axes in ([*leading, k], [n, k], [*leading, n])],
+            lambda a, b, total: [arith.addf(total, arith.mulf(convert(a, f32), convert(b, f32)))],
+        )
+        return self.shapes.record(op.result, shape)
+
+
+def _broadcast_axes(operand: Shape, result: Shape) -> list[int | None]:
+    skipped = len(result) - len(operand)
+    return [axis if size == result[axis] else None for axis, size in enumerate(operand, skipped)]

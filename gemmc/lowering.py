@@ -1,0 +1,69 @@
+"""Drives the passes. This is the part of `compile` that needs MLIR, and it is imported on first use."""
+
+from .arrays import Array
+from .frontend import to_mlir
+from .graph import Graph
+from .passes.pipeline import PIPELINE, passes_until, run_passes
+from .passes.support.annotations import argument_notes, retype, set_target, signature_of, target_of
+from .passes.support.base import Remark, collect_remarks
+from .passes.support.instructions import INSTRUCTIONS
+from .passes.support.mlir import context, find_all, functions, ir, llvm, name_of, refuse, to_attribute
+from .passes.support.parsing import parse
+from .passes.support.signature import LAYER, PREPARE
+from .passes.support.target import Target
+from .program import Program
+
+Settings = dict[str, dict[str, int]]  # options, by pass
+
+
+def source_of(graph: Graph | str, target: Target, settings: Settings) -> tuple[str, list[Array]]:
+    """The pipeline's input, which holds all that shapes the code, and the arrays for its constant arguments."""
+    with context():
+        module, constants = to_mlir(graph) if isinstance(graph, Graph) else (_parse_users(graph), [])
+        for name in list(module.operation.attributes):
+            del module.operation.attributes[name]
+        set_target(module, target)
+        for name, options in settings.items():
+            module.operation.attributes[f"gemmc.{name}"] = to_attribute(options)
+        return module.operation.get_asm(enable_debug_info=True), constants
+
+
+def _parse_users(text: str) -> ir.Module:
+    """Every argument is an input of the call, even one that was a constant in the graph that printed this text."""
+    module = parse(text)
+    run_passes(module, PIPELINE[:1])
+    [function] = functions(module)
+    retype(function, [{k: v for k, v in notes.items() if k != "role"} for notes in argument_notes(function)])
+    return module
+
+
+def lower(source: str) -> tuple[Program, list[Remark]]:
+    with context(), collect_remarks() as remarks:
+        module = ir.Module.parse(source)
+        run_passes(module, PIPELINE)
+        return program_of(module), remarks
+
+
+def print_after(source: str, name: str | None) -> str:
+    with context():
+        module = ir.Module.parse(source)
+        run_passes(module, () if name is None else passes_until(name))
+        return str(module)
+
+
+def translate(module: ir.Module) -> str:
+    """To LLVM IR. Upstream crashes on an op that it cannot translate, and LLVM on an instruction that is absent."""
+    features = set(target_of(module).features)
+    usable = {record.intrinsic for record in INSTRUCTIONS.values() if features.issuperset(record.features)}
+    for op in find_all(module):
+        if not name_of(op).startswith("llvm.") and op != module.operation:
+            raise refuse(op, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
+        if isinstance(op, llvm.CallIntrinsicOp) and op.intrin.value not in usable:
+            raise refuse(op, f"calls {op.intrin.value}, which the target does not have")
+    return str(llvm.translate_module_to_llvmir(module.operation))
+
+
+def program_of(module: ir.Module) -> Program:
+    defined = {op.sym_name.value: op for op in find_all(module, llvm.LLVMFuncOp)}
+    prepare = signature_of(defined[PREPARE]) if PREPARE in defined else None
+    return Program(translate(module), target_of(module), signature_of(defined[LAYER]), prepare)

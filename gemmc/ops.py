@@ -1,0 +1,196 @@
+"""The operations of a graph. Each takes graph values, or arrays, which it copies as constants.
+
+Arithmetic is in f32. A value is rounded to its dtype only where it is an output, an operand of a
+matrix product or the result of `cast`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from .arrays import as_array
+from .dtypes import DTYPES, dtype_name, promote
+from .graph import Value, as_shape
+from .passes.support.errors import Error
+from .passes.support.sizes import Shape, check_shape, factors, product, quotient, spell
+
+__all__ = [
+    "cast",
+    "clamp",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "linear",
+    "matmul",
+    "relu",
+    "reshape",
+    "sigmoid",
+    "silu",
+    "tanh",
+    "transpose",
+]
+
+
+def linear(x: Any, w: Any, bias: Any = None) -> Value:
+    """`x @ w.T + bias`, for x of shape `[..., K]` and w of shape `[N, K]`. The result has x's dtype."""
+    x, w = _value(x, "linear's x"), _value(w, "linear's w")
+    if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
+        raise Error(
+            f"linear takes x of shape [..., K] and w of shape [N, K], not {spell(x.shape)} and {spell(w.shape)}"
+        )
+    y = _product(x, w, x.dtype)
+    if bias is None:
+        return y
+    bias = _operand(bias, "linear's bias")
+    if _broadcast(y.shape, bias.shape) != y.shape:
+        raise Error(f"linear's bias has shape {spell(bias.shape)}; expected {spell(y.shape[-1:])}")
+    return Value(y.shape, y.dtype, "bias", (y, bias))
+
+
+def matmul(a: Any, b: Any) -> Value:
+    """`a @ b`, for a of shape `[..., K]` and b of shape `[K, N]` or `[K]`."""
+    a, b = _value(a, "matmul's a"), _value(b, "matmul's b")
+    if len(b.shape) > 2:
+        raise Error(
+            f"matmul's b has shape {spell(b.shape)}; batches of matrices are not supported, so it must be [K, N]"
+        )
+    if not b.shape or a.shape[-1:] != b.shape[:1]:
+        raise Error(
+            f"matmul takes a of shape [..., K] and b of shape [K, N], not {spell(a.shape)} and {spell(b.shape)}"
+        )
+    if len(b.shape) == 1:
+        return reshape(matmul(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
+    return _product(a, transpose(b), promote(a.dtype, b.dtype))
+
+
+def cast(x: Any, dtype: Any) -> Value:
+    """Rounds to `dtype`, to nearest even."""
+    x = _value(x, "cast's x")
+    return Value(x.shape, dtype_name(dtype), "cast", (x,))
+
+
+def relu(x: Any) -> Value:
+    return _unary("relu", x)
+
+
+def gelu(x: Any, approximate: str = "none") -> Value:
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise Error(f"gelu's approximate must be 'none' or 'tanh', not {approximate!r:.60}")
+    return _unary("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def silu(x: Any) -> Value:
+    return _unary("silu", x)
+
+
+def sigmoid(x: Any) -> Value:
+    return _unary("sigmoid", x)
+
+
+def tanh(x: Any) -> Value:
+    return _unary("tanh", x)
+
+
+def hardswish(x: Any) -> Value:
+    return _unary("hardswish", x)
+
+
+def hardsigmoid(x: Any) -> Value:
+    return _unary("hardsigmoid", x)
+
+
+def leaky_relu(x: Any, slope: float = 0.01) -> Value:
+    return _unary("leaky_relu", x, _number(slope, "leaky_relu's slope"))
+
+
+def clamp(x: Any, low: float | None = None, high: float | None = None) -> Value:
+    """None leaves that side open."""
+    low = -math.inf if low is None else _number(low, "clamp's low")
+    high = math.inf if high is None else _number(high, "clamp's high")
+    if not low <= high:
+        raise Error(f"clamp needs low <= high, not {low} and {high}")
+    return _unary("clamp", x, low, high)
+
+
+def reshape(x: Any, shape: Iterable[Any]) -> Value:
+    """One size may be -1. Dynamic sizes multiply: `"B*S"`, or `x.shape[0] * x.shape[1]`."""
+    x, asked = _value(x, "reshape's x"), as_shape((shape,) if isinstance(shape, Integral) else shape)
+    rest = quotient(product(x.shape), product(size for size in asked if size != -1))
+    if rest is None or asked.count(-1) > 1 or (-1 not in asked and rest != 1):
+        raise Error(f"cannot reshape {spell(x.shape)} to {spell(asked)}: they must always have as many elements")
+    return Value(tuple(rest if size == -1 else size for size in asked), x.dtype, "reshape", (x,))
+
+
+def transpose(x: Any, axes: Iterable[int] | None = None) -> Value:
+    """Axis i of the result is axis `axes[i]` of x. By default the axes are reversed."""
+    x = _value(x, "transpose's x")
+    rank = len(x.shape)
+    given = range(rank)[::-1] if axes is None else axes
+    listed = list(itertools.islice(given, rank + 1)) if isinstance(given, Iterable) else [None]
+    order = tuple(int(axis) % rank for axis in listed if isinstance(axis, Integral) and -rank <= int(axis) < rank)
+    if len(listed) != rank or len(set(order)) != rank:
+        raise Error(f"transpose's axes must name each of the {rank} axes of {spell(x.shape)} once, not {axes!r:.60}")
+    return Value(tuple(x.shape[axis] for axis in order), x.dtype, "transpose", (x,), (order,))
+
+
+def _product(x: Value, w: Value, dtype: str) -> Value:
+    if any(factors(size)[1] for size in w.shape):
+        raise Error(f"a matrix product needs a static N and K, not N = {w.shape[0]} and K = {w.shape[1]}")
+    return Value((*x.shape[:-1], w.shape[0]), dtype, "linear", (x, w))
+
+
+def _unary(op: str, x: Any, *parameters: float) -> Value:
+    x = _value(x, f"{op}'s x")
+    return Value(x.shape, x.dtype, op, (x,), parameters)
+
+
+def _binary(op: str, left: Any, right: Any) -> Value:
+    operands = _operand(left, f"{op}'s left operand"), _operand(right, f"{op}'s right operand")
+    shape = _broadcast(operands[0].shape, operands[1].shape)
+    if shape is None:
+        raise Error(
+            f"cannot {op} shapes {spell(operands[0].shape)} and {spell(operands[1].shape)}: they do not broadcast"
+        )
+    return Value(shape, promote(*(value.dtype for value in operands if value._op != "number")), op, operands)
+
+
+def _broadcast(left: Shape, right: Shape) -> Shape | None:
+    pairs = list(itertools.zip_longest(reversed(left), reversed(right), fillvalue=1))
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        return None
+    return tuple(b if a == 1 else a for a, b in reversed(pairs))
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, Real | DTYPES["bf16"].type)
+
+
+def _number(x: Any, what: str) -> float:
+    if not _is_number(x):
+        raise Error(f"{what} must be a number, not {type(x).__name__}")
+    if abs(x) != math.inf and abs(x) > float(np.finfo(np.float32).max):
+        raise Error(f"{what} is past the range of f32")
+    return float(np.float32(x))
+
+
+def _operand(x: Any, what: str) -> Value:
+    """A number takes on the dtype of what it is combined with, and keeps f32's precision."""
+    return Value((), "f32", "number", _parameters=(_number(x, what),)) if _is_number(x) else _value(x, what)
+
+
+def _value(x: Any, what: str) -> Value:
+    if isinstance(x, Value):
+        return x
+    # A model's parameters ask for gradients, which a constant has no use for.
+    array = as_array(x.detach() if hasattr(x, "detach") else x, what)
+    try:
+        dtype = dtype_name(array.dtype)
+        check_shape(array.shape)
+        return Value(array.shape, dtype, "constant", _parameters=(np.array(array, DTYPES[dtype], order="C"),))
+    except (Error, MemoryError) as error:
+        raise Error(f"{what}: {error}") from None

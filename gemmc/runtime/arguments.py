@@ -1,0 +1,124 @@
+"""Checks a call's arguments, and brings those that the native entry will not take to a form that it will."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array, as_array
+from ..dtypes import DTYPES
+from ..passes.support.errors import Error, InternalError
+from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
+from ..passes.support.signature import Argument, Signature
+from ..passes.support.sizes import Shape, factors, product, sources, spell, substitute
+
+Sizes = dict[str, int]
+
+
+def concrete_shape(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(factors(substitute(size, sizes))[0] for size in shape)
+
+
+def bind_inputs(
+    expected: Sequence[Argument], given: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[list[Array], Sizes]:
+    """The inputs in order, and the value of each dynamic size."""
+    names = [argument.name for argument in expected]
+    if len(given) > len(names) or named.keys() != set(names[len(given) :]):
+        got = f"{len(given)} by position" + (f" and {', '.join(named)} by name" if named else "")
+        raise Error(f"the layer takes {len(names)} input{'s' * (len(names) != 1)} ({', '.join(names)}), but got {got}")
+    values = [*given, *(named[name] for name in names[len(given) :])]
+    arrays = [_input_array(value, argument) for value, argument in zip(values, expected, strict=True)]
+    found = sources(argument.shape for argument in expected)
+    sizes = {name: arrays[position].shape[axis] // factor for name, (position, axis, factor) in found.items()}
+    for array, argument in zip(arrays, expected, strict=True):
+        _check_shape(array, argument, sizes, f"the input {argument.name!r}")
+    for name, size in sizes.items():
+        if size > MAX_DIMENSION:
+            raise Error(f"the size {name} = {size} is past the limit of {MAX_DIMENSION}")
+    return arrays, sizes
+
+
+def _input_array(value: Any, argument: Argument) -> Array:
+    what = f"the input {argument.name!r}"
+    if argument.shape == () and type(value) in (int, float):
+        value = np.array(value, DTYPES[argument.dtype])
+    return _checked(as_array(value, what), argument, what)
+
+
+def _checked(array: Array, argument: Argument, what: str) -> Array:
+    dtype = DTYPES[argument.dtype]
+    if array.dtype.newbyteorder("=") != dtype:
+        raise Error(
+            f"{what} has dtype {array.dtype}; expected {argument.dtype} ({dtype}), so convert it with .astype()"
+        )
+    if array.ndim != len(argument.shape):
+        raise Error(f"{what} has shape {spell(array.shape)}; expected {spell(argument.shape)}")
+    return array
+
+
+def _check_shape(array: Array, argument: Argument, sizes: Sizes, what: str) -> None:
+    if array.shape != concrete_shape(argument.shape, sizes):
+        names = factors(product(argument.shape))[1]
+        bound = ", ".join(f"{name} = {sizes[name]}" for name in dict.fromkeys(names))
+        raise Error(
+            f"{what} has shape {spell(array.shape)}; expected {spell(argument.shape)}" + f" with {bound}" * bool(bound)
+        )
+
+
+def _bind_outputs(expected: Sequence[Argument], out: Any, sizes: Sizes) -> list[Array]:
+    given = out if isinstance(out, tuple | list) else (out,)
+    if len(given) != len(expected):
+        raise Error(
+            f"out must hold one array for each of the layer's {len(expected)} outputs, but it holds {len(given)}"
+        )
+    arrays = []
+    for position, (value, argument) in enumerate(zip(given, expected, strict=True)):
+        what = f"out[{position}]" if given is out else "out"
+        array = _checked(as_array(value, what), argument, what)
+        _check_shape(array, argument, sizes, what)
+        if isinstance(value, np.generic) or not array.flags.writeable:
+            raise Error(f"{what} is read-only; pass a writable array, or leave out unset")
+        if array.size and any(
+            stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
+        ):
+            raise Error(f"{what} is a broadcast view, whose elements share memory; pass an array of its own")
+        arrays.append(array)
+    if any(np.shares_memory(one, other) for one, other in itertools.combinations(arrays, 2)):
+        raise Error("the arrays in out overlap each other; give each output memory of its own")
+    return arrays
+
+
+def _is_plain(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative)
+
+
+def call_with_any_arrays(
+    enter: Callable[..., Any], signature: Signature, given: Sequence[Any], named: Mapping[str, Any], out: Any
+) -> Any:
+    """The general path: it copies whatever is strided, misaligned, or in the way of an output."""
+    inputs, outputs = signature.with_role("input"), signature.with_role("output")
+    arrays, sizes = bind_inputs(inputs, given, named)
+    for argument in outputs:
+        if factors(substitute(product(argument.shape), sizes))[0] > MAX_ELEMENTS:
+            raise Error(
+                f"an output of shape {spell(concrete_shape(argument.shape, sizes))} is past the limit of 2^40 elements"
+            )
+    # The entry knows a dtype by identity, hence the view.
+    arrays = [
+        (array if _is_plain(array) else np.array(array, DTYPES[argument.dtype], order="C")).view(DTYPES[argument.dtype])
+        for array, argument in zip(arrays, inputs, strict=True)
+    ]
+    destinations = [] if out is None else _bind_outputs(outputs, out, sizes)
+    if destinations and all(map(_is_plain, destinations)):
+        views = tuple(array.view(DTYPES[argument.dtype]) for array, argument in zip(destinations, outputs, strict=True))
+        if enter(views if len(views) > 1 else views[0], *arrays) is not None:
+            return out
+    # What the entry can still have refused is an output that overlaps an input.
+    results = enter(None, *arrays)
+    if results is None:
+        raise InternalError("the native entry refused arguments that passed every check")
+    for destination, result in zip(destinations, results if len(outputs) > 1 else [results], strict=False):
+        destination[...] = result
+    return results if out is None else out

@@ -1,0 +1,220 @@
+"""Generates a layer's entry point: a CPython builtin, `enter(out, *inputs)`.
+
+It takes contiguous, aligned NumPy arrays of exactly the right dtypes and shapes, allocates the
+outputs if `out` is None, and runs the kernel without the GIL. For anything else it returns None
+and has done nothing; `arguments.py` then explains or mends the call. Checking in Python would take
+several times as long as a small layer does.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numpy._core import _multiarray_umath
+
+from .. import jit
+from ..arrays import capsule_pointer
+from ..dtypes import DTYPES
+from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
+from ..passes.support.signature import WORKSPACE_SUFFIX, Argument, Signature
+from ..passes.support.sizes import Size, factors
+
+_I32, _I64, _POINTER, _VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
+
+# The fields of PyObject and PyArrayObject, and the flags and API slot, that NumPy keeps stable.
+_HEADER = object.__basicsize__
+_TYPE, _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (_HEADER + offset for offset in (-8, 0, 8, 16, 40, 48))
+_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+_PYARRAY_EMPTY_SLOT = 184
+_METH_FASTCALL = 0x80
+
+_PYTHON_API = (
+    *("Py_IncRef", "Py_DecRef", "PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyTuple_New", "PyTuple_Size", "PyTuple_GetItem", "PyTuple_SetItem"),
+)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object) -> Callable[..., Any]:
+    """`symbols` has the addresses of the kernel, of the pool, and of `constant0`, `constant1` and so on."""
+    numpy_api = ctypes.cast(capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
+    imports = {
+        **symbols,
+        **{name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in _PYTHON_API},
+        **{name: id(dtype) for name, dtype in DTYPES.items()},
+        **{"ndarray": id(np.ndarray), "tuple": id(tuple), "None": id(None)},
+        "PyArray_Empty": numpy_api[_PYARRAY_EMPTY_SLOT],
+    }
+    library = jit.link(jit.glue_code(_Entry(signature).emit()), ["enter"], imports)
+    definition = _MethodDef(b"enter", library["enter"], _METH_FASTCALL, None)
+    # The builtin reads its definition as it dies, which is before it lets go of its `self`.
+    return _new_builtin(ctypes.addressof(definition), (definition, library, keep_alive), None)  # type: ignore[no-any-return]
+
+
+class _Memory(NamedTuple):
+    start: ir.Value
+    end: ir.Value
+
+
+class _Entry:
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.inputs, self.outputs = signature.with_role("input"), signature.with_role("output")
+        self.module = ir.Module()
+        self.function = ir.Function(self.module, ir.FunctionType(_POINTER, [_POINTER, _POINTER, _I64]), "enter")
+        start, self.refuse = self.function.append_basic_block(), self.function.append_basic_block("refuse")
+        self.b = ir.IRBuilder(self.refuse)
+        self.b.ret(self._new_reference(self._symbol("None")))
+        self.b.position_at_end(start)
+        self.sizes: dict[str, ir.Value] = {}
+
+    def emit(self) -> str:
+        b, (_, arguments, count) = self.b, self.function.args
+        shape_buffer = b.alloca(_I64, max(len(output.shape) for output in self.outputs) + 1)
+        self._require_equal(count, _I64(len(self.inputs) + 1))
+        out, *arrays = (self._field(arguments, 8 * position) for position in range(len(self.inputs) + 1))
+        for array, argument in zip(arrays, self.inputs, strict=True):
+            self._require_kind(array, argument, _CONTIGUOUS | _ALIGNED)
+        for name, (position, axis, factor) in self.signature.sizes.items():
+            self.sizes[name] = b.udiv(self._extent(arrays[position], axis), _I64(factor))
+            self._require(b.icmp_unsigned("<=", self.sizes[name], _I64(MAX_DIMENSION)))
+        read = [self._require_shape(array, argument) for array, argument in zip(arrays, self.inputs, strict=True)]
+
+        with b.if_then(b.icmp_unsigned("!=", out, self._symbol("None"))):
+            given = self._unpack(out)
+            self._require_outputs(given, read)
+            self._run(arrays, given, self._new_reference(out))
+        self._run(arrays, *self._allocate(shape_buffer))
+        return str(self.module)
+
+    def _symbol(self, name: str) -> ir.Value:
+        return self.module.globals.get(name) or ir.GlobalVariable(self.module, ir.IntType(8), name)
+
+    def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        return self.b.call(self._function(name, result, [a.type for a in arguments]), arguments)
+
+    def _function(self, name: str, result: ir.Type, parameters: Sequence[ir.Type]) -> ir.Function:
+        parameters = [_POINTER if isinstance(type, ir.PointerType) else type for type in parameters]
+        return self.module.globals.get(name) or ir.Function(self.module, ir.FunctionType(result, parameters), name)
+
+    def _new_reference(self, value: ir.Value) -> ir.Value:
+        self._call("Py_IncRef", _VOID, value)
+        return value
+
+    def _field(self, base: ir.Value, offset: int, type: ir.Type = _POINTER) -> ir.Value:
+        return self.b.load(self.b.gep(base, [_I64(offset)], source_etype=ir.IntType(8)), typ=type)
+
+    def _extent(self, array: ir.Value, axis: int) -> ir.Value:
+        return self._field(self._field(array, _SHAPE), 8 * axis, _I64)
+
+    def _require(self, condition: ir.Value) -> None:
+        passed = self.function.append_basic_block()
+        self.b.cbranch(condition, passed, self.refuse)
+        self.b.position_at_end(passed)
+
+    def _require_equal(self, left: ir.Value, right: ir.Value) -> None:
+        self._require(self.b.icmp_unsigned("==", left, right))
+
+    def _multiply(self, sizes: Sequence[Size]) -> ir.Value:
+        """Refuses a product that is past the limit, so none ever wraps round."""
+        total = _I64(1)
+        for factor, names in map(factors, sizes):
+            for term in (_I64(factor), *(self.sizes[name] for name in names)):
+                checked = self.b.umul_with_overflow(total, term)
+                self._require(self.b.not_(self.b.extract_value(checked, 1)))
+                total = self.b.extract_value(checked, 0)
+        self._require(self.b.icmp_unsigned("<=", total, _I64(MAX_ELEMENTS)))
+        return total
+
+    def _require_kind(self, array: ir.Value, argument: Argument, flags: int) -> None:
+        self._require_equal(self._field(array, _TYPE), self._symbol("ndarray"))
+        self._require_equal(self._field(array, _DTYPE), self._symbol(argument.dtype))
+        self._require_equal(self._field(array, _RANK, _I32), _I32(len(argument.shape)))
+        self._require_equal(self.b.and_(self._field(array, _FLAGS, _I32), _I32(flags)), _I32(flags))
+
+    def _require_shape(self, array: ir.Value, argument: Argument) -> _Memory:
+        size = _I64(DTYPES[argument.dtype].itemsize)
+        for axis, expected in enumerate(argument.shape):
+            extent = self._extent(array, axis)
+            self._require_equal(extent, self._size(expected))
+            size = self.b.mul(size, extent)
+        start = self._field(array, _DATA, _I64)
+        return _Memory(start, self.b.add(start, size))
+
+    def _size(self, size: Size) -> ir.Value:
+        factor, names = factors(size)
+        if not names:
+            return _I64(factor)
+        return self.b.mul(self.sizes[names[0]], _I64(factor)) if len(names) == 1 else self._multiply([size])
+
+    def _unpack(self, out: ir.Value) -> list[ir.Value]:
+        if len(self.outputs) == 1:
+            return [out]
+        self._require_equal(self._field(out, _TYPE), self._symbol("tuple"))
+        self._require_equal(self._call("PyTuple_Size", _I64, out), _I64(len(self.outputs)))
+        return [self._call("PyTuple_GetItem", _POINTER, out, _I64(position)) for position in range(len(self.outputs))]
+
+    def _require_outputs(self, given: list[ir.Value], read: list[_Memory]) -> None:
+        b, others = self.b, [(argument.name, memory) for argument, memory in zip(self.inputs, read, strict=True)]
+        for array, argument in zip(given, self.outputs, strict=True):
+            self._require_kind(array, argument, _CONTIGUOUS | _ALIGNED | _WRITEABLE)
+            written = self._require_shape(array, argument)
+            for name, other in others:
+                apart = b.or_(
+                    b.icmp_unsigned("<=", written.end, other.start), b.icmp_unsigned("<=", other.end, written.start)
+                )
+                same = b.icmp_unsigned("==", written.start, other.start)
+                self._require(b.or_(apart, same) if name in argument.in_place else apart)
+            others.append(("out", written))
+
+    def _allocate(self, shape_buffer: ir.Value) -> tuple[list[ir.Value], ir.Value]:
+        """The new arrays, and the one object that owns them."""
+        shapes = [[self._size(size) for size in output.shape] for output in self.outputs]
+        for output in self.outputs:
+            self._multiply(output.shape)
+        owner = _POINTER(None)
+        if len(self.outputs) > 1:
+            owner = self._unless_null(self._call("PyTuple_New", _POINTER, _I64(len(self.outputs))), owner)
+        arrays = []
+        for position, (output, shape) in enumerate(zip(self.outputs, shapes, strict=True)):
+            for axis, size in enumerate(shape):
+                self.b.store(size, self.b.gep(shape_buffer, [_I64(axis)]))
+            dtype = self._new_reference(self._symbol(output.dtype))  # NumPy steals it
+            array = self._call("PyArray_Empty", _POINTER, _I32(len(shape)), shape_buffer, dtype, _I32(0))
+            arrays.append(self._unless_null(array, owner))
+            if len(self.outputs) > 1:
+                self._call("PyTuple_SetItem", _I32, owner, _I64(position), array)
+        return arrays, owner if len(self.outputs) > 1 else arrays[0]
+
+    def _unless_null(self, pointer: ir.Value, owned: ir.Value) -> ir.Value:
+        with self.b.if_then(self.b.icmp_unsigned("==", pointer, _POINTER(None)), likely=False):
+            self._call("Py_DecRef", _VOID, owned)
+            self.b.ret(self._call("PyErr_NoMemory", _POINTER))
+        return pointer
+
+    def _run(self, inputs: list[ir.Value], outputs: list[ir.Value], result: ir.Value) -> None:
+        pointers = {
+            "input": iter([self._field(array, _DATA) for array in inputs]),
+            "constant": (self._symbol(f"constant{position}") for position in itertools.count()),
+            "output": iter([self._field(array, _DATA) for array in outputs]),
+        }
+        tensors = [next(pointers[argument.role]) for argument in self.signature.arguments]
+        name, sizes = self.signature.name, list(self.sizes.values())
+        needed = self._call(name + WORKSPACE_SUFFIX, _I64, *sizes)
+        workspace = self._unless_null(self._call("gemmc_acquire_workspace", _POINTER, needed), result)
+        state = self._call("PyEval_SaveThread", _POINTER)
+        self._call(name, _VOID, *tensors, *sizes, workspace, self._symbol("gemmc_parallel_for"))
+        self._call("gemmc_release_workspace", _VOID, workspace)
+        self._call("PyEval_RestoreThread", _VOID, state)
+        self.b.ret(result)

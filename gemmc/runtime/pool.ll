@@ -1,0 +1,253 @@
+; gemmc's thread pool, and the workspace that calls reuse.
+;
+; Each worker has a mailbox. A caller posts task i to mailbox i, runs task 0, then takes back any task
+; that its worker has not started. So a worker that is asleep, descheduled, or busy with another
+; caller's layer costs parallelism but never blocks the call, and there is no lock on the way.
+;
+;   The caller:  vacant or idle -> reserved -> posted, and later posted or done -> idle
+;   The worker:  posted -> running -> done
+;
+; The states are 0 vacant (no thread yet), 1 idle, 2 reserved, 3 posted, 4 running, 5 done.
+; All zeros is a pool with no threads, which is how the child of a fork resets it.
+
+; state, sleepers, task, closure, index, then room for a pthread mutex and a condition variable
+%mailbox = type { i32, i32, ptr, ptr, i64, [96 x i8], [64 x i8], [64 x i8] }
+
+@gemmc_mailboxes = global [1024 x %mailbox] zeroinitializer, align 128
+@spare_workspace = internal global ptr null
+
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_detach(ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @sched_yield()
+declare ptr @aligned_alloc(i64, i64)
+declare void @free(ptr)
+declare void @llvm.x86.sse2.pause()
+
+; Spins for a few hundred microseconds, then sleeps. It may return early; callers check again.
+define internal void @await(ptr %box, i32 %wanted) {
+entry:
+  br label %check
+check:
+  %spins = phi i32 [ 0, %entry ], [ %next, %pause ], [ %next, %yield ]
+  %state = load atomic i32, ptr %box acquire, align 4
+  %arrived = icmp eq i32 %state, %wanted
+  br i1 %arrived, label %return, label %pause
+pause:
+  call void @llvm.x86.sse2.pause()
+  %next = add i32 %spins, 1
+  %phase = and i32 %next, 255
+  %keeps_core = icmp ne i32 %phase, 0
+  br i1 %keeps_core, label %check, label %yield
+yield:                                    ; the thread that we wait for may need this very core
+  call i32 @sched_yield()
+  %patient = icmp ult i32 %next, 8192
+  br i1 %patient, label %check, label %doze
+doze:
+  %sleepers = getelementptr %mailbox, ptr %box, i64 0, i32 1
+  %mutex = getelementptr %mailbox, ptr %box, i64 0, i32 6
+  %condition = getelementptr %mailbox, ptr %box, i64 0, i32 7
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  atomicrmw add ptr %sleepers, i32 1 seq_cst
+  %last_look = load atomic i32, ptr %box seq_cst, align 4
+  %just_arrived = icmp eq i32 %last_look, %wanted
+  br i1 %just_arrived, label %awake, label %sleep
+sleep:
+  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  br label %awake
+awake:
+  atomicrmw sub ptr %sleepers, i32 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %return
+return:
+  ret void
+}
+
+; Either this sees the sleeper, or the sleeper's last look sees this state.
+define internal void @publish(ptr %box, i32 %state) {
+  store atomic i32 %state, ptr %box seq_cst, align 4
+  %sleepers = getelementptr %mailbox, ptr %box, i64 0, i32 1
+  %count = load atomic i32, ptr %sleepers seq_cst, align 4
+  %nobody = icmp eq i32 %count, 0
+  br i1 %nobody, label %return, label %wake
+wake:
+  %mutex = getelementptr %mailbox, ptr %box, i64 0, i32 6
+  %condition = getelementptr %mailbox, ptr %box, i64 0, i32 7
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call i32 @pthread_cond_broadcast(ptr %condition)
+  br label %return
+return:
+  ret void
+}
+
+define internal i1 @advance(ptr %box, i32 %from, i32 %to) {
+  %outcome = cmpxchg ptr %box, i32 %from, i32 %to acq_rel acquire
+  %won = extractvalue { i32, i1 } %outcome, 1
+  ret i1 %won
+}
+
+define internal ptr @worker(ptr %box) {
+entry:
+  %task_field = getelementptr %mailbox, ptr %box, i64 0, i32 2
+  %closure_field = getelementptr %mailbox, ptr %box, i64 0, i32 3
+  %index_field = getelementptr %mailbox, ptr %box, i64 0, i32 4
+  br label %wait
+wait:
+  call void @await(ptr %box, i32 3)
+  %started = call i1 @advance(ptr %box, i32 3, i32 4)
+  br i1 %started, label %run, label %wait
+run:
+  %task = load ptr, ptr %task_field
+  %closure = load ptr, ptr %closure_field
+  %index = load i64, ptr %index_field
+  call void %task(ptr %closure, i64 %index)
+  call void @publish(ptr %box, i32 5)
+  br label %wait
+}
+
+; Takes the mailbox for one task, starting its thread if it has none. False if it is another caller's.
+define internal i1 @reserve(ptr %box) {
+entry:
+  %handle = alloca ptr
+  %was_idle = call i1 @advance(ptr %box, i32 1, i32 2)
+  br i1 %was_idle, label %yes, label %not_idle
+not_idle:
+  %was_vacant = call i1 @advance(ptr %box, i32 0, i32 2)
+  br i1 %was_vacant, label %start, label %no
+start:
+  %mutex = getelementptr %mailbox, ptr %box, i64 0, i32 6
+  %condition = getelementptr %mailbox, ptr %box, i64 0, i32 7
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %box)
+  %created = icmp eq i32 %error, 0
+  br i1 %created, label %detach, label %failed
+detach:
+  %thread = load ptr, ptr %handle
+  call i32 @pthread_detach(ptr %thread)
+  br label %yes
+failed:
+  store atomic i32 0, ptr %box release, align 4
+  br label %no
+yes:
+  ret i1 true
+no:
+  ret i1 false
+}
+
+; Runs task(closure, i) for each i below count, which is from 1 to the number of mailboxes.
+define void @gemmc_parallel_for(ptr %task, ptr %closure, i64 %count) {
+entry:
+  %delegated = alloca [1024 x i1]
+  store i1 false, ptr %delegated
+  br label %post_loop
+
+post_loop:
+  %i = phi i64 [ 1, %entry ], [ %next_i, %post_next ]
+  %more_to_post = icmp ult i64 %i, %count
+  br i1 %more_to_post, label %try_post, label %run_loop
+try_post:
+  %box_i = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %i
+  %reserved = call i1 @reserve(ptr %box_i)
+  %delegated_i = getelementptr i1, ptr %delegated, i64 %i
+  store i1 %reserved, ptr %delegated_i
+  br i1 %reserved, label %post, label %post_next
+post:
+  %task_field = getelementptr %mailbox, ptr %box_i, i64 0, i32 2
+  %closure_field = getelementptr %mailbox, ptr %box_i, i64 0, i32 3
+  %index_field = getelementptr %mailbox, ptr %box_i, i64 0, i32 4
+  store ptr %task, ptr %task_field
+  store ptr %closure, ptr %closure_field
+  store i64 %i, ptr %index_field
+  call void @publish(ptr %box_i, i32 3)
+  br label %post_next
+post_next:
+  %next_i = add i64 %i, 1
+  br label %post_loop
+
+run_loop:
+  %j = phi i64 [ 0, %post_loop ], [ %next_j, %run_next ]
+  %box_j = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %j
+  %delegated_j = getelementptr i1, ptr %delegated, i64 %j
+  %was_posted = load i1, ptr %delegated_j
+  br i1 %was_posted, label %try_take_back, label %run
+try_take_back:
+  %taken_back = call i1 @advance(ptr %box_j, i32 3, i32 1)
+  br i1 %taken_back, label %take_back, label %run_next
+take_back:
+  store i1 false, ptr %delegated_j
+  br label %run
+run:
+  call void %task(ptr %closure, i64 %j)
+  br label %run_next
+run_next:
+  %next_j = add i64 %j, 1
+  %more_to_run = icmp ult i64 %next_j, %count
+  br i1 %more_to_run, label %run_loop, label %join_loop
+
+join_loop:
+  %k = phi i64 [ 0, %run_next ], [ %next_k, %join_next ]
+  %box_k = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %k
+  %delegated_k = getelementptr i1, ptr %delegated, i64 %k
+  %is_away = load i1, ptr %delegated_k
+  br i1 %is_away, label %join, label %join_next
+join:
+  call void @await(ptr %box_k, i32 5)
+  %joined = call i1 @advance(ptr %box_k, i32 5, i32 1)
+  br i1 %joined, label %join_next, label %join
+join_next:
+  %next_k = add i64 %k, 1
+  %more_to_join = icmp ult i64 %next_k, %count
+  br i1 %more_to_join, label %join_loop, label %return
+return:
+  ret void
+}
+
+; At least `bytes` of memory on a 128-byte boundary, or null. Its size is in the 128 bytes before it.
+define ptr @gemmc_acquire_workspace(i64 %bytes) {
+entry:
+  %spare = atomicrmw xchg ptr @spare_workspace, ptr null acq_rel
+  %none = icmp eq ptr %spare, null
+  br i1 %none, label %allocate, label %measure
+measure:
+  %capacity = load i64, ptr %spare
+  %fits = icmp ule i64 %bytes, %capacity
+  br i1 %fits, label %return, label %allocate
+allocate:
+  call void @free(ptr %spare)
+  %total = add i64 %bytes, 128
+  %fresh = call ptr @aligned_alloc(i64 128, i64 %total)
+  %failed = icmp eq ptr %fresh, null
+  br i1 %failed, label %fail, label %note_size
+note_size:
+  store i64 %bytes, ptr %fresh
+  br label %return
+return:
+  %block = phi ptr [ %spare, %measure ], [ %fresh, %note_size ]
+  %memory = getelementptr i8, ptr %block, i64 128
+  ret ptr %memory
+fail:
+  ret ptr null
+}
+
+; Keeps one workspace of up to 256 MiB for the next call, since fresh pages each cost a fault.
+define void @gemmc_release_workspace(ptr %memory) {
+entry:
+  %block = getelementptr i8, ptr %memory, i64 -128
+  %capacity = load i64, ptr %block
+  %modest = icmp ule i64 %capacity, 268435456
+  br i1 %modest, label %keep, label %return
+keep:
+  %displaced = atomicrmw xchg ptr @spare_workspace, ptr %block acq_rel
+  br label %return
+return:
+  %unwanted = phi ptr [ %block, %entry ], [ %displaced, %keep ]
+  call void @free(ptr %unwanted)
+  ret void
+}

@@ -1,0 +1,212 @@
+"""Merges elementwise ops into two-dimensional kernels; those behind a contraction become its epilogue.
+
+    %sums = linalg.generic ins(%x, %w)                    %sums = linalg.generic ins(%x, %w)
+    %3d   = tensor.expand_shape %sums                     %2d = linalg.generic {gemmc.epilogue}
+    %b    = linalg.generic ins(%3d, %bias) { addf }  ->         ins(%sums, %bias) { addf, maximumf }
+    %y    = linalg.generic ins(%b) { maximumf }           %y  = tensor.expand_shape %2d
+
+A kernel has a result for each value that is needed outside it. An operand that is not a whole
+matrix, a row, a column or a scalar (a transpose; `[S, N]` against `[B * S, N]`) cannot be
+described by an indexing map, so the body computes its index.
+
+Upstream's elementwise fusion is not used: it would recompute producers inside the contraction,
+and it moves reshapes by giving the contraction more loops, not fewer.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .support.base import Pass, remark
+from .support.fusion_groups import Group, Node, Read, fusion_groups, varying_axes
+from .support.gemm import EPILOGUE, ID
+from .support.index import Index
+from .support.mlir import (
+    before,
+    body_of,
+    captured_values,
+    clone,
+    constant,
+    erase_dead_ops,
+    func,
+    functions,
+    ir,
+    linalg,
+    mark,
+    read_attribute,
+    source_name,
+    tensor,
+    terminator,
+)
+from .support.shapes import Shapes, behind_reshapes, cast_tensor
+from .support.sizes import Shape, product
+from .support.structured import element_of, generic, projection
+
+ROW, COLUMN = 0, 1
+
+
+@dataclass(frozen=True)
+class Fuse(Pass):
+    """Fuse elementwise ops with each other and into the epilogue of the contraction before them."""
+
+    def run(self, module: ir.Module) -> None:
+        erase_dead_ops(module)
+        for function in functions(module):
+            shapes = Shapes(function)
+            groups = fusion_groups(function, shapes)
+            kernels = [_Kernel(group, shapes) for group in groups]
+            for kernel in kernels:
+                kernel.take_over()
+            _restore_dominance(function)
+        erase_dead_ops(module)
+
+
+class _Kernel:
+    """One group as one `linalg.generic`, built where the group's last op stands."""
+
+    def __init__(self, group: Group, shapes: Shapes) -> None:
+        self.group, self.shapes = group, shapes
+        self.nodes = [node for node in group.members if node.op is not group.contraction]
+        self.own = {result for node in group.members for result in node.op.results}
+        self.space = _matrix(group.members[-1].shape) if group.contraction is None else group.members[0].shape
+        self.inputs: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
+        self.fetchers: dict[ir.Value, Callable[[], ir.Value]] = {}
+        self.scalars: dict[ir.Value, ir.Value] = {}
+        self.arguments: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
+
+        last = group.members[-1].op
+        with ir.InsertionPoint.after(last), last.location:
+            if group.contraction is not None:
+                self.space = shapes.of(group.contraction.result)
+                self.fetchers[group.contraction.result] = self._input(group.contraction.result, (ROW, COLUMN))
+            for node in self.nodes:
+                self.fetchers.update({read.scalar: self._fetcher(node, read) for read in node.reads})
+            outputs = [shapes.empty(self.space, element_of(value)) for value in group.outputs]
+            maps = [projection(2, axes) for _, axes in self.inputs] + [projection(2, [ROW, COLUMN])] * len(outputs)
+            self.op = generic(list(self.inputs.values()), outputs, maps, self._body)
+            self.results = [
+                cast_tensor(shapes.reshape(shapes.record(result, self.space), shapes.of(old)), old.type)
+                for result, old in zip(self.op.results, group.outputs, strict=True)
+            ]
+
+    def take_over(self) -> None:
+        names = ", ".join(dict.fromkeys(source_name(node.op) for node in self.nodes))
+        for old, new in zip(self.group.outputs, self.results, strict=True):
+            old.replace_all_uses_with(new)
+        if self.group.contraction is None:
+            remark(None, "unfused", names)
+            return
+        mark(self.op, EPILOGUE).operands[0] = self.group.contraction.result
+        remark(read_attribute(self.group.contraction, ID), "fused", names or "nothing")
+
+    def _body(self, *arguments: ir.Value) -> list[ir.Value]:
+        self.arguments = dict(zip(self.inputs, arguments, strict=False))
+        if self.group.contraction is not None:
+            self.scalars[self.group.contraction.result] = arguments[0]
+        for node in self.nodes:
+            self.scalars.update({read.scalar: self.fetchers[read.scalar]() for read in node.reads})
+            for outer in captured_values(node.op):
+                self._inline(outer)
+            for op in list(body_of(node.op).operations)[:-1]:
+                clone(op, self.scalars)
+            yielded = [self.scalars[value] for value in terminator(node.op).operands]
+            self.scalars.update(zip(node.op.results, yielded, strict=True))
+        return [self.scalars[value] for value in self.group.outputs]
+
+    def _inline(self, scalar: ir.Value) -> ir.Value:
+        """Recomputes in the body a scalar from outside it."""
+        pending, needed = [scalar], set()
+        while pending:
+            value = pending.pop()
+            if value not in self.scalars and value not in needed and not isinstance(value.type, ir.ShapedType):
+                needed.add(value)
+                pending.extend(value.owner.operands)
+        for op in scalar.owner.operation.block.operations if len(needed) > 1 else [value.owner for value in needed]:
+            if needed.intersection(op.results):
+                clone(op, self.scalars)
+        return self.scalars[scalar]
+
+    def _fetcher(self, node: Node, read: Read) -> Callable[[], ir.Value]:
+        """Prepares, outside the body, what the returned function needs to fetch the operand inside it."""
+        root = behind_reshapes(read.source)
+        if root in self.own:
+            return lambda: self.scalars[root]
+        if not isinstance(read.source.type, ir.ShapedType):
+            return lambda: self._inline(read.source)
+        if isinstance(root.owner, tensor.EmptyOp):
+            return lambda: constant(read.scalar.type, 0)
+        walked = [(axis, size) for axis, size in zip(read.axes, self.shapes.of(read.source), strict=True) if size != 1]
+        sides = self._sides(node.shape)
+        patterns = {(ROW, COLUMN): varying_axes(node.shape), (): []} | {(side,): axes for side, axes in sides.items()}
+        for loops, axes in patterns.items():
+            if axes == [axis for axis, _ in walked]:
+                return self._input(read.source, loops)
+        return self._gather(node, read, sides)
+
+    def _sides(self, shape: Shape) -> dict[int, list[int]]:
+        """Which axes of `shape` make up the rows and which the columns; nothing if an axis straddles the two."""
+        varying = varying_axes(shape)
+        for count in range(len(varying) + 1):
+            if product(shape[axis] for axis in varying[:count]) == self.space[ROW]:
+                return {ROW: varying[:count], COLUMN: varying[count:]}
+        return {}
+
+    def _input(self, source: ir.Value, loops: tuple[int, ...]) -> Callable[[], ir.Value]:
+        key = (behind_reshapes(source), loops)
+        if key not in self.inputs:
+            self.inputs[key] = self.shapes.reshape(source, tuple(self.space[loop] for loop in loops))
+        return lambda: self.arguments[key]
+
+    def _gather(self, node: Node, read: Read, sides: dict[int, list[int]]) -> Callable[[], ir.Value]:
+        shape = self.shapes.of(read.source)
+        flat = self.shapes.reshape(read.source, (product(shape),))
+        counters: dict[int | None, list[int]] = {**sides} if sides else {None: varying_axes(node.shape)}
+        columns = self.shapes.index(self.space[COLUMN])
+
+        def extent(axes: list[int]) -> Index:
+            return self.shapes.index(product(node.shape[axis] for axis in axes))
+
+        # Neighbouring axes stay merged, so that a contiguous stretch is still seen to be one.
+        terms: list[tuple[int | None, Index, Index | None, Index]] = []
+        walked = [position for position, size in enumerate(shape) if size != 1]
+        while walked:
+            run = [walked.pop(0)]
+            if (first := read.axes[run[0]]) is None:
+                continue
+            side, axes = next((side, axes) for side, axes in counters.items() if first in axes)
+            start = axes.index(first)
+            while walked and [read.axes[walked[0]]] == axes[start + len(run) :][:1]:
+                run.append(walked.pop(0))
+            period = extent(axes[start : start + len(run)]) if start else None
+            terms.append(
+                (side, extent(axes[start + len(run) :]), period, self.shapes.index(product(shape[run[-1] + 1 :])))
+            )
+
+        def fetch() -> ir.Value:
+            row, column = Index(linalg.index(ROW)), Index(linalg.index(COLUMN))
+            position = Index(0)
+            for side, step, period, stride in terms:
+                counter = row * columns + column if side is None else (row, column)[side]
+                position += (counter // step if period is None else counter // step % period) * stride
+            return tensor.extract(flat, [position.value])
+
+        return fetch
+
+
+def _matrix(shape: Shape) -> Shape:
+    last = max(varying_axes(shape), default=0)
+    return product(shape[:last]), product(shape[last:])
+
+
+def _restore_dominance(function: func.FuncOp) -> None:
+    """A kernel stands where its last op stood, which may be after a reader of its first. Sinks such readers."""
+    end = terminator(function)
+    placed: set[ir.Value] = set(function.arguments)
+    pending = list(reversed(list(function.entry_block.operations)[:-1]))
+    while pending:
+        op = pending[-1]
+        missing = [value.owner for value in (*op.operands, *captured_values(op)) if value not in placed]
+        if missing:
+            pending.extend(reversed(missing))
+        elif not placed.issuperset(pending.pop().results):
+            op.move_before(end)
+            placed.update(op.results)

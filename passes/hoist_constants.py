@@ -1,0 +1,90 @@
+"""Moves whatever depends only on constants into a function that runs once.
+
+    func.func @layer(%x, %w {constant})            func.func @layer_prepare(%w) {
+      %packed = linalg.generic ins(%w)               %packed = linalg.generic ins(%w)
+      linalg.generic ins(%x, %packed)      ->        return %packed
+                                                   func.func @layer(%x, %packed {constant})
+                                                     linalg.generic ins(%x, %packed)
+
+The results of `@layer_prepare` are, in order, the constants of `@layer`. They are all that a
+compiled layer keeps.
+"""
+
+from dataclasses import dataclass
+
+from .support.annotations import argument_notes, result_notes, retype
+from .support.base import Pass
+from .support.mlir import (
+    arith,
+    captured_values,
+    clone,
+    erase_dead_ops,
+    func,
+    functions,
+    ir,
+    linalg,
+    tensor,
+    users,
+)
+from .support.signature import LAYER, PREPARE
+
+
+@dataclass(frozen=True)
+class HoistConstants(Pass):
+    """Move weight packing, and all else that depends only on constants, to @layer_prepare."""
+
+    def run(self, module: ir.Module) -> None:
+        if [function.sym_name.value for function in functions(module)] == [LAYER]:
+            _hoist(module, functions(module)[0])
+
+
+def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
+    notes = argument_notes(layer)
+    given = [value for value, note in zip(layer.arguments, notes, strict=True) if note.get("role") == "constant"]
+    hoisted = _constant_ops(layer, given)
+    candidates = [*given, *(result for op in hoisted if not _is_free(op) for result in op.results)]
+    kept = [value for value in candidates if any(_stays(user, hoisted) for user in users(value))]
+    if not given and not kept:
+        return
+
+    with ir.InsertionPoint(layer):
+        prepare = func.FuncOp(PREPARE, ([value.type for value in given], []))
+    with ir.InsertionPoint(prepare.add_entry_block()):
+        copies = dict(zip(given, prepare.arguments, strict=True))
+        for op in hoisted:
+            clone(op, copies)
+        func.ReturnOp([copies[value] for value in kept])
+    retype(prepare, [{"name": f"constant{position}"} for position in range(len(given))])
+
+    for value in kept:
+        value.replace_all_uses_with(layer.entry_block.add_argument(value.type, value.location))
+    for op in reversed(hoisted):
+        if not any(users(result) for result in op.results):
+            op.erase()
+    for value in reversed(given):
+        del notes[value.arg_number]
+        layer.entry_block.erase_argument(value.arg_number)
+    retype(layer, notes + [{"role": "constant"}] * len(kept), result_notes(layer))
+    erase_dead_ops(module)
+
+
+def _constant_ops(layer: func.FuncOp, given: list[ir.Value]) -> dict[ir.OpView, None]:
+    known, ops = set(given), {}
+    for op in list(layer.entry_block.operations)[:-1]:
+        if known.issuperset((*op.operands, *captured_values(op))):
+            ops[op] = None
+            known.update(op.results)
+    return ops
+
+
+def _is_free(op: ir.OpView) -> bool:
+    """Scalars, buffers and zeroed sums are cheaper to make again than to keep."""
+    if isinstance(op, arith.ConstantOp):
+        return not isinstance(op.result.type, ir.ShapedType)
+    return isinstance(op, tensor.EmptyOp | linalg.FillOp) or not isinstance(op.results[0].type, ir.ShapedType)
+
+
+def _stays(op: ir.OpView, hoisted: dict[ir.OpView, None]) -> bool:
+    while not isinstance(op.operation.parent.opview, func.FuncOp):
+        op = op.operation.parent.opview
+    return op not in hoisted or _is_free(op)

@@ -1,0 +1,103 @@
+"""Lowers weight packing to vector loads, shuffles and stores.
+
+    linalg.generic ins(%w : memref<NxK>) outs(%packed : memref<N/64 x K/2 x 64 x 2>)
+
+    scf.for n, by 16 { scf.for k, by 32 { 16 loads, a 16x16 transpose of pairs, 16 stores } }
+    scalar loops over what is left of N and of K
+
+Weights stored K x N need no transpose: the rows of a group are interleaved.
+"""
+
+from dataclasses import dataclass
+
+from .support.annotations import target_of
+from .support.base import Pass
+from .support.buffers import load_vector, merge_inner_axes, reinterpret, require_buffers
+from .support.index import Index, dim, loop, values
+from .support.layout import PackedLayout
+from .support.mlir import before, find_all, integer_type, ir, linalg, memref, users, vector
+from .support.structured import axes_of, element_of, indexing_maps, is_copy
+
+
+@dataclass(frozen=True)
+class LowerPack(Pass):
+    """Lower copies into the packed layout to transposes in registers."""
+
+    needs_target = True
+
+    def run(self, module: ir.Module) -> None:
+        lanes = target_of(module).lanes
+        for op in find_all(module, linalg.GenericOp):
+            if is_copy(op) and (layout := PackedLayout.of(op.outputs[0], indexing_maps(op)[1])):
+                require_buffers(op)
+                for fill in (user for user in users(op.outputs[0]) if isinstance(user, linalg.FillOp)):
+                    with before(fill):  # its innermost axis would be one group, far short of a vector
+                        fill.operands[1] = merge_inner_axes(op.outputs[0])
+                with before(op):
+                    _Packer(op, layout, lanes).emit()
+                op.erase()
+
+
+class _Packer:
+    def __init__(self, op: linalg.GenericOp, layout: PackedLayout, lanes: int) -> None:
+        self.source, self.packed, self.layout = op.inputs[0], merge_inner_axes(op.outputs[0]), layout
+        self.lanes = lanes if layout.columns % lanes == 0 else layout.columns & -layout.columns
+        self.is_k_major = axes_of(indexing_maps(op)[0]) == [0, 1]
+
+    def emit(self) -> None:
+        n, k = (dim(self.source, axis) for axis in self._indices(0, 1))
+        if self.is_k_major:
+            n_step, k_step = self.lanes, self.lanes * self.layout.group
+        else:
+            n_step, k_step = self.lanes, self.layout.group
+        n_whole, k_whole = n.round_down(n_step), k.round_down(k_step)
+        if self.is_k_major:
+            with loop(0, n_whole, n_step) as column, loop(0, k_whole, k_step) as depth:
+                self._transpose_block(column.index, depth.index)
+        else:
+            # A panel at a time: going across all of N would write one line of every panel.
+            with loop(0, n_whole, self.layout.columns) as panel, loop(0, k_whole, k_step) as depth:
+                with loop(panel.index, (panel.index + self.layout.columns).min(n_whole), n_step) as column:
+                    self._interleave_rows(column.index, depth.index)
+        if not k.is_multiple_of(k_step):
+            self._copy_scalars(Index(0), n_whole, k_whole, k)
+        if not n.is_multiple_of(n_step):
+            self._copy_scalars(n_whole, n, Index(0), k)
+
+    def _indices(self, n: int, k: int) -> list[int]:
+        return [n, k] if self.is_k_major else [k, n]
+
+    def _place(self, n: Index, step: Index) -> list[Index]:
+        return [n // self.layout.columns, step, n % self.layout.columns * self.layout.group]
+
+    def _transpose_block(self, n: Index, k: Index) -> None:
+        group, element = self.layout.group, element_of(self.source)
+        word = integer_type(element.width * group)
+        rows = [reinterpret(load_vector(self.source, [n + i, k], self.lanes * group), word) for i in range(self.lanes)]
+        panel, step, column = self._place(n, k // group)
+        for offset, row in enumerate(_interleave(rows)):
+            vector.store(reinterpret(row, element), self.packed, values([panel, step + offset, column]))
+
+    def _interleave_rows(self, n: Index, k: Index) -> None:
+        group, element = self.layout.group, element_of(self.source)
+        word = integer_type(element.width)
+        rows = [reinterpret(load_vector(self.source, [k + i, n], self.lanes), word) for i in range(group)]
+        panel, step, column = self._place(n, k // group)
+        for offset, part in enumerate(_interleave(rows)):
+            vector.store(reinterpret(part, element), self.packed, values([panel, step, column + offset * self.lanes]))
+
+    def _copy_scalars(self, n_start: Index, n_stop: Index, k_start: Index, k_stop: Index) -> None:
+        with loop(n_start, n_stop) as n, loop(k_start, k_stop) as k:
+            item = memref.load(self.source, values([n.index, k.index] if self.is_k_major else [k.index, n.index]))
+            panel, step, column = self._place(n.index, k.index // self.layout.group)
+            memref.store(item, self.packed, values([panel, step, column + k.index % self.layout.group]))
+
+
+def _interleave(rows: list[ir.Value]) -> list[ir.Value]:
+    """Element 0 of every row, then element 1 of every row, and so on: for a square, its transpose."""
+    lanes, half = rows[0].type.shape[0], len(rows) // 2
+    zipped = [lane + side * lanes for lane in range(lanes) for side in (0, 1)]
+    masks = zipped[:lanes], zipped[lanes:]
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [vector.shuffle(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
+    return rows

@@ -1,0 +1,96 @@
+"""Converts everything to the LLVM dialect, in a form that llvmlite's older LLVM can read.
+
+Upstream's conversions do the work. Three things are mended after them:
+
+- The syntax of float literals changed after LLVM 22, so each becomes the integer of its bits.
+- Masked accesses to 16-bit floats go by integers: LLVM would move each bf16 through f32 and a
+  library call.
+- An op that did not convert is refused here, since translating it would crash the process.
+"""
+
+from dataclasses import dataclass
+
+from .support.base import Pass
+from .support.mlir import arith, before, find_all, func, integer_type, ir, llvm, name_of, refuse, replace, run_upstream
+from .support.structured import element_of
+
+_MASKED_DATA = {"llvm.intr.masked.load": 2, "llvm.intr.masked.gather": 2, "llvm.intr.masked.store": 0}
+
+
+@dataclass(frozen=True)
+class LowerToLLVM(Pass):
+    """Lower to the LLVM dialect."""
+
+    def run(self, module: ir.Module) -> None:
+        run_upstream(
+            module,
+            "expand-strided-metadata",
+            "lower-affine",
+            "canonicalize",
+            "cse",
+            "loop-invariant-code-motion",
+            "convert-scf-to-cf",
+            "convert-vector-to-llvm",
+            "convert-to-llvm",
+            "reconcile-unrealized-casts",
+        )
+        for op in find_all(module):
+            name = name_of(op)
+            if not name.startswith("llvm.") and op != module.operation:
+                raise refuse(op, "has no lowering to LLVM; a pass that removes it has not run")
+            if name in _MASKED_DATA:
+                _access_as_integers(op, _MASKED_DATA[name])
+        _spell_floats_as_bits(module)
+
+
+def _integers_like(type: ir.Type) -> ir.Type:
+    if isinstance(type, ir.VectorType):
+        return ir.VectorType.get(type.shape, _integers_like(type.element_type))
+    if isinstance(type, ir.RankedTensorType):
+        return ir.RankedTensorType.get(type.shape, _integers_like(type.element_type))
+    if isinstance(type, llvm.ArrayType):
+        return llvm.ArrayType.get(_integers_like(type.element_type), type.num_elements)
+    return integer_type(type.width)
+
+
+def _access_as_integers(op: ir.OpView, position: int) -> None:
+    data = op.operands[position]
+    if not isinstance(element_of(data), ir.BF16Type | ir.F16Type):
+        return
+    with before(op):
+        op.operands[position] = llvm.bitcast(_integers_like(data.type), data)
+    for result in op.results:
+        result.set_type(_integers_like(data.type))
+        with ir.InsertionPoint.after(op):
+            floats = llvm.bitcast(data.type, result)
+        result.replace_all_uses_except(floats, floats.owner.operation)
+
+
+def _spell_floats_as_bits(module: ir.Module) -> None:
+    holders = [
+        op
+        for op in find_all(module)
+        if isinstance(op, llvm.ConstantOp | llvm.GlobalOp)
+        and "value" in op.attributes
+        and isinstance(op.value, ir.FloatAttr | ir.DenseFPElementsAttr)
+    ]
+    for op, bits in zip(holders, _bits_of([op.value for op in holders]), strict=True):
+        if isinstance(op, llvm.GlobalOp):
+            op.attributes["value"] = bits
+            op.attributes["global_type"] = ir.TypeAttr.get(_integers_like(op.global_type.value))
+            continue
+        with before(op):
+            # The freeze keeps the translation from folding the cast back into a literal.
+            frozen = llvm.freeze(llvm.ConstantOp(bits.type, bits).result)
+            replace(op, [llvm.bitcast(op.result.type, frozen)])
+
+
+def _bits_of(floats: list[ir.Attribute]) -> list[ir.Attribute]:
+    """Lets upstream fold `arith.bitcast`, which knows every float format."""
+    scratch = ir.Module.create()
+    with ir.InsertionPoint(scratch.body):
+        function = func.FuncOp("bits", ([], [_integers_like(value.type) for value in floats]))
+    with ir.InsertionPoint(function.add_entry_block()):
+        end = func.ReturnOp([arith.bitcast(_integers_like(v.type), arith.ConstantOp(v.type, v).result) for v in floats])
+    run_upstream(scratch, "canonicalize")
+    return [value.owner.value for value in end.operands]

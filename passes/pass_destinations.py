@@ -1,0 +1,83 @@
+"""Has each result computed straight into the caller's memory.
+
+    func.func @layer(%x) -> tensor                 func.func @layer(%x, %out {output}) -> tensor
+      %buffer = tensor.empty()               ->      %y = linalg.generic ins(%x) outs(%out)
+      %y = linalg.generic ins(%x) outs(%buffer)
+
+It also notes on each output the inputs that may be the very same memory, as in `c += a @ b`.
+"""
+
+import math
+from dataclasses import dataclass
+
+from .support.annotations import Notes, argument_notes, result_notes, retype
+from .support.base import Pass
+from .support.index import dims
+from .support.mlir import DYNAMIC, before, erase_dead_ops, func, functions, ir, linalg, tensor, terminator
+from .support.shapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
+from .support.structured import indexing_maps, is_elementwise
+
+
+@dataclass(frozen=True)
+class PassDestinations(Pass):
+    """Give the function an argument for each result, and write the result into it."""
+
+    def run(self, module: ir.Module) -> None:
+        for function in functions(module):
+            if not any(notes.get("role") == "output" for notes in argument_notes(function)):
+                _add_outputs(function)
+        erase_dead_ops(module)
+
+
+def _add_outputs(function: func.FuncOp) -> None:
+    inputs = dict(zip(function.arguments, argument_notes(function), strict=True))
+    outputs: list[Notes] = []
+    for returned, notes in zip(terminator(function).operands, result_notes(function), strict=True):
+        output = function.entry_block.add_argument(returned.type, returned.location)
+        outputs.append({"role": "output", **notes})
+        computed = behind_reshapes(returned)
+        # Anything else, such as a returned argument, is copied by `bufferize`.
+        if isinstance(computed.owner, linalg.GenericOp) and _redirect(computed, output, computed != returned):
+            shared = [note["name"] for value, note in inputs.items() if "name" in note and _may_share(value, computed)]
+            outputs[-1] |= {"in_place": shared} if shared else {}
+    retype(function, [*inputs.values(), *outputs])
+
+
+def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
+    writer, position = computed.owner, len(computed.owner.inputs) + computed.result_number
+    if isinstance(writer.operands[position].owner, linalg.FillOp):
+        writer, position = writer.operands[position].owner, 1
+    buffer = writer.operands[position]
+    if not isinstance(buffer.owner, tensor.EmptyOp):
+        return False
+    with before(writer):
+        writer.operands[position] = _reshaped_like(output, buffer) if is_reshaped else output
+    return True
+
+
+def _reshaped_like(output: ir.Value, buffer: ir.Value) -> ir.Value:
+    if output.type.rank == 0:
+        return expand(output, [], dims(buffer))
+    size = math.prod(buffer.type.shape) if buffer.type.has_static_shape else DYNAMIC
+    flat = collapse(output, [range(output.type.rank)])
+    flat = cast_tensor(flat, ir.RankedTensorType.get([size], buffer.type.element_type))
+    return cast_tensor(expand(flat, [range(buffer.type.rank)], dims(buffer)), buffer.type)
+
+
+def _may_share(argument: ir.Value, result: ir.Value) -> bool:
+    """Whether each element of `argument` is read only by the iteration that overwrites it."""
+    kernel = result.owner
+    if not is_elementwise(kernel) or argument.type.element_type != result.type.element_type:
+        return False
+    maps = indexing_maps(kernel)
+    pending, is_read = [argument], False
+    while pending:
+        for use in pending.pop().uses:
+            reader = use.owner.opview
+            if is_reshape(reader):
+                pending.append(reader.result)
+            elif reader == kernel and maps[use.operand_number] == maps[-1]:
+                is_read = True
+            elif not isinstance(reader, tensor.DimOp):
+                return False
+    return is_read

@@ -1,0 +1,130 @@
+"""The passes in order, and the loop that runs any list of them."""
+
+import shlex
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .bufferize import Bufferize
+from .c_signature import CSignature
+from .check_input import CheckInput
+from .decode_activations import DecodeActivations
+from .expand_math import ExpandMath
+from .fuse import Fuse
+from .generalize import Generalize
+from .hoist_constants import HoistConstants
+from .infer_signature import InferSignature
+from .lower_contraction import LowerContraction
+from .lower_pack import LowerPack
+from .lower_to_llvm import LowerToLLVM
+from .normalize_contractions import NormalizeContractions
+from .outline_threads import OutlineThreads
+from .pack_weights import PackWeights
+from .pass_destinations import PassDestinations
+from .plan_workspace import PlanWorkspace
+from .prefetch_weights import PrefetchWeights
+from .select_instruction import SelectInstruction
+from .support.base import Pass
+from .support.errors import Error, InternalError
+from .support.mlir import PassManager, ir
+from .support.parsing import first_error
+from .tile_cache import TileCache
+from .tile_registers import TileRegisters
+from .tile_threads import TileThreads
+from .vectorize import Vectorize
+
+PIPELINE: tuple[Pass, ...] = (
+    # From any accepted input to matrices: contractions with epilogues, and elementwise kernels.
+    CheckInput(),
+    Generalize(),
+    InferSignature(),
+    NormalizeContractions(),
+    Fuse(),
+    # The instruction fixes the layout, and the layout fixes what can be done ahead of time.
+    SelectInstruction(),
+    PackWeights(),
+    DecodeActivations(),
+    HoistConstants(),
+    PassDestinations(),  # before any loop hides which op computes a result
+    # Outermost first: each level sizes its blocks by what the one above left it.
+    TileThreads(),
+    TileCache(),
+    TileRegisters(),
+    Bufferize(),
+    # From linalg to vectors.
+    LowerContraction(),
+    PrefetchWeights(),
+    LowerPack(),
+    Vectorize(),
+    ExpandMath(),  # after everything that converts between float types
+    # To a C function.
+    CSignature(),
+    PlanWorkspace(),  # needs the sizes as arguments, and the parallel loops still in place
+    OutlineThreads(),
+    LowerToLLVM(),
+)
+
+PASSES: dict[str, type[Pass]] = {step.name: type(step) for step in PIPELINE}
+
+
+@dataclass(frozen=True)
+class Upstream(Pass):
+    """One of upstream MLIR's passes, or a nest of them, in its pipeline syntax."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        self._manager()
+
+    def _manager(self) -> PassManager:
+        try:
+            return PassManager.parse(f"builtin.module({self.text})")
+        except ValueError as error:
+            if "restricted to 'func.func'" in str(error):
+                return PassManager.parse(f"builtin.module(func.func({self.text}))")
+            raise Error(f"cannot make a pass of {self.text!r:.80}: {str(error).strip().splitlines()[0]}") from None
+
+    def configured_by(self, module: ir.Module) -> "Upstream":
+        return self
+
+    def run(self, module: ir.Module) -> None:
+        try:
+            self._manager().run(module.operation)
+        except ir.MLIRError as error:
+            raise first_error(error) from None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def passes_until(name: str) -> tuple[Pass, ...]:
+    names = [step.name for step in PIPELINE]
+    if name not in names:
+        raise Error(f"there is no pass {name!r:.60} in the pipeline; it has {', '.join(names)}")
+    return PIPELINE[: names.index(name) + 1]
+
+
+def run_passes(module: ir.Module, passes: Sequence[Pass], after_each: Callable[[Pass], None] | None = None) -> None:
+    """Runs and verifies each pass. A failure that is not a refusal is gemmc's own, and leaves a reproducer."""
+    original = module.operation.clone(ip=False)
+    for count, step in enumerate(passes, 1):
+        try:
+            step.configured_by(module).run(module)
+            module.operation.verify()
+        except Error:
+            raise
+        except Exception as fault:
+            raise _internal_error(original, passes[:count], fault) from fault
+        if after_each:
+            after_each(step)
+
+
+def _internal_error(original: ir.Operation, passes: Sequence[Pass], fault: Exception) -> InternalError:
+    flag = shlex.quote(f"--pass-pipeline=builtin.module({','.join(map(str, passes))})")
+    message = f"internal failure in the pass {passes[-1]}: {type(fault).__name__}: {str(fault).strip():.2000}"
+    try:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="gemmc-", suffix=".mlir", delete=False) as file:
+            file.write(f"// RUN: gemmc-opt %s {flag}\n{original}")
+    except OSError as error:
+        return InternalError(f"{message}\nNo reproducer could be saved: {error}")
+    return InternalError(f"{message}\nThis is a bug in gemmc. To reproduce it: gemmc-opt {file.name} {flag}")

@@ -1,0 +1,100 @@
+"""How the target and the signature are written in the IR.
+
+module attributes {gemmc.target = {name = "avx2", ...}} {
+  func.func @layer(%x: tensor<?x8xf32> {gemmc.name = "x", gemmc.shape = ["M", 8]},
+                   %w: tensor<4x8xf32> {gemmc.role = "constant"})
+      -> (tensor<?x4xf32> {gemmc.shape = ["M", 4]})
+"""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from . import target
+from .errors import Error
+from .mlir import DYNAMIC, from_attribute, func, ir, read_attribute, refuse, to_attribute
+from .signature import Argument, Role, Signature
+from .sizes import Shape, parse_size
+
+Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
+_PREFIX = "gemmc."
+
+
+def target_of(module: ir.Module) -> target.Target:
+    return target.Target.from_fields(read_attribute(module.operation, target.ATTRIBUTE))
+
+
+def set_target(module: ir.Module, chosen: target.Target) -> None:
+    module.operation.attributes[target.ATTRIBUTE] = to_attribute(chosen.to_fields())
+
+
+def _notes(function: ir.OpView, attribute: str, count: int) -> list[Notes]:
+    if attribute not in function.attributes:
+        return [{} for _ in range(count)]
+    return [
+        {item.name.removeprefix(_PREFIX): from_attribute(item.attr) for item in entry if item.name.startswith(_PREFIX)}
+        for entry in function.attributes[attribute]
+    ]
+
+
+def argument_notes(function: ir.OpView) -> list[Notes]:
+    return _notes(function, "arg_attrs", len(function.regions[0].blocks[0].arguments))
+
+
+def result_notes(function: func.FuncOp) -> list[Notes]:
+    return _notes(function, "res_attrs", len(function.type.results))
+
+
+def retype(function: func.FuncOp, arguments: Sequence[Notes], results: Sequence[Notes] = ()) -> None:
+    """Makes the function's type agree with its block and its `return`, and replaces its notes."""
+    operations = function.entry_block.operations
+    returned = operations[len(operations) - 1].operands
+    type = ir.FunctionType.get([value.type for value in function.arguments], [value.type for value in returned])
+    function.attributes["function_type"] = ir.TypeAttr.get(type)
+    for attribute, notes in ("arg_attrs", arguments), ("res_attrs", results):
+        if any(notes):
+            entries = [{_PREFIX + key: value for key, value in entry.items()} for entry in notes]
+            function.attributes[attribute] = to_attribute(entries)
+        elif attribute in function.attributes:
+            del function.attributes[attribute]
+
+
+def shape_note(shape: Shape) -> Notes:
+    return {"shape": tuple(size if isinstance(size, int) else str(size) for size in shape)}
+
+
+def noted_shape(notes: Notes) -> Shape | None:
+    noted = notes.get("shape")
+    if noted is None:
+        return None
+    if not isinstance(noted, tuple) or not all(isinstance(size, int | str) for size in noted):
+        raise Error('gemmc.shape must be a list of sizes, such as ["M", 768]')
+    return tuple(parse_size(size) if isinstance(size, str) else size for size in noted)
+
+
+def signature_of(function: ir.OpView) -> Signature:
+    """Of a function whose results have become arguments, in any form from tensors to pointers."""
+    arguments = []
+    for position, (value, notes) in enumerate(
+        zip(function.regions[0].blocks[0].arguments, argument_notes(function), strict=True)
+    ):
+        shape, dtype = noted_shape(notes), notes.get("dtype")
+        if isinstance(value.type, ir.RankedTensorType | ir.MemRefType):
+            dtype = str(value.type.element_type)
+            if shape is None and DYNAMIC not in value.type.shape:
+                shape = tuple(value.type.shape)
+        elif dtype is None and "parameter" in notes:
+            continue
+        role = notes.get("role", "input")
+        if shape is None or dtype is None or role not in get_args(Role):
+            raise refuse(function, f"has no valid shape or role on argument {position}; run infer-signature first")
+        name = str(notes.get("name", f"{role}{position}"))
+        arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ()))))
+    return Signature(str(function.attributes["sym_name"].value), tuple(arguments))
+
+
+def parameters(function: func.FuncOp, kind: str) -> list[ir.Value]:
+    """The arguments that `c-signature` added as `size`, `workspace` or `parallel_for`."""
+    kinds = [notes.get("parameter") for notes in argument_notes(function)]
+    if "workspace" not in kinds or "parallel_for" not in kinds:
+        raise refuse(function, "has no workspace or parallel-for argument; run c-signature first")
+    return [value for value, noted in zip(function.arguments, kinds, strict=True) if noted == kind]

@@ -1,0 +1,103 @@
+"""The rules that choose the register, thread and cache blocks. All are pure functions of sizes."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .instructions import Instruction, Tile
+
+# More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
+MAX_UNPADDED_ROWS = 8
+# Loading a row or a column of an operand into a core's cache costs about this many multiply-accumulates an element.
+_EDGE_COST = 6
+# A thread must have this many multiply-accumulates (a few microseconds) to be worth its hand-off.
+THREAD_GRAIN = 1 << 18
+ELEMENTWISE_GRAIN = 1 << 14
+# Below this many rows the time goes into reading the weights, not into arithmetic.
+_STREAMING_ROWS = 3
+MIN_K_SLICE = 256
+# The shares of L2 for one block of weights, and for the rows and sums that are reused against it.
+WEIGHTS_SHARE, ROWS_SHARE = 0.25, 0.5
+
+
+def ceildiv(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceildiv(size, step) * step
+
+
+def share(extent: int, parts: int, granule: int) -> int:
+    """The largest of `parts` near-equal pieces of `extent`, in whole granules."""
+    return round_up(ceildiv(extent, parts), granule)
+
+
+def register_tile(
+    instruction: Instruction, tiles: Iterable[Tile], rows: int | None, n: int, threads: int, decode_cost: int
+) -> Tile:
+    """The tile that wastes the fewest issue slots on padding, loads, decoding, latency and idle threads."""
+
+    def cost(tile: Tile) -> float:
+        height, vectors = min(tile[0], rows or tile[0]), tile[1] // instruction.lanes
+        slots = max(height * vectors, instruction.chains) + decode_cost * vectors + 0.1 * (height + vectors)
+        panels = ceildiv(n, tile[1])
+        # Few rows can be shared between threads by panel only; weigh that case lightly.
+        imbalance = round_up(panels, threads) / panels if panels > threads else 1
+        return slots / height * panels * (1 + 0.1 * (imbalance - 1))
+
+    return min(tiles, key=cost)
+
+
+class Grid(NamedTuple):
+    """How many threads divide each of M, N and K."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def threads(self) -> int:
+        return self.m * self.n * self.k
+
+
+def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: int) -> Grid:
+    """Occupies every thread with K whole if it can, else slices K as little as possible, else leaves threads idle."""
+    row_tiles, panels = ceildiv(m, tile[0]), ceildiv(n, tile[1])
+    slices = max(min(max_k_slices, k // MIN_K_SLICE), 1)
+    worthwhile = max(m, _STREAMING_ROWS) * n * k // THREAD_GRAIN
+
+    def cost(grid: Grid) -> int:
+        """Among blocks of equal area, the squarest is cheapest."""
+        rows, columns = ceildiv(m, grid.m), share(n, grid.n, tile[1])
+        return rows * columns + _EDGE_COST * (rows + columns)
+
+    for count in range(min(threads, worthwhile, row_tiles * panels * slices), 1, -1):
+        divisors = [divisor for divisor in range(1, count + 1) if count % divisor == 0]
+        for deep in itertools.takewhile(slices.__ge__, divisors):
+            grids = (Grid(tall, count // deep // tall, deep) for tall in divisors if count // deep % tall == 0)
+            if fitting := [grid for grid in grids if grid.m <= row_tiles and grid.n <= panels]:
+                return min(fitting, key=cost)
+    return Grid(1, 1, 1)
+
+
+def row_classes(tile_rows: int) -> list[int]:
+    """The least M of each class for which a dynamic M gets a grid of its own."""
+    tiles = sorted({0, 1, 2, *(step << shift for shift in range(16) for step in (2, 3))})
+    return [count * tile_rows + 1 for count in tiles]
+
+
+class CacheBlocks(NamedTuple):
+    mc: int
+    nc: int
+    kc: int
+    reason: str
+
+
+def cache_blocks(k: int, granules: tuple[int, int, int], lhs_bytes: int, rhs_bytes: int, l2: int) -> CacheBlocks:
+    """Blocks for a thread whose share of K is `k`."""
+    mr, nr, group = granules
+    deepest = max(int(l2 * WEIGHTS_SHARE) // (nr * rhs_bytes), group)
+    kc = share(k, ceildiv(k, deepest), group)
+    rows = int(l2 * ROWS_SHARE) // (kc * lhs_bytes + nr * 4)
+    return CacheBlocks(max(rows // mr, 1) * mr, nr, kc, "")

@@ -1,0 +1,82 @@
+"""Memrefs: their views, their lanes in vectors, and their descriptors in LLVM."""
+
+from collections.abc import Sequence
+
+from .index import Index, IndexLike, values
+from .mlir import DYNAMIC, cast, integer_type, ir, llvm, memref, refuse, to_attribute, vector
+from .structured import element_of
+
+VIEWS = memref.SubViewOp | memref.CastOp | memref.CollapseShapeOp | memref.ExpandShapeOp | memref.ReinterpretCastOp
+
+
+def root_of(view: ir.Value) -> ir.Value:
+    while isinstance(view.owner, VIEWS):
+        view = view.owner.operands[0]
+    return view
+
+
+def strides_of(view: ir.Value) -> list[int]:
+    return list(view.type.get_strides_and_offset()[0])
+
+
+def require_buffers(op: ir.OpView) -> None:
+    """Refuses a structured op unless its operands are memrefs with contiguous rows."""
+    if len(op.results):
+        raise refuse(op, "is on tensors; run bufferize first")
+    for operand in op.operands:
+        if isinstance(operand.type, ir.MemRefType) and strides_of(operand)[-1:] not in ([], [1]):
+            raise refuse(op, f"has an operand whose rows are not contiguous: {operand.type}")
+
+
+def merge_inner_axes(view: ir.Value) -> ir.Value:
+    """Packed weights with `[columns][group]` as the one axis that vectors are loaded along."""
+    *outer, columns, group = view.type.shape
+    strides, offset = view.type.get_strides_and_offset()
+    is_identity = isinstance(view.type.layout, ir.AffineMapAttr)
+    layout = None if is_identity else ir.StridedLayoutAttr.get(offset, [*strides[:-2], 1])
+    type = ir.MemRefType.get([*outer, columns * group], element_of(view), layout)
+    groups = [*([axis] for axis in range(len(outer))), [len(outer), len(outer) + 1]]
+    return memref.collapse_shape(type, view, to_attribute(groups))
+
+
+def load_vector(view: ir.Value, indices: Sequence[IndexLike], length: int) -> ir.Value:
+    return vector.load(ir.VectorType.get([length], element_of(view)), view, values(indices))
+
+
+def reinterpret(lanes: ir.Value, element: ir.Type) -> ir.Value:
+    """The bits of a vector as another element type."""
+    if element_of(lanes) == element:
+        return lanes
+    length = lanes.type.shape[0] * element_of(lanes).width // element.width
+    return vector.bitcast(ir.VectorType.get([length], element), lanes)
+
+
+def pointer_type() -> ir.Type:
+    return llvm.PointerType.get()
+
+
+def llvm_type(type: ir.Type) -> ir.Type:
+    """What upstream's conversion turns `type` into."""
+    i64 = integer_type(64)
+    if isinstance(type, ir.IndexType):
+        return i64
+    if not isinstance(type, ir.MemRefType):
+        return type
+    sizes_and_strides = [llvm.ArrayType.get(i64, type.rank)] * 2 if type.rank else []
+    return llvm.StructType.get_literal([pointer_type(), pointer_type(), i64, *sizes_and_strides])
+
+
+def memref_at(pointer: ir.Value, sizes: Sequence[Index], type: ir.MemRefType) -> ir.Value:
+    """A row-major memref over the memory at `pointer`."""
+    assert all(declared in (DYNAMIC, size.static) for declared, size in zip(type.shape, sizes, strict=True))
+    fields = {(2,): Index(0)}
+    stride = Index(1)
+    for axis in reversed(range(len(sizes))):
+        fields[3, axis], fields[4, axis] = sizes[axis], stride
+        stride = stride * sizes[axis] if axis else stride
+    descriptor = llvm.mlir_poison(llvm_type(type))
+    for position in (0, 1):
+        descriptor = llvm.insertvalue(descriptor, pointer, [position])
+    for path, field in fields.items():
+        descriptor = llvm.insertvalue(descriptor, cast(field.value, integer_type(64)), list(path))
+    return cast(descriptor, type)

@@ -1,0 +1,12 @@
+"""The sizes past which input is refused. `docs/interface.md` states them for users."""
+
+MAX_DIMENSION = 2**31 - 1
+MAX_ELEMENTS = 2**40
+MAX_RANK = 16
+MAX_THREADS = 1024
+MAX_TENSORS = 500  # a layer's inputs, constants and outputs together
+MAX_VALUES = 2000  # in a graph
+MAX_OPS = 10_000  # at the top level of a function
+MAX_SCALAR_OPS = 40_000  # ops inside their bodies
+MAX_TEXT = 2**24  # characters of MLIR, with its aliases expanded
+MAX_NESTING = 200

@@ -1,0 +1,198 @@
+"""The one module that imports MLIR's bindings, and the few idioms that they lack."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import arith, builtin, func, linalg, llvm, math, memref, scf, tensor, vector
+from torch_mlir.passmanager import PassManager
+
+from .errors import Refusal
+
+__all__ = [
+    "PassManager",
+    "arith",
+    "builtin",
+    "func",
+    "ir",
+    "linalg",
+    "llvm",
+    "math",
+    "memref",
+    "scf",
+    "tensor",
+    "vector",
+]
+
+DYNAMIC: int = ir.ShapedType.get_dynamic_size()
+
+
+@contextmanager
+def context() -> Iterator[ir.Context]:
+    """A fresh context, made current. It starts no threads, so the process can fork."""
+    with ir.Context() as fresh, ir.Location.unknown():
+        fresh.enable_multithreading(False)
+        yield fresh
+
+
+def run_upstream(module: ir.Module, *passes: str) -> None:
+    PassManager.parse(f"builtin.module({','.join(passes)})").run(module.operation)
+
+
+def erase_dead_ops(module: ir.Module) -> None:
+    # Not CSE: on tensors it would merge the `tensor.empty` ops that stand for distinct buffers.
+    run_upstream(module, "trivial-dce")
+
+
+def find_all(root: Any, kind: type | None = None) -> list[Any]:
+    """The ops of class `kind` under `root`, inner before outer and otherwise in program order."""
+    return list(ir.get_ops_of_type(root.operation, kind))
+
+
+def functions(module: ir.Module) -> list[func.FuncOp]:
+    return [op for op in module.body.operations if isinstance(op, func.FuncOp) and not op.is_external]
+
+
+def body_of(op: ir.OpView) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def terminator(op: ir.OpView) -> ir.OpView:
+    operations = body_of(op).operations
+    return operations[len(operations) - 1]
+
+
+def ancestors(op: ir.OpView) -> Iterator[ir.OpView]:
+    parent = op.operation.parent
+    while parent is not None:
+        yield parent.opview
+        parent = parent.parent
+
+
+def users(value: ir.Value) -> list[ir.OpView]:
+    return [use.owner.opview for use in value.uses]
+
+
+def name_of(op: ir.OpView) -> str:
+    return str(op.operation.name)
+
+
+def integers(attribute: ir.Attribute) -> list[int]:
+    return [item if isinstance(item, int) else item.value for item in attribute]
+
+
+def captured_values(op: ir.OpView) -> list[ir.Value]:
+    """The values from outside `op` that its regions use."""
+    inner = [nested for nested in find_all(op) if nested != op]
+    defined = {result for nested in inner for result in nested.results}
+    for holder in (op, *inner):
+        defined.update(value for region in holder.regions for block in region.blocks for value in block.arguments)
+    return list(dict.fromkeys(value for nested in inner for value in nested.operands if value not in defined))
+
+
+@contextmanager
+def before(op: ir.OpView) -> Iterator[None]:
+    """New ops go ahead of `op` and take its location."""
+    with ir.InsertionPoint(op), op.location:
+        yield
+
+
+def replace(op: ir.OpView, values: Iterable[ir.Value]) -> None:
+    for old, new in zip(op.results, values, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
+
+
+def clone(op: ir.OpView, mapping: dict[ir.Value, ir.Value]) -> ir.OpView:
+    """A copy of `op` that reads its operands through `mapping`, to which its results are added."""
+    copy = op.operation.clone().opview
+    for nested in find_all(copy) if len(op.regions) else [copy]:
+        for position, operand in enumerate(nested.operands):
+            if operand in mapping:
+                nested.operands[position] = mapping[operand]
+    mapping.update(zip(op.results, copy.results, strict=True))
+    return copy
+
+
+def cast(value: ir.Value, type: ir.Type) -> ir.Value:
+    """A change of type that the conversion to LLVM will cancel."""
+    return builtin.UnrealizedConversionCastOp([type], [value]).result
+
+
+def constant(type: ir.Type, value: float) -> ir.Value:
+    """A scalar, or a vector of copies of it."""
+    element = type.element_type if isinstance(type, ir.VectorType) else type
+    kind = ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr
+    scalar = kind.get(element, float(value) if kind is ir.FloatAttr else value)
+    return arith.ConstantOp(type, scalar if element == type else ir.DenseElementsAttr.get_splat(type, scalar)).result
+
+
+def integer_type(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def bytes_of(element: ir.Type) -> int:
+    return 8 if isinstance(element, ir.IndexType) else -(-int(element.width) // 8)
+
+
+def mark(op: ir.OpView, tag: str) -> ir.OpView:
+    op.attributes[tag] = ir.UnitAttr.get()
+    return op
+
+
+def is_marked(op: object, tag: str) -> bool:
+    return isinstance(op, ir.OpView) and tag in op.attributes
+
+
+def to_attribute(value: Any) -> ir.Attribute:
+    """Plain Python data as an attribute; `from_attribute` is its inverse."""
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    if isinstance(value, int):
+        return ir.IntegerAttr.get(integer_type(64), value)
+    if isinstance(value, dict):
+        return ir.DictAttr.get({key: to_attribute(item) for key, item in value.items()})
+    if isinstance(value, Sequence):
+        return ir.ArrayAttr.get([to_attribute(item) for item in value])
+    return value
+
+
+def from_attribute(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes.decode(errors="replace")
+    if isinstance(attribute, ir.IntegerAttr):
+        return attribute.value
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: from_attribute(entry.attr) for entry in attribute}
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(from_attribute(item) for item in attribute)
+    return attribute
+
+
+def read_attribute(op: ir.OpView, name: str, default: Any = None) -> Any:
+    return from_attribute(op.attributes[name]) if name in op.attributes else default
+
+
+def refusal_at(location: ir.Location, reason: str) -> Refusal:
+    while True:
+        if isinstance(location, ir.FileLineColLoc):
+            file = "" if location.filename == "-" else location.filename  # the parser's name for a string
+            return Refusal(reason, file, location.start_line, location.start_col)
+        if isinstance(location, ir.NameLoc):
+            location = location.child_loc
+        elif isinstance(location, ir.FusedLoc) and location.locations:
+            location = location.locations[0]
+        elif isinstance(location, ir.CallSiteLoc):
+            location = location.callee
+        else:
+            return Refusal(reason)
+
+
+def source_name(op: ir.OpView) -> str:
+    """What the user called `op`: `check-input` keeps that in its location."""
+    return str(op.location.name_str) if isinstance(op.location, ir.NameLoc) else name_of(op)
+
+
+def refuse(op: ir.OpView, reason: str) -> Refusal:
+    return refusal_at(op.location, f"'{source_name(op)}' {reason}")

@@ -1,0 +1,41 @@
+"""What a compiled function takes and gives, as plain data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from .sizes import Shape, sources, spell
+
+LAYER = "layer"
+PREPARE = "layer_prepare"  # computes the layer's constants from the user's, once
+WORKSPACE_SUFFIX = "_workspace"  # `layer_workspace(sizes...)` is the bytes that `layer` needs
+
+Role = Literal["input", "constant", "output"]
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    role: Role
+    dtype: str
+    shape: Shape
+    in_place: tuple[str, ...] = ()  # for an output, the inputs that may be the very same memory
+
+    def __str__(self) -> str:
+        return f"{self.name}: " * (self.role == "input") + f"{self.dtype}{spell(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """In C: `void name(void *argument..., int64_t size..., void *workspace, parallel_for_t parallel_for)`."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+
+    def with_role(self, role: Role) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.role == role]
+
+    @cached_property
+    def sizes(self) -> dict[str, tuple[int, int, int]]:
+        """The dynamic sizes in order, each with the input, the axis and the factor that give it."""
+        return sources(argument.shape for argument in self.with_role("input"))

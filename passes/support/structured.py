@@ -1,0 +1,159 @@
+"""Reading, building and tiling linalg's structured ops."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from .index import Index, IndexLike, Span, dim, split_mixed
+from .mlir import arith, before, body_of, constant, find_all, ir, linalg, tensor, terminator
+
+
+def is_structured(op: object) -> bool:
+    return isinstance(op, ir.OpView) and op.operation.name.startswith("linalg.") and bool(len(op.regions))
+
+
+def indexing_maps(op: ir.OpView) -> list[ir.AffineMap]:
+    return [attribute.value for attribute in linalg.get_indexing_maps(op.operation)]
+
+
+def axes_of(map: ir.AffineMap) -> list[int | None]:
+    """For each axis of an operand, the loop that indexes it; None where anything else does."""
+    return [result.position if isinstance(result, ir.AffineDimExpr) else None for result in results_of(map)]
+
+
+def results_of(map: ir.AffineMap) -> list[ir.AffineExpr]:
+    return [result.maybe_downcast() for result in map.results]
+
+
+def projection(rank: int, axes: Sequence[int | None]) -> ir.AffineMap:
+    """The inverse of `axes_of`. None is the constant 0, which broadcasts an axis of size 1."""
+    expressions = [ir.AffineConstantExpr.get(0) if axis is None else ir.AffineDimExpr.get(axis) for axis in axes]
+    return ir.AffineMap.get(rank, 0, expressions)
+
+
+def element_of(value: ir.Value) -> ir.Type:
+    return value.type.element_type if isinstance(value.type, ir.ShapedType) else value.type
+
+
+def generic(
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+    maps: Sequence[ir.AffineMap],
+    body: Callable[..., Sequence[ir.Value]],
+) -> linalg.GenericOp:
+    """A `linalg.generic` on tensors. Loops that no output depends on are reductions."""
+    written = " ".join(str(result) for map in maps[len(inputs) :] for result in map.results)
+    kinds = ["parallel" if f"d{axis}" in written.split() else "reduction" for axis in range(maps[0].n_dims)]
+    op = linalg.GenericOp(
+        [output.type for output in outputs],
+        inputs,
+        outputs,
+        ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps]),
+        ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]),
+    )
+    block = op.regions[0].blocks.append(*(element_of(value) for value in (*inputs, *outputs)))
+    with ir.InsertionPoint(block):
+        linalg.YieldOp(list(body(*block.arguments)))
+    return op
+
+
+def is_elementwise(op: object) -> bool:
+    return isinstance(op, linalg.GenericOp) and all("parallel" in str(kind) for kind in op.iterator_types)
+
+
+def is_copy(op: object) -> bool:
+    """Whether `op` only moves the elements of one tensor."""
+    if not isinstance(op, linalg.GenericOp) or not is_elementwise(op) or len(op.operands) != 2:
+        return False
+    return bool(terminator(op).operands[0] == body_of(op).arguments[0])
+
+
+def convert(scalar: ir.Value, type: ir.Type) -> ir.Value:
+    """`scalar` as another float type."""
+    if scalar.type == type:
+        return scalar
+    wide = scalar if isinstance(scalar.type, ir.F32Type) else arith.extf(ir.F32Type.get(), scalar)
+    return wide if wide.type == type else arith.truncf(type, wide)
+
+
+def empty(sizes: Sequence[IndexLike], element: ir.Type) -> ir.Value:
+    known = [Index(size) for size in sizes]
+    return tensor.EmptyOp([size.value if size.static is None else size.static for size in known], element).result
+
+
+def scratch(sizes: Sequence[Index], element: ir.Type, pad: int = 0) -> ir.Value:
+    """A temporary. Its inner sizes are allocated at their static bounds, so that its strides are constants."""
+    bounds = [size if size.upper_bound is None else Index(size.upper_bound) for size in sizes]
+    allocated = [sizes[0], *bounds[1:]]
+    allocated[-1] += pad
+    return extract(empty(allocated, element), [Span.whole(size) for size in sizes])
+
+
+def zeros(destination: ir.Value) -> ir.Value:
+    return linalg.fill(constant(element_of(destination), 0), outs=[destination])
+
+
+def is_zero_fill(op: object) -> bool:
+    if not isinstance(op, linalg.FillOp) or not isinstance(op.inputs[0].owner, arith.ConstantOp):
+        return False
+    return bool(op.inputs[0].owner.value.value == 0)
+
+
+def _covers(whole: ir.Value, spans: Sequence[Span]) -> bool:
+    def same(axis: int, span: Span) -> bool:
+        if not whole.type.is_dynamic_dim(axis):
+            return bool(span.size.static == whole.type.shape[axis])
+        return span.size.static is None and bool(span.size.value == dim(whole, axis).value)
+
+    return all(span.offset.static == 0 and same(axis, span) for axis, span in enumerate(spans))
+
+
+def slice_arguments(spans: Sequence[Span]) -> tuple[list[ir.Value] | list[int], ...]:
+    offsets, static_offsets = split_mixed(span.offset for span in spans)
+    sizes, static_sizes = split_mixed(span.size for span in spans)
+    return offsets, sizes, [], static_offsets, static_sizes, [1] * len(spans)
+
+
+def extract(whole: ir.Value, spans: Sequence[Span]) -> ir.Value:
+    if _covers(whole, spans):
+        return whole
+    arguments = slice_arguments(spans)
+    return tensor.ExtractSliceOp(ir.RankedTensorType.get(arguments[4], element_of(whole)), whole, *arguments).result
+
+
+def insert(part: ir.Value, whole: ir.Value, spans: Sequence[Span]) -> ir.Value:
+    return part if _covers(whole, spans) else tensor.InsertSliceOp(part, whole, *slice_arguments(spans)).result
+
+
+def footprint(map: ir.AffineMap, loops: Sequence[Span]) -> list[Span]:
+    """The part of an operand that `loops` touch. Spans of a blocked axis must start on a block."""
+
+    def span(result: ir.AffineExpr) -> Span:
+        if isinstance(result, ir.AffineDimExpr):
+            return loops[result.position]
+        if isinstance(result, ir.AffineConstantExpr):
+            return Span(Index(result.value), Index(1))
+        block = result.rhs.maybe_downcast().value
+        if isinstance(result, ir.AffineModExpr):
+            return Span.whole(block)
+        covered = loops[result.lhs.maybe_downcast().position]
+        return Span(covered.offset // block, covered.size.ceildiv(block))
+
+    return [span(result) for result in results_of(map)]
+
+
+def tile(op: ir.OpView, loops: Sequence[Span], given: Mapping[int, ir.Value]) -> ir.OpView:
+    """A copy of `op` that runs only `loops`. Operands are sliced to fit, except those `given` by position."""
+    operands = [
+        given[position] if position in given else extract(operand, footprint(map, loops))
+        for position, (operand, map) in enumerate(zip(op.operands, indexing_maps(op), strict=True))
+    ]
+    copy = op.operation.clone().opview
+    for position, operand in enumerate(operands):
+        copy.operands[position] = operand
+    for result, destination in zip(copy.results, operands[len(operands) - len(copy.results) :], strict=True):
+        result.set_type(destination.type)
+    for counter in find_all(copy, linalg.IndexOp):
+        with before(counter):
+            shifted = Index(linalg.index(counter.dim)) + loops[counter.dim.value].offset
+            counter.result.replace_all_uses_with(shifted.value)
+        counter.erase()
+    return copy

@@ -19,14 +19,14 @@ _EXAMPLE_SIZES = (1, 256)
 
 def explain(program: Program, remarks: list[Remark], executable: Executable) -> str:
     target = program.target
-    lines = [
-        f"target {target.name}: {', '.join(target.features)}",
-        f"  {target.threads} thread{'s' * (target.threads > 1)}; L1 {spell_bytes(target.l1)}, L2 {spell_bytes(target.l2)}",
-    ]
+    weights, rows, square = map(spell_bytes, target.budgets)
+    lines = [f"target {target.name}", *_rows("features", [", ".join(target.features)])]
+    lines += _rows("threads", [f"at most {target.threads}"])
+    lines += _rows("cache", [f"budgets of {weights} for weights, {rows} for rows, {square} for a square block"])
     for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
         lines.append(f"GEMM {gemm}: {shape}")
         for topic in _TOPICS:
-            lines += _rows(topic, [text for number, about, text in remarks if (number, about) == (gemm, topic)])
+            lines += _rows(topic, [r.text for r in dict.fromkeys(remarks) if (r.gemm, r.topic) == (gemm, topic)])
     if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
         lines += ["outside the GEMMs", *_rows("kernels", unfused)]
 

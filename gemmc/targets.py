@@ -17,7 +17,7 @@ TARGETS = {
 }
 
 # The smallest of any core with AVX2, for a system that does not report its caches.
-_LEAST_L1, _LEAST_L2 = 32 << 10, 256 << 10
+_LEAST_L2 = 256 << 10
 
 
 def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Target:
@@ -27,15 +27,16 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
     machine = machine or host()
     features = TARGETS.get(name) or _usable_features(machine)
     instructions = [record.name for record in INSTRUCTIONS.values() if set(record.features) <= set(features)]
-    is_amd = machine.vendor == "amd"
+    is_amd, l2 = machine.vendor == "amd", machine.caches.get(2, _LEAST_L2)
     if name == "host" and not is_amd and "vdpbf16ps.512" in instructions:
         instructions.remove("vdpbf16ps.512")  # twice the speed of FMA on Zen, but half of it on Intel's cores
     return Target(
         name=name,
         features=features,
         instructions=tuple(instructions),
-        l1=machine.caches.get(1, _LEAST_L1),
-        l2=machine.caches.get(2, _LEAST_L2),
+        # Weights stream from L2 rather than sit in L1, which leaves the sums in registers over a long K.
+        # Zen's L3 is fast enough to feed the micro-kernel too; a Xeon's is not.
+        budgets=(l2 // 4, l2 // 2, 2 * l2 if is_amd else 3 * l2 // 4),
         threads=default_threads() if threads is None else require_count("threads", threads, MAX_THREADS),
         decode_cost=0 if is_amd else 1,  # Zen converts on pipes of its own; Intel's cores on the FMA ports
     )

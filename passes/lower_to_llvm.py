@@ -27,10 +27,12 @@ class LowerToLLVM(Pass):
             "expand-strided-metadata",
             "lower-affine",
             "canonicalize",
+            # Memory accesses go first, while loops are still loops, so that their address arithmetic is hoisted.
+            "convert-vector-to-llvm",
+            "finalize-memref-to-llvm",
             "cse",
             "loop-invariant-code-motion",
             "convert-scf-to-cf",
-            "convert-vector-to-llvm",
             "convert-to-llvm",
             "reconcile-unrealized-casts",
         )

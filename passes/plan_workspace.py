@@ -25,6 +25,7 @@ from .support.mlir import (
     find_all,
     func,
     functions,
+    index,
     integer_type,
     ir,
     memref,
@@ -37,6 +38,7 @@ from .support.mlir import (
 from .support.signature import WORKSPACE_SUFFIX
 
 _ALIGNMENT = 128  # two cache lines, which the hardware fetches as a pair
+_RISING = {index.MinUOp: Index.min, arith.AddIOp: Index.__add__, arith.MulIOp: Index.__mul__}  # with both operands
 
 
 @dataclass(frozen=True)
@@ -145,19 +147,19 @@ class _Layout:
         op = size.owner
         if isinstance(op, arith.SubIOp):
             return self._bound(op.lhs)
-        if isinstance(op, arith.DivUIOp):
+        if isinstance(op, arith.DivUIOp | index.CeilDivUOp):
             dividend, divisor = self._bound(op.lhs), self._recompute(op.rhs)
-            return dividend if dividend is None or divisor is None else dividend // divisor
-        if not isinstance(op, arith.MinUIOp | arith.AddIOp | arith.MulIOp):
+            return dividend if dividend is None or divisor is None else dividend.ceildiv(divisor)
+        if type(op) not in _RISING:
             return None
         left, right = self._bound(op.lhs), self._bound(op.rhs)
         if left is None or right is None:
-            return (left or right) if isinstance(op, arith.MinUIOp) else None
-        return {arith.MinUIOp: left.min, arith.AddIOp: left.__add__, arith.MulIOp: left.__mul__}[type(op)](right)
+            return (left or right) if isinstance(op, index.MinUOp) else None
+        return _RISING[type(op)](left, right)
 
     def _recompute(self, value: ir.Value) -> ir.Value | None:
         op = value.owner
-        is_arithmetic = isinstance(op, ir.OpView) and name_of(op).startswith("arith.")
+        is_arithmetic = isinstance(op, ir.OpView) and name_of(op).startswith(("arith.", "index."))
         if value not in self._exact and is_arithmetic and all(self._recompute(x) is not None for x in op.operands):
             clone(op, self._exact)
         return self._exact.get(value)

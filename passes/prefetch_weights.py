@@ -1,31 +1,36 @@
 """Fetches the next block of weights while the row tiles work through this one.
 
-    scf.for %tile = 0 to %tiles {               scf.for %tile = 0 to %tiles {
-      scf.for %k { vector.load %panel }   ->      scf.for %k {
-    }                                               memref.prefetch %panel[end + (%tile * K + %k) / %tiles]
-                                                    vector.load %panel
+    scf.for %tile = 0 to %tiles {            scf.for %tile = 0 to %tiles {
+      scf.for %k {                             scf.for %stretch, by %tiles {
+        vector.load %panel[%k]        ->         memref.prefetch one step's worth of the next block
+                                                 scf.for %k in the stretch {
+                                                   vector.load %panel[%k]
 
 Otherwise the first row tile waits for memory and the others leave it idle, and a few dozen rows
-cost the sum of the two times, not the greater. Packed weights are contiguous, so the next block
-begins where this one ends; a prefetch past the last one is harmless.
+cost the sum of the two times, not the greater. Each line is asked for once, since a redundant
+prefetch costs as much as a load. A single tile asks for nothing: the hardware follows its stream.
+
+A prefetch past the end of the weights is harmless.
 """
 
 from dataclasses import dataclass
 
-from .support.base import Pass, option
-from .support.buffers import root_of
-from .support.gemm import K_STEPS, ROW_TILES
-from .support.index import Index, dim, select, values
+from .support.base import Pass
+from .support.buffers import root_of, strides_of
+from .support.gemm import K_STEPS, PANELS, ROW_TILES
+from .support.index import Index, dim, loop, select, values
 from .support.mlir import (
     ancestors,
+    arith,
     before,
-    body_of,
     bytes_of,
+    clone,
     find_all,
     ir,
     is_marked,
     memref,
     read_attribute,
+    replace,
     scf,
     vector,
 )
@@ -33,34 +38,52 @@ from .support.structured import element_of
 
 _LINE = 64
 _INTO_L2 = 2
+# With more row tiles than this only the last ones prefetch, so that the lines are not evicted before their use.
+_MOST_TILES = 16
 
 
 @dataclass(frozen=True)
 class PrefetchWeights(Pass):
     """Spread the prefetch of the next block of packed weights over the row tiles."""
 
-    lines: int | None = option("x", 16)
-
     def run(self, module: ir.Module) -> None:
-        for k_loop in find_all(module, scf.ForOp):
+        for k_loop in [op for op in find_all(module, scf.ForOp) if is_marked(op, K_STEPS)]:
             row_loop = next((op for op in ancestors(k_loop) if is_marked(op, ROW_TILES)), None)
-            if is_marked(k_loop, K_STEPS) and row_loop is not None:
-                panel = find_all(k_loop, vector.LoadOp)[0].base
-                # Weights that were packed just now are in cache already.
-                if not isinstance(root_of(panel).owner, memref.AllocOp):
-                    _prefetch(k_loop, row_loop, panel, self.lines or 2)
+            panel = find_all(k_loop, vector.LoadOp)[0].base
+            # Weights that were packed just now are in cache already.
+            if row_loop is not None and not isinstance(root_of(panel).owner, memref.AllocOp):
+                with before(k_loop):
+                    _prefetch(k_loop, row_loop, panel)
 
 
-def _prefetch(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value, most: int) -> None:
-    step, unroll = panel.type.shape[2], read_attribute(k_loop, K_STEPS)
-    count = max(step * unroll * bytes_of(element_of(panel)) // _LINE * most // 4, 1)
-    with before(k_loop):
-        tiles, size = Index(row_loop.upperBound), dim(panel, 1) * step
-        alone = tiles.at_most(1)
-        start = select(alone, 0, size + Index(row_loop.induction_variable) * size // tiles)
-        stride = Index(step * unroll).ceildiv(tiles)
-        starts = [start + stride * part // count for part in range(count)]
-    with before(body_of(k_loop).operations[0]):
-        progress = Index(k_loop.induction_variable) * stride
-        for first in starts:
-            memref.prefetch(panel, values([0, 0, first + progress]), False, _INTO_L2, True)
+def _prefetch(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -> None:
+    trips, tiles, tile = Index(k_loop.upperBound), Index(row_loop.upperBound), Index(row_loop.induction_variable)
+    per_trip = panel.type.shape[2] * read_attribute(k_loop, K_STEPS)
+    sharers = tiles.min(_MOST_TILES)
+    takes_part = arith.andi(Index(2).at_most(tiles), tiles.at_most(tile + sharers))
+    length = select(takes_part, sharers, trips.max(1))
+    stretches = trips.ceildiv(length)
+    mine = _next_block(row_loop, panel) + (tile + sharers - tiles) * stretches * per_trip
+    start = select(takes_part, mine, 0)
+
+    with loop(0, stretches, carried=k_loop.initArgs) as stretch:
+        for offset in range(0, per_trip, _LINE // bytes_of(element_of(panel))):
+            memref.prefetch(panel, values([0, 0, start + stretch.index * per_trip + offset]), False, _INTO_L2, True)
+        first = stretch.index * length
+        operands = [*values([first, (first + length).min(trips), 1]), *stretch.carried]
+        inner = clone(k_loop, {})
+        for position, operand in enumerate(operands):
+            inner.operands[position] = operand
+        del inner.attributes[K_STEPS]
+        stretch.carried = list(inner.results)
+    replace(k_loop, stretch.carried)
+
+
+def _next_block(row_loop: scf.ForOp, panel: ir.Value) -> Index:
+    """How many elements further on it starts. Panels are contiguous, each with its blocks of K in order."""
+    size, outer = dim(panel, 1) * panel.type.shape[2], row_loop.operation.parent.opview
+    if not is_marked(outer, PANELS):
+        return size
+    column, stride = Index(outer.induction_variable), strides_of(panel)[0]
+    is_last = Index(outer.upperBound).at_most(column + outer.step)
+    return select(is_last, size - column // outer.step * stride, stride)

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from .support import blocking
 from .support.annotations import target_of
 from .support.base import Pass, option, remark
-from .support.blocking import CacheBlocks
-from .support.gemm import Gemm
+from .support.blocking import Budgets, CacheBlocks
+from .support.gemm import DECODE, Gemm
 from .support.index import Index, Span, blocks, loop
 from .support.mlir import ancestors, before, bytes_of, erase_dead_ops, ir, refuse, scf
 from .support.structured import element_of, extract
@@ -37,19 +37,19 @@ class TileCache(Pass):
     kc: int | None = option("depth of a cache block, rounded up to whole groups of K")
 
     def run(self, module: ir.Module) -> None:
-        l2 = target_of(module).l2
+        budgets = Budgets(*target_of(module).budgets)
         for gemm in Gemm.all_in(module):
             with before(gemm.last):
-                _tile(gemm, self._choose(gemm, l2))
+                _tile(gemm, self._choose(gemm, budgets))
         erase_dead_ops(module)
 
-    def _choose(self, gemm: Gemm, l2: int) -> CacheBlocks:
+    def _choose(self, gemm: Gemm, budgets: Budgets) -> CacheBlocks:
         _, n, k = (extent.upper_bound for extent in gemm.extents())
         if n is None or k is None:
             raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
         lhs_bytes, rhs_bytes = (bytes_of(element_of(operand)) for operand in gemm.contraction.operands[:2])
         _, nr, group = gemm.granules
-        rule = blocking.cache_blocks(k, gemm.granules, lhs_bytes, rhs_bytes, l2)
+        rule = blocking.cache_blocks(k, gemm.granules, lhs_bytes, rhs_bytes, budgets, bool(gemm.rhs_decode))
         chosen = CacheBlocks(
             mc=self.mc or rule.mc,
             nc=blocking.round_up(min(self.nc or rule.nc, n), nr),
@@ -69,6 +69,8 @@ def _tile(gemm: Gemm, block: CacheBlocks) -> None:
         turn = (row_loop.index + _thread_of(gemm)) % count
         rows = Span(turn * height, height).within(m)
         lhs = gemm.lhs(rows, Span.whole(k))
+        if gemm.lhs_decode:
+            del lhs.owner.attributes[DECODE]  # it stays here, where every column reuses it
         with blocks(n, block.nc, row_loop.carried) as (columns, column_loop):
             with blocks(k, block.kc, [gemm.start(rows, columns, column_loop.carried)]) as (depth, depth_loop):
                 part = extract(lhs, [Span.whole(rows.size), depth])

@@ -14,7 +14,7 @@ A panel of weights is reused for all the rows before the next is touched. Rows a
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.gemm import ROW_TILES, Gemm
+from .support.gemm import PANELS, ROW_TILES, Gemm
 from .support.index import Span, blocks, loop
 from .support.mlir import before, erase_dead_ops, ir, mark
 from .support.structured import extract
@@ -48,4 +48,6 @@ def _tile(gemm: Gemm) -> None:
         if row_loop.op:
             mark(row_loop.op, ROW_TILES)
         column_loop.carried = row_loop.carried
+    if column_loop.op:
+        mark(column_loop.op, PANELS)
     gemm.replace_with(column_loop.carried)

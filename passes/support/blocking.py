@@ -1,6 +1,7 @@
 """The rules that choose the register, thread and cache blocks. All are pure functions of sizes."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,8 +17,10 @@ ELEMENTWISE_GRAIN = 1 << 14
 # Below this many rows the time goes into reading the weights, not into arithmetic.
 _STREAMING_ROWS = 3
 MIN_K_SLICE = 256
-# The shares of L2 for one block of weights, and for the rows and sums that are reused against it.
-WEIGHTS_SHARE, ROWS_SHARE = 0.25, 0.5
+# Storing and reloading the sums costs under 1% at this depth; more only crowds out rows.
+_MAX_KC = 2048
+# With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
+_MIN_RESIDENT_ROWS = 96
 
 
 def ceildiv(dividend: int, divisor: int) -> int:
@@ -94,10 +97,26 @@ class CacheBlocks(NamedTuple):
     reason: str
 
 
-def cache_blocks(k: int, granules: tuple[int, int, int], lhs_bytes: int, rhs_bytes: int, l2: int) -> CacheBlocks:
-    """Blocks for a thread whose share of K is `k`."""
+class Budgets(NamedTuple):
+    """Bytes that a thread may keep in cache."""
+
+    weights: int  # for a Kc x Nr block of weights
+    rows: int  # for rows of activations over the whole of K
+    square: int  # for an Mc x Nc block of sums together with Mc x Kc of activations
+
+
+def cache_blocks(
+    k: int, granules: tuple[int, int, int], lhs_bytes: int, rhs_bytes: int, budgets: Budgets, repacks: bool
+) -> CacheBlocks:
+    """For a thread whose share of K is `k`. If it `repacks`, each block of rows packs the weights again."""
     mr, nr, group = granules
-    deepest = max(int(l2 * WEIGHTS_SHARE) // (nr * rhs_bytes), group)
+    deepest = min(max(budgets.weights // (nr * rhs_bytes), group), _MAX_KC)
     kc = share(k, ceildiv(k, deepest), group)
-    rows = int(l2 * ROWS_SHARE) // (kc * lhs_bytes + nr * 4)
-    return CacheBlocks(max(rows // mr, 1) * mr, nr, kc, "")
+    depth = "a panel's whole K fits its share of L2" if kc >= k else "Kc x Nr of weights fills its share of L2"
+    rows = budgets.rows // (k * lhs_bytes) // mr * mr
+    if rows >= _MIN_RESIDENT_ROWS * (4 if repacks else 1):
+        return CacheBlocks(rows, nr, kc, f"{depth}, and Mc rows stay in L2 while the panels stream past")
+    # The root of 4 side^2 + side Kc lhs_bytes = budget.
+    side = (math.isqrt((kc * lhs_bytes) ** 2 + 16 * budgets.square) - kc * lhs_bytes) // 8
+    reason = f"{depth}; too few whole rows fit there, so a square of sums stays in cache"
+    return CacheBlocks(max(side // mr, 1) * mr, max(side // nr, 1) * nr, kc, reason)

@@ -35,6 +35,7 @@ from .structured import (
 ID = "gemmc.id"
 EPILOGUE = "gemmc.epilogue"
 DECODE = "gemmc.decode"
+PANELS = "gemmc.panels"  # on the loop over the panels of one cache block
 ROW_TILES = "gemmc.row_tiles"  # on the loop that reuses one panel of weights
 K_STEPS = "gemmc.k_steps"  # on a micro-kernel's main loop
 _PLAN = "gemmc.plan"

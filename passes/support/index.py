@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from .mlir import DYNAMIC, ancestors, arith, body_of, constant, func, ir, linalg, memref, scf, tensor
+from .blocking import ceildiv
+from .mlir import DYNAMIC, ancestors, arith, body_of, constant, func, index, ir, linalg, memref, scf, tensor
 
 
 class Index:
@@ -18,7 +19,7 @@ class Index:
     def __init__(self, source: IndexLike) -> None:
         if isinstance(source, Index):
             source = source._source
-        elif not isinstance(source, int) and isinstance(source.owner, arith.ConstantOp):
+        elif not isinstance(source, int) and isinstance(source.owner, arith.ConstantOp | index.ConstantOp):
             source = source.owner.value.value
         self._source: int | ir.Value = source
 
@@ -61,13 +62,14 @@ class Index:
         return Index(0) if self.is_multiple_of(other) else self._apply(other, operator.mod, arith.remui)
 
     def min(self, other: IndexLike) -> Index:
-        return self._apply(other, min, arith.minui)
+        # Not `arith.minui`: bufferization would spend most of a compile proving bounds through it.
+        return self._apply(other, min, index.minu)
 
     def max(self, other: IndexLike) -> Index:
-        return self._apply(other, max, arith.maxui)
+        return self._apply(other, max, index.maxu)
 
     def ceildiv(self, other: IndexLike) -> Index:
-        return self // other if self.is_multiple_of(other) else (self + (Index(other) - 1)) // other
+        return self // other if self.is_multiple_of(other) else self._apply(other, ceildiv, index.ceildivu)
 
     def round_up(self, step: int) -> Index:
         return self if self.is_multiple_of(step) else self.ceildiv(step) * step
@@ -93,7 +95,7 @@ class Index:
             return math.gcd(Index(loop.lowerBound)._divisor(), Index(loop.step)._divisor()) if is_counter else 1
         if isinstance(owner, arith.MulIOp):
             return math.prod(Index(operand)._divisor() for operand in owner.operands)
-        if isinstance(owner, arith.AddIOp | arith.SubIOp | arith.MinUIOp | arith.MaxUIOp | arith.SelectOp):
+        if isinstance(owner, arith.AddIOp | arith.SubIOp | index.MinUOp | index.MaxUOp | arith.SelectOp):
             return math.gcd(*(Index(operand)._divisor() for operand in list(owner.operands)[-2:]))
         return 1
 
@@ -105,9 +107,9 @@ class Index:
         owner = self._source.owner
         if isinstance(owner, arith.SubIOp):
             return Index(owner.lhs).upper_bound
-        if isinstance(owner, arith.DivUIOp):
+        if isinstance(owner, arith.DivUIOp | index.CeilDivUOp):
             bound = Index(owner.lhs).upper_bound
-            return bound and bound // (Index(owner.rhs).static or 1)
+            return bound and ceildiv(bound, Index(owner.rhs).static or 1)
         combine = _BOUNDS.get(type(owner))
         if combine is None:
             return None
@@ -119,7 +121,7 @@ class Index:
 _BOUNDS: dict[type, Callable[[list[int]], int]] = {
     arith.AddIOp: sum,
     arith.MulIOp: math.prod,
-    arith.MinUIOp: min,
+    index.MinUOp: min,
     arith.SelectOp: max,
 }
 
@@ -149,12 +151,12 @@ def select(condition: ir.Value, if_true: IndexLike, if_false: IndexLike) -> Inde
 
 
 def values(indices: Iterable[IndexLike]) -> list[ir.Value]:
-    return [Index(index).value for index in indices]
+    return [Index(each).value for each in indices]
 
 
 def split_mixed(indices: Iterable[IndexLike]) -> tuple[list[ir.Value], list[int]]:
     """The dynamic operands and the static attribute, as ops such as `tensor.extract_slice` take them."""
-    known = [Index(index) for index in indices]
+    known = [Index(each) for each in indices]
     return [i.value for i in known if i.static is None], [DYNAMIC if i.static is None else i.static for i in known]
 
 

@@ -68,7 +68,7 @@ INSTRUCTIONS = {
             features=("fma",),
             intrinsic=None,
             chains=8,
-            tiles=((6, 16), (4, 24), (8, 8)),
+            tiles=((6, 16), (8, 8)),  # 4x24 would need all 16 registers, and LLVM then spills one
             unroll=4,  # twelve FMAs a step leave a 4-wide core no slots for the loop's own instructions
         ),
     )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith, builtin, func, linalg, llvm, math, memref, scf, tensor, vector
+from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector
 from torch_mlir.passmanager import PassManager
 
 from .errors import Refusal
@@ -15,6 +15,7 @@ __all__ = [
     "arith",
     "builtin",
     "func",
+    "index",
     "ir",
     "linalg",
     "llvm",

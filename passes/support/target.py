@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
+from .blocking import Budgets
 from .errors import Error, require_count
 from .instructions import INSTRUCTIONS, Instruction
 from .limits import MAX_DIMENSION, MAX_THREADS
@@ -20,8 +21,7 @@ class Target:
     name: str
     features: tuple[str, ...]
     instructions: tuple[str, ...]  # best first
-    l1: int  # bytes of data cache for each core
-    l2: int
+    budgets: tuple[int, int, int]  # the fields of `blocking.Budgets`
     threads: int
     decode_cost: int  # multiply-accumulate slots that converting one vector of weights takes away
 
@@ -31,8 +31,8 @@ class Target:
         for name in self.instructions:
             if name not in INSTRUCTIONS or not set(INSTRUCTIONS[name].features) <= set(self.features):
                 raise Error(f"the target {self.name!r} has no instruction {name!r}")
-        require_count("the size of L1", self.l1, MAX_DIMENSION)
-        require_count("the size of L2", self.l2, MAX_DIMENSION)
+        for budget in Budgets(*self.budgets):
+            require_count("a cache budget", budget, MAX_DIMENSION)
         require_count("the thread count", self.threads, MAX_THREADS)
         require_count("one more than the decode cost", self.decode_cost + 1, 100)
 

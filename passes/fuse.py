@@ -182,7 +182,7 @@ class _Kernel:
             )
 
         def fetch() -> ir.Value:
-            row, column = Index(linalg.index(ROW)), Index(linalg.index(COLUMN))
+            row, column = Index(linalg.IndexOp(ROW).result), Index(linalg.IndexOp(COLUMN).result)
             position = Index(0)
             for side, step, period, stride in terms:
                 counter = row * columns + column if side is None else (row, column)[side]

@@ -85,7 +85,9 @@ class _MicroKernel:
         lanes, group = self.instruction.lanes, self.instruction.group
         places = [values([row, column * lanes]) for row in range(height) for column in range(self.vectors)]
         chains = max(self.instruction.chains // len(places), 1)
-        unroll = max(chains, self.instruction.unroll if height == self.full_height else 1)
+        # Given conversions to schedule across steps, LLVM starts them early and spills sums to make room.
+        is_tight = height == self.full_height and str(element_of(self.panel)) == self.instruction.operand
+        unroll = max(chains, self.instruction.unroll if is_tight else 1)
         zero = constant(self.sum_type, 0)
         first = [zero if self.starts_at_zero else vector.load(self.sum_type, self.sums, place) for place in places]
 

@@ -3,6 +3,7 @@
 import shlex
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from .bufferize import Bufferize
@@ -104,19 +105,20 @@ def passes_until(name: str) -> tuple[Pass, ...]:
     return PIPELINE[: names.index(name) + 1]
 
 
-def run_passes(module: ir.Module, passes: Sequence[Pass], after_each: Callable[[Pass], None] | None = None) -> None:
+def run_passes(
+    module: ir.Module, passes: Sequence[Pass], watch: Callable[[Pass], AbstractContextManager[object]] = nullcontext
+) -> None:
     """Runs and verifies each pass. A failure that is not a refusal is gemmc's own, and leaves a reproducer."""
     original = module.operation.clone(ip=False)
     for count, step in enumerate(passes, 1):
-        try:
-            step.configured_by(module).run(module)
-            module.operation.verify()
-        except Error:
-            raise
-        except Exception as fault:
-            raise _internal_error(original, passes[:count], fault) from fault
-        if after_each:
-            after_each(step)
+        with watch(step):
+            try:
+                step.configured_by(module).run(module)
+                module.operation.verify()
+            except Error:
+                raise
+            except Exception as fault:
+                raise _internal_error(original, passes[:count], fault) from fault
 
 
 def _internal_error(original: ir.Operation, passes: Sequence[Pass], fault: Exception) -> InternalError:

@@ -67,13 +67,14 @@ class Shapes:
         while self.of(value) != shape and is_reshape(value.owner):
             value = value.owner.operands[0]
         source = self.of(value)
-        value = cast_tensor(value, tensor_type(source, element_of(value)))
+        value = self.record(cast_tensor(value, tensor_type(source, element_of(value))), source)
         if source == shape:
-            return self.record(value, shape)
+            return value
         if (groups := _grouping(source, shape)) is not None:
             return self.record(collapse(value, groups), shape)
         if (groups := _grouping(shape, source)) is None:
-            value, groups = collapse(value, [range(len(source))]), [range(len(shape))]
+            value = self.record(collapse(value, [range(len(source))]), (product(source),))
+            groups = [range(len(shape))]
         return self.record(expand(value, groups, [self.index(size) for size in shape]), shape)
 
     def _name_arguments(self, function: func.FuncOp) -> None:

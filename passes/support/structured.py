@@ -153,7 +153,7 @@ def tile(op: ir.OpView, loops: Sequence[Span], given: Mapping[int, ir.Value]) ->
         result.set_type(destination.type)
     for counter in find_all(copy, linalg.IndexOp):
         with before(counter):
-            shifted = Index(linalg.index(counter.dim)) + loops[counter.dim.value].offset
+            shifted = Index(linalg.IndexOp(counter.dim).result) + loops[counter.dim.value].offset
             counter.result.replace_all_uses_with(shifted.value)
         counter.erase()
     return copy

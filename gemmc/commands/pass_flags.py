@@ -1,0 +1,105 @@
+"""Passes as `mlir-opt` spells them: `tile-cache{mc=96}`, flags, and nested pipelines."""
+
+import re
+from dataclasses import dataclass, replace
+
+from ..passes.pipeline import PASSES, PIPELINE, Upstream, passes_until
+from ..passes.support.annotations import set_target, target_of
+from ..passes.support.base import Pass
+from ..passes.support.errors import Error
+from ..passes.support.limits import MAX_NESTING
+from ..passes.support.mlir import ir
+from ..passes.support.target import ATTRIBUTE
+from ..targets import resolve_target
+
+WHOLE_PIPELINE = "gemmc-pipeline"
+TARGET_OPTIONS = {
+    "target": "host, or a named target (default: the module's own, else host)",
+    "threads": "the most threads to use (default: the module's own, else this process's CPUs)",
+}
+PIPELINE_OPTIONS = TARGET_OPTIONS | {"until": "stop after this pass"}
+
+
+@dataclass(frozen=True)
+class SetTarget(Pass):
+    """Write the target into the module. A pass that needs one and finds none gets the host."""
+
+    target: str | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        resolve_target(self.target or "avx2", self.threads)
+
+    def run(self, module: ir.Module) -> None:
+        if ATTRIBUTE not in module.operation.attributes:
+            set_target(module, resolve_target(self.target or "host", self.threads))
+        elif self.settings():
+            own = target_of(module)
+            threads = self.threads or own.threads
+            set_target(module, resolve_target(self.target, threads) if self.target else replace(own, threads=threads))
+
+
+def passes_for(name: str, options: str) -> list[Pass]:
+    """What the flag `--name="options"` stands for."""
+    if name in PASSES:
+        return [PASSES[name].with_settings(_parse_options(name, options))]
+    if name == SetTarget.name:
+        return [SetTarget.with_settings(_parse_options(name, options))]
+    if name != WHOLE_PIPELINE:
+        return [Upstream(f"{name}{{{options}}}" if options else name)]
+    settings = _parse_options(name, options)
+    for key in settings.keys() - PIPELINE_OPTIONS.keys():
+        raise Error(f"{name} has no option {key!r}; it has {', '.join(PIPELINE_OPTIONS)}")
+    until = settings.pop("until", None)
+    return [SetTarget.with_settings(settings), *(PIPELINE if until is None else passes_until(str(until)))]
+
+
+def _parse_options(name: str, options: str) -> dict[str, int | str]:
+    settings: dict[str, int | str] = {}
+    for item in options.split():
+        key, _, value = item.partition("=")
+        if not value:
+            raise Error(f'{name}: expected options such as "key=value key=value", not {item!r:.60}')
+        settings[key] = int(value) if re.fullmatch(r"-?[0-9]{1,18}", value) else value
+    return settings
+
+
+def parse_pipeline(text: str) -> list[Pass]:
+    """`builtin.module(a, func.func(b{x=1}))`. gemmc's passes run on the module, however they are nested."""
+    return _parse_elements(text, anchors=[])
+
+
+def _parse_elements(text: str, anchors: list[str]) -> list[Pass]:
+    passes = []
+    for element in _split(text):
+        found = re.fullmatch(r"([\w.-]+)\s*(?:\((.*)\)|\{(.*)\})?", element, re.DOTALL)
+        if found is None:
+            raise Error(
+                f"cannot read {element!r:.80} in the pass pipeline; expected name, name{{options}} or op(passes)"
+            )
+        name, nested, options = found.groups()
+        if nested is not None:
+            passes += _parse_elements(
+                nested, anchors if name in ("builtin.module", "any") and not anchors else [*anchors, name]
+            )
+        elif name in (*PASSES, SetTarget.name, WHOLE_PIPELINE):
+            passes += passes_for(name, options or "")
+        else:
+            passes.append(Upstream("".join(f"{anchor}(" for anchor in anchors) + element + ")" * len(anchors)))
+    return passes
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside any bracket."""
+    elements, depth = [""], 0
+    for character in text:
+        depth += (character in "({") - (character in ")}")
+        if not 0 <= depth <= MAX_NESTING:
+            break
+        if character == "," and depth == 0:
+            elements.append("")
+        else:
+            elements[-1] += character
+    if depth:
+        raise Error(f"the brackets in the pass pipeline {text!r:.80} do not match, or nest too deeply")
+    return [element.strip() for element in elements if element.strip()]

@@ -1,0 +1,72 @@
+"""What the tests share. References here are float64 NumPy, and use nothing of gemmc's."""
+
+import re
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+
+import gemmc
+from gemmc import ops
+from gemmc.host import host
+from gemmc.targets import TARGETS
+
+DTYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
+ROUNDING = {"f32": 2.0**-24, "bf16": 2.0**-8, "f16": 2.0**-11}  # the most that one rounding changes a value
+
+# The targets that differ for floats, as far as this CPU can run them.
+RUNNABLE = [name for name in ("avx2", "avx512", "avx512-bf16") if host().features.issuperset(TARGETS[name])]
+
+
+def random(rng, shape, dtype="f32", scale=1.0):
+    return np.asarray(rng.standard_normal(shape) * scale).astype(DTYPES[dtype])
+
+
+def linear_graph(w, bias=None, dtype="f32", rows="M"):
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", (rows, w.shape[1]), dtype), w, bias))
+    return graph
+
+
+def assert_is_product(y, x, w, dtype):
+    """Each element within one rounding of `x @ w.T`, plus what summing in f32 can lose."""
+    x, w = x.astype(np.float64), w.astype(np.float64)
+    exact = x @ w.T
+    slack = 2.0**-22 * np.sqrt(x.shape[-1]) * np.sqrt(x**2 @ (w**2).T) + 2.0**-24
+    assert y.shape == exact.shape and y.dtype == DTYPES[dtype]
+    assert np.all(np.abs(y.astype(np.float64) - exact) <= ROUNDING[dtype] * np.abs(exact) + 2 * slack)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Within two roundings of the largest element, and a little more for f32's long sums."""
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    name = next(name for name, dtype in DTYPES.items() if dtype == actual.dtype)
+    tolerance = tolerance or max(2 * ROUNDING[name], 1e-5)
+    expected = expected.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * scale)
+
+
+def inner_loops(asm):
+    """The bodies of the one-block loops that multiply and accumulate."""
+    bodies = (found[2] for found in re.finditer(r"^(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", asm, re.MULTILINE))
+    return [body for body in bodies if re.search(r"vfmadd|vdpbf16ps", body)]
+
+
+def assert_instruction(layer, target, dtype):
+    register = "ymm" if target == "avx2" else "zmm"
+    has_dot = (target, dtype) == ("avx512-bf16", "bf16")
+    asm = layer.asm()
+    assert re.search(rf"{'vdpbf16ps' if has_dot else 'vfmadd...ps'}\t.*%{register}", asm)
+    assert ("vdpbf16ps" in asm) == has_dot
+    assert target != "avx2" or "zmm" not in asm
+
+
+def run_python(script, *arguments, **options):
+    """In a process of its own, for what could crash or needs a fresh start."""
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=300, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -8,9 +8,9 @@ layer = gemmc.compile(graph)
 
 from . import ops
 from .compiler import Blocking, compile
+from .evaluate import reference
 from .graph import Graph, Value
 from .layer import Layer
-from .evaluate import reference
 from .passes.support.errors import Error
 
 __all__ = ["Blocking", "Error", "Graph", "Layer", "Value", "compile", "ops", "reference"]

@@ -9,7 +9,7 @@ from .arrays import Array
 from .explain import explain
 from .passes.support.errors import Error
 from .program import Program
-from .runtime.arguments import call_with_any_arrays
+from .runtime.arguments import call_with_any_arrays, in_order
 
 if TYPE_CHECKING:
     from .passes.support.base import Remark
@@ -24,15 +24,20 @@ class Layer:
         self._source, self._program, self._remarks = source, program, remarks
         self._executable = Executable(program, constants)
         self._enter = self._executable.enter
+        self._input_names = [argument.name for argument in program.layer.with_role("input")]
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """Returns new NumPy arrays or, given `out` (a tuple, for several outputs), writes into it and returns it."""
         try:
-            if not named and (result := self._enter(out, *inputs)) is not None:
+            if named:
+                inputs = in_order(self._input_names, inputs, named)
+            if (result := self._enter(out, *inputs)) is not None:
                 return result
-            return call_with_any_arrays(self._enter, self._program.layer, inputs, named, out)
+            return call_with_any_arrays(self._enter, self._program.layer, inputs, out)
         except MemoryError as error:
-            raise Error(f"there is not enough memory for this call: {error or 'its workspace is too large'}") from None
+            raise Error(
+                f"there is not enough memory for this call: {str(error) or 'its outputs and workspace do not fit'}"
+            ) from None
 
     def explain(self) -> str:
         """The instruction, the blockings and why, what was fused, and the memory used."""

@@ -21,7 +21,6 @@ from .support.fusion_groups import Group, Node, Read, fusion_groups, varying_axe
 from .support.gemm import EPILOGUE, ID
 from .support.index import Index
 from .support.mlir import (
-    before,
     body_of,
     captured_values,
     clone,

@@ -42,7 +42,6 @@ from .support.structured import (
     extract,
     generic,
     indexing_maps,
-    insert,
     is_elementwise,
     slice_arguments,
     tile,

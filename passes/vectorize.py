@@ -121,7 +121,9 @@ class _Body:
         counts_up = len(changing) == 1 and changing[0] in self.counting
         if isinstance(op, memref.LoadOp) and changing:
             self.vectors[op.result] = self._load_indexed(op, counts_up and changing[0] == op.indices[-1])
-        elif isinstance(op.result.type, ir.IndexType) and (not changing or counts_up and isinstance(op, arith.AddIOp)):
+        elif isinstance(op.result.type, ir.IndexType) and (
+            not changing or (counts_up and isinstance(op, arith.AddIOp))
+        ):
             clone(op, self.scalars)
             self.counting.update([op.result] if changing else [])
         elif isinstance(op, memref.LoadOp | arith.ConstantOp):

@@ -55,12 +55,12 @@ def inner_loops(asm):
 
 
 def assert_instruction(layer, target, dtype):
-    register = "ymm" if target == "avx2" else "zmm"
+    register = "zmm" if "512" in target else "ymm"
     has_dot = (target, dtype) == ("avx512-bf16", "bf16")
     asm = layer.asm()
     assert re.search(rf"{'vdpbf16ps' if has_dot else 'vfmadd...ps'}\t.*%{register}", asm)
     assert ("vdpbf16ps" in asm) == has_dot
-    assert target != "avx2" or "zmm" not in asm
+    assert ("zmm" in asm) == (register == "zmm")
 
 
 def run_python(script, *arguments, **options):

@@ -12,7 +12,7 @@ def describe(error: Exception, command: str) -> str:
         return f"{error.file}:{error.line}:{error.column}: error: {error.reason}"
     if isinstance(error, OSError) and error.filename:
         return f"{command}: error: {error.filename}: {error.strerror}"
-    return f"{command}: error: {error or 'out of memory'}"
+    return f"{command}: error: {str(error) or 'out of memory'}"
 
 
 def run_command(command: str, body: Callable[[], int]) -> int:

@@ -20,15 +20,19 @@ def concrete_shape(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
     return tuple(factors(substitute(size, sizes))[0] for size in shape)
 
 
+def in_order(names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Inputs by position and by name, as one tuple."""
+    if len(given) > len(names) or named.keys() != set(names[len(given) :]):
+        got = f"{len(given)} by position" + (f" and {', '.join(named)} by name" if named else "")
+        raise Error(f"the layer takes {len(names)} input{'s' * (len(names) != 1)} ({', '.join(names)}), but got {got}")
+    return (*given, *map(named.__getitem__, names[len(given) :]))
+
+
 def bind_inputs(
     expected: Sequence[Argument], given: Sequence[Any], named: Mapping[str, Any]
 ) -> tuple[list[Array], Sizes]:
     """The inputs in order, and the value of each dynamic size."""
-    names = [argument.name for argument in expected]
-    if len(given) > len(names) or named.keys() != set(names[len(given) :]):
-        got = f"{len(given)} by position" + (f" and {', '.join(named)} by name" if named else "")
-        raise Error(f"the layer takes {len(names)} input{'s' * (len(names) != 1)} ({', '.join(names)}), but got {got}")
-    values = [*given, *(named[name] for name in names[len(given) :])]
+    values = in_order([argument.name for argument in expected], given, named)
     arrays = [_input_array(value, argument) for value, argument in zip(values, expected, strict=True)]
     found = sources(argument.shape for argument in expected)
     sizes = {name: arrays[position].shape[axis] // factor for name, (position, axis, factor) in found.items()}
@@ -94,12 +98,10 @@ def _is_plain(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative)
 
 
-def call_with_any_arrays(
-    enter: Callable[..., Any], signature: Signature, given: Sequence[Any], named: Mapping[str, Any], out: Any
-) -> Any:
+def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given: Sequence[Any], out: Any) -> Any:
     """The general path: it copies whatever is strided, misaligned, or in the way of an output."""
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
-    arrays, sizes = bind_inputs(inputs, given, named)
+    arrays, sizes = bind_inputs(inputs, given, {})
     for argument in outputs:
         if factors(substitute(product(argument.shape), sizes))[0] > MAX_ELEMENTS:
             raise Error(

@@ -53,7 +53,9 @@ def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object
         **symbols,
         **{name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in _PYTHON_API},
         **{name: id(dtype) for name, dtype in DTYPES.items()},
-        **{"ndarray": id(np.ndarray), "tuple": id(tuple), "None": id(None)},
+        "ndarray": id(np.ndarray),
+        "tuple": id(tuple),
+        "None": id(None),
         "PyArray_Empty": numpy_api[_PYARRAY_EMPTY_SLOT],
     }
     library = jit.link(jit.glue_code(_Entry(signature).emit()), ["enter"], imports)

@@ -45,7 +45,7 @@ _ROW_PADDING = 16  # elements; keeps the rows of a decoded block out of each oth
 
 
 def is_contraction(op: object) -> bool:
-    return is_structured(op) and linalg.isa_contraction_op(op.operation) or is_marked(op, _PLAN)  # type: ignore[attr-defined]
+    return (is_structured(op) and linalg.isa_contraction_op(op.operation)) or is_marked(op, _PLAN)  # type: ignore[attr-defined]
 
 
 def contractions(root: ir.OpView | ir.Module) -> list[ir.OpView]:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: demo test lint docs benchmarks peers
+
+demo: $(READY)
+	$(BIN)/gemmc info
+	$(BIN)/python examples/feed_forward.py
+	$(BIN)/gemmc bench 1x3072x768 32x3072x768 384x3072x768
+
+test: $(READY)
+	$(BIN)/lit --verbose --succinct lit_tests
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 -rs
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/python docs/walkthrough.py
+
+benchmarks: peers
+	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.overheads
+
+# Optional: with these, `gemmc bench` has more peers than NumPy, and the tests that need them run.
+peers: $(READY)
+	$(BIN)/pip install --quiet torch==2.13.0 onnx onnxruntime
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,126 @@
+"""`gemmc bench`: shapes and models, timed beside the peers."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ..arrays import Array
+from ..dtypes import DTYPES, dtype_name
+from ..host import host
+from ..passes.support.errors import Error, require_count
+from ..passes.support.limits import MAX_DIMENSION
+from ..targets import resolve_target
+from .measure import compile_linear, measure, random_array
+from .models import distinct_linears
+from .peers import Problem
+
+_BYTES_AN_ELEMENT = 32  # the float64 reference, and a copy for each contender
+
+
+@dataclass(frozen=True)
+class _Case:
+    name: str
+    count: int
+    rows: Sequence[int]
+    n: int
+    k: int
+    load: Callable[[], tuple[Array, Array | None]]
+
+
+def bench(arguments: argparse.Namespace) -> int:
+    threads = resolve_target(arguments.target, arguments.threads).threads
+    rows = [require_count("--rows", m, MAX_DIMENSION) for m in arguments.rows]
+    cases = [case for subject in arguments.subjects for case in _cases(subject, rows)]
+    for case in cases:
+        _check_memory(max(case.rows), case.n, case.k)
+
+    results = []
+    with tqdm(total=sum(len(case.rows) for case in cases), unit="shape", leave=False) as progress:
+        for case in cases:
+            progress.set_description(case.name)
+            for result in _run(case, arguments.dtype, arguments.target, threads):
+                results.append(result)
+                progress.update()
+    report = {"cpu": host().model, "target": arguments.target, "threads": threads, "results": results}
+    print(json.dumps(report, indent=2) if arguments.json else _table(report))
+    return 0
+
+
+def _cases(subject: str, rows: Sequence[int]) -> list[_Case]:
+    if not re.fullmatch(r"[-0-9.,]*([xX\u00d7*][-0-9.,]*)+|[0-9]+", subject) or os.path.exists(subject):
+        return [_Case(each.name, each.count, rows, each.n, each.k, each.load) for each in distinct_linears(subject)]
+    found = re.fullmatch(r"([0-9]{1,18})x([0-9]{1,18})x([0-9]{1,18})", subject.lower().replace("\u00d7", "x"))
+    if found is None:
+        raise Error(f"{subject!r:.60} is not a shape; write it as MxNxK, such as 384x3072x768")
+    m, n, k = (require_count(name, int(size), MAX_DIMENSION) for name, size in zip("MNK", found.groups(), strict=True))
+    return [_Case("random", 1, [m], n, k, lambda: (random_array((n, k), DTYPES["f32"], k**-0.5, seed=1), None))]
+
+
+def _check_memory(m: int, n: int, k: int) -> None:
+    needed, present = (
+        (m * k + n * k + m * n) * _BYTES_AN_ELEMENT,
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
+    )
+    if needed > present:
+        raise Error(f"checking and timing {m}x{n}x{k} needs about {needed >> 30} GiB; this machine has {present >> 30}")
+
+
+def _run(case: _Case, dtype: str | None, target: str, threads: int) -> Iterator[dict[str, Any]]:
+    w, bias = case.load()
+    dtype = dtype or dtype_name(w.dtype)
+    with np.errstate(over="ignore"):
+        w, bias = w.astype(DTYPES[dtype], order="C"), None if bias is None else bias.astype(DTYPES[dtype])
+    layer = compile_linear(w, bias, target, threads)
+    for m in case.rows:
+        measured = measure(layer, Problem(random_array((m, case.k), w.dtype), w, bias), threads)
+        yield {
+            "layer": case.name,
+            "count": case.count,
+            "m": m,
+            "n": case.n,
+            "k": case.k,
+            "dtype": dtype,
+            "error": measured.error,
+            "seconds": measured.seconds,
+            "gflops": 2e-9 * m * case.n * case.k / measured.seconds["gemmc"],
+            "speedup": measured.speedup,
+            "wrong_peers": list(measured.left_out),
+        }
+
+
+def _table(report: dict[str, Any]) -> str:
+    results = report["results"]
+    contenders = list(
+        dict.fromkeys(name for result in results for name in (*result["seconds"], *result["wrong_peers"]))
+    )
+    rows = [["layer", "MxNxK", "dtype", "error", *contenders, "GFLOP/s", "speedup"]]
+    for result in results:
+        times = {name: f"{1e6 * time:.1f}" for name, time in result["seconds"].items()}
+        times |= dict.fromkeys(result["wrong_peers"], "wrong")
+        name = "".join(c if c.isprintable() else "?" for c in result["layer"])
+        rows.append(
+            [
+                name + (f" and {result['count'] - 1} more" if result["count"] > 1 else ""),
+                *("{m}x{n}x{k}".format(**result), result["dtype"], f"{result['error']:.0e}"),
+                *(times.get(name, "-") for name in contenders),
+                *(f"{result['gflops']:.0f}", f"{result['speedup']:.2f}x"),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    mean = statistics.geometric_mean(result["speedup"] for result in results)
+    return "\n".join(
+        [
+            f"{report['cpu']}, target {report['target']}, threads {report['threads']}; times in microseconds",
+            *lines,
+            f"Speedup is over each row's fastest peer; its geometric mean is {mean:.2f}x.",
+        ]
+    )

@@ -1,0 +1,26 @@
+"""`gemmc info`."""
+
+from importlib import metadata
+
+from .. import __version__
+from ..dtypes import DTYPES
+from ..explain import spell_bytes
+from ..host import host
+from ..targets import TARGETS, resolve_target
+
+
+def describe_machine() -> str:
+    machine, target = host(), resolve_target("host", None)
+    caches = [f"L{level} {spell_bytes(size)}" for level, size in machine.caches.items()]
+    versions = [f"{name} {metadata.version(name)}" for name in ("torch-mlir", "llvmlite", "numpy")]
+    instructions = ((dtype, target.instruction_for(dtype, dtype)) for dtype in DTYPES)
+    rows = {
+        "gemmc": f"{__version__} ({', '.join(versions)})",
+        "CPU": machine.model,
+        "caches": ", ".join(caches) or "not reported, so the smallest are assumed",
+        "threads": str(target.threads),
+        "target": f"host: {', '.join(target.features)}",
+        "instructions": ", ".join(f"{dtype} by {record.name}" for dtype, record in instructions if record),
+        "also runs": ", ".join(name for name, features in TARGETS.items() if machine.features.issuperset(features)),
+    }
+    return "\n".join(f"{label:14}{text}" for label, text in rows.items())

@@ -1,0 +1,47 @@
+"""The `gemmc` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from .. import __version__
+from ..dtypes import DTYPES
+from ..targets import TARGETS
+from .console import run_command
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("gemmc", description="A compiler for GEMM layers.")
+    parser.add_argument("--version", action="version", version=f"gemmc {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the CPU, its caches and the chosen target")
+    bench = commands.add_parser("bench", help="time linear layers beside NumPy and whichever peers are installed")
+    bench.add_argument(
+        "subjects",
+        nargs="+",
+        metavar="SHAPE|MODEL",
+        help="MxNxK such as 384x3072x768; a .safetensors file or a folder of them; or a Hugging Face model's name",
+    )
+    bench.add_argument("--dtype", choices=DTYPES, help="default: f32 for a shape, and a model's own")
+    bench.add_argument(
+        "--rows", type=int, nargs="+", default=[1, 128], metavar="M", help="for a model (default: 1 128)"
+    )
+    bench.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
+    bench.add_argument("--target", default="host", help=f"host (the default), {', '.join(TARGETS)}")
+    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "info":
+        from .info import describe_machine
+
+        print(describe_machine())
+        return 0
+    from .bench import bench
+
+    return bench(arguments)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(words)
+    return run_command("gemmc", lambda: _run(arguments))

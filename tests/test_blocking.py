@@ -1,0 +1,56 @@
+"""The rules that choose blocks."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemmc.passes.support.blocking import Budgets, cache_blocks, register_tile, thread_grid
+from gemmc.passes.support.instructions import INSTRUCTIONS
+
+FMA = INSTRUCTIONS["vfmadd231ps.512"]
+BUDGETS = Budgets(weights=256 << 10, rows=512 << 10, square=2 << 20)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "threads", "grid"),
+    [
+        (1024, 1024, 1024, 4, (2, 2, 1)),  # the squarest
+        (4096, 256, 1024, 4, (4, 1, 1)),
+        (1, 4096, 4096, 8, (1, 8, 1)),
+        (1, 128, 8192, 8, (1, 2, 4)),  # K is sliced as little as possible
+        (1, 64, 1 << 20, 64, (1, 1, 16)),  # and only up to the limit
+        (1, 64, 64, 8, (1, 1, 1)),  # too little work
+        (12, 192, 400, 7, (1, 3, 1)),  # threads idle
+    ],
+)
+def test_thread_grids(m, n, k, threads, grid):
+    assert thread_grid(m, n, k, (6, 64), threads, max_k_slices=16) == grid
+
+
+@given(*[st.integers(1, 10_000)] * 3, st.integers(1, 128), st.integers(1, 8))
+def test_a_grid_never_has_more_threads_than_allowed_or_than_tiles(m, n, k, threads, slices):
+    grid = thread_grid(m, n, k, (6, 64), threads, slices)
+    assert grid.threads <= threads and grid.k <= slices
+    assert (grid.m - 1) * 6 < m and (grid.n - 1) * 64 < n
+
+
+@pytest.mark.parametrize(("n", "tile"), [(4096, (6, 64)), (96, (8, 48)), (32, (12, 32)), (10, (8, 16))])
+def test_the_register_tile_avoids_padding(n, tile):
+    assert register_tile(FMA, FMA.tiles, None, n, threads=1, decode_cost=0) == tile
+
+
+def test_a_taller_tile_is_chosen_where_decoding_takes_slots():
+    assert register_tile(FMA, FMA.tiles, None, 4096, threads=1, decode_cost=1) == (12, 32)
+
+
+def test_rows_stay_in_cache_if_enough_fit_and_a_square_does_otherwise():
+    assert cache_blocks(768, (6, 64, 1), 4, 4, BUDGETS, repacks=False)[:3] == (168, 64, 768)
+    assert cache_blocks(4096, (6, 64, 1), 4, 4, BUDGETS, repacks=False)[:3] == (372, 320, 1024)
+
+
+@given(st.integers(1, 10**7), st.sampled_from([2, 4]), st.sampled_from([1, 2]), st.booleans())
+def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repacks):
+    mc, nc, kc, _ = cache_blocks(k, (6, 64, group), size, size, BUDGETS, repacks)
+    assert (mc % 6, nc % 64, kc % group) == (0, 0, 0) and min(mc, nc, kc) > 0
+    assert kc * 64 * size <= BUDGETS.weights
+    assert mc * k * size <= BUDGETS.rows or 4 * mc * mc + mc * kc * size <= BUDGETS.square

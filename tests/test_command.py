@@ -1,0 +1,92 @@
+"""`gemmc info` and `gemmc bench`."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import random
+from safetensors.numpy import save_file
+
+from gemmc.commands import measure
+from gemmc.commands.main import main
+from gemmc.commands.models import distinct_linears
+from gemmc.host import host
+
+
+@pytest.fixture(autouse=True)
+def hurry(monkeypatch):
+    monkeypatch.setattr(measure, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(measure, "_BURST_SECONDS", 0)
+
+
+@pytest.fixture
+def model(tmp_path, rng):
+    shards = {
+        "a": {"embed_tokens.weight": (50, 16), "0.up.weight": (24, 16), "0.up.bias": (24,), "0.norm.weight": (16,)},
+        "b": {"1.up.weight": (24, 16), "1.up.bias": (24,), "c_fc.weight": (16, 40), "c_fc.bias": (40,)},
+    }
+    for name, shapes in shards.items():
+        save_file({key: random(rng, shape, "bf16") for key, shape in shapes.items()}, tmp_path / f"{name}.safetensors")
+    return tmp_path
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert host().model in text and "caches" in text and "f32 by vfmadd231ps" in text
+
+
+def test_bench_checks_and_times_a_shape(dtype, capsys):
+    assert main(["bench", "5x19x70", "--dtype", dtype, "--threads", "1", "--json"]) == 0
+    printed = capsys.readouterr()
+    [result] = json.loads(printed.out)["results"]
+    assert (result["m"], result["n"], result["k"], result["dtype"]) == (5, 19, 70, dtype)
+    assert 0 < result["error"] < 5e-3 and not result["wrong_peers"]
+    assert {"gemmc", "numpy" if dtype == "f32" else "numpy-f32"} <= result["seconds"].keys()
+    assert "0/1" in printed.err
+
+
+def test_bench_tabulates_a_models_distinct_layers(model, capsys):
+    assert main(["bench", str(model), "--rows", "3"]) == 0
+    _, header, *rows, _ = capsys.readouterr().out.splitlines()
+    assert header.split()[:5] == ["layer", "MxNxK", "dtype", "error", "gemmc"]
+    assert [row.split(" bf16 ")[0].split() for row in rows] == [
+        ["0.up", "and", "1", "more", "3x24x16"],
+        ["c_fc", "3x40x16"],
+    ]
+
+
+def test_a_tied_embedding_is_also_a_linear_layer(model):
+    (model / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}', encoding="utf-8-sig")
+    assert (50, 16) in [(layer.n, layer.k) for layer in distinct_linears(str(model))]
+
+
+def test_bench_fails_on_wrong_numbers(monkeypatch, capsys):
+    real = measure.compile_linear
+    monkeypatch.setattr("gemmc.commands.bench.compile_linear", lambda w, *rest: real(2 * w, *rest))
+    assert main(["bench", "4x4x4"]) == 1
+    assert "the numbers are wrong" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["384x3072"], "is not a shape"),
+        (["0x4x4"], "M must be a whole number"),
+        (["1000000x1000000x1000000"], "GiB"),
+        (["4x4x4", "--threads", "0"], "threads must be"),
+        (["4x4x4", "--target", "z80"], "unknown target"),
+        (["missing.safetensors"], "a file or folder that exists"),
+        (["truncated.safetensors"], "not a readable safetensors file"),
+        (["vectors.safetensors"], "has no linear layer"),
+        (["empty"], "has no .safetensors file"),
+    ],
+)
+def test_bad_input_gets_one_line(words, message, model, monkeypatch, capsys):
+    monkeypatch.chdir(model)
+    (model / "empty").mkdir()
+    (model / "truncated.safetensors").write_bytes((model / "a.safetensors").read_bytes()[:-10])
+    save_file({"bias": np.ones(3, np.float32)}, model / "vectors.safetensors")
+    assert main(["bench", *words]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("gemmc: error: ") and message in line

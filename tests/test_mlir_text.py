@@ -1,0 +1,171 @@
+"""`gemmc.compile` on MLIR text."""
+
+import numpy as np
+import pytest
+from helpers import DTYPES, assert_close, random, run_python
+
+import gemmc
+
+MATMUL = """\
+func.func @matmul(%a: tensor<?x8xf32>, %b: tensor<8x5xf32>, %c: tensor<?x5xf32>) -> tensor<?x5xf32> {
+  %y = linalg.matmul ins(%a, %b : tensor<?x8xf32>, tensor<8x5xf32>) outs(%c : tensor<?x5xf32>) -> tensor<?x5xf32>
+  return %y : tensor<?x5xf32>
+}
+"""
+
+
+def contraction(op, maps, shapes, dtype="f32"):
+    a, b, c = (f"tensor<{''.join(f'{size}x' for size in shape)}{dtype}>" for shape in shapes)
+    loops = sorted(set("".join(maps)))
+    listed = ", ".join(f"affine_map<({', '.join(loops)}) -> ({', '.join(each)})>" for each in maps)
+    operands = f"ins(%a, %b : {a}, {b}) outs(%c : {c})"
+    if op == "linalg.generic":
+        kinds = ", ".join('"parallel"' if loop in maps[2] else '"reduction"' for loop in loops)
+        call = f"""{{indexing_maps = [{listed}], iterator_types = [{kinds}]}} {operands} {{
+          ^bb0(%p: {dtype}, %q: {dtype}, %sum: {dtype}):
+            %product = arith.mulf %q, %p : {dtype}
+            %next = arith.addf %product, %sum : {dtype}
+            linalg.yield %next : {dtype}
+          }}"""
+    else:
+        call = f"indexing_maps = [{listed}] {operands}"
+    return f"func.func @f(%a: {a}, %b: {b}, %c: {c}) -> {c} {{\n%y = {op} {call} -> {c}\nreturn %y : {c} }}"
+
+
+@pytest.mark.parametrize(
+    ("op", "spec"),
+    [
+        ("linalg.matmul", "mk,kn,mn"),
+        ("linalg.contract", "mk,nk,mn"),
+        ("linalg.contract", "km,kn,mn"),
+        ("linalg.contract", "bmk,nk,bmn"),
+        ("linalg.generic", "mk,kn,nm"),
+        ("linalg.generic", "mjk,khjn,mhn"),
+        ("linalg.generic", "mk,k,m"),
+    ],
+)
+def test_contractions_in_any_spelling(op, spec, dtype, rng):
+    maps, sizes = spec.split(","), {"b": 2, "h": 3, "j": 4, "k": 9, "m": 7, "n": 19}
+    if op == "linalg.matmul":
+        maps = [each.translate(str.maketrans("mnk", "hjk")) for each in maps]  # its loops must be in that order
+    shapes = [["?" if loop in "bm" else sizes[loop] for loop in each] for each in maps]
+    arrays = [random(rng, [sizes[loop] for loop in each], dtype) for each in maps]
+    copies = [array.copy() for array in arrays]
+    a, b, c = (array.astype(np.float64) for array in arrays)
+    expected = np.einsum(f"{maps[0]},{maps[1]}->{maps[2]}", a, b) + c
+    assert_close(gemmc.compile(contraction(op, maps, shapes, dtype))(*arrays), expected.astype(DTYPES[dtype]))
+    assert all(np.array_equal(array, copy) for array, copy in zip(arrays, copies, strict=True))
+
+
+def test_alpha_beta_bias_and_activation_fuse(rng):
+    text = """
+    #id = affine_map<(m, n) -> (m, n)>
+    !t = tensor<?x3xf32>
+    func.func @malloc(%a: tensor<?x?xf32>, %c: !t, %bias: tensor<3xf32>, %alpha: f32) -> !t {
+      %w = arith.constant dense<[[1.0, 2.0, 3.0], [0.1, -5.0, 6.0]]> : tensor<2x3xf32>
+      %c0 = arith.constant 0 : index
+      %zero = arith.constant 0.0 : f32
+      %beta = arith.constant 0.25 : f32
+      %m = tensor.dim %a, %c0 : tensor<?x?xf32>
+      %empty = tensor.empty(%m) : !t
+      %start = linalg.broadcast ins(%bias : tensor<3xf32>) outs(%empty : !t) dimensions = [0]
+      %sums = linalg.matmul ins(%a, %w : tensor<?x?xf32>, tensor<2x3xf32>) outs(%start : !t) -> !t
+      %twice = arith.addf %alpha, %alpha : f32
+      %y = linalg.generic {indexing_maps = [#id, #id], iterator_types = ["parallel", "parallel"]}
+          ins(%c : !t) outs(%sums : !t) {
+      ^bb0(%old: f32, %sum: f32):
+        %scaled = arith.mulf %sum, %twice : f32
+        %total = math.fma %beta, %old, %scaled : f32
+        linalg.yield %total : f32
+      } -> !t
+      %zeros = linalg.fill ins(%zero : f32) outs(%empty : !t) -> !t
+      %relu = linalg.max ins(%y, %zeros : !t, !t) outs(%empty : !t) -> !t
+      %mapped = linalg.map { math.tanh } ins(%relu : !t) outs(%empty : !t)
+      %result = arith.negf %mapped : !t
+      return %result : !t
+    }"""
+    layer = gemmc.compile(text)
+    a, c, bias = random(rng, (9, 2)), random(rng, (9, 3)), random(rng, 3)
+    w = np.array([[1, 2, 3], [0.1, -5, 6]], np.float32)
+    assert_close(layer(a, c, bias, 0.1), -np.tanh(np.maximum(np.float32(0.2) * (a @ w + bias) + c / 4, 0)))
+    assert "outside the GEMMs" not in layer.explain() and "linalg.max" in layer.explain()
+    with pytest.raises(gemmc.Error, match=r"'arg0' has shape \[9, 3\]; expected \[d0, 2\]"):
+        layer(c, c, bias, 0.1)
+
+
+def test_narrow_constants_and_arithmetic_round_as_written(target):
+    text = """
+    func.func @f(%a: tensor<2xbf16>) -> tensor<2xbf16> {
+      %big = arith.constant dense<[256.0, 1.0]> : tensor<2xbf16>
+      %sum = arith.addf %a, %big : tensor<2xbf16>
+      %back = arith.subf %sum, %big : tensor<2xbf16>
+      return %back : tensor<2xbf16>
+    }"""
+    assert gemmc.compile(text, target)(np.ones(2, DTYPES["bf16"])).tolist() == [0, 1]
+
+
+def test_dynamic_sizes_that_must_agree_are_checked(rng):
+    with pytest.raises(gemmc.Error, match=r"'arg2' has shape \[4, 5\]; expected \[d0, 5\] with d0 = 3"):
+        gemmc.compile(MATMUL)(random(rng, (3, 8)), random(rng, (8, 5)), random(rng, (4, 5)))
+
+
+@pytest.mark.parametrize("text", ["\ufeff" + MATMUL, MATMUL.replace("\n", "\r\n"), f"// é (\nmodule @m {{{MATMUL}}}"])
+def test_text_as_editors_save_it(text):
+    assert gemmc.compile(text).asm() == gemmc.compile(MATMUL).asm()
+
+
+REFUSED = {
+    "module is empty": "",
+    "<mlir>:1:1: custom op 'hello' is unknown": "hello",
+    "NUL character": MATMUL + "\0",
+    "<mlir>:5:1: 'func.func' is not supported here": MATMUL + MATMUL.replace("@matmul", "@other"),
+    "must have a body": "func.func private @f(tensor<2xf32>) -> tensor<2xf32>",
+    "returns nothing": "func.func @f() { return }",
+    "<mlir>:2:8: 'linalg.matmul' works on tensor<\\?x8xf64>": MATMUL.replace("f32", "f64"),
+    "<mlir>:2:8: 'linalg.matmul' has N = d1 and K = 8; both must be static": MATMUL.replace("x5x", "x?x"),
+    "<mlir>:2:6: 'linalg.contract' has a batch loop": contraction(
+        "linalg.contract", ["bmk", "bkn", "bmn"], [[2] * 3] * 3
+    ),
+    "'linalg.generic' is a reduction but not a contraction": contraction(
+        "linalg.generic", ["mk", "kn", "mn"], [[2, 2]] * 3
+    ).replace("addf", "maximumf"),
+    "<mlir>:4:24: 'math.powf' is not supported": contraction(
+        "linalg.generic", ["mk", "kn", "mn"], [[2, 2]] * 3
+    ).replace("arith.mulf", "math.powf"),
+    "past the limits": MATMUL.replace("8", "99999999999"),
+    "past the limit of 16777216": " " * 2**24 + MATMUL,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_be_compiled_is_refused_by_name_and_place(message):
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.compile(REFUSED[message])
+
+
+def test_text_that_would_exhaust_the_parser_is_refused():
+    script = """
+import gemmc
+deep = 200_000
+chain = "#a0 = [1]\\n" + "".join(f"#a{i + 1} = [#a{i}]\\n" for i in range(deep))
+doubling = "#a0 = [1]\\n" + "".join(f"#a{i + 1} = [#a{i}, #a{i}]\\n" for i in range(60))
+for text in (
+    "#a = " + "[" * deep,
+    "module {" * deep,
+    "!t = " + "tuple<" * deep,
+    "#m = affine_map<(d) -> (" + "-" * deep + "d)>",
+    "#m = affine_map<(d, e) -> (" + "d floordiv 3 + " * deep + "e)>",
+    chain + f"module attributes {{a.b = #a{deep}}} {{}}",
+    doubling + "module attributes {a.b = #a60} {}",
+    "func.func @f() {" + "".join(f"%{i} = arith.constant 0 : index\\n" for i in range(20_000)) + "return }",
+):
+    try:
+        gemmc.compile(text)
+    except gemmc.Error as error:
+        print(str(error).partition(": ")[2])
+"""
+    assert run_python(script).splitlines() == [
+        *["the MLIR nests deeper than 200 levels"] * 6,
+        "the MLIR has aliases that expand past the size limit",
+        "'func.func' is past the limit of 10000 ops, with 40000 in their bodies",
+    ]

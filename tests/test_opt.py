@@ -1,0 +1,112 @@
+"""`gemmc-opt` against real layers. `lit_tests/` has its flags and each pass on its own."""
+
+import shlex
+import tempfile
+from pathlib import Path
+
+import pytest
+from helpers import RUNNABLE, random
+
+import gemmc
+from gemmc import Blocking, ops
+from gemmc.commands.opt import main
+from gemmc.passes.pipeline import PASSES, PIPELINE
+from gemmc.passes.support.gemm import Gemm
+from gemmc.passes.tile_cache import TileCache
+
+
+def network(rng, dtype):
+    graph = gemmc.Graph()
+    x = graph.input("x", ("B", "S", 37), dtype)
+    hidden = ops.gelu(ops.linear(x, random(rng, (70, 37), dtype), random(rng, 70, dtype)))
+    hidden = hidden + graph.input("position", ("S", 70), dtype)
+    graph.output(hidden, ops.transpose(ops.silu(hidden @ graph.input("w", (70, 9), dtype)), (0, 2, 1)))
+    return graph
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(text):
+        (tmp_path / "layer.mlir").write_text(text)
+        return str(tmp_path / "layer.mlir")
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("f32", {}),
+        ("bf16", {"target": "avx512-bf16", "threads": 7}),
+        ("f16", {"target": "avx2", "blocking": Blocking((2, 1, 2), (12, 32, 16), (4, 16))}),
+    ],
+)
+def test_a_layers_ir_gives_its_very_assembly(dtype, options, save, rng, capsys):
+    layer = gemmc.compile(network(rng, dtype), **options)
+    assert main([save(layer.ir()), "--gemmc-pipeline", "--emit=asm"]) == 0
+    assert capsys.readouterr().out == layer.asm()
+
+
+def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, capsys):
+    layer = gemmc.compile(network(rng, "f16"), threads=3)
+    text = layer.ir()
+    for name in PASSES:
+        assert main([save(text), f"--{name}"]) == 0
+        text = capsys.readouterr().out
+    assert text == layer.ir(after="lower-to-llvm")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "blocking"),
+    [
+        ("f32", "host", None),
+        ("bf16", RUNNABLE[-1], Blocking(threads=(2, 2, 1))),
+        ("f16", "avx2", Blocking((2, 1, 2), (12, 32, 16))),
+    ],
+)
+def test_every_stage_runs_and_gives_the_same_numbers(dtype, target, blocking, save, rng, capsys):
+    path = save(gemmc.compile(network(rng, dtype), target, blocking=blocking).ir())
+    for step in PIPELINE:
+        assert main([path, f"--gemmc-pipeline=until={step}", "--run"]) == 0, step
+        assert "the numbers agree" in capsys.readouterr().err
+
+
+def test_run_catches_a_pass_that_changes_the_numbers(save, rng, capsys, monkeypatch):
+    def drops_the_end_of_k(gemm):
+        m, n, k = extents(gemm)
+        return m, n, k - 1
+
+    path = save(gemmc.compile(network(rng, "f32")).ir(after="pass-destinations"))
+    extents = Gemm.extents
+    monkeypatch.setattr(Gemm, "extents", drops_the_end_of_k)
+    assert main([path, "--tile-cache", "--run"]) == 1
+    assert "the numbers differ (result 0" in capsys.readouterr().err
+
+
+def test_an_internal_failure_names_the_pass_and_saves_a_reproducer(rng, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with monkeypatch.context() as broken:
+        broken.setattr(TileCache, "run", lambda *_: 1 / 0)
+        with pytest.raises(gemmc.Error, match="internal failure in the pass tile-cache: ZeroDivisionError") as failure:
+            gemmc.compile(network(rng, "f32"))
+        command = shlex.split(str(failure.value).rpartition("gemmc-opt ")[2])
+        assert Path(command[0]).parent == tmp_path
+        assert main(command) == 1
+        assert "internal failure in the pass tile-cache" in capsys.readouterr().err
+    assert main(command) == 0
+
+
+def test_help_has_every_pass_and_option(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    text = capsys.readouterr().out
+    for name, kind in PASSES.items():
+        assert f"--{name} " in text and all(f"{option}=" in text for option in kind.options())
+
+
+def test_every_pass_has_its_own_file_and_lit_tests():
+    root = Path(__file__).parents[1]
+    for name in PASSES:
+        assert (root / "passes" / f"{name.replace('-', '_')}.py").exists()
+        tests = "".join(path.read_text() for path in (root / "lit_tests" / name).glob("*.mlir"))
+        assert "FileCheck" in tests and "--run" in tests and "error" in tests, name

@@ -1,0 +1,67 @@
+"""The package as users get it, and the docs' examples."""
+
+import ast
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_passes_import_nothing_from_the_rest_of_gemmc():
+    for path in (ROOT / "passes").rglob("*.py"):
+        depth = len(path.relative_to(ROOT / "passes").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level <= depth and not (node.module or "").startswith("gemmc"), path
+
+
+def test_mlir_is_imported_in_one_module():
+    sources = [path for folder in ("gemmc", "passes") for path in (ROOT / folder).rglob("*.py")]
+    assert {path.name for path in sources if "torch_mlir" in path.read_text()} == {"mlir.py"}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
+def test_the_examples_in_the_docs_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+def test_the_example_program_runs(capsys):
+    runpy.run_path(ROOT / "examples" / "feed_forward.py")
+    errors = re.findall(r"at most (\S+) from", capsys.readouterr().out)
+    assert len(errors) == 2 and all(float(error) < 1e-4 for error in errors)
+
+
+def test_the_walkthrough_is_up_to_date():
+    render = runpy.run_path(ROOT / "docs" / "walkthrough.py")["render"]
+    assert (ROOT / "docs" / "walkthrough.md").read_text() == render(), "run `make docs`"
+
+
+@pytest.mark.slow
+def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", source, "-o", tmp_path], check=True, capture_output=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"gemmc"}
+        wheel.extractall(tmp_path / "site")
+    script = """
+import numpy as np, gemmc
+graph = gemmc.Graph()
+graph.output(gemmc.ops.linear(graph.input("x", (1, 3)), np.ones((1, 3), np.float32)))
+print(gemmc.compile(graph)(np.ones((1, 3), np.float32)).item(), gemmc.passes.__file__)
+"""
+    assert run_python(script, cwd=tmp_path / "site") == f"3.0 {tmp_path}/site/gemmc/passes/__init__.py\n"

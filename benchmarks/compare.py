@@ -27,7 +27,8 @@ SHAPES = (
 )
 
 
-def run(shape: str, dtype: str, threads: int, rounds: int) -> Measurement:
+def run(shape: str, column: tuple[str, int], rounds: int) -> Measurement:
+    dtype, threads = column
     m, n, k = map(int, shape.split("x"))
     w = random_array((n, k), DTYPES[dtype], k**-0.5, seed=1)
     problem = Problem(random_array((m, k), w.dtype), w, None)
@@ -49,7 +50,7 @@ def main() -> None:
 
     columns = list(itertools.product(arguments.dtypes, arguments.threads))
     cells = list(itertools.product(arguments.shapes, columns))
-    results = {(shape, column): run(shape, *column, arguments.rounds) for shape, column in tqdm(cells, leave=False)}
+    results = {(shape, column): run(shape, column, arguments.rounds) for shape, column in tqdm(cells, leave=False)}
     means = (statistics.geometric_mean(results[shape, c].speedup for shape in arguments.shapes) for c in columns)
     rows = [
         ["M x N x K", *(f"{dtype}, {threads} thread{'s' * (threads > 1)}" for dtype, threads in columns)],

@@ -43,7 +43,7 @@ def as_array(value: Any, what: str) -> Array:
         raise Error(f"{what} must be a NumPy array or a tensor with DLPack, not {type(value).__name__}")
     exporter = _Bfloat16AsBits(value)
     try:
-        array = np.from_dlpack(exporter)  # type: ignore[arg-type]
+        array = np.from_dlpack(exporter)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise Error(f"{what} cannot be read through DLPack as a tensor on the CPU: {error}") from None
     return array.view(DTYPES["bf16"]) if exporter.was_bfloat16 else array

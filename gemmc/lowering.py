@@ -3,11 +3,12 @@
 from .arrays import Array
 from .frontend import to_mlir
 from .graph import Graph
+from .passes.lower_to_llvm import require_llvm_dialect
 from .passes.pipeline import PIPELINE, passes_until, run_passes
 from .passes.support.annotations import argument_notes, retype, set_target, signature_of, target_of
 from .passes.support.base import Remark, collect_remarks
 from .passes.support.instructions import INSTRUCTIONS
-from .passes.support.mlir import context, find_all, functions, ir, llvm, name_of, refuse, to_attribute
+from .passes.support.mlir import context, find_all, functions, ir, llvm, refuse, to_attribute
 from .passes.support.parsing import parse
 from .passes.support.signature import LAYER, PREPARE
 from .passes.support.target import Target
@@ -55,10 +56,9 @@ def translate(module: ir.Module) -> str:
     """To LLVM IR. Upstream crashes on an op that it cannot translate, and LLVM on an instruction that is absent."""
     features = set(target_of(module).features)
     usable = {record.intrinsic for record in INSTRUCTIONS.values() if features.issuperset(record.features)}
-    for op in find_all(module):
-        if not name_of(op).startswith("llvm.") and op != module.operation:
-            raise refuse(op, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
-        if isinstance(op, llvm.CallIntrinsicOp) and op.intrin.value not in usable:
+    require_llvm_dialect(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
+    for op in find_all(module, llvm.CallIntrinsicOp):
+        if op.intrin.value not in usable:
             raise refuse(op, f"calls {op.intrin.value}, which the target does not have")
     return str(llvm.translate_module_to_llvmir(module.operation))
 

@@ -158,7 +158,7 @@ class _Kernel:
     def _gather(self, node: Node, read: Read, sides: dict[int, list[int]]) -> Callable[[], ir.Value]:
         shape = self.shapes.of(read.source)
         flat = self.shapes.reshape(read.source, (product(shape),))
-        counters: dict[int | None, list[int]] = {**sides} if sides else {None: varying_axes(node.shape)}
+        counters: dict[int | None, list[int]] = dict(sides.items()) or {None: varying_axes(node.shape)}
         columns = self.shapes.index(self.space[COLUMN])
 
         def extent(axes: list[int]) -> Index:

@@ -23,6 +23,7 @@ from .support.mlir import (
     functions,
     ir,
     linalg,
+    refuse,
     tensor,
     users,
 )
@@ -34,6 +35,9 @@ class HoistConstants(Pass):
     """Move weight packing, and all else that depends only on constants, to @layer_prepare."""
 
     def run(self, module: ir.Module) -> None:
+        for function in functions(module):
+            if function.sym_name.value not in (LAYER, PREPARE):
+                raise refuse(function, "is not @layer; run infer-signature first")
         if [function.sym_name.value for function in functions(module)] == [LAYER]:
             _hoist(module, functions(module)[0])
 
@@ -69,7 +73,8 @@ def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
 
 
 def _constant_ops(layer: func.FuncOp, given: list[ir.Value]) -> dict[ir.OpView, None]:
-    known, ops = set(given), {}
+    known = set(given)
+    ops: dict[ir.OpView, None] = {}
     for op in list(layer.entry_block.operations)[:-1]:
         if known.issuperset((*op.operands, *captured_values(op))):
             ops[op] = None

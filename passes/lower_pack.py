@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from .support.annotations import target_of
 from .support.base import Pass
 from .support.buffers import load_vector, merge_inner_axes, reinterpret, require_buffers
-from .support.index import Index, dim, loop, values
+from .support.index import Index, blocks, dims, loop, values
 from .support.layout import PackedLayout
 from .support.mlir import before, find_all, integer_type, ir, linalg, memref, users, vector
 from .support.structured import axes_of, element_of, indexing_maps, is_copy
@@ -45,27 +45,24 @@ class _Packer:
         self.is_k_major = axes_of(indexing_maps(op)[0]) == [0, 1]
 
     def emit(self) -> None:
-        n, k = (dim(self.source, axis) for axis in self._indices(0, 1))
+        n, k = dims(self.source) if self.is_k_major else reversed(dims(self.source))
+        k_step = self.layout.group * (self.lanes if self.is_k_major else 1)
+        n_whole, k_whole = n.round_down(self.lanes), k.round_down(k_step)
         if self.is_k_major:
-            n_step, k_step = self.lanes, self.lanes * self.layout.group
-        else:
-            n_step, k_step = self.lanes, self.layout.group
-        n_whole, k_whole = n.round_down(n_step), k.round_down(k_step)
-        if self.is_k_major:
-            with loop(0, n_whole, n_step) as column, loop(0, k_whole, k_step) as depth:
+            with loop(0, n_whole, self.lanes) as column, loop(0, k_whole, k_step) as depth:
                 self._transpose_block(column.index, depth.index)
         else:
             # A panel at a time: going across all of N would write one line of every panel.
-            with loop(0, n_whole, self.layout.columns) as panel, loop(0, k_whole, k_step) as depth:
-                with loop(panel.index, (panel.index + self.layout.columns).min(n_whole), n_step) as column:
-                    self._interleave_rows(column.index, depth.index)
+            with (
+                blocks(n_whole, self.layout.columns, []) as (panel, _),
+                loop(0, k_whole, k_step) as depth,
+                loop(0, panel.size, self.lanes) as column,
+            ):
+                self._interleave_rows(panel.offset + column.index, depth.index)
         if not k.is_multiple_of(k_step):
             self._copy_scalars(Index(0), n_whole, k_whole, k)
-        if not n.is_multiple_of(n_step):
+        if not n.is_multiple_of(self.lanes):
             self._copy_scalars(n_whole, n, Index(0), k)
-
-    def _indices(self, n: int, k: int) -> list[int]:
-        return [n, k] if self.is_k_major else [k, n]
 
     def _place(self, n: Index, step: Index) -> list[Index]:
         return [n // self.layout.columns, step, n % self.layout.columns * self.layout.group]

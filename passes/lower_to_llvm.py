@@ -11,8 +11,21 @@ Upstream's conversions do the work. Three things are mended after them:
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.mlir import arith, before, find_all, func, integer_type, ir, llvm, name_of, refuse, replace, run_upstream
-from .support.structured import element_of
+from .support.mlir import (
+    arith,
+    before,
+    find_all,
+    func,
+    integer_type,
+    ir,
+    llvm,
+    name_of,
+    refuse,
+    replace,
+    run_upstream,
+    scf,
+)
+from .support.structured import element_of, is_structured
 
 _MASKED_DATA = {"llvm.intr.masked.load": 2, "llvm.intr.masked.gather": 2, "llvm.intr.masked.store": 0}
 
@@ -22,6 +35,9 @@ class LowerToLLVM(Pass):
     """Lower to the LLVM dialect."""
 
     def run(self, module: ir.Module) -> None:
+        for op in find_all(module):
+            if is_structured(op) or isinstance(op, scf.ForallOp) or name_of(op).startswith("tensor."):
+                raise refuse(op, "has no lowering to LLVM; a pass that removes it has not run")
         run_upstream(
             module,
             "expand-strided-metadata",
@@ -36,13 +52,18 @@ class LowerToLLVM(Pass):
             "convert-to-llvm",
             "reconcile-unrealized-casts",
         )
+        require_llvm_dialect(module, "has no lowering to LLVM")
         for op in find_all(module):
-            name = name_of(op)
-            if not name.startswith("llvm.") and op != module.operation:
-                raise refuse(op, "has no lowering to LLVM; a pass that removes it has not run")
-            if name in _MASKED_DATA:
+            if (name := name_of(op)) in _MASKED_DATA:
                 _access_as_integers(op, _MASKED_DATA[name])
         _spell_floats_as_bits(module)
+
+
+def require_llvm_dialect(module: ir.Module, reason: str) -> None:
+    for outer in module.body.operations:
+        for op in (outer, *find_all(outer)):
+            if not name_of(op).startswith("llvm."):
+                raise refuse(op, reason)
 
 
 def _integers_like(type: ir.Type) -> ir.Type:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from .support.annotations import Notes, argument_notes, result_notes, retype
 from .support.base import Pass
 from .support.index import dims
-from .support.mlir import DYNAMIC, before, erase_dead_ops, func, functions, ir, linalg, tensor, terminator
+from .support.mlir import DYNAMIC, before, erase_dead_ops, func, functions, ir, linalg, refuse, tensor, terminator
 from .support.shapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
 from .support.structured import indexing_maps, is_elementwise
 
@@ -30,6 +30,8 @@ class PassDestinations(Pass):
 
 
 def _add_outputs(function: func.FuncOp) -> None:
+    if len(function.body.blocks) != 1 or not all(isinstance(t, ir.RankedTensorType) for t in function.type.results):
+        raise refuse(function, "must return ranked tensors, from a body of one block")
     inputs = dict(zip(function.arguments, argument_notes(function), strict=True))
     outputs: list[Notes] = []
     for returned, notes in zip(terminator(function).operands, result_notes(function), strict=True):

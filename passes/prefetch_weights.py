@@ -30,6 +30,7 @@ from .support.mlir import (
     is_marked,
     memref,
     read_attribute,
+    refuse,
     replace,
     scf,
     vector,
@@ -49,7 +50,9 @@ class PrefetchWeights(Pass):
     def run(self, module: ir.Module) -> None:
         for k_loop in [op for op in find_all(module, scf.ForOp) if is_marked(op, K_STEPS)]:
             row_loop = next((op for op in ancestors(k_loop) if is_marked(op, ROW_TILES)), None)
-            panel = find_all(k_loop, vector.LoadOp)[0].base
+            panel = next((load.base for load in find_all(k_loop, vector.LoadOp) if load.base.type.rank == 3), None)
+            if panel is None:
+                raise refuse(k_loop, "is marked as a micro-kernel's loop, but does not load packed weights")
             # Weights that were packed just now are in cache already.
             if row_loop is not None and not isinstance(root_of(panel).owner, memref.AllocOp):
                 with before(k_loop):

@@ -119,11 +119,10 @@ class _Body:
             return
         changing = [value for value in op.operands if value in self.counting or not self._has_scalar(value)]
         counts_up = len(changing) == 1 and changing[0] in self.counting
+        stays_scalar = not changing or (counts_up and isinstance(op, arith.AddIOp))
         if isinstance(op, memref.LoadOp) and changing:
             self.vectors[op.result] = self._load_indexed(op, counts_up and changing[0] == op.indices[-1])
-        elif isinstance(op.result.type, ir.IndexType) and (
-            not changing or (counts_up and isinstance(op, arith.AddIOp))
-        ):
+        elif isinstance(op.result.type, ir.IndexType) and stays_scalar:
             clone(op, self.scalars)
             self.counting.update([op.result] if changing else [])
         elif isinstance(op, memref.LoadOp | arith.ConstantOp):

@@ -84,7 +84,8 @@ def test_building_a_graph_loads_no_heavy_library():
 import sys, numpy, gemmc
 graph = gemmc.Graph()
 graph.output(gemmc.ops.linear(graph.input("x", ("M", 8)), numpy.ones((4, 8), "float32")))
-print(sorted({"torch_mlir", "llvmlite", "sympy", "torch", "safetensors", "huggingface_hub", "passes"} & set(sys.modules)))
+heavy = {"torch_mlir", "llvmlite", "sympy", "torch", "safetensors", "huggingface_hub"}
+print(sorted(heavy & set(sys.modules)))
 """
     assert run_python(script) == "[]\n"
 

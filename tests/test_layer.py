@@ -123,7 +123,7 @@ def test_pytorch_tensors(dtype):
     assert layer(x).dtype == DTYPES[dtype] and layer(x, out=out) is out and x.dtype == element
     exact = torch.nn.functional.linear(x.double(), module.weight.double(), module.bias.double())
     torch.testing.assert_close(out, exact.to(element))
-    with pytest.raises(gemmc.Error, match="DLPack.*gradient"):
+    with pytest.raises(gemmc.Error, match=r"DLPack.*gradient"):
         layer(x.clone().requires_grad_())
 
 
@@ -204,7 +204,7 @@ def test_k_is_sliced_up_to_the_users_limit():
 
 def test_ir_after_a_pass(layer):
     assert "scf.for" not in layer.ir() and "scf.for" in layer.ir(after="tile-cache")
-    with pytest.raises(gemmc.Error, match="no pass 'tile'.*tile-cache"):
+    with pytest.raises(gemmc.Error, match=r"no pass 'tile'.*tile-cache"):
         layer.ir(after="tile")
 
 

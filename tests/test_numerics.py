@@ -53,7 +53,7 @@ def test_an_activation_is_accurate_over_the_whole_range(target, name):
 
 @pytest.mark.parametrize(("name", "rtol"), [("exp", 2e-7), ("erf", 4e-7), ("tanh", 4e-7)])
 def test_the_expansions_keep_their_relative_error(target, name, rtol):
-    text = f"func.func @f(%x: tensor<?xf32>) -> tensor<?xf32> {{ %y = math.{name} %x : tensor<?xf32> return %y : tensor<?xf32> }}"
+    text = f"!t = tensor<?xf32> func.func @f(%x: !t) -> !t {{ %y = math.{name} %x : !t return %y : !t }}"
     layer, exact = gemmc.compile(text, target), np.vectorize(getattr(math, name))
     x = np.concatenate([np.linspace(-87, 88.7, 50001), np.linspace(-4, 4, 50001), np.logspace(-30, 0, 301)])
     x = x.astype(np.float32)

@@ -62,7 +62,11 @@ class Comparison:
             [function] = functions(transformed)
             run_passes(transformed, [Generalize()])
             function.attributes["sym_name"] = ir.StringAttr.get(LAYER)
-            retype(function, self._notes[0], self._notes[1][: len(function.type.results)])
+            arguments, results = self._notes
+            if len(function.arguments) == len(arguments) + len(results):
+                retype(function, arguments + [notes | {"role": "output"} for notes in results])
+            elif (len(function.arguments), len(function.type.results)) == (len(arguments), len(results)):
+                retype(function, arguments, results)
         programs = self._original, _finish(transformed)
 
         rng = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from .. import jit
 from ..arrays import capsule_pointer
@@ -61,7 +61,7 @@ def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object
     library = jit.link(jit.glue_code(_Entry(signature).emit()), ["enter"], imports)
     definition = _MethodDef(b"enter", library["enter"], _METH_FASTCALL, None)
     # The builtin reads its definition as it dies, which is before it lets go of its `self`.
-    return _new_builtin(ctypes.addressof(definition), (definition, library, keep_alive), None)  # type: ignore[no-any-return]
+    return _new_builtin(ctypes.addressof(definition), (definition, library, keep_alive), None)
 
 
 class _Memory(NamedTuple):

@@ -69,7 +69,7 @@ def llvm_type(type: ir.Type) -> ir.Type:
 def memref_at(pointer: ir.Value, sizes: Sequence[Index], type: ir.MemRefType) -> ir.Value:
     """A row-major memref over the memory at `pointer`."""
     assert all(declared in (DYNAMIC, size.static) for declared, size in zip(type.shape, sizes, strict=True))
-    fields = {(2,): Index(0)}
+    fields: dict[tuple[int, ...], Index] = {(2,): Index(0)}
     stride = Index(1)
     for axis in reversed(range(len(sizes))):
         fields[3, axis], fields[4, axis] = sizes[axis], stride

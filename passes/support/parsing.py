@@ -31,7 +31,7 @@ def first_error(error: ir.MLIRError) -> Refusal:
     if not error.error_diagnostics:
         return Refusal(str(error.message))
     diagnostic = error.error_diagnostics[0]
-    return refusal_at(diagnostic.location, f"{diagnostic.message:.1000}")
+    return refusal_at(ir.Location.from_attr(diagnostic.location.attr), f"{diagnostic.message:.1000}")
 
 
 def _check_depth(text: str) -> None:

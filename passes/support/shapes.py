@@ -51,7 +51,8 @@ class Shapes:
     def index(self, size: Size) -> Index:
         """Emits the computation of `size` from the function's arguments."""
         factor, names = factors(size)
-        terms = (dim(self._arguments[position], axis) // by for position, axis, by in map(self._sources.get, names))
+        places = (self._sources[name] for name in names)
+        terms = (dim(self._arguments[position], axis) // by for position, axis, by in places)
         return math.prod(terms, start=Index(factor))
 
     def empty(self, shape: Shape, element: ir.Type) -> ir.Value:
@@ -138,7 +139,8 @@ class Shapes:
             check_shape((factors(size)[0] or 1, *(1 for _ in factors(size)[1])))
             return size
         elif isinstance(op, arith.DivUIOp | arith.DivSIOp):
-            if (exact := quotient(self._size(op.lhs), self._size(op.rhs))) is not None:
+            exact = quotient(self._size(op.lhs), self._size(op.rhs))
+            if exact is not None:
                 return exact
         raise Error("sizes must be the arguments' own sizes, or products or exact quotients of them")
 

@@ -1,0 +1,56 @@
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=fuse" --split-input-file --run \
+// RUN:   | FileCheck %s
+
+// The start value, a scale and an activation share one store. The sum is an output too, so it is a second result.
+// CHECK-LABEL: func.func @layer
+// CHECK:         %[[SUMS:.*]] = linalg.generic {{.*}}gemmc.id
+// CHECK:         %[[Y:.*]]:2 = linalg.generic {{.*}} ins(%[[SUMS]], %arg2 {{.*}}gemmc.epilogue
+// CHECK:           arith.addf
+// CHECK:           arith.mulf
+// CHECK:           math.tanh
+// CHECK-NOT:     linalg.generic
+// CHECK:         return %[[Y]]#0, %[[Y]]#1
+!t = tensor<5x4xf32>
+func.func @f(%a: tensor<5x8xf32>, %b: tensor<8x4xf32>, %c: !t) -> (!t, !t) {
+  %sum = linalg.matmul ins(%a, %b : tensor<5x8xf32>, tensor<8x4xf32>) outs(%c : !t) -> !t
+  %half = arith.constant dense<0.5> : !t
+  %scaled = arith.mulf %sum, %half : !t
+  %y = math.tanh %scaled : !t
+  return %sum, %y : !t, !t
+}
+
+// -----
+
+// [S, N] against rows of B * S has no indexing map: the body finds it by `row mod S`.
+// CHECK-LABEL: func.func @layer
+// CHECK:         linalg.generic {{.*}}gemmc.epilogue
+// CHECK:           linalg.index 0
+// CHECK:           arith.remui
+// CHECK:           tensor.extract
+// CHECK-NOT:     linalg.generic
+// CHECK:         return
+!t = tensor<?x?x4xf32>
+func.func @f(%x: tensor<?x?x8xf32>, %w: tensor<4x8xf32>, %c: !t, %position: tensor<?x4xf32>) -> !t {
+  %start = linalg.broadcast ins(%position : tensor<?x4xf32>) outs(%c : !t) dimensions = [0]
+  %y = linalg.contract indexing_maps = [affine_map<(b, s, n, k) -> (b, s, k)>, affine_map<(b, s, n, k) -> (n, k)>,
+                                        affine_map<(b, s, n, k) -> (b, s, n)>]
+      ins(%x, %w : tensor<?x?x8xf32>, tensor<4x8xf32>) outs(%start : !t) -> !t
+  return %y : !t
+}
+
+// -----
+
+// A transpose needs elements of other tiles, so it and what follows it are a second kernel.
+// CHECK-LABEL: func.func @layer
+// CHECK:         linalg.generic {{.*}}gemmc.epilogue
+// CHECK-NOT:       math.tanh
+// CHECK:         linalg.generic
+// CHECK:           tensor.extract
+// CHECK:           math.tanh
+!t = tensor<4x4xf32>
+func.func @f(%a: !t, %b: !t, %c: !t) -> !t {
+  %sum = linalg.matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
+  %turned = linalg.transpose ins(%sum : !t) outs(%c : !t) permutation = [1, 0]
+  %y = math.tanh %turned : !t
+  return %y : !t
+}

@@ -1,0 +1,16 @@
+# ruff: noqa: F821  (lit provides `config`)
+import os
+import sys
+
+import lit.formats
+
+from gemmc.host import host
+
+config.name = "gemmc"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir"]
+config.test_source_root = os.path.dirname(__file__)
+config.test_exec_root = os.path.join(config.test_source_root, "..", "build", "lit")
+config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), config.environment["PATH"]])
+config.available_features |= host().features
+config.substitutions.append((r"\bFileCheck\b", "filecheck"))

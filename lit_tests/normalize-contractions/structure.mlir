@@ -1,0 +1,30 @@
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=normalize-contractions" --split-input-file --mlir-print-local-scope --run \
+// RUN:   | FileCheck %s
+
+// Leading loops fold into M. The start value and the rounding become an op of their own.
+// CHECK-LABEL: func.func @layer
+// CHECK:         %[[ROWS:.*]] = tensor.collapse_shape %arg0 {{.*}} into tensor<?x8xbf16>
+// CHECK:         %[[ZEROS:.*]] = linalg.fill
+// CHECK:         linalg.generic {{.*}} ins(%[[ROWS]], %arg1 : {{.*}}) outs(%[[ZEROS]] : tensor<?x4xf32>) attrs = {gemmc.id = 0
+// CHECK:         tensor.expand_shape
+// CHECK:         linalg.generic {{.*}} %arg2
+// CHECK:           arith.addf {{.*}} : f32
+// CHECK:           arith.truncf
+func.func @f(%x: tensor<?x?x8xbf16>, %w: tensor<4x8xbf16>, %c: tensor<?x?x4xbf16>) -> tensor<?x?x4xbf16> {
+  %y = linalg.contract indexing_maps = [affine_map<(b, s, n, k) -> (b, s, k)>, affine_map<(b, s, n, k) -> (n, k)>,
+                                        affine_map<(b, s, n, k) -> (b, s, n)>]
+      ins(%x, %w : tensor<?x?x8xbf16>, tensor<4x8xbf16>) outs(%c : tensor<?x?x4xbf16>) -> tensor<?x?x4xbf16>
+  return %y : tensor<?x?x4xbf16>
+}
+
+// -----
+
+// Transposed weights are read in place.
+// CHECK-LABEL: func.func @layer
+// CHECK:         linalg.generic {{.*}} -> (d1, d2)>{{.*}} ins(%arg0, %arg1 :
+func.func @f(%x: tensor<3x8xf32>, %w: tensor<4x8xf32>, %c: tensor<3x4xf32>) -> tensor<3x4xf32> {
+  %empty = tensor.empty() : tensor<8x4xf32>
+  %t = linalg.transpose ins(%w : tensor<4x8xf32>) outs(%empty : tensor<8x4xf32>) permutation = [1, 0]
+  %y = linalg.matmul ins(%x, %t : tensor<3x8xf32>, tensor<8x4xf32>) outs(%c : tensor<3x4xf32>) -> tensor<3x4xf32>
+  return %y : tensor<3x4xf32>
+}

@@ -1,0 +1,8 @@
+// RUN: gemmc-opt %s --pack-weights --verify-diagnostics
+
+func.func @unplanned(%a: tensor<4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<4x16xf32>)
+    -> tensor<4x16xf32> {
+  // expected-error @below {{has no instruction yet; run select-instruction first}}
+  %y = linalg.matmul ins(%a, %b : tensor<4x8xf32>, tensor<8x16xf32>) outs(%c : tensor<4x16xf32>) -> tensor<4x16xf32>
+  return %y : tensor<4x16xf32>
+}

@@ -1,0 +1,25 @@
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=prefetch-weights" --split-input-file --run \
+// RUN:   | FileCheck %s
+
+// CHECK-LABEL: func.func @layer(
+// CHECK:         scf.for {{.*}} iter_args
+// CHECK:           memref.prefetch {{.*}}, read, locality<2>, data
+// CHECK:           scf.for {{.*}} iter_args
+// CHECK-NOT:         memref.prefetch
+// CHECK:             vector.fma
+func.func @f(%a: tensor<18x40xf32>, %b: tensor<40x32xf32> {gemmc.role = "constant"}, %c: tensor<18x32xf32>)
+    -> tensor<18x32xf32> {
+  %y = linalg.matmul ins(%a, %b : tensor<18x40xf32>, tensor<40x32xf32>) outs(%c : tensor<18x32xf32>) -> tensor<18x32xf32>
+  return %y : tensor<18x32xf32>
+}
+
+// -----
+
+// Weights that are packed in the call are in cache already.
+// CHECK-LABEL: func.func @layer(
+// CHECK-NOT:     memref.prefetch
+func.func @f(%a: tensor<18x40xf32>, %b: tensor<40x32xf32>, %c: tensor<18x32xf32>)
+    -> tensor<18x32xf32> {
+  %y = linalg.matmul ins(%a, %b : tensor<18x40xf32>, tensor<40x32xf32>) outs(%c : tensor<18x32xf32>) -> tensor<18x32xf32>
+  return %y : tensor<18x32xf32>
+}

@@ -1,0 +1,25 @@
+// RUN: gemmc-opt %s --set-target="target=avx2" --select-instruction --split-input-file --verify-diagnostics
+
+func.func @doubles(%a: tensor<4x8xf64>, %b: tensor<8x16xf64>, %c: tensor<4x16xf64>)
+    -> tensor<4x16xf64> {
+  // expected-error @below {{sums f64 x f64 in f64; avx2 has no instruction for that}}
+  %y = linalg.matmul ins(%a, %b : tensor<4x8xf64>, tensor<8x16xf64>) outs(%c : tensor<4x16xf64>) -> tensor<4x16xf64>
+  return %y : tensor<4x16xf64>
+}
+
+// -----
+
+func.func @dynamic_n(%a: tensor<4x8xf32>, %b: tensor<8x?xf32>, %c: tensor<4x?xf32>)
+    -> tensor<4x?xf32> {
+  // expected-error @below {{has a dynamic N or K}}
+  %y = linalg.matmul ins(%a, %b : tensor<4x8xf32>, tensor<8x?xf32>) outs(%c : tensor<4x?xf32>) -> tensor<4x?xf32>
+  return %y : tensor<4x?xf32>
+}
+
+// -----
+
+func.func @buffers(%a: memref<4x8xf32>, %b: memref<8x16xf32>, %c: memref<4x16xf32>) {
+  // expected-error @below {{is on memrefs}}
+  linalg.matmul ins(%a, %b : memref<4x8xf32>, memref<8x16xf32>) outs(%c : memref<4x16xf32>)
+  return
+}

@@ -1,0 +1,35 @@
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=vectorize" --split-input-file --run \
+// RUN:   | FileCheck %s
+
+// CHECK-LABEL: func.func @layer(
+// CHECK:         scf.for %{{.*}} = %c0 to %c16 step %c8
+// CHECK:           vector.load
+// CHECK:           math.tanh {{.*}} : vector<8xf32>
+// CHECK:           vector.store
+// CHECK:         vector.maskedload
+// CHECK:         vector.maskedstore
+// CHECK-NOT:     linalg.
+func.func @f(%x: tensor<?x19xf32>) -> tensor<?x19xf32> {
+  %y = math.tanh %x : tensor<?x19xf32>
+  return %y : tensor<?x19xf32>
+}
+
+// -----
+
+// Whole vectors need no tail.
+// CHECK-LABEL: func.func @layer(
+// CHECK-NOT:     vector.masked
+func.func @f(%x: tensor<?x24xf32>) -> tensor<?x24xf32> {
+  %y = math.tanh %x : tensor<?x24xf32>
+  return %y : tensor<?x24xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @layer(
+// CHECK:         vector.gather
+!t = tensor<9x9xf32>
+func.func @f(%x: !t) -> !t {
+  %y = linalg.transpose ins(%x : !t) outs(%x : !t) permutation = [1, 0]
+  return %y : !t
+}

@@ -1,6 +1,7 @@
 """Writes walkthrough.md: one small GEMM after each pass. `make docs` runs it, and a test checks the result."""
 
 import difflib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ from gemmc.host import Host
 from gemmc.passes.pipeline import PIPELINE
 from gemmc.targets import TARGETS, resolve_target
 
+WHOLE = {"fuse", "pass-destinations", "tile-threads", "tile-cache", "tile-registers", "bufferize", "lower-contraction"}
+MOST_LINES = 60
+
 INTRODUCTION = """\
 # One GEMM, pass by pass
 
@@ -20,7 +24,8 @@ are what they are.
 The layer is `relu(linear(x, w, bias))` in f16, with M dynamic, N = 12 and K = 8, for `avx2`. Its blocks are forced to
 be tiny, so that every level shows in a few lines: `Blocking(threads=(2, 1, 1), cache=(4, 16, 8), register=(2, 8))`.
 
-A pass that changes little is shown as a diff. One that rewrites most of the module is shown whole.
+The main stages are shown whole. For the others there are the lines that change, or a sample of them;
+`layer.ir(after=...)` prints the rest.
 """
 
 
@@ -37,19 +42,31 @@ def render() -> str:
     sections = [INTRODUCTION, section("The front end's output", "This is `layer.ir()`.", "mlir", previous)]
     for step in PIPELINE:
         current = lowering.print_after(source, step.name).splitlines()
-        diff = list(difflib.unified_diff(previous, current, lineterm="", n=2))[2:]
-        language, lines = ("diff", diff) if len(diff) < 0.7 * len(current) else ("mlir", current)
+        language, lines = ("mlir", current) if step.name in WHOLE else ("diff", changes(previous, current))
         sections.append(section(f"`{step.name}`", str(step.__doc__), language, lines))
         previous = current
     return "\n".join(sections)
+
+
+def changes(old: list[str], new: list[str]) -> list[str]:
+    """The lines that differ in more than the numbering of their values; if they are many, the longest run."""
+    plain = ([re.sub(r"[%#][\w#]+", "%", line).strip() for line in lines] for lines in (old, new))
+    hunks = [
+        ["-" + line for line in old[a:b]] + ["+" + line for line in new[c:d]]
+        for kind, a, b, c, d in difflib.SequenceMatcher(None, *plain, autojunk=False).get_opcodes()
+        if kind != "equal"
+    ]
+    if sum(map(len, hunks)) <= MOST_LINES:
+        return [line for hunk in hunks for line in (*hunk, "")][:-1]
+    longest = max(hunks, key=len)
+    removed, added = ([line for line in longest if line[0] == sign][: MOST_LINES // 2] for sign in "-+")
+    return [*removed, *added, f"... and {sum(map(len, hunks)) - len(removed + added)} more changed lines"]
 
 
 def section(title: str, summary: str, language: str, lines: list[str]) -> str:
     if not lines:
         return f"## {title}\n\n{summary} This layer's printed form does not change.\n"
     listing = "\n".join([f"```{language}", *lines, "```"])
-    if len(lines) > 110:
-        listing = f"<details><summary>{len(lines)} lines</summary>\n\n{listing}\n\n</details>"
     return f"## {title}\n\n{summary}\n\n{listing}\n"
 
 

@@ -1,6 +1,8 @@
 """Users' arrays as NumPy arrays, with no copy where their memory can be shared."""
 
 import ctypes
+import math
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,8 +41,10 @@ class _Bfloat16AsBits:
 def as_array(value: Any, what: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
-    if not hasattr(value, "__dlpack__"):
+    if isinstance(value, type) or not hasattr(value, "__dlpack__"):
         raise Error(f"{what} must be a NumPy array or a tensor with DLPack, not {type(value).__name__}")
+    if hasattr(value, "is_neg") and value.is_neg():  # PyTorch's DLPack export forgets this
+        raise Error(f"{what} is a lazily negated view; pass its .resolve_neg()")
     exporter = _Bfloat16AsBits(value)
     try:
         array = np.from_dlpack(exporter)
@@ -49,9 +53,22 @@ def as_array(value: Any, what: str) -> Array:
     return array.view(DTYPES["bf16"]) if exporter.was_bfloat16 else array
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real | DTYPES["bf16"].type)
+
+
+def as_number(value: Any, what: str) -> float:
+    """Rounded to f32."""
+    if not is_number(value):
+        raise Error(f"{what} must be a number, not {type(value).__name__}")
+    if math.inf > abs(value) > float(np.finfo(np.float32).max):
+        raise Error(f"{what} is past the range of f32")
+    return float(np.float32(value))
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Starts on a cache line, so that no vector load straddles two. NumPy promises only 16 bytes."""
-    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .graph import Graph
 from .layer import Layer
-from .passes.support.errors import Error, require_count
+from .passes.support.errors import Error, InternalError, require_count
 from .passes.support.limits import MAX_DIMENSION, MAX_THREADS
 from .targets import resolve_target
 
@@ -63,9 +63,14 @@ def compile(
     chosen = resolve_target(target, _thread_count(threads, blocking))
 
     from . import lowering
+    from .passes.pipeline import internal_error
 
     source, constants = lowering.source_of(graph, chosen, blocking._settings())
-    return Layer(source, *lowering.lower(source), constants)
+    program, remarks = lowering.lower(source)
+    try:
+        return Layer(source, program, remarks, constants)
+    except InternalError as fault:
+        raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--run"]) from fault
 
 
 def _thread_count(threads: Any, blocking: Blocking) -> Any:

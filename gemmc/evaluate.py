@@ -42,6 +42,13 @@ def reference(graph: Graph, /, *inputs: Any, **named: Any) -> Any:
     """What `compile(graph)(*inputs)` should give, up to the order of summation."""
     if not isinstance(graph, Graph):
         raise Error(f"reference takes a gemmc.Graph, not {type(graph).__name__}")
+    try:
+        return _evaluate(graph, inputs, named)
+    except MemoryError as error:
+        raise Error(f"there is not enough memory for the reference: {error}") from None
+
+
+def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
     schedule = graph._schedule()
     expected = [Argument(name, "input", value.dtype, value.shape) for name, value in graph._inputs.items()]
     arrays, sizes = bind_inputs(expected, inputs, named)

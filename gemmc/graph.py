@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from .dtypes import dtype_name
 from .passes.support.errors import Error
 from .passes.support.limits import MAX_RANK, MAX_VALUES
@@ -127,7 +129,7 @@ def as_size(size: Any) -> Size:
     if isinstance(size, Dynamic):
         return size
     if isinstance(size, Integral) and not isinstance(size, bool):
-        return int(size)
+        return max(min(int(size), 2**64), -(2**64))  # far past the limit, yet still printable
     # Recognized by its spelling, so that building a graph never imports sympy.
     if isinstance(size, str) or type(size).__module__.startswith("sympy."):
         return parse_size(str(size))
@@ -135,6 +137,6 @@ def as_size(size: Any) -> Size:
 
 
 def as_shape(shape: Any) -> Shape:
-    if isinstance(shape, str) or not isinstance(shape, Iterable):
+    if isinstance(shape, str) or not np.iterable(shape):
         raise Error(f"a shape must be a tuple of sizes, such as ('M', 768), not {shape!r:.60}")
     return tuple(map(as_size, itertools.islice(shape, MAX_RANK + 1)))

@@ -74,7 +74,7 @@ def glue_code(source: str) -> bytes:
 @functools.cache
 def _linker() -> Any:
     # JITLink keeps an object in one piece. The older linker scatters its sections, and aborts if they land far apart.
-    return llvm.create_lljit_compiler(_machine(None, effort=1), use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(_machine(None, effort=1), use_jit_link=True)
 
 
 def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:

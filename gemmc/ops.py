@@ -7,12 +7,12 @@ matrix product or the result of `cast`.
 import itertools
 import math
 from collections.abc import Iterable
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from .arrays import as_array
+from .arrays import as_array, as_number, is_number
 from .dtypes import DTYPES, dtype_name, promote
 from .graph import Value, as_shape
 from .passes.support.errors import Error
@@ -105,13 +105,13 @@ def hardsigmoid(x: Any) -> Value:
 
 
 def leaky_relu(x: Any, slope: float = 0.01) -> Value:
-    return _unary("leaky_relu", x, _number(slope, "leaky_relu's slope"))
+    return _unary("leaky_relu", x, as_number(slope, "leaky_relu's slope"))
 
 
 def clamp(x: Any, low: float | None = None, high: float | None = None) -> Value:
     """None leaves that side open."""
-    low = -math.inf if low is None else _number(low, "clamp's low")
-    high = math.inf if high is None else _number(high, "clamp's high")
+    low = -math.inf if low is None else as_number(low, "clamp's low")
+    high = math.inf if high is None else as_number(high, "clamp's high")
     if not low <= high:
         raise Error(f"clamp needs low <= high, not {low} and {high}")
     return _unary("clamp", x, low, high)
@@ -131,7 +131,7 @@ def transpose(x: Any, axes: Iterable[int] | None = None) -> Value:
     x = _value(x, "transpose's x")
     rank = len(x.shape)
     given = range(rank)[::-1] if axes is None else axes
-    listed = list(itertools.islice(given, rank + 1)) if isinstance(given, Iterable) else [None]
+    listed = list(itertools.islice(given, rank + 1)) if np.iterable(given) else [None]
     order = tuple(int(axis) % rank for axis in listed if isinstance(axis, Integral) and -rank <= int(axis) < rank)
     if len(listed) != rank or len(set(order)) != rank:
         raise Error(f"transpose's axes must name each of the {rank} axes of {spell(x.shape)} once, not {axes!r:.60}")
@@ -166,28 +166,16 @@ def _broadcast(left: Shape, right: Shape) -> Shape | None:
     return tuple(b if a == 1 else a for a, b in reversed(pairs))
 
 
-def _is_number(x: Any) -> bool:
-    return isinstance(x, Real | DTYPES["bf16"].type)
-
-
-def _number(x: Any, what: str) -> float:
-    if not _is_number(x):
-        raise Error(f"{what} must be a number, not {type(x).__name__}")
-    if abs(x) != math.inf and abs(x) > float(np.finfo(np.float32).max):
-        raise Error(f"{what} is past the range of f32")
-    return float(np.float32(x))
-
-
 def _operand(x: Any, what: str) -> Value:
     """A number takes on the dtype of what it is combined with, and keeps f32's precision."""
-    return Value((), "f32", "number", _parameters=(_number(x, what),)) if _is_number(x) else _value(x, what)
+    return Value((), "f32", "number", _parameters=(as_number(x, what),)) if is_number(x) else _value(x, what)
 
 
 def _value(x: Any, what: str) -> Value:
     if isinstance(x, Value):
         return x
     # A model's parameters ask for gradients, which a constant has no use for.
-    array = as_array(x.detach() if hasattr(x, "detach") else x, what)
+    array = as_array(x.detach() if getattr(x, "requires_grad", False) is True else x, what)
     try:
         dtype = dtype_name(array.dtype)
         check_shape(array.shape)

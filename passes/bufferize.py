@@ -13,7 +13,8 @@ from .pass_destinations import PassDestinations
 from .support.annotations import argument_notes, retype
 from .support.base import Pass
 from .support.buffers import root_of
-from .support.mlir import before, func, functions, ir, memref, replace, run_upstream, terminator, to_attribute
+from .support.mlir import before, find_all, func, functions, ir, memref, replace, run_upstream, terminator, to_attribute
+from .support.structured import generic
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,10 @@ class Bufferize(Pass):
             replace(end, [])
             retype(function, arguments)
         run_upstream(module, "canonicalize")
+        for copy in find_all(module, memref.CopyOp):
+            # Upstream lowers a contiguous copy to memcpy, but any other to a runtime library that is not here.
+            if any(isinstance(buffer.type.layout, ir.StridedLayoutAttr) for buffer in copy.operands):
+                with before(copy):
+                    maps = [ir.AffineMap.get_identity(copy.source.type.rank)] * 2
+                    generic([copy.source], [copy.target], maps, lambda item, _: [item])
+                copy.erase()

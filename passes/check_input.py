@@ -7,10 +7,10 @@ of the `linalg.matmul` that the user wrote after it has become a `linalg.generic
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.errors import Refusal
+from .support.errors import Error
 from .support.limits import MAX_OPS, MAX_SCALAR_OPS, MAX_TENSORS
 from .support.mlir import arith, find_all, func, ir, name_of, refuse, tensor
-from .support.structured import axes_of, indexing_maps, is_structured, results_of
+from .support.structured import FLOATS, axes_of, indexing_maps, is_float_tensor, is_structured, results_of
 
 
 def _named(dialect: str, names: str) -> set[str]:
@@ -30,7 +30,6 @@ _LINALG_OPS = _named(
     "matmul contract matvec vecmat dot generic map elementwise fill copy transpose broadcast "
     "add sub mul div max min abs negf exp erf tanh sqrt rsqrt reciprocal square floor ceil",
 )
-_FLOATS = ir.F32Type | ir.BF16Type | ir.F16Type
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class CheckInput(Pass):
 def _only_function(module: ir.Module) -> func.FuncOp:
     operations = list(module.body.operations)
     if not operations:
-        raise Refusal("the module is empty; it must hold one 'func.func' of linalg on tensors")
+        raise Error("the module is empty; it must hold one 'func.func' of linalg on tensors")
     for position, op in enumerate(operations):
         if position or not isinstance(op, func.FuncOp):
             raise refuse(op, "is not supported here: the module must hold one 'func.func' and nothing else")
@@ -63,18 +62,14 @@ def _only_function(module: ir.Module) -> func.FuncOp:
     return operations[0]
 
 
-def _is_float_tensor(type: ir.Type) -> bool:
-    return isinstance(type, ir.RankedTensorType) and isinstance(type.element_type, _FLOATS) and type.encoding is None
-
-
 def _check_signature(function: func.FuncOp) -> None:
     inputs, results = list(function.type.inputs), list(function.type.results)
     if not results:
         raise refuse(function, "returns nothing; it must return at least one tensor")
     if len(inputs) + len(results) > MAX_TENSORS:
         raise refuse(function, f"is past the limit of {MAX_TENSORS} arguments and results")
-    for type in (*(type for type in inputs if not isinstance(type, _FLOATS)), *results):
-        if not _is_float_tensor(type):
+    for type in (*(type for type in inputs if not isinstance(type, FLOATS)), *results):
+        if not is_float_tensor(type):
             raise refuse(function, f"has {type} in its signature; expected ranked tensors of f32, bf16 or f16")
 
 
@@ -82,29 +77,52 @@ def _check_op(op: ir.OpView) -> None:
     name = name_of(op)
     if name not in _LINALG_OPS | _SHAPE_OPS | _FLOAT_OPS:
         raise refuse(op, "is not supported: gemmc compiles 2-D contractions, elementwise ops, reshapes and transposes")
-    for value in (*op.operands, *op.results):
-        is_size = name in _SHAPE_OPS and isinstance(value.type, ir.IndexType)
-        if not (is_size or isinstance(value.type, _FLOATS) or _is_float_tensor(value.type)):
-            raise refuse(op, f"works on {value.type}; expected ranked tensors of f32, bf16 or f16")
+    _check_types(op)
     if isinstance(op, tensor.ExtractOp) and (len(op.indices) or not isinstance(op.tensor.owner, ir.Block)):
         raise refuse(op, "is supported only on an argument of rank 0")
-    if isinstance(op, arith.ConstantOp) and not isinstance(
-        op.value, ir.DenseElementsAttr | ir.FloatAttr | ir.IntegerAttr
-    ):
-        raise refuse(op, "must hold its values as dense<...>; pass large weights as arguments")
+    if isinstance(op, arith.ConstantOp):
+        if not isinstance(op.value, ir.DenseElementsAttr | ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr):
+            raise refuse(op, "must hold its values as dense<...>; pass large weights as arguments")
+        if isinstance(op.result.type, ir.IndexType) and op.value.value < 0:
+            raise refuse(op, "is a negative size")
     if is_structured(op):
         _check_structured(op)
 
 
+def _check_types(op: ir.OpView) -> None:
+    """Floats, and the masks of their comparisons. A literal may have any scalar type, as exporters write f64 ones."""
+    if "roundingmode" in op.attributes:
+        raise refuse(op, "has a rounding mode; gemmc always rounds to nearest even, so leave it out")
+    if isinstance(op, arith.ConstantOp) and not isinstance(op.result.type, ir.ShapedType):
+        return
+    is_literal = isinstance(op, arith.TruncFOp) and isinstance(op.operands[0].owner, arith.ConstantOp)
+    for value in op.results if is_literal and isinstance(op.result.type, ir.F32Type) else (*op.operands, *op.results):
+        type = value.type
+        is_size = name_of(op) in _SHAPE_OPS and isinstance(type, ir.IndexType)
+        is_tensor = isinstance(type, ir.RankedTensorType) and type.encoding is None
+        element = type.element_type if is_tensor else type
+        is_mask = str(element) == "i1" and not isinstance(
+            op, arith.ConstantOp | arith.MulIOp | arith.DivUIOp | arith.DivSIOp
+        )
+        if not (is_size or is_mask or isinstance(element, FLOATS)):
+            raise refuse(op, f"works on {type}; expected ranked tensors of f32, bf16 or f16")
+
+
 def _check_structured(op: ir.OpView) -> None:
-    for map in indexing_maps(op):
+    for operand, map in zip(op.operands, indexing_maps(op), strict=True):
         loops = [axis for axis in axes_of(map) if axis is not None]
-        others = [str(result) for result in results_of(map) if not isinstance(result, ir.AffineDimExpr)]
-        if len(set(loops)) != len(loops) or set(others) - {"0"}:
+        fixed = [(axis, str(result)) for axis, result in enumerate(results_of(map)) if axes_of(map)[axis] is None]
+        if len(set(loops)) != len(loops) or any(index != "0" for _, index in fixed):
             raise refuse(op, f"has the indexing map {map}; only permutations and broadcasts are supported")
+        if any(operand.type.is_dynamic_dim(axis) for axis, _ in fixed):
+            raise refuse(op, f"reads index 0 of a dynamic axis of {operand.type}, which may be empty")
+    has_own_body = name_of(op).endswith(("generic", "map"))
     for inner in list(op.regions[0].blocks[0].operations)[:-1]:
-        types = [value.type for value in (*inner.operands, *inner.results)]
-        if name_of(inner) not in _FLOAT_OPS or not all(isinstance(t, _FLOATS) or str(t) == "i1" for t in types):
-            if not name_of(op).endswith(("generic", "map")):
-                raise refuse(op, f"computes '{name_of(inner)}', which is not supported")
-            raise refuse(inner, f"is not supported in a body; these are, on floats: {', '.join(sorted(_FLOAT_OPS))}")
+        if name_of(inner) not in _FLOAT_OPS:
+            supported = ", ".join(sorted(_FLOAT_OPS))
+            if has_own_body:
+                raise refuse(inner, f"is not supported in a body; these are: {supported}")
+            raise refuse(op, f"computes '{name_of(inner)}', which is not supported")
+        if any(isinstance(value.type, ir.ShapedType) for value in (*inner.operands, *inner.results)):
+            raise refuse(inner, "must work on scalars, since it is in a body")
+        _check_types(inner)

@@ -26,7 +26,7 @@ from .support.mlir import (
     replace,
     run_upstream,
 )
-from .support.structured import element_of
+from .support.structured import element_of, is_structured
 
 _ERF = (
     3.9,  # from here on the result rounds to 1
@@ -50,16 +50,23 @@ class ExpandMath(Pass):
     needs_target = True
 
     def run(self, module: ir.Module) -> None:
-        for op in find_all(module):
+        for op in _rewritable(module):
             if _computes_on_narrow_floats(op):
                 with before(op):
                     replace(op, [_in_f32(op)])
         rounds_natively = "avx512bf16" in target_of(module).features
-        for op in find_all(module):
+        for op in _rewritable(module):
             if expansion := _expansion_of(op, rounds_natively):
                 with before(op):
                     replace(op, [expansion(op.operands[0])])
         run_upstream(module, "canonicalize")
+
+
+def _rewritable(module: ir.Module) -> list[ir.OpView]:
+    """A named linalg op's body is fixed."""
+    named = (op for op in find_all(module) if is_structured(op) and name_of(op) != "linalg.generic")
+    fixed = {inner for op in named for inner in find_all(op)}
+    return [op for op in find_all(module) if op not in fixed]
 
 
 def _is_narrow(value: ir.Value) -> bool:

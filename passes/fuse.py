@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from .support.base import Pass, remark
 from .support.fusion_groups import Group, Node, Read, fusion_groups, varying_axes
-from .support.gemm import EPILOGUE, ID
+from .support.gemm import EPILOGUE, ID, Gemm
 from .support.index import Index
 from .support.mlir import (
     body_of,
@@ -32,6 +32,7 @@ from .support.mlir import (
     linalg,
     mark,
     read_attribute,
+    refuse,
     source_name,
     tensor,
     terminator,
@@ -51,6 +52,7 @@ class Fuse(Pass):
         erase_dead_ops(module)
         for function in functions(module):
             shapes = Shapes(function)
+            Gemm.all_in(function)  # refuses a contraction that is not a product of matrices
             groups = fusion_groups(function, shapes)
             kernels = [_Kernel(group, shapes) for group in groups]
             for kernel in kernels:
@@ -79,6 +81,8 @@ class _Kernel:
                 self.fetchers[group.contraction.result] = self._input(group.contraction.result, (ROW, COLUMN))
             for node in self.nodes:
                 self.fetchers.update({read.scalar: self._fetcher(node, read) for read in node.reads})
+            for mask in (value for value in group.outputs if not isinstance(element_of(value), ir.FloatType)):
+                raise refuse(mask.owner, "makes a mask that would have to be stored; compare where you select")
             outputs = [shapes.empty(self.space, element_of(value)) for value in group.outputs]
             maps = [projection(2, axes) for _, axes in self.inputs] + [projection(2, [ROW, COLUMN])] * len(outputs)
             self.op = generic(list(self.inputs.values()), outputs, maps, self._body)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from .support.annotations import argument_notes, result_notes, retype
 from .support.base import Pass
 from .support.mlir import (
+    DYNAMIC,
     arith,
     captured_values,
     clone,
@@ -76,7 +77,8 @@ def _constant_ops(layer: func.FuncOp, given: list[ir.Value]) -> dict[ir.OpView, 
     known = set(given)
     ops: dict[ir.OpView, None] = {}
     for op in list(layer.entry_block.operations)[:-1]:
-        if known.issuperset((*op.operands, *captured_values(op))):
+        is_static = all(DYNAMIC not in getattr(result.type, "shape", ()) for result in op.results)
+        if is_static and known.issuperset((*op.operands, *captured_values(op))):
             ops[op] = None
             known.update(op.results)
     return ops

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .support.annotations import Notes, argument_notes, retype, shape_note
 from .support.base import Pass
-from .support.errors import Refusal
+from .support.errors import Error
 from .support.mlir import DYNAMIC, functions, ir, refuse, terminator
 from .support.shapes import Shapes
 from .support.signature import LAYER
@@ -22,7 +22,7 @@ class InferSignature(Pass):
 
     def run(self, module: ir.Module) -> None:
         if len(functions(module)) != 1:
-            raise Refusal("the module must hold exactly one 'func.func' with a body")
+            raise Error("the module must hold exactly one 'func.func' with a body")
         [function] = functions(module)
         shapes = Shapes(function)
 

@@ -3,8 +3,8 @@
 Upstream's conversions do the work. Three things are mended after them:
 
 - The syntax of float literals changed after LLVM 22, so each becomes the integer of its bits.
-- Masked accesses to 16-bit floats go by integers: LLVM would move each bf16 through f32 and a
-  library call.
+- 16-bit floats are loaded, shuffled and stored as integers. Where the CPU lacks bf16, LLVM would
+  carry each through f32, and call a library to round it back.
 - An op that did not convert is refused here, since translating it would crash the process.
 """
 
@@ -27,7 +27,13 @@ from .support.mlir import (
 )
 from .support.structured import element_of, is_structured
 
-_MASKED_DATA = {"llvm.intr.masked.load": 2, "llvm.intr.masked.gather": 2, "llvm.intr.masked.store": 0}
+_MOVE_BITS = {
+    f"llvm.{name}"
+    for name in (
+        *("load", "store", "intr.masked.load", "intr.masked.store", "intr.masked.gather", "br", "cond_br", "switch"),
+        *("insertelement", "extractelement", "shufflevector", "select", "bitcast", "mlir.poison", "mlir.undef"),
+    )
+}
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,8 @@ class LowerToLLVM(Pass):
             "reconcile-unrealized-casts",
         )
         require_llvm_dialect(module, "has no lowering to LLVM")
-        for op in find_all(module):
-            if (name := name_of(op)) in _MASKED_DATA:
-                _access_as_integers(op, _MASKED_DATA[name])
-        _spell_floats_as_bits(module)
+        spell_floats_as_bits(module)
+        _carry_narrow_floats_as_integers(module)
 
 
 def require_llvm_dialect(module: ir.Module, reason: str) -> None:
@@ -76,20 +80,32 @@ def _integers_like(type: ir.Type) -> ir.Type:
     return integer_type(type.width)
 
 
-def _access_as_integers(op: ir.OpView, position: int) -> None:
-    data = op.operands[position]
-    if not isinstance(element_of(data), ir.BF16Type | ir.F16Type):
-        return
-    with before(op):
-        op.operands[position] = llvm.bitcast(_integers_like(data.type), data)
-    for result in op.results:
-        result.set_type(_integers_like(data.type))
-        with ir.InsertionPoint.after(op):
-            floats = llvm.bitcast(data.type, result)
-        result.replace_all_uses_except(floats, floats.owner.operation)
+def _carry_narrow_floats_as_integers(module: ir.Module) -> None:
+    def is_narrow(value: ir.Value) -> bool:
+        return isinstance(element_of(value), ir.BF16Type | ir.F16Type)
+
+    ops = find_all(module)
+    blocks = [block for op in find_all(module, llvm.LLVMFuncOp) for block in list(op.body.blocks)[1:]]
+    carried = [value for block in blocks for value in block.arguments if is_narrow(value)]
+    for op in ops:
+        if name_of(op) in _MOVE_BITS:
+            carried += filter(is_narrow, op.results)
+            continue
+        # It computes, so it keeps its floats, behind casts.
+        for position, operand in enumerate(op.operands):
+            if is_narrow(operand):
+                with before(op):
+                    op.operands[position] = llvm.bitcast(operand.type, operand)
+        for result in filter(is_narrow, op.results):
+            with ir.InsertionPoint.after(op):
+                bits = llvm.bitcast(result.type, result)
+            result.replace_all_uses_except(bits, bits.owner.operation)
+            carried.append(bits)
+    for value in carried:
+        value.set_type(_integers_like(value.type))
 
 
-def _spell_floats_as_bits(module: ir.Module) -> None:
+def spell_floats_as_bits(module: ir.Module) -> None:
     holders = [
         op
         for op in find_all(module)

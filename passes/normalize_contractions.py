@@ -38,6 +38,7 @@ from .support.structured import (
     generic,
     indexing_maps,
     is_copy,
+    is_float_tensor,
     is_structured,
     projection,
     zeros,
@@ -68,10 +69,16 @@ def _reduces(op: ir.OpView) -> bool:
 
 def _normalize(op: ir.OpView, number: int, shapes: Shapes) -> ir.Value:
     if len(op.operands) != 3 or len(op.results) != 1 or not _multiplies_and_adds(op):
-        raise refuse(op, "is a reduction but not a contraction; its body must be `sum + a * b`")
+        raise refuse(
+            op, "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed"
+        )
+    if not all(is_float_tensor(operand.type) for operand in op.operands):
+        raise refuse(op, "must multiply and sum tensors of f32, bf16 or f16")
     lhs, rhs, init = op.operands
     lhs_axes, rhs_axes, out_axes = (axes_of(map) for map in indexing_maps(op))
     loops = shapes.loops(op)
+    if not _is_static(loops, rhs_axes) and _is_static(loops, lhs_axes):  # the weights are on the left
+        lhs, rhs, lhs_axes, rhs_axes = rhs, lhs, rhs_axes, lhs_axes
     rows = [axis for axis in out_axes if axis in lhs_axes and axis not in rhs_axes]
     columns = [axis for axis in out_axes if axis in rhs_axes and axis not in lhs_axes]
     depth = [axis for axis in lhs_axes if axis in rhs_axes and axis not in out_axes]
@@ -124,6 +131,10 @@ def _add_and_round(sums: ir.Value, axes: list[int], init: ir.Value, shapes: Shap
 
 def _pick(loops: Shape, axes: Sequence[int | None]) -> Shape:
     return tuple(loops[axis] for axis in axes if axis is not None)
+
+
+def _is_static(loops: Shape, axes: Axes) -> bool:
+    return isinstance(product(_pick(loops, axes)), int)
 
 
 def _behind_transposes(value: ir.Value, axes: Axes) -> tuple[ir.Value, Axes]:

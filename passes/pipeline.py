@@ -28,7 +28,7 @@ from .select_instruction import SelectInstruction
 from .support.base import Pass
 from .support.errors import Error, InternalError
 from .support.mlir import PassManager, ir
-from .support.parsing import first_error
+from .support.parsing import as_refusal
 from .tile_cache import TileCache
 from .tile_registers import TileRegisters
 from .tile_threads import TileThreads
@@ -78,12 +78,15 @@ class Upstream(Pass):
         self._manager()
 
     def _manager(self) -> PassManager:
-        try:
-            return PassManager.parse(f"builtin.module({self.text})")
-        except ValueError as error:
-            if "restricted to 'func.func'" in str(error):
-                return PassManager.parse(f"builtin.module(func.func({self.text}))")
-            raise Error(f"cannot make a pass of {self.text!r:.80}: {str(error).strip().splitlines()[0]}") from None
+        """A pass on functions is nested as `mlir-opt` nests it."""
+        for nest in "builtin.module({})", "builtin.module(func.func({}))":
+            try:
+                return PassManager.parse(nest.format(self.text))
+            except ValueError as error:
+                reason = str(error).strip()
+            if "restricted to 'func.func'" not in reason:
+                break
+        raise Error(f"cannot make a pass of {self.text!r:.80}: {reason.splitlines()[0]}")
 
     def configured_by(self, module: ir.Module) -> "Upstream":
         return self
@@ -92,7 +95,7 @@ class Upstream(Pass):
         try:
             self._manager().run(module.operation)
         except ir.MLIRError as error:
-            raise first_error(error) from None
+            raise as_refusal(error) from None
 
     def __str__(self) -> str:
         return self.text
@@ -100,7 +103,7 @@ class Upstream(Pass):
 
 def passes_until(name: str) -> tuple[Pass, ...]:
     names = [step.name for step in PIPELINE]
-    if name not in names:
+    if not isinstance(name, str) or name not in names:
         raise Error(f"there is no pass {name!r:.60} in the pipeline; it has {', '.join(names)}")
     return PIPELINE[: names.index(name) + 1]
 
@@ -118,15 +121,17 @@ def run_passes(
             except Error:
                 raise
             except Exception as fault:
-                raise _internal_error(original, passes[:count], fault) from fault
+                flag = f"--pass-pipeline=builtin.module({','.join(map(str, passes[:count]))})"
+                raise internal_error(f"the pass {step}", fault, str(original), [flag]) from fault
 
 
-def _internal_error(original: ir.Operation, passes: Sequence[Pass], fault: Exception) -> InternalError:
-    flag = shlex.quote(f"--pass-pipeline=builtin.module({','.join(map(str, passes))})")
-    message = f"internal failure in the pass {passes[-1]}: {type(fault).__name__}: {str(fault).strip():.2000}"
+def internal_error(where: str, fault: Exception, source: str, flags: Sequence[str]) -> InternalError:
+    """Saves `source`, on which `gemmc-opt` with `flags` fails in the same way."""
+    message = f"internal failure in {where}: {type(fault).__name__}: {str(fault).strip():.2000}"
     try:
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="gemmc-", suffix=".mlir", delete=False) as file:
-            file.write(f"// RUN: gemmc-opt %s {flag}\n{original}")
+            file.write(f"// RUN: gemmc-opt %s {shlex.join(flags)}\n{source}")
     except OSError as error:
         return InternalError(f"{message}\nNo reproducer could be saved: {error}")
-    return InternalError(f"{message}\nThis is a bug in gemmc. To reproduce it: gemmc-opt {file.name} {flag}")
+    command = shlex.join(["gemmc-opt", file.name, *flags])
+    return InternalError(f"{message}\nThis is a bug in gemmc. To reproduce it: {command}")

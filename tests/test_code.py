@@ -24,7 +24,8 @@ def test_the_micro_kernel_has_its_instruction_and_no_spills(target, dtype):
 def test_epilogues_are_vectorized_and_call_no_library(target, dtype):
     graph = gemmc.Graph()
     y = ops.linear(graph.input("x", ("M", 33), dtype), np.ones((67, 33), DTYPES[dtype]), np.ones(67, DTYPES[dtype]))
-    graph.output(ops.tanh(ops.silu(ops.gelu(y))) + graph.input("r", ("M", 67), dtype))
+    y = ops.tanh(ops.silu(ops.gelu(y))) * graph.input("scalar", (), dtype) * graph.input("column", ("M", 1), dtype)
+    graph.output(y + graph.input("r", ("M", 67), dtype) + ops.transpose(graph.input("t", (67, "M"), dtype)))
     asm = gemmc.compile(graph, target, threads=1).asm()
     assert set(re.findall(r"\bcallq?\t(\S+)", asm)) <= {"memcpy@PLT"}
     assert "vdivps" in asm and "vdivss" not in asm

@@ -41,7 +41,7 @@ def test_bench_checks_and_times_a_shape(dtype, capsys):
     printed = capsys.readouterr()
     [result] = json.loads(printed.out)["results"]
     assert (result["m"], result["n"], result["k"], result["dtype"]) == (5, 19, 70, dtype)
-    assert 0 < result["error"] < 5e-3 and not result["wrong_peers"]
+    assert 0 <= result["error"] < 5e-3 and not result["wrong_peers"]
     assert {"gemmc", "numpy" if dtype == "f32" else "numpy-f32"} <= result["seconds"].keys()
     assert "0/1" in printed.err
 

@@ -60,6 +60,13 @@ def test_outputs_may_be_inputs_constants_or_repeated(rng):
     assert not np.shares_memory(results[0], a) and not np.shares_memory(results[1], results[2])
 
 
+def test_a_product_of_constants_feeds_an_epilogue(rng):
+    a, w, x = random(rng, (50, 8)), random(rng, (100, 8)), random(rng, (50, 100))
+    graph = gemmc.Graph()
+    graph.output(graph.input("x", (50, 100)) + ops.linear(a, w))
+    assert_close(gemmc.compile(graph)(x), x + a @ w.T)
+
+
 def test_names_stay_text():
     name = 'x"} : () -> () // \\ é'
     graph = gemmc.Graph()
@@ -103,6 +110,8 @@ REFUSED = {
     "shape must be a tuple": lambda g, x: g.input("y", 8),
     "size must be an int": lambda g, x: g.input("y", (None, 8)),
     r"'M\+1' is not a size": lambda g, x: g.input("y", ("M+1",)),
+    r"not array\(3\)": lambda g, x: g.input("y", np.array(3)),
+    "2147483647 a dimension": lambda g, x: g.input("y", (10**5000,)),
     "must be positive": lambda g, x: g.input("y", (-1, 8)),
     "past the limits": lambda g, x: g.input("y", (2**31,)),
     r"2\^40 elements": lambda g, x: g.input("y", (2**21, 2**21)),

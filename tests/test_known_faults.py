@@ -98,8 +98,9 @@ def test_layouts_give_the_bits_of_a_fresh_array(target, dtype, rng):
     assert layer(x[:0]).shape == layer(x[:0], out=expected[:0]).shape == (0, 35)
     with pytest.raises(gemmc.Error, match="read-only"):
         layer(x, out=read_only(expected))
-    with pytest.raises(gemmc.Error, match="broadcast view"):
-        layer(x, out=np.lib.stride_tricks.as_strided(expected, strides=(0, expected.itemsize)))
+    for row_stride in 0, expected.itemsize:
+        with pytest.raises(gemmc.Error, match="elements share memory"):
+            layer(x, out=np.lib.stride_tricks.as_strided(expected, strides=(row_stride, expected.itemsize)))
 
 
 @pytest.mark.parametrize("shift", [0, 1, 100, -100])

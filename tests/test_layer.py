@@ -37,6 +37,7 @@ BAD_CALLS = {
     "and y by name": lambda layer: layer(X, y=R),
     "'x' must be a NumPy array or a tensor with DLPack, not list": lambda layer: layer(X.tolist(), R),
     "'x' has dtype float64; expected f32": lambda layer: layer(X.astype(float), R),
+    "'x' has dtype StringDType": lambda layer: layer(X.astype(np.dtypes.StringDType()), R),
     "'x' has dtype int32": lambda layer: layer(X.view(np.int32), R),
     r"'x' has shape \[8\]; expected \[M, 8\]": lambda layer: layer(X[0], R),
     r"'x' has shape \[3, 7\]": lambda layer: layer(X[:, :7].copy(), R),
@@ -125,6 +126,8 @@ def test_pytorch_tensors(dtype):
     torch.testing.assert_close(out, exact.to(element))
     with pytest.raises(gemmc.Error, match=r"DLPack.*gradient"):
         layer(x.clone().requires_grad_())
+    with pytest.raises(gemmc.Error, match="resolve_neg"):
+        layer(torch.randn(3, 8, dtype=torch.complex64).conj().imag)
 
 
 def test_calls_leak_no_references(layer):

@@ -104,6 +104,31 @@ def test_narrow_constants_and_arithmetic_round_as_written(target):
     assert gemmc.compile(text, target)(np.ones(2, DTYPES["bf16"])).tolist() == [0, 1]
 
 
+def test_weights_on_the_left(rng):
+    layer = gemmc.compile(contraction("linalg.generic", ["nk", "km", "nm"], [[5, 8], [8, "?"], [5, "?"]]))
+    w, x, c = random(rng, (5, 8)), random(rng, (8, 3)), random(rng, (5, 3))
+    assert_close(layer(w, x, c), w @ x + c)
+
+
+def test_masks_and_f64_literals_as_exporters_write_them(rng):
+    text = """!t = tensor<?xf32>
+    func.func @f(%x: !t) -> !t {
+      %literal = arith.constant 0.1 : f64
+      %unused = arith.constant 1 : i64
+      %scaled = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]} outs(%x : !t) {
+      ^bb0(%in: f32):
+        %slope = arith.truncf %literal : f64 to f32
+        %product = arith.mulf %in, %slope : f32
+        linalg.yield %product : f32
+      } -> !t
+      %is_positive = arith.cmpf ogt, %x, %scaled : !t
+      %y = arith.select %is_positive, %x, %scaled : tensor<?xi1>, !t
+      return %y : !t
+    }"""
+    x = random(rng, 37)
+    np.testing.assert_array_equal(gemmc.compile(text)(x), np.maximum(x, x * np.float32(0.1)))
+
+
 def test_dynamic_sizes_that_must_agree_are_checked(rng):
     with pytest.raises(gemmc.Error, match=r"'arg2' has shape \[4, 5\]; expected \[d0, 5\] with d0 = 3"):
         gemmc.compile(MATMUL)(random(rng, (3, 8)), random(rng, (8, 5)), random(rng, (4, 5)))
@@ -123,6 +148,16 @@ REFUSED = {
     "returns nothing": "func.func @f() { return }",
     "<mlir>:2:8: 'linalg.matmul' works on tensor<\\?x8xf64>": MATMUL.replace("f32", "f64"),
     "<mlir>:2:8: 'linalg.matmul' has N = d1 and K = 8; both must be static": MATMUL.replace("x5x", "x?x"),
+    "reads index 0 of a dynamic axis": """func.func @f(%x: tensor<?x4xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
+      %z = linalg.generic {indexing_maps = [affine_map<(i) -> (0, i)>, affine_map<(i) -> (i)>],
+                           iterator_types = ["parallel"]} ins(%x : tensor<?x4xf32>) outs(%y : tensor<4xf32>) {
+      ^bb0(%in: f32, %out: f32): linalg.yield %in : f32 } -> tensor<4xf32>
+      return %z : tensor<4xf32> }""",
+    "has a rounding mode": """func.func @f(%x: tensor<4xf32>) -> tensor<4xf16> {
+      %y = arith.truncf %x downward : tensor<4xf32> to tensor<4xf16> return %y : tensor<4xf16> }""",
+    "<mlir>:3:.* is not UTF-8": MATMUL.replace("%y : tensor<?x5xf32>", '%y : tensor<?x5xf32> loc("\\FF")'),
+    "transpose of rank 0": """func.func @f(%x: tensor<f32>) -> tensor<f32> {
+      %y = linalg.transpose ins(%x : tensor<f32>) outs(%x : tensor<f32>) permutation = [] return %y : tensor<f32> }""",
     "<mlir>:2:6: 'linalg.contract' has a batch loop": contraction(
         "linalg.contract", ["bmk", "bkn", "bmn"], [[2] * 3] * 3
     ),

@@ -1,6 +1,8 @@
 """`gemmc-opt` against real layers. `lit_tests/` has its flags and each pass on its own."""
 
 import shlex
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -94,6 +96,31 @@ def test_an_internal_failure_names_the_pass_and_saves_a_reproducer(rng, capsys, 
         assert main(command) == 1
         assert "internal failure in the pass tile-cache" in capsys.readouterr().err
     assert main(command) == 0
+
+
+def test_run_reports_a_crash(save):
+    text = """func.func @layer(%x: memref<4xf32>, %y: memref<4xf32> {gemmc.role = "output"}) {
+      %far = arith.constant 0x100000000000 : index
+      %zero = arith.constant 0.0 : f32
+      memref.store %zero, %y[%far] : memref<4xf32>
+      return
+    }"""
+    done = subprocess.run([Path(sys.executable).with_name("gemmc-opt"), save(text), "--run"], capture_output=True)
+    assert done.returncode == 1 and b"the compiled code crashed" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--one-shot-bufferize"],
+        ["--one-shot-bufferize=bufferize-function-boundaries"],
+        ["--gemmc-pipeline=until=bufferize", "--buffer-deallocation-pipeline"],
+        ["--gemmc-pipeline=until=tile-cache", "--canonicalize", "--cse"],
+    ],
+)
+def test_run_follows_upstreams_passes(flags, save, rng, capsys):
+    assert main([save(gemmc.compile(network(rng, "f32")).ir()), *flags, "--run"]) == 0
+    assert "the numbers agree" in capsys.readouterr().err
 
 
 def test_help_has_every_pass_and_option(capsys):

@@ -8,6 +8,12 @@ from ..arrays import Array
 
 # In relative Frobenius error: a few roundings to the dtype, or f32 sums taken in another order.
 TOLERANCES = {"f32": 1e-5, "bf16": 5e-3, "f16": 1e-3}
+_ROUNDING = {"f32": 2**-24, "bf16": 2**-8, "f16": 2**-11}
+
+
+def summation_error(dtype: str, terms: int) -> float:
+    """What adding so many random terms one after another can be expected to lose, at most."""
+    return _ROUNDING[dtype] * math.sqrt(terms)
 
 
 def relative_error(actual: Array, expected: Array) -> float:

@@ -4,15 +4,12 @@ import os
 import sys
 from collections.abc import Callable
 
-from ..passes.support.errors import Error, Refusal
+from ..passes.support.errors import Diagnostic, Error
 
 
-def describe(error: Exception, command: str) -> str:
-    if isinstance(error, Refusal) and error.line:
-        return f"{error.file}:{error.line}:{error.column}: error: {error.reason}"
-    if isinstance(error, OSError) and error.filename:
-        return f"{command}: error: {error.filename}: {error.strerror}"
-    return f"{command}: error: {str(error) or 'out of memory'}"
+def report(diagnostic: Diagnostic, command: str) -> None:
+    severity, reason, file, line, column = diagnostic
+    print(f"{file}:{line}:{column}" if line else command, severity, reason, sep=": ", file=sys.stderr)
 
 
 def run_command(command: str, body: Callable[[], int]) -> int:
@@ -25,6 +22,7 @@ def run_command(command: str, body: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         return 130
     except (Error, OSError, MemoryError) as error:
-        print(describe(error, command), file=sys.stderr)
+        reason = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        report(Diagnostic("error", reason or "out of memory"), command)
         return 1
     return status

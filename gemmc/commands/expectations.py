@@ -1,13 +1,14 @@
-"""`--verify-diagnostics`: errors that the input says it expects, in `mlir-opt`'s notation.
+"""`--verify-diagnostics`: what the input says it expects, in `mlir-opt`'s notation.
 
 // expected-error @below {{is not supported}}
 // expected-error-re @+2 {{has N = {{[0-9]+}}}}
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..passes.support.errors import Error, Refusal
+from ..passes.support.errors import Diagnostic, Error
 
 _DESIGNATOR = re.compile(
     r"expected-(error|warning|note|remark)(-re)? *(?:@([+-]\d{1,9}|above|below|unknown))? *\{\{(.*)\}\}"
@@ -22,24 +23,17 @@ class _Expectation(NamedTuple):
     written_on: int
 
 
-def unmet_expectations(source: str, error: Error | None) -> list[Refusal]:
-    """gemmc stops at its first error, so at most one expectation can be met."""
-    expected = _expectations(source)
-    problems = []
-    if error is not None:
-        actual = error if isinstance(error, Refusal) else Refusal(str(error))
-        met = [
-            e
-            for e in expected
-            if (e.severity, e.line) == ("error", actual.line) and re.search(e.pattern, actual.reason)
-        ]
-        if met:
-            expected.remove(met[0])
-        else:
-            problems.append(Refusal(f"unexpected error: {actual.reason}", actual.file, actual.line, actual.column))
-    return problems + [
-        Refusal(f'expected {e.severity} "{e.text}" was not produced', "", e.written_on, 1) for e in expected
-    ]
+def unmet_expectations(source: str, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """An error for each diagnostic that was not expected, and for each expectation that was not met."""
+    expected, problems = _expectations(source), []
+    for actual in diagnostics:
+        alike = (each for each in expected if (each.severity, each.line) == (actual.severity, actual.line))
+        if met := next((each for each in alike if re.search(each.pattern, actual.reason)), None):
+            expected.remove(met)
+        elif not actual.reason.startswith("see current operation"):  # `mlir-opt` turns this note off
+            problems.append(actual._replace(severity="error", reason=f"unexpected {actual.severity}: {actual.reason}"))
+    missing = ((f'expected {each.severity} "{each.text}" was not produced', each.written_on) for each in expected)
+    return problems + [Diagnostic("error", reason, "", line, 1) for reason, line in missing]
 
 
 def _expectations(source: str) -> list[_Expectation]:
@@ -58,6 +52,6 @@ def _expectations(source: str) -> list[_Expectation]:
         try:
             re.compile(pattern)
         except re.error as error:
-            raise Refusal(f"invalid regular expression: {error}", "", number, 1) from None
+            raise Error(f"the expectation {text!r:.60} is not a regular expression: {error}") from None
         expectations.append(_Expectation(severity, line, pattern, text, number))
     return expectations

@@ -9,6 +9,10 @@ from ..targets import TARGETS
 from .console import run_command
 
 
+def counts(text: str) -> list[int]:
+    return [int(count) for count in text.split(",")]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("gemmc", description="A compiler for GEMM layers.")
     parser.add_argument("--version", action="version", version=f"gemmc {__version__}")
@@ -22,9 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         help="MxNxK such as 384x3072x768; a .safetensors file or a folder of them; or a Hugging Face model's name",
     )
     bench.add_argument("--dtype", choices=DTYPES, help="default: f32 for a shape, and a model's own")
-    bench.add_argument(
-        "--rows", type=int, nargs="+", default=[1, 128], metavar="M", help="for a model (default: 1 128)"
-    )
+    bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
     bench.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
     bench.add_argument("--target", default="host", help=f"host (the default), {', '.join(TARGETS)}")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")

@@ -11,7 +11,7 @@ from .. import Graph, Layer, compile, ops
 from ..arrays import Array, aligned_empty, as_array
 from ..dtypes import dtype_name
 from ..passes.support.errors import Error
-from .accuracy import TOLERANCES, relative_error
+from .accuracy import TOLERANCES, relative_error, summation_error
 from .peers import Problem, Run, peers
 
 _BURST_SECONDS = 0.04
@@ -20,7 +20,7 @@ _SETTLE_SECONDS = 0.1  # until the previous contender's idle threads have stoppe
 
 @dataclass(frozen=True)
 class Measurement:
-    error: float  # gemmc's, relative to float64
+    error: float  # gemmc's, relative to float64's result rounded to the dtype
     seconds: dict[str, float]  # for one call, by contender
     left_out: dict[str, float]  # the peers that were wrong, with their errors
 
@@ -48,12 +48,14 @@ def measure(layer: Layer, problem: Problem, threads: int, rounds: int = 3) -> Me
     exact = x.astype(np.float64) @ w.astype(np.float64).T + (0 if bias is None else bias.astype(np.float64))
     runs: dict[str, Run] = {"gemmc": partial(layer, x, out=aligned_empty(exact.shape, x.dtype))}
     runs.update(peers(problem, threads))
-    errors = {name: relative_error(as_array(run(), name), exact) for name, run in runs.items()}
-    tolerance = TOLERANCES[dtype_name(x.dtype)]
+    with np.errstate(over="ignore"):  # what the dtype cannot hold is nobody's error
+        results = {name: as_array(run(), name).astype(x.dtype) for name, run in runs.items()}
+        errors = {name: relative_error(result, exact.astype(x.dtype)) for name, result in results.items()}
+    tolerance = max(TOLERANCES[dtype_name(x.dtype)], summation_error("f32", x.shape[1]))
     wrong = {name: error for name, error in errors.items() if not error <= tolerance}
     if "gemmc" in wrong or len(wrong) == len(runs) - 1:
         found = ", ".join(f"{name} {error:.1e}" for name, error in wrong.items())
-        raise Error(f"the numbers are wrong, or do not fit the dtype: relative errors of {found}, over {tolerance:.0e}")
+        raise Error(f"the numbers are wrong: relative errors of {found}, over {tolerance:.0e}")
     return Measurement(
         errors["gemmc"], race({name: run for name, run in runs.items() if name not in wrong}, rounds), wrong
     )

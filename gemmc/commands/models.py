@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from ..passes.support.errors import Error
 
 _FLOATS = ("F32", "F16", "BF16")
 # A file holds only names and shapes, so a lookup table is told from a linear layer by its name.
-_TABLE = re.compile(r"embeddings?|embed_\w+|\w+_embed(dings?)?|wte|wpe|shared|relative_attention_bias")
+_TABLE = re.compile(r"emb(ed|eddings?)?|embed_\w+|\w+_emb(ed|eddings?)?|wte|wpe|shared|relative_attention_bias")
+_BUFFER = re.compile(r"(\w+_)?(scales?(_inv)?|zeros|offsets?|cached|mask|ids|bias|pe)")
 _TOKEN_TABLE = re.compile(r"embed_tokens|word_embeddings|wte|shared")
 _HEAD = re.compile(r"ForCausalLM|LMHeadModel|ForMaskedLM|ForConditionalGeneration")
 
@@ -59,9 +61,13 @@ def distinct_linears(model: str) -> list[Linear]:
     has_tied_head = config.get("tie_word_embeddings", True) and _HEAD.search(str(config.get("architectures")))
 
     distinct: dict[object, Linear] = {}
+    unsupported: set[str] = set()
     for name, weight in stored.items():
-        module = name.removesuffix("weight").rstrip("._")
-        if len(weight.shape) != 2 or weight.dtype not in _FLOATS or 0 in weight.shape:
+        module = re.sub(r"[._]?weights?$", "", name)
+        if len(weight.shape) != 2 or 0 in weight.shape or _BUFFER.fullmatch(name.rpartition(".")[2]):
+            continue
+        if weight.dtype not in _FLOATS:
+            unsupported.add(weight.dtype)
             continue
         if _TABLE.fullmatch(last := module.rpartition(".")[2]):
             if not (has_tied_head and _TOKEN_TABLE.fullmatch(last)) or "lm_head.weight" in stored:
@@ -74,6 +80,8 @@ def distinct_linears(model: str) -> list[Linear]:
         bias = bias if bias and bias.shape == (n,) and bias.dtype in _FLOATS else None
         key = n, k, weight.dtype, bias is None
         distinct.setdefault(key, Linear(module or name, n, k, 0, weight, bias)).count += 1
+    if unsupported:
+        print(f"gemmc: note: the matrices of {', '.join(sorted(unsupported))} in {model} are left out", file=sys.stderr)
     if not distinct:
         raise Error(f"{model} has no linear layer: no matrix of f32, f16 or bf16 that is not an embedding table")
     return list(distinct.values())
@@ -99,7 +107,7 @@ def _locate(model: str) -> tuple[list[Path], dict[str, Any]]:
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not files:
         raise Error(f"{model} has no .safetensors file")
-    described = (path if path.is_dir() else path.parent) / "config.json"
+    described = path / "config.json"
     try:
         return files, dict(json.loads(described.read_bytes())) if described.exists() else {}
     except (ValueError, TypeError, RecursionError) as error:

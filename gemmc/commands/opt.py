@@ -9,89 +9,45 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from .. import __version__, jit
+from .. import jit
 from ..lowering import translate
-from ..passes.pipeline import PASSES, run_passes
+from ..passes.lower_to_llvm import spell_floats_as_bits
+from ..passes.pipeline import run_passes
 from ..passes.support.annotations import target_of
 from ..passes.support.base import Pass
-from ..passes.support.errors import Error, InternalError, Refusal
+from ..passes.support.errors import Diagnostic, Error, Refusal
 from ..passes.support.limits import MAX_TEXT
 from ..passes.support.mlir import context, ir
-from ..passes.support.parsing import parse
-from .console import describe, run_command
+from ..passes.support.parsing import flatten, parse
+from .console import report, run_command
 from .execute import Comparison
 from .expectations import unmet_expectations
-from .pass_flags import PIPELINE_OPTIONS, TARGET_OPTIONS, WHOLE_PIPELINE, SetTarget, parse_pipeline, passes_for
-
-_COMMAND = "gemmc-opt"
-_SPLIT = "// -----"
+from .opt_options import COMMAND, SPLIT_MARKER, parse_command_line
+from .pass_flags import SetTarget
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        _COMMAND,
-        usage='%(prog)s [options] [--PASS[="OPTION=VALUE ..."] ...] [input]',
-        description="Runs gemmc's passes and upstream MLIR's, in the order given, over a file of MLIR.",
-        epilog=_describe_passes(),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument("input", nargs="?", default="-", help="a file, or - for standard input (the default)")
-    parser.add_argument("-o", dest="output", metavar="FILE", default="-", help="write here, not to standard output")
-    parser.add_argument("--version", action="version", version=f"{_COMMAND} {__version__}")
-    parser.add_argument("--emit", choices=("mlir", "llvm", "asm"), default="mlir", help="what to print at the end")
-    parser.add_argument("--pass-pipeline", metavar="TEXT", help="such as 'builtin.module(fuse,tile-cache{mc=96},cse)'")
-    for flag, help in {
-        "--run": "execute the result and the input on seeded data, and fail if the numbers differ",
-        "--split-input-file": f"treat each piece between '{_SPLIT}' lines on its own",
-        "--verify-diagnostics": "check errors against the input's expected-error comments",
-        "--allow-unregistered-dialect": "accept ops from unknown dialects",
-        "--mlir-print-ir-before-all": "print the IR before each pass, on standard error",
-        "--mlir-print-ir-after-all": "print the IR after each pass, on standard error",
-        "--mlir-print-op-generic": "print ops in the generic form",
-        "--mlir-print-debuginfo": "print locations",
-        "--mlir-print-local-scope": "print maps in place, not as aliases",
-        "--mlir-timing": "print the time that each pass took, on standard error",
-    }.items():
-        parser.add_argument(flag, action="store_true", help=help)
-    for when in "before", "after":
-        parser.add_argument(f"--mlir-print-ir-{when}", metavar="PASSES", default="", help=f"print the IR {when} these")
-    return parser
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command(COMMAND, lambda: _run(sys.argv[1:] if words is None else words))
 
 
-def _describe_passes() -> str:
-    entries = {
-        WHOLE_PIPELINE: ("All the passes below, in this order.", PIPELINE_OPTIONS),
-        SetTarget.name: (SetTarget.__doc__, TARGET_OPTIONS),
-    } | {
-        name: (kind.__doc__, {key: field.metadata["help"] for key, field in kind.options().items()})
-        for name, kind in PASSES.items()
-    }
-    lines = ["passes:"]
-    for name, (summary, options) in entries.items():
-        lines += [f"  --{name:24}{summary}", *(f"      {key + '=':24}{help}" for key, help in options.items())]
-    return "\n".join([*lines, "", "Any other flag is one of upstream's passes, such as --canonicalize or --cse."])
-
-
-def _parse_command_line(words: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
-    """argparse knows the options; what it does not know is a pass. Like LLVM's tools, this takes one dash or two."""
-    parser = _parser()
-    known = {flag for action in parser._actions for flag in action.option_strings}
-    options, flags = [], []
-    for word in words:
-        name, _, value = word.lstrip("-").partition("=")
-        if len(name) < 2 or not word.startswith("-"):
-            options.append(word)
-        elif f"--{name}" in known:
-            options.append("--" + word.lstrip("-"))
-        else:
-            flags.append((name, value))
-    arguments = parser.parse_args(options)
-    if arguments.pass_pipeline is None:
-        return arguments, [step for name, value in flags for step in passes_for(name, value)]
-    if flags:
-        raise Error("--pass-pipeline cannot be used with individual pass flags")
-    return arguments, parse_pipeline(arguments.pass_pipeline)
+def _run(words: Sequence[str]) -> int:
+    with context() as current:
+        arguments, passes = parse_command_line(words)
+        current.allow_unregistered_dialects = arguments.allow_unregistered_dialect
+        if arguments.dump_pass_pipeline:
+            print(f"builtin.module({','.join(map(str, passes))})", file=sys.stderr)
+        driver, text = _Driver(arguments, passes), _read(arguments.input)
+        pieces = _pieces(text) if arguments.split_input_file and len(text) <= MAX_TEXT else [(0, text)]
+        with current.attach_diagnostic_handler(driver.note):
+            outputs = [driver.process(piece, skipped) for skipped, piece in pieces]
+    if arguments.mlir_timing:
+        _report_timing(driver.seconds)
+    result = f"\n{SPLIT_MARKER}\n".join(output or "" for output in outputs)
+    if arguments.output == "-":
+        sys.stdout.write(result)
+    elif None not in outputs:  # a failure leaves the file as it was
+        Path(arguments.output).write_text(result, encoding="utf-8")
+    return int(None in outputs)
 
 
 def _read(path: str) -> str:
@@ -105,108 +61,92 @@ def _read(path: str) -> str:
 def _pieces(text: str) -> Iterator[tuple[int, str]]:
     """Each with the number of lines before it."""
     skipped = 0
-    for piece in re.split(rf"^[ \t]*{_SPLIT}[ \t]*$", text, flags=re.MULTILINE):
+    for piece in re.split(rf"^[ \t]*{SPLIT_MARKER}(?!// IR Dump).*$", text, flags=re.MULTILINE):
         yield skipped, piece
         skipped += piece.count("\n")
+
+
+def _bare_name(step: Pass) -> str:
+    """`cse`, for `func.func(cse{...})`."""
+    return re.findall(r"[\w.-]+", str(step).partition("{")[0])[-1]
 
 
 class _Driver:
     def __init__(self, arguments: argparse.Namespace, passes: list[Pass]) -> None:
         self.arguments, self.passes = arguments, passes
-        self.file = "<stdin>" if arguments.input == "-" else arguments.input
         self.seconds: dict[str, float] = defaultdict(float)
+        self.diagnostics: list[Diagnostic] = []
+        for name in {*arguments.mlir_print_ir_before, *arguments.mlir_print_ir_after} - set(map(_bare_name, passes)):
+            raise Error(f"cannot print the IR at {name!r:.60}: it is not among the passes to run")
+
+    def note(self, reported: ir.Diagnostic) -> bool:
+        """Takes upstream's warnings and remarks. Its errors arrive as exceptions."""
+        self.diagnostics += flatten(reported)
+        return True
 
     def process(self, text: str, skipped_lines: int) -> str | None:
         """The output, or None once the failure has been reported."""
-        output, error = "", None
+        output, self.diagnostics = "", []
         try:
             output = self._transform(text)
-        except InternalError:
-            raise
-        except Error as refusal:
-            error = refusal
-        problems = unmet_expectations(text, error) if self.arguments.verify_diagnostics else filter(None, [error])
-        failed = False
-        for problem in problems:
-            if isinstance(problem, Refusal) and not problem.file:
-                line = problem.line and problem.line + skipped_lines
-                problem = Refusal(problem.reason, self.file, line, problem.column)
-            print(describe(problem, _COMMAND), file=sys.stderr)
-            failed = True
-        return None if failed else output
+        except Error as error:
+            self.diagnostics += error.diagnostics if isinstance(error, Refusal) else [Diagnostic("error", str(error))]
+        shown = unmet_expectations(text, self.diagnostics) if self.arguments.verify_diagnostics else self.diagnostics
+        file = "<stdin>" if self.arguments.input == "-" else self.arguments.input
+        for each in shown:
+            is_in_input = each.line and not each.file
+            report(each._replace(file=file, line=each.line + skipped_lines) if is_in_input else each, COMMAND)
+        return None if any(each.severity == "error" for each in shown) else output
 
     def _transform(self, text: str) -> str:
         module = parse(text)
         comparison = Comparison(module) if self.arguments.run else None
-        run_passes(module, _with_default_target(self.passes), lambda step: self._watch(step, module))
+        run_passes(module, self.passes, lambda step: self._watch(_bare_name(step), module))
         if comparison:
-            print(f"{_COMMAND}: {comparison.check(module)}", file=sys.stderr)
+            print(f"{COMMAND}: {comparison.check(module)}", file=sys.stderr)
         if self.arguments.emit == "mlir":
             return self._print(module)
         SetTarget().run(module)
+        spell_floats_as_bits(module)  # in case upstream's passes did the lowering
         source = translate(module)
         return source if self.arguments.emit == "llvm" else jit.assembly(source, target_of(module).features)
 
     @contextmanager
-    def _watch(self, step: Pass, module: ir.Module) -> Iterator[None]:
-        name = str(step).partition("{")[0]
-        self._dump("before", name, module)
+    def _watch(self, name: str, module: ir.Module) -> Iterator[None]:
+        asked = self.arguments
+        if asked.mlir_print_ir_before_all or name in asked.mlir_print_ir_before:
+            self._dump("Before", name, module)
+        unchanged = self._print(module) if asked.mlir_print_ir_after_change else None
         start = time.perf_counter()
-        yield
+        try:
+            yield
+        except Error:
+            if asked.mlir_print_ir_after_failure:
+                self._dump("After Failure of", name, module)
+            raise
         self.seconds[name] += time.perf_counter() - start
-        self._dump("after", name, module)
+        if (asked.mlir_print_ir_after_all or name in asked.mlir_print_ir_after) and self._print(module) != unchanged:
+            self._dump("After", name, module)
 
     def _dump(self, when: str, name: str, module: ir.Module) -> None:
-        chosen = getattr(self.arguments, f"mlir_print_ir_{when}").split(",")
-        if getattr(self.arguments, f"mlir_print_ir_{when}_all") or name in chosen:
-            title = name.title().replace("-", "")
-            print(
-                f"// -----// IR Dump {when.title()} {title} ({name}) //----- //\n{self._print(module)}", file=sys.stderr
-            )
+        title = name.title().replace("-", "")
+        print(f"// -----// IR Dump {when} {title} ({name}) //----- //\n{self._print(module)}", file=sys.stderr)
 
     def _print(self, module: ir.Module) -> str:
         text = module.operation.get_asm(
+            large_elements_limit=self.arguments.mlir_elide_elementsattrs_if_larger,
             print_generic_op_form=self.arguments.mlir_print_op_generic,
             enable_debug_info=self.arguments.mlir_print_debuginfo,
             use_local_scope=self.arguments.mlir_print_local_scope,
         )
         return text.rstrip("\n") + "\n"
 
-    def report_timing(self) -> None:
-        total = sum(self.seconds.values())
-        rule = f"==={'-' * 73}==="
-        lines = [rule, "... Execution time report ...".center(79), rule, f"  Total Execution Time: {total:.4f} seconds"]
-        lines += ["", "  ----Wall Time----  ----Name----"]
-        for name, seconds in (*self.seconds.items(), ("Total", total)):
-            lines.append(f"  {seconds:8.4f} ({seconds / (total or 1):6.1%})  {name}")
-        print("\n".join(lines), file=sys.stderr)
 
-
-def _with_default_target(passes: list[Pass]) -> list[Pass]:
-    for position, step in enumerate(passes):
-        if isinstance(step, SetTarget):
-            break
-        if step.needs_target:
-            return [*passes[:position], SetTarget(), *passes[position:]]
-    return passes
-
-
-def _run(words: Sequence[str]) -> int:
-    with context() as current:
-        arguments, passes = _parse_command_line(words)
-        current.allow_unregistered_dialects = arguments.allow_unregistered_dialect
-        driver, text = _Driver(arguments, passes), _read(arguments.input)
-        pieces = _pieces(text) if arguments.split_input_file and len(text) <= MAX_TEXT else [(0, text)]
-        outputs = [driver.process(piece, skipped) for skipped, piece in pieces]
-    if arguments.mlir_timing:
-        driver.report_timing()
-    result = f"\n{_SPLIT}\n".join(output or "" for output in outputs)
-    if arguments.output == "-":
-        sys.stdout.write(result)
-    elif None not in outputs:  # a failure leaves the file as it was
-        Path(arguments.output).write_text(result, encoding="utf-8")
-    return int(None in outputs)
-
-
-def main(words: Sequence[str] | None = None) -> int:
-    return run_command(_COMMAND, lambda: _run(sys.argv[1:] if words is None else words))
+def _report_timing(seconds: dict[str, float]) -> None:
+    total, rule = sum(seconds.values()), f"==={'-' * 73}==="
+    lines = [rule, "... Execution time report ...".center(79), rule, f"  Total Execution Time: {total:.4f} seconds"]
+    lines += ["", "  ----Wall Time----  ----Name----"]
+    lines += [
+        f"  {each:8.4f} ({each / (total or 1):6.1%})  {name}" for name, each in (seconds | {"Total": total}).items()
+    ]
+    print("\n".join(lines), file=sys.stderr)

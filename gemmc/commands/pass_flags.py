@@ -28,7 +28,7 @@ class SetTarget(Pass):
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        resolve_target(self.target or "avx2", self.threads)
+        resolve_target("avx2" if self.target is None else self.target, self.threads)
 
     def run(self, module: ir.Module) -> None:
         if ATTRIBUTE not in module.operation.attributes:

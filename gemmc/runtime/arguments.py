@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, as_array
+from ..arrays import Array, as_array, as_number
 from ..dtypes import DTYPES
 from ..passes.support.errors import Error, InternalError
 from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
@@ -47,13 +47,13 @@ def bind_inputs(
 def _input_array(value: Any, argument: Argument) -> Array:
     what = f"the input {argument.name!r}"
     if argument.shape == () and type(value) in (int, float):
-        value = np.array(value, DTYPES[argument.dtype])
+        value = np.array(as_number(value, what), DTYPES[argument.dtype])
     return _checked(as_array(value, what), argument, what)
 
 
 def _checked(array: Array, argument: Argument, what: str) -> Array:
     dtype = DTYPES[argument.dtype]
-    if array.dtype.newbyteorder("=") != dtype:
+    if array.dtype.type is not dtype.type:
         raise Error(
             f"{what} has dtype {array.dtype}; expected {argument.dtype} ({dtype}), so convert it with .astype()"
         )
@@ -84,14 +84,21 @@ def _bind_outputs(expected: Sequence[Argument], out: Any, sizes: Sizes) -> list[
         _check_shape(array, argument, sizes, what)
         if isinstance(value, np.generic) or not array.flags.writeable:
             raise Error(f"{what} is read-only; pass a writable array, or leave out unset")
-        if array.size and any(
-            stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
-        ):
-            raise Error(f"{what} is a broadcast view, whose elements share memory; pass an array of its own")
+        if _overlaps_itself(array):
+            raise Error(f"{what} is a view whose elements share memory; pass an array of its own")
         arrays.append(array)
     if any(np.shares_memory(one, other) for one, other in itertools.combinations(arrays, 2)):
         raise Error("the arrays in out overlap each other; give each output memory of its own")
     return arrays
+
+
+def _overlaps_itself(array: Array) -> bool:
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span:
+            return array.size > 0
+        span += stride * (size - 1)
+    return False
 
 
 def _is_plain(array: Array) -> bool:

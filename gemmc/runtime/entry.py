@@ -47,7 +47,7 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 
 
 def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object) -> Callable[..., Any]:
-    """`symbols` has the addresses of the kernel, of the pool, and of `constant0`, `constant1` and so on."""
+    """`symbols` has the addresses of the kernel, of the native runtime, and of `constant0`, `constant1` and so on."""
     numpy_api = ctypes.cast(capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
     imports = {
         **symbols,
@@ -84,6 +84,7 @@ class _Entry:
     def emit(self) -> str:
         b, (_, arguments, count) = self.b, self.function.args
         shape_buffer = b.alloca(_I64, max(len(output.shape) for output in self.outputs) + 1)
+        ranges = b.alloca(_I64, 2 * (len(self.inputs) + len(self.outputs)))
         self._require_equal(count, _I64(len(self.inputs) + 1))
         out, *arrays = (self._field(arguments, 8 * position) for position in range(len(self.inputs) + 1))
         for array, argument in zip(arrays, self.inputs, strict=True):
@@ -95,7 +96,7 @@ class _Entry:
 
         with b.if_then(b.icmp_unsigned("!=", out, self._symbol("None"))):
             given = self._unpack(out)
-            self._require_outputs(given, read)
+            self._require_outputs(given, read, ranges)
             self._run(arrays, given, self._new_reference(out))
         self._run(arrays, *self._allocate(shape_buffer))
         return str(self.module)
@@ -167,18 +168,20 @@ class _Entry:
         self._require_equal(self._call("PyTuple_Size", _I64, out), _I64(len(self.outputs)))
         return [self._call("PyTuple_GetItem", _POINTER, out, _I64(position)) for position in range(len(self.outputs))]
 
-    def _require_outputs(self, given: list[ir.Value], read: list[_Memory]) -> None:
-        b, others = self.b, [(argument.name, memory) for argument, memory in zip(self.inputs, read, strict=True)]
+    def _require_outputs(self, given: list[ir.Value], read: list[_Memory], ranges: ir.Value) -> None:
+        """Each may overlap only inputs that it is allowed to be, and those exactly."""
+        b, inputs = self.b, {argument.name: memory for argument, memory in zip(self.inputs, read, strict=True)}
+        written = []
         for array, argument in zip(given, self.outputs, strict=True):
             self._require_kind(array, argument, _CONTIGUOUS | _ALIGNED | _WRITEABLE)
-            written = self._require_shape(array, argument)
-            for name, other in others:
-                apart = b.or_(
-                    b.icmp_unsigned("<=", written.end, other.start), b.icmp_unsigned("<=", other.end, written.start)
-                )
-                same = b.icmp_unsigned("==", written.start, other.start)
-                self._require(b.or_(apart, same) if name in argument.in_place else apart)
-            others.append(("out", written))
+            written.append(self._require_shape(array, argument))
+        for position, bound in enumerate(itertools.chain(*read, *written)):
+            b.store(bound, b.gep(ranges, [_I64(position)]))
+        for position, (memory, argument) in enumerate(zip(written, self.outputs, strict=True), len(read)):
+            overlaps = self._call("gemmc_count_overlaps", _I64, ranges, _I64(position))
+            for name in inputs.keys() & argument.in_place:
+                overlaps = b.sub(overlaps, b.zext(b.icmp_unsigned("==", memory.start, inputs[name].start), _I64))
+            self._require(b.icmp_signed("<=", overlaps, _I64(0)))
 
     def _allocate(self, shape_buffer: ir.Value) -> tuple[list[ir.Value], ir.Value]:
         """The new arrays, and the one object that owns them."""

@@ -15,7 +15,7 @@ from ..program import Program
 from ..targets import missing_features
 from .arguments import concrete_shape
 from .entry import make_entry
-from .pool import pool_symbols
+from .native import native_symbols
 
 
 class Executable:
@@ -38,7 +38,7 @@ class Executable:
         name = program.layer.name
         symbols = {symbol: self._library[symbol] for symbol in (name, name + WORKSPACE_SUFFIX)}
         symbols |= {f"constant{position}": array.ctypes.data for position, array in enumerate(held)}
-        self.enter = make_entry(program.layer, symbols | pool_symbols(), keep_alive=(self._library, held))
+        self.enter = make_entry(program.layer, symbols | native_symbols(), keep_alive=(self._library, held))
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return self._call(self._layer.name + WORKSPACE_SUFFIX, sizes)
@@ -50,7 +50,7 @@ class Executable:
         outputs = [aligned_empty(concrete_shape(o.shape, {}), DTYPES[o.dtype]) for o in signature.with_role("output")]
         workspace = aligned_empty((self._call(signature.name + WORKSPACE_SUFFIX, []),), np.dtype(np.uint8))
         addresses = [array.ctypes.data for array in (*constants, *outputs, workspace)]
-        self._call(signature.name, [*addresses, pool_symbols()["gemmc_parallel_for"]])
+        self._call(signature.name, [*addresses, native_symbols()["gemmc_parallel_for"]])
         return outputs
 
     def _call(self, name: str, words: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-; gemmc's thread pool, and the workspace that calls reuse.
+; gemmc's thread pool.
 ;
 ; Each worker has a mailbox. A caller posts task i to mailbox i, runs task 0, then takes back any task
 ; that its worker has not started. So a worker that is asleep, descheduled, or busy with another
@@ -14,7 +14,6 @@
 %mailbox = type { i32, i32, ptr, ptr, i64, [96 x i8], [64 x i8], [64 x i8] }
 
 @gemmc_mailboxes = global [1024 x %mailbox] zeroinitializer, align 128
-@spare_workspace = internal global ptr null
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(ptr)
@@ -25,8 +24,6 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
-declare ptr @aligned_alloc(i64, i64)
-declare void @free(ptr)
 declare void @llvm.x86.sse2.pause()
 
 ; Spins for a few hundred microseconds, then sleeps. It may return early; callers check again.
@@ -206,48 +203,5 @@ join_next:
   %more_to_join = icmp ult i64 %next_k, %count
   br i1 %more_to_join, label %join_loop, label %return
 return:
-  ret void
-}
-
-; At least `bytes` of memory on a 128-byte boundary, or null. Its size is in the 128 bytes before it.
-define ptr @gemmc_acquire_workspace(i64 %bytes) {
-entry:
-  %spare = atomicrmw xchg ptr @spare_workspace, ptr null acq_rel
-  %none = icmp eq ptr %spare, null
-  br i1 %none, label %allocate, label %measure
-measure:
-  %capacity = load i64, ptr %spare
-  %fits = icmp ule i64 %bytes, %capacity
-  br i1 %fits, label %return, label %allocate
-allocate:
-  call void @free(ptr %spare)
-  %total = add i64 %bytes, 128
-  %fresh = call ptr @aligned_alloc(i64 128, i64 %total)
-  %failed = icmp eq ptr %fresh, null
-  br i1 %failed, label %fail, label %note_size
-note_size:
-  store i64 %bytes, ptr %fresh
-  br label %return
-return:
-  %block = phi ptr [ %spare, %measure ], [ %fresh, %note_size ]
-  %memory = getelementptr i8, ptr %block, i64 128
-  ret ptr %memory
-fail:
-  ret ptr null
-}
-
-; Keeps one workspace of up to 256 MiB for the next call, since fresh pages each cost a fault.
-define void @gemmc_release_workspace(ptr %memory) {
-entry:
-  %block = getelementptr i8, ptr %memory, i64 -128
-  %capacity = load i64, ptr %block
-  %modest = icmp ule i64 %capacity, 268435456
-  br i1 %modest, label %keep, label %return
-keep:
-  %displaced = atomicrmw xchg ptr @spare_workspace, ptr %block acq_rel
-  br label %return
-return:
-  %unwanted = phi ptr [ %block, %entry ], [ %displaced, %keep ]
-  call void @free(ptr %unwanted)
   ret void
 }

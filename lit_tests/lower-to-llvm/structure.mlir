@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=lower-to-llvm" --run \
 // RUN:   | FileCheck %s
 
-// Floats are spelled as their bits, and masked accesses to bf16 go by integers.
+// Floats are spelled as their bits, and bf16 is carried as integers.
 // CHECK:     llvm.mlir.global {{.*}}(dense<[16256, 16384, 16448]> : tensor<3xi16>)
 // CHECK:     llvm.func @layer(
 // CHECK-NOT:   llvm.mlir.constant({{.*}}f32

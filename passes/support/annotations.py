@@ -11,9 +11,9 @@ from typing import Any, get_args
 
 from . import target
 from .errors import Error
-from .mlir import DYNAMIC, from_attribute, func, ir, read_attribute, refuse, to_attribute
+from .mlir import DYNAMIC, find_all, from_attribute, func, ir, read_attribute, refuse, to_attribute
 from .signature import Argument, Role, Signature
-from .sizes import Shape, parse_size
+from .sizes import Shape, factors, parse_size
 
 Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
 _PREFIX = "gemmc."
@@ -46,8 +46,7 @@ def result_notes(function: func.FuncOp) -> list[Notes]:
 
 def retype(function: func.FuncOp, arguments: Sequence[Notes], results: Sequence[Notes] = ()) -> None:
     """Makes the function's type agree with its block and its `return`, and replaces its notes."""
-    operations = function.entry_block.operations
-    returned = operations[len(operations) - 1].operands
+    returned = [value for end in find_all(function, func.ReturnOp)[-1:] for value in end.operands]
     type = ir.FunctionType.get([value.type for value in function.arguments], [value.type for value in returned])
     function.attributes["function_type"] = ir.TypeAttr.get(type)
     for attribute, notes in ("arg_attrs", arguments), ("res_attrs", results):
@@ -82,6 +81,8 @@ def signature_of(function: ir.OpView) -> Signature:
             dtype = str(value.type.element_type)
             if shape is None and DYNAMIC not in value.type.shape:
                 shape = tuple(value.type.shape)
+            elif shape is not None and not _fits(shape, value.type.shape):
+                raise refuse(function, f"has a gemmc.shape on argument {position} that does not fit {value.type}")
         elif dtype is None and "parameter" in notes:
             continue
         role = notes.get("role", "input")
@@ -89,7 +90,17 @@ def signature_of(function: ir.OpView) -> Signature:
             raise refuse(function, f"has no valid shape or role on argument {position}; run infer-signature first")
         name = str(notes.get("name", f"{role}{position}"))
         arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ()))))
-    return Signature(str(function.attributes["sym_name"].value), tuple(arguments))
+    signature = Signature(str(function.attributes["sym_name"].value), tuple(arguments))
+    for size in (size for argument in arguments for size in argument.shape):
+        if not signature.sizes.keys() >= set(factors(size)[1]):
+            raise refuse(function, f"has the size {size} in a gemmc.shape, but no input gives it")
+    return signature
+
+
+def _fits(shape: Shape, declared: list[int]) -> bool:
+    return len(shape) == len(declared) and all(
+        each in (DYNAMIC, size) for size, each in zip(shape, declared, strict=True)
+    )
 
 
 def parameters(function: func.FuncOp, kind: str) -> list[ir.Value]:

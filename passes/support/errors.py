@@ -1,6 +1,7 @@
 """Every way in which gemmc says no."""
 
 from numbers import Integral
+from typing import NamedTuple
 
 
 class Error(Exception):
@@ -9,17 +10,24 @@ class Error(Exception):
     __module__ = "gemmc"
 
 
-class Refusal(Error):
-    """IR that cannot be parsed or compiled, and where it stands."""
+class Diagnostic(NamedTuple):
+    severity: str  # error, warning, remark or note
+    reason: str
+    file: str = ""  # empty for the text being compiled
+    line: int = 0  # 0 if it has no location
+    column: int = 0
 
-    def __init__(self, reason: str, file: str = "", line: int = 0, column: int = 0) -> None:
-        super().__init__(reason, file, line, column)
-        self.reason, self.file, self.line, self.column = reason, file, line, column
+
+class Refusal(Error):
+    """IR that cannot be parsed or compiled: an error, then any notes and further errors."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
 
     def __str__(self) -> str:
-        if not self.line:
-            return self.reason
-        return f"{self.file or '<mlir>'}:{self.line}:{self.column}: {self.reason}"
+        _, reason, file, line, column = self.diagnostics[0]
+        return f"{file or '<mlir>'}:{line}:{column}: {reason}" if line else reason
 
 
 class InternalError(Error):

@@ -44,13 +44,13 @@ M, N, K = range(3)
 _ROW_PADDING = 16  # elements; keeps the rows of a decoded block out of each other's cache sets
 
 
-def is_contraction(op: object) -> bool:
-    return (is_structured(op) and linalg.isa_contraction_op(op.operation)) or is_marked(op, _PLAN)  # type: ignore[attr-defined]
+def is_contraction(op: ir.OpView) -> bool:
+    """Upstream knows one by its maps and body, but not once its weights are packed."""
+    return is_structured(op) and (is_marked(op, _PLAN) or linalg.isa_contraction_op(op.operation))
 
 
 def contractions(root: ir.OpView | ir.Module) -> list[ir.OpView]:
-    kinds = linalg.GenericOp | linalg.MatmulOp | linalg.ContractOp
-    return [op for op in find_all(root) if isinstance(op, kinds) and is_contraction(op)]
+    return [op for op in find_all(root) if is_contraction(op)]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Plan:
 
 class Gemm:
     def __init__(self, contraction: ir.OpView) -> None:
+        if len(contraction.operands) != 3:
+            raise refuse(contraction, "is not a product of two operands")
         lhs, rhs, init = contraction.operands
         lhs_map, rhs_map, sums_map = indexing_maps(contraction)
         self.layout = PackedLayout.of(rhs, rhs_map)

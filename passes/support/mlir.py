@@ -8,7 +8,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector
 from torch_mlir.passmanager import PassManager
 
-from .errors import Refusal
+from .errors import Diagnostic, Refusal
 
 __all__ = [
     "PassManager",
@@ -175,11 +175,12 @@ def read_attribute(op: ir.OpView, name: str, default: Any = None) -> Any:
     return from_attribute(op.attributes[name]) if name in op.attributes else default
 
 
-def refusal_at(location: ir.Location, reason: str) -> Refusal:
+def diagnostic_at(location: ir.Location, severity: str, reason: str) -> Diagnostic:
+    location = ir.Location.from_attr(location.attr)  # gives it its own class
     while True:
         if isinstance(location, ir.FileLineColLoc):
             file = "" if location.filename == "-" else location.filename  # the parser's name for a string
-            return Refusal(reason, file, location.start_line, location.start_col)
+            return Diagnostic(severity, reason, file, location.start_line, location.start_col)
         if isinstance(location, ir.NameLoc):
             location = location.child_loc
         elif isinstance(location, ir.FusedLoc) and location.locations:
@@ -187,7 +188,7 @@ def refusal_at(location: ir.Location, reason: str) -> Refusal:
         elif isinstance(location, ir.CallSiteLoc):
             location = location.callee
         else:
-            return Refusal(reason)
+            return Diagnostic(severity, reason)
 
 
 def source_name(op: ir.OpView) -> str:
@@ -196,4 +197,4 @@ def source_name(op: ir.OpView) -> str:
 
 
 def refuse(op: ir.OpView, reason: str) -> Refusal:
-    return refusal_at(op.location, f"'{source_name(op)}' {reason}")
+    return Refusal(diagnostic_at(op.location, "error", f"'{source_name(op)}' {reason}"))

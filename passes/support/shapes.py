@@ -84,8 +84,10 @@ class Shapes:
             self._age.update({name: len(self._age) for name in factors(size)[1] if name not in self._age})
         unused = (name for number in itertools.count() if (name := f"d{number}") not in self._age)
         for argument, shape in zip(self._arguments, given, strict=True):
-            if not isinstance(argument.type, ir.RankedTensorType):
+            if not isinstance(argument.type, ir.ShapedType):
                 continue
+            if not isinstance(argument.type, ir.RankedTensorType):
+                raise Error(f"it takes {argument.type}; expected ranked tensors")
             if shape is None:
                 shape = tuple(self._new_name(next(unused)) if size == DYNAMIC else size for size in argument.type.shape)
             if len(shape) != argument.type.rank:

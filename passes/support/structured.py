@@ -5,6 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from .index import Index, IndexLike, Span, dim, split_mixed
 from .mlir import arith, before, body_of, constant, find_all, ir, linalg, tensor, terminator
 
+FLOATS = ir.F32Type | ir.BF16Type | ir.F16Type
+
+
+def is_float_tensor(type: ir.Type) -> bool:
+    return isinstance(type, ir.RankedTensorType) and isinstance(type.element_type, FLOATS) and type.encoding is None
+
 
 def is_structured(op: object) -> bool:
     return isinstance(op, ir.OpView) and op.operation.name.startswith("linalg.") and bool(len(op.regions))
@@ -39,11 +45,11 @@ def generic(
     maps: Sequence[ir.AffineMap],
     body: Callable[..., Sequence[ir.Value]],
 ) -> linalg.GenericOp:
-    """A `linalg.generic` on tensors. Loops that no output depends on are reductions."""
+    """A `linalg.generic`. Loops that no output depends on are reductions."""
     written = " ".join(str(result) for map in maps[len(inputs) :] for result in map.results)
     kinds = ["parallel" if f"d{axis}" in written.split() else "reduction" for axis in range(maps[0].n_dims)]
     op = linalg.GenericOp(
-        [output.type for output in outputs],
+        [output.type for output in outputs if isinstance(output.type, ir.RankedTensorType)],
         inputs,
         outputs,
         ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps]),

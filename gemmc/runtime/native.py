@@ -1,4 +1,4 @@
-"""Loads `pool.ll`, once for the process."""
+"""Loads `pool.ll` and `memory.ll`, once for the process."""
 
 import ctypes
 import functools
@@ -8,13 +8,13 @@ from importlib import resources
 from .. import jit
 from ..passes.support.limits import MAX_THREADS
 
-_FUNCTIONS = ("gemmc_parallel_for", "gemmc_acquire_workspace", "gemmc_release_workspace")
+_FUNCTIONS = ("gemmc_parallel_for", "gemmc_acquire_workspace", "gemmc_release_workspace", "gemmc_count_overlaps")
 _MAILBOX_BYTES = 256
 
 
 @functools.cache
-def pool_symbols() -> dict[str, int]:
-    source = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
+def native_symbols() -> dict[str, int]:
+    source = "".join((resources.files(__package__) / name).read_text("utf-8") for name in ("pool.ll", "memory.ll"))
     library = jit.link(jit.glue_code(source), [*_FUNCTIONS, "gemmc_mailboxes"])
     # Workers run this code until the process ends, so it must outlive the interpreter's shutdown.
     library.detach()

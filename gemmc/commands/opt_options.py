@@ -1,0 +1,108 @@
+"""The command line of `gemmc-opt`."""
+
+import argparse
+from collections.abc import Sequence
+
+from .. import __version__
+from ..passes.pipeline import PASSES
+from ..passes.support.base import Pass
+from ..passes.support.errors import Error
+from .pass_flags import PIPELINE_OPTIONS, TARGET_OPTIONS, WHOLE_PIPELINE, SetTarget, parse_pipeline, passes_for
+
+COMMAND = "gemmc-opt"
+SPLIT_MARKER = "// -----"
+
+_SWITCHES = {
+    "--run": "execute the result and the input on seeded data, and fail if the numbers differ",
+    "--split-input-file": f"treat each piece between '{SPLIT_MARKER}' lines on its own",
+    "--verify-diagnostics": "check diagnostics against the input's expected-error comments and the like",
+    "--allow-unregistered-dialect": "accept ops from unknown dialects",
+    "--dump-pass-pipeline": "print the passes that will run",
+    "--mlir-print-ir-before-all": "print the IR before each pass, on standard error",
+    "--mlir-print-ir-after-all": "print the IR after each pass",
+    "--mlir-print-ir-after-change": "of those, only after the passes that change it",
+    "--mlir-print-ir-after-failure": "print the IR after a pass that fails",
+    "--mlir-print-op-generic": "print ops in the generic form",
+    "--mlir-print-debuginfo": "print locations",
+    "--mlir-print-local-scope": "print maps in place, not as aliases",
+    "--mlir-timing": "print the time that each pass took, on standard error",
+    **dict.fromkeys(["--mlir-disable-threading", "--mlir-print-ir-module-scope", "--verify-each"], "always on"),
+}
+
+
+def parse_command_line(words: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
+    """argparse knows the options; what it does not know is a pass. Like LLVM's tools, this takes one dash or two."""
+    parser = _parser()
+    known = {flag for action in parser._actions for flag in action.option_strings}
+    options, flags = [], []
+    for word in words:
+        name, _, value = word.lstrip("-").partition("=")
+        if len(name) < 2 or not word.startswith("-"):
+            options.append(word)
+        elif f"--{name}" in _SWITCHES and value in ("true", "1", "false", "0"):
+            options += [f"--{name}"] if value in ("true", "1") else []
+        elif f"--{name}" in known:
+            options.append("--" + word.lstrip("-"))
+        else:
+            flags.append((name, value))
+    arguments = parser.parse_args(options)
+    if arguments.pass_pipeline is None:
+        return arguments, _with_default_target([step for name, value in flags for step in passes_for(name, value)])
+    if flags:
+        raise Error("--pass-pipeline cannot be used with individual pass flags")
+    return arguments, _with_default_target(parse_pipeline(arguments.pass_pipeline))
+
+
+def _with_default_target(passes: list[Pass]) -> list[Pass]:
+    for position, step in enumerate(passes):
+        if isinstance(step, SetTarget):
+            break
+        if step.needs_target:
+            return [*passes[:position], SetTarget(), *passes[position:]]
+    return passes
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        COMMAND,
+        usage='%(prog)s [options] [--PASS[="OPTION=VALUE ..."] ...] [input]',
+        description="Runs gemmc's passes and upstream MLIR's, in the order given, over a file of MLIR.",
+        epilog=_describe_passes(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("input", nargs="?", default="-", help="a file, or - for standard input (the default)")
+    add("-o", dest="output", metavar="FILE", default="-", help="write here, not to standard output")
+    add("--version", action="version", version=f"{COMMAND} {__version__}")
+    add("--list-passes", action="version", version=_describe_passes(), help="show gemmc's passes and exit")
+    add("--emit", choices=("mlir", "llvm", "asm"), default="mlir", help="what to print at the end")
+    add("-p", "--pass-pipeline", metavar="TEXT", help="such as 'builtin.module(fuse,tile-cache{mc=96},cse)'")
+    for flag, help in _SWITCHES.items():
+        add(flag, action="store_true", help=help)
+    for when in "before", "after":
+        help = f"print the IR {when} these passes"
+        add(
+            f"--mlir-print-ir-{when}",
+            action="extend",
+            type=lambda x: x.split(","),
+            default=[],
+            metavar="A,B",
+            help=help,
+        )
+    add("--mlir-elide-elementsattrs-if-larger", type=int, metavar="N", help="leave out larger constants")
+    return parser
+
+
+def _describe_passes() -> str:
+    entries = {
+        WHOLE_PIPELINE: ("All the passes below, in this order.", PIPELINE_OPTIONS),
+        SetTarget.name: (SetTarget.__doc__, TARGET_OPTIONS),
+    } | {
+        name: (kind.__doc__, {key: field.metadata["help"] for key, field in kind.options().items()})
+        for name, kind in PASSES.items()
+    }
+    lines = ["passes:"]
+    for name, (summary, options) in entries.items():
+        lines += [f"  --{name:24}{summary}", *(f"      {key + '=':24}{help}" for key, help in options.items())]
+    return "\n".join([*lines, "", "Any other flag is one of upstream's passes, such as --canonicalize or --cse."])

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from gemmc.commands.measure import Measurement, compile_linear, measure, random_array
 from gemmc.commands.peers import Problem
-from gemmc.dtypes import DTYPES
+from gemmc.dtypes import DTYPES, numpy_dtype
 from gemmc.host import host
 
 SHAPES = (
@@ -30,7 +30,7 @@ SHAPES = (
 def run(shape: str, column: tuple[str, int], rounds: int) -> Measurement:
     dtype, threads = column
     m, n, k = map(int, shape.split("x"))
-    w = random_array((n, k), DTYPES[dtype], k**-0.5, seed=1)
+    w = random_array((n, k), numpy_dtype(dtype), k**-0.5, seed=1)
     problem = Problem(random_array((m, k), w.dtype), w, None)
     return measure(compile_linear(w, None, "host", threads), problem, threads, rounds)
 

@@ -14,10 +14,10 @@ import numpy as np
 import gemmc
 from gemmc import ops
 from gemmc.commands.measure import compile_linear, race, random_array
-from gemmc.dtypes import DTYPES
+from gemmc.dtypes import numpy_dtype
 from gemmc.host import host
 
-F32 = DTYPES["f32"]
+F32 = numpy_dtype("f32")
 
 # In a new process, so the time includes importing gemmc, MLIR and LLVM, and building the thread pool.
 COLD_COMPILE = """

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .dtypes import DTYPES
+from .dtypes import numpy_dtype
 from .passes.support.errors import Error
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -50,11 +50,11 @@ def as_array(value: Any, what: str) -> Array:
         array = np.from_dlpack(exporter)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise Error(f"{what} cannot be read through DLPack as a tensor on the CPU: {error}") from None
-    return array.view(DTYPES["bf16"]) if exporter.was_bfloat16 else array
+    return array.view(numpy_dtype("bf16")) if exporter.was_bfloat16 else array
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Real | DTYPES["bf16"].type)
+    return isinstance(value, Real) or (isinstance(value, np.generic) and value.dtype.name == "bfloat16")
 
 
 def as_number(value: Any, what: str) -> float:

@@ -52,13 +52,20 @@ class Blocking:
 
 
 def compile(
-    graph: Graph | str, target: str = "host", threads: int | None = None, *, blocking: Blocking | None = None
+    graph: Graph | str,
+    target: str = "host",
+    threads: int | None = None,
+    tune: bool = False,
+    *,
+    blocking: Blocking | None = None,
 ) -> Layer:
     """Compiles a `Graph`, or MLIR text with one `func.func` of linalg on tensors, into a callable layer."""
     if not isinstance(graph, Graph | str):
         raise Error(f"compile takes a gemmc.Graph or MLIR text as a str, not {type(graph).__name__}")
     if not isinstance(blocking, Blocking | None):
         raise Error(f"blocking must be a gemmc.Blocking, not {type(blocking).__name__}")
+    if tune is not False:
+        raise Error("gemmc has no autotuner, so tune must be False; choose blocks yourself with blocking=")
     blocking = blocking or Blocking()
     chosen = resolve_target(target, _thread_count(threads, blocking))
 

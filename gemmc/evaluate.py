@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array
-from .dtypes import DTYPES
+from .dtypes import numpy_dtype
 from .graph import Graph, Value
 from .passes.support.errors import Error
 from .passes.support.signature import Argument
@@ -55,7 +55,7 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
     exact: dict[Value, Array] = dict(zip(graph._inputs.values(), (a.astype(np.float64) for a in arrays), strict=True))
 
     def rounded(value: Value, dtype: str | None = None) -> Array:
-        return exact[value].astype(np.float32).astype(DTYPES[dtype or value.dtype], order="C")
+        return exact[value].astype(np.float32).astype(numpy_dtype(dtype or value.dtype), order="C")
 
     with np.errstate(all="ignore"):
         for value in schedule:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .dtypes import DTYPES
+from .dtypes import numpy_dtype
 from .passes.support.sizes import factors
 from .program import Program
 
@@ -31,7 +31,7 @@ def explain(program: Program, remarks: list[Remark], executable: Executable) -> 
         lines += ["outside the GEMMs", *_rows("kernels", unfused)]
 
     constants = program.layer.with_role("constant")
-    held = sum(math.prod(factors(size)[0] for size in c.shape) * DTYPES[c.dtype].itemsize for c in constants)
+    held = sum(math.prod(factors(size)[0] for size in c.shape) * numpy_dtype(c.dtype).itemsize for c in constants)
     lines += ["memory", *_rows("constants", [f"{spell_bytes(held)}, packed once"])]
     lines += _rows("workspace", _workspace(program, executable)) + _rows("code", [spell_bytes(executable.code_bytes)])
     return "\n".join(lines)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import as_array, as_number, is_number
-from .dtypes import DTYPES, dtype_name, promote
+from .dtypes import dtype_name, numpy_dtype, promote
 from .graph import Value, as_shape
 from .passes.support.errors import Error
 from .passes.support.sizes import Shape, check_shape, factors, product, quotient, spell
@@ -179,6 +179,6 @@ def _value(x: Any, what: str) -> Value:
     try:
         dtype = dtype_name(array.dtype)
         check_shape(array.shape)
-        return Value(array.shape, dtype, "constant", _parameters=(np.array(array, DTYPES[dtype], order="C"),))
+        return Value(array.shape, dtype, "constant", _parameters=(np.array(array, numpy_dtype(dtype), order="C"),))
     except (Error, MemoryError) as error:
         raise Error(f"{what}: {error}") from None

@@ -91,7 +91,7 @@ def test_building_a_graph_loads_no_heavy_library():
 import sys, numpy, gemmc
 graph = gemmc.Graph()
 graph.output(gemmc.ops.linear(graph.input("x", ("M", 8)), numpy.ones((4, 8), "float32")))
-heavy = {"torch_mlir", "llvmlite", "sympy", "torch", "safetensors", "huggingface_hub"}
+heavy = {"torch_mlir", "llvmlite", "ml_dtypes", "sympy", "torch", "safetensors", "huggingface_hub"}
 print(sorted(heavy & set(sys.modules)))
 """
     assert run_python(script) == "[]\n"
@@ -151,6 +151,7 @@ def test_a_bad_graph_is_refused(message):
 BAD_OPTIONS = {
     "unknown target 'sse2'; choose from host, avx2": lambda: {"target": "sse2"},
     "threads must be a whole number from 1 to 1024, not 0": lambda: {"threads": 0},
+    "no autotuner": lambda: {"tune": True},
     "not 2.0": lambda: {"threads": 2.0},
     "not True": lambda: {"threads": True},
     "not 1000000": lambda: {"threads": 10**6},

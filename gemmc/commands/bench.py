@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ..arrays import Array
-from ..dtypes import DTYPES, dtype_name
+from ..dtypes import dtype_name, numpy_dtype
 from ..host import host
 from ..passes.support.errors import Error, require_count
 from ..passes.support.limits import MAX_DIMENSION
@@ -61,7 +61,7 @@ def _cases(subject: str, rows: Sequence[int]) -> list[_Case]:
     if found is None:
         raise Error(f"{subject!r:.60} is not a shape; write it as MxNxK, such as 384x3072x768")
     m, n, k = (require_count(name, int(size), MAX_DIMENSION) for name, size in zip("MNK", found.groups(), strict=True))
-    return [_Case("random", 1, [m], n, k, lambda: (random_array((n, k), DTYPES["f32"], k**-0.5, seed=1), None))]
+    return [_Case("random", 1, [m], n, k, lambda: (random_array((n, k), numpy_dtype("f32"), k**-0.5, seed=1), None))]
 
 
 def _check_memory(m: int, n: int, k: int) -> None:
@@ -77,7 +77,7 @@ def _run(case: _Case, dtype: str | None, target: str, threads: int) -> Iterator[
     w, bias = case.load()
     dtype = dtype or dtype_name(w.dtype)
     with np.errstate(over="ignore"):
-        w, bias = w.astype(DTYPES[dtype], order="C"), None if bias is None else bias.astype(DTYPES[dtype])
+        w, bias = w.astype(numpy_dtype(dtype), order="C"), None if bias is None else bias.astype(numpy_dtype(dtype))
     layer = compile_linear(w, bias, target, threads)
     for m in case.rows:
         measured = measure(layer, Problem(random_array((m, case.k), w.dtype), w, bias), threads)

@@ -9,7 +9,7 @@ from concurrent.futures.process import BrokenProcessPool
 import numpy as np
 
 from ..arrays import Array
-from ..dtypes import DTYPES
+from ..dtypes import DTYPES, numpy_dtype
 from ..passes.support.errors import Error
 from ..passes.support.gemm import contractions
 from ..passes.support.mlir import find_all, ir
@@ -103,7 +103,7 @@ def _sizes_to_try(names: list[str]) -> Iterator[Sizes]:
 
 def _call(executable: Executable, inputs: list[Array], outputs: list[Argument], sizes: Sizes) -> tuple[Array, ...]:
     """Outputs start as NaN, which shows up any element that is not written."""
-    out = tuple(np.full(_checked_shape(output, sizes), np.nan, DTYPES[output.dtype]) for output in outputs)
+    out = tuple(np.full(_checked_shape(output, sizes), np.nan, numpy_dtype(output.dtype)) for output in outputs)
     executable.enter(out if len(out) > 1 else out[0], *(array.copy() for array in inputs))
     return out
 
@@ -119,4 +119,4 @@ def _random(rng: np.random.Generator, argument: Argument, sizes: Sizes, may_be_w
     """Weights are scaled as in a network, so that sums neither overflow nor saturate the activations."""
     shape = _checked_shape(argument, sizes)
     scale = max(shape) ** -0.5 if may_be_weights and len(shape) > 1 and shape == argument.shape else 1
-    return np.asarray(rng.standard_normal(shape, np.float32) * scale).astype(DTYPES[argument.dtype])
+    return np.asarray(rng.standard_normal(shape, np.float32) * scale).astype(numpy_dtype(argument.dtype))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the name by which safetensors asks for bf16)
 from safetensors import SafetensorError, safe_open
 
 from ..arrays import Array

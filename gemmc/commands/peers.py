@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ..arrays import Array
-from ..dtypes import DTYPES, dtype_name
+from ..dtypes import dtype_name, numpy_dtype
 
 Run = Callable[[], Any]
 
@@ -50,7 +50,7 @@ def _torch(problem: Problem, threads: int) -> Iterator[tuple[str, Run]]:
     torch.set_num_threads(threads)
     dtype = dtype_name(problem.x.dtype)
     element = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}[dtype]
-    x, w, bias = (None if a is None else torch.tensor(a.astype(DTYPES["f32"])).to(element) for a in problem)
+    x, w, bias = (None if a is None else torch.tensor(a.astype(numpy_dtype("f32"))).to(element) for a in problem)
     assert x is not None and w is not None
     yield "torch", partial(torch.nn.functional.linear, x, w, bias)
 

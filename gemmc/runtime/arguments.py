@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, as_array, as_number
-from ..dtypes import DTYPES
+from ..dtypes import numpy_dtype
 from ..passes.support.errors import Error, InternalError
 from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from ..passes.support.signature import Argument, Signature
@@ -47,12 +47,12 @@ def bind_inputs(
 def _input_array(value: Any, argument: Argument) -> Array:
     what = f"the input {argument.name!r}"
     if argument.shape == () and type(value) in (int, float):
-        value = np.array(as_number(value, what), DTYPES[argument.dtype])
+        value = np.array(as_number(value, what), numpy_dtype(argument.dtype))
     return _checked(as_array(value, what), argument, what)
 
 
 def _checked(array: Array, argument: Argument, what: str) -> Array:
-    dtype = DTYPES[argument.dtype]
+    dtype = numpy_dtype(argument.dtype)
     if array.dtype.type is not dtype.type:
         raise Error(
             f"{what} has dtype {array.dtype}; expected {argument.dtype} ({dtype}), so convert it with .astype()"
@@ -116,12 +116,16 @@ def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given:
             )
     # The entry knows a dtype by identity, hence the view.
     arrays = [
-        (array if _is_plain(array) else np.array(array, DTYPES[argument.dtype], order="C")).view(DTYPES[argument.dtype])
+        (array if _is_plain(array) else np.array(array, numpy_dtype(argument.dtype), order="C")).view(
+            numpy_dtype(argument.dtype)
+        )
         for array, argument in zip(arrays, inputs, strict=True)
     ]
     destinations = [] if out is None else _bind_outputs(outputs, out, sizes)
     if destinations and all(map(_is_plain, destinations)):
-        views = tuple(array.view(DTYPES[argument.dtype]) for array, argument in zip(destinations, outputs, strict=True))
+        views = tuple(
+            array.view(numpy_dtype(argument.dtype)) for array, argument in zip(destinations, outputs, strict=True)
+        )
         if enter(views if len(views) > 1 else views[0], *arrays) is not None:
             return out
     # What the entry can still have refused is an output that overlaps an input.

@@ -17,7 +17,7 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from .. import jit
 from ..arrays import capsule_pointer
-from ..dtypes import DTYPES
+from ..dtypes import numpy_dtype
 from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from ..passes.support.signature import WORKSPACE_SUFFIX, Argument, Signature
 from ..passes.support.sizes import Size, factors
@@ -52,7 +52,7 @@ def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object
     imports = {
         **symbols,
         **{name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in _PYTHON_API},
-        **{name: id(dtype) for name, dtype in DTYPES.items()},
+        **{argument.dtype: id(numpy_dtype(argument.dtype)) for argument in signature.arguments},
         "ndarray": id(np.ndarray),
         "tuple": id(tuple),
         "None": id(None),
@@ -147,7 +147,7 @@ class _Entry:
         self._require_equal(self.b.and_(self._field(array, _FLAGS, _I32), _I32(flags)), _I32(flags))
 
     def _require_shape(self, array: ir.Value, argument: Argument) -> _Memory:
-        size = _I64(DTYPES[argument.dtype].itemsize)
+        size = _I64(numpy_dtype(argument.dtype).itemsize)
         for axis, expected in enumerate(argument.shape):
             extent = self._extent(array, axis)
             self._require_equal(extent, self._size(expected))

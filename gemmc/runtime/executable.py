@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import jit
 from ..arrays import Array, aligned_empty
-from ..dtypes import DTYPES
+from ..dtypes import numpy_dtype
 from ..passes.support.errors import Error
 from ..passes.support.signature import WORKSPACE_SUFFIX, Signature
 from ..program import Program
@@ -47,7 +47,9 @@ class Executable:
         raise Error(f"{self.refusal}; compile with target='host'")
 
     def _prepare(self, signature: Signature, constants: Sequence[Array]) -> list[Array]:
-        outputs = [aligned_empty(concrete_shape(o.shape, {}), DTYPES[o.dtype]) for o in signature.with_role("output")]
+        outputs = [
+            aligned_empty(concrete_shape(o.shape, {}), numpy_dtype(o.dtype)) for o in signature.with_role("output")
+        ]
         workspace = aligned_empty((self._call(signature.name + WORKSPACE_SUFFIX, []),), np.dtype(np.uint8))
         addresses = [array.ctypes.data for array in (*constants, *outputs, workspace)]
         self._call(signature.name, [*addresses, native_symbols()["gemmc_parallel_for"]])

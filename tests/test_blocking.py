@@ -34,7 +34,9 @@ def test_a_grid_never_has_more_threads_than_allowed_or_than_tiles(m, n, k, threa
     assert (grid.m - 1) * 6 < m and (grid.n - 1) * 64 < n
 
 
-@pytest.mark.parametrize(("n", "tile"), [(4096, (6, 64)), (96, (8, 48)), (32, (12, 32)), (10, (8, 16))])
+@pytest.mark.parametrize(
+    ("n", "tile"), [(4096, (6, 64)), (1280, (6, 64)), (96, (8, 48)), (80, (5, 80)), (32, (12, 32)), (10, (8, 16))]
+)
 def test_the_register_tile_avoids_padding(n, tile):
     assert register_tile(FMA, FMA.tiles, None, n, threads=1, decode_cost=0) == tile
 

@@ -43,7 +43,9 @@ def register_tile(
 
     def cost(tile: Tile) -> float:
         height, vectors = min(tile[0], rows or tile[0]), tile[1] // instruction.lanes
-        slots = max(height * vectors, instruction.chains) + decode_cost * vectors + 0.1 * (height + vectors)
+        loads = 0.1 * height + 0.18 * vectors  # a vector of weights comes from L2, a broadcast mostly from L1
+        # Bound by arithmetic, by latency or, if the tile is narrow, by the load ports.
+        slots = max(height * vectors, instruction.chains, 1.25 * (height + vectors)) + decode_cost * vectors + loads
         panels = ceildiv(n, tile[1])
         # Few rows can be shared between threads by panel only; weigh that case lightly.
         imbalance = round_up(panels, threads) / panels if panels > threads else 1

@@ -32,7 +32,7 @@ class Instruction:
 
 
 _FLOATS = ("f32", "bf16", "f16")
-_ZMM_TILES = ((6, 64), (8, 48), (12, 32), (8, 32), (8, 16))
+_ZMM_TILES = ((6, 64), (8, 48), (5, 80), (12, 32), (8, 32), (8, 16))
 
 INSTRUCTIONS = {
     instruction.name: instruction

@@ -6,8 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from .dtypes import numpy_dtype
-from .passes.support.sizes import factors
 from .program import Program
+from .runtime.arguments import concrete_shape
 
 if TYPE_CHECKING:
     from .passes.support.base import Remark
@@ -23,15 +23,16 @@ def explain(program: Program, remarks: list[Remark], executable: Executable) -> 
     lines = [f"target {target.name}", *_rows("features", [", ".join(target.features)])]
     lines += _rows("threads", [f"at most {target.threads}"])
     lines += _rows("cache", [f"budgets of {weights} for weights, {rows} for rows, {square} for a square block"])
+    distinct = dict.fromkeys(remarks)  # a nest with K whole and one with K sliced can say the same
     for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
         lines.append(f"GEMM {gemm}: {shape}")
         for topic in _TOPICS:
-            lines += _rows(topic, [r.text for r in dict.fromkeys(remarks) if (r.gemm, r.topic) == (gemm, topic)])
+            lines += _rows(topic, [r.text for r in distinct if (r.gemm, r.topic) == (gemm, topic)])
     if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
         lines += ["outside the GEMMs", *_rows("kernels", unfused)]
 
     constants = program.layer.with_role("constant")
-    held = sum(math.prod(factors(size)[0] for size in c.shape) * numpy_dtype(c.dtype).itemsize for c in constants)
+    held = sum(math.prod(concrete_shape(c.shape, {})) * numpy_dtype(c.dtype).itemsize for c in constants)
     lines += ["memory", *_rows("constants", [f"{spell_bytes(held)}, packed once"])]
     lines += _rows("workspace", _workspace(program, executable)) + _rows("code", [spell_bytes(executable.code_bytes)])
     return "\n".join(lines)

@@ -68,7 +68,10 @@ class _Kernel:
         self.group, self.shapes = group, shapes
         self.nodes = [node for node in group.members if node.op is not group.contraction]
         self.own = {result for node in group.members for result in node.op.results}
-        self.space = _matrix(group.members[-1].shape) if group.contraction is None else group.members[0].shape
+        if group.contraction is None:
+            self.space = _matrix(group.members[-1].shape)
+        else:
+            self.space = shapes.of(group.contraction.result)
         self.inputs: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
         self.fetchers: dict[ir.Value, Callable[[], ir.Value]] = {}
         self.scalars: dict[ir.Value, ir.Value] = {}
@@ -77,8 +80,7 @@ class _Kernel:
         last = group.members[-1].op
         with ir.InsertionPoint.after(last), last.location:
             if group.contraction is not None:
-                self.space = shapes.of(group.contraction.result)
-                self.fetchers[group.contraction.result] = self._input(group.contraction.result, (ROW, COLUMN))
+                self._input(group.contraction.result, (ROW, COLUMN))  # the sums are always operand 0
             for node in self.nodes:
                 self.fetchers.update({read.scalar: self._fetcher(node, read) for read in node.reads})
             for mask in (value for value in group.outputs if not isinstance(element_of(value), ir.FloatType)):

@@ -49,8 +49,8 @@ def measure(layer: Layer, problem: Problem, threads: int, rounds: int = 3) -> Me
     runs: dict[str, Run] = {"gemmc": partial(layer, x, out=aligned_empty(exact.shape, x.dtype))}
     runs.update(peers(problem, threads))
     with np.errstate(over="ignore"):  # what the dtype cannot hold is nobody's error
-        results = {name: as_array(run(), name).astype(x.dtype) for name, run in runs.items()}
-        errors = {name: relative_error(result, exact.astype(x.dtype)) for name, result in results.items()}
+        expected = exact.astype(x.dtype)
+        errors = {name: relative_error(as_array(run(), name).astype(x.dtype), expected) for name, run in runs.items()}
     tolerance = max(TOLERANCES[dtype_name(x.dtype)], summation_error("f32", x.shape[1]))
     wrong = {name: error for name, error in errors.items() if not error <= tolerance}
     if "gemmc" in wrong or len(wrong) == len(runs) - 1:

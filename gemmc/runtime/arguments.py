@@ -105,6 +105,12 @@ def _is_plain(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative)
 
 
+def _for_entry(array: Array, argument: Argument) -> Array:
+    """The same memory if it is plain, else a copy. The entry knows a dtype by identity, hence the view."""
+    dtype = numpy_dtype(argument.dtype)
+    return (array if _is_plain(array) else np.array(array, dtype, order="C")).view(dtype)
+
+
 def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given: Sequence[Any], out: Any) -> Any:
     """The general path: it copies whatever is strided, misaligned, or in the way of an output."""
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
@@ -114,18 +120,10 @@ def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given:
             raise Error(
                 f"an output of shape {spell(concrete_shape(argument.shape, sizes))} is past the limit of 2^40 elements"
             )
-    # The entry knows a dtype by identity, hence the view.
-    arrays = [
-        (array if _is_plain(array) else np.array(array, numpy_dtype(argument.dtype), order="C")).view(
-            numpy_dtype(argument.dtype)
-        )
-        for array, argument in zip(arrays, inputs, strict=True)
-    ]
+    arrays = list(map(_for_entry, arrays, inputs))
     destinations = [] if out is None else _bind_outputs(outputs, out, sizes)
     if destinations and all(map(_is_plain, destinations)):
-        views = tuple(
-            array.view(numpy_dtype(argument.dtype)) for array, argument in zip(destinations, outputs, strict=True)
-        )
+        views = tuple(map(_for_entry, destinations, outputs))
         if enter(views if len(views) > 1 else views[0], *arrays) is not None:
             return out
     # What the entry can still have refused is an output that overlaps an input.

@@ -21,8 +21,12 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/walkthrough.py
 
+# Set GGML_LIB to have llama.cpp among the peers; see benchmarks/llama.py.
 benchmarks: peers
+	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/python -m benchmarks.chart
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.overheads
 
 # Optional: with these, `gemmc bench` has more peers than NumPy, and the tests that need them run.

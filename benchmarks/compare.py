@@ -1,18 +1,17 @@
-"""gemmc beside the fastest installed peer, over the shapes of real models. Prints a Markdown table.
+"""gemmc beside the fastest peer, over the shapes of real models. Prints a Markdown table for each thread count.
 
-python -m benchmarks.compare [--dtypes f32 bf16 f16] [--threads 1 2] [--shapes MxNxK ...]
+python -m benchmarks.compare [--modes f32 w4a8 ...] [--threads 1 2] [--shapes MxNxK ...]
 """
 
 import argparse
-import itertools
 import statistics
 
 from tqdm import tqdm
 
-from gemmc.commands.measure import Measurement, compile_linear, measure, random_array
-from gemmc.commands.peers import Problem
-from gemmc.dtypes import DTYPES, numpy_dtype
+from gemmc.commands.measure import Measurement
 from gemmc.host import host
+
+from .modes import MODES, run
 
 SHAPES = (
     "1x2304x768",  # one token, weights in cache
@@ -27,39 +26,37 @@ SHAPES = (
 )
 
 
-def run(shape: str, column: tuple[str, int], rounds: int) -> Measurement:
-    dtype, threads = column
-    m, n, k = map(int, shape.split("x"))
-    w = random_array((n, k), numpy_dtype(dtype), k**-0.5, seed=1)
-    problem = Problem(random_array((m, k), w.dtype), w, None)
-    return measure(compile_linear(w, None, "host", threads), problem, threads, rounds)
-
-
 def describe(measured: Measurement) -> str:
     fastest = min(measured.seconds.keys() - {"gemmc"}, key=measured.seconds.__getitem__)
     return f"{measured.speedup:.2f} {fastest}"
 
 
+def table(modes: list[str], shapes: list[str], results: dict[tuple[str, str], Measurement]) -> str:
+    means = (statistics.geometric_mean(results[mode, shape].speedup for shape in shapes) for mode in modes)
+    rows = [
+        ["M x N x K", *modes],
+        ["---"] * (len(modes) + 1),
+        *([shape, *(describe(results[mode, shape]) for mode in modes)] for shape in shapes),
+        ["**geometric mean**", *(f"**{mean:.2f}**" for mean in means)],
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--shapes", nargs="+", default=SHAPES)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
-    columns = list(itertools.product(arguments.dtypes, arguments.threads))
-    cells = list(itertools.product(arguments.shapes, columns))
-    results = {(shape, column): run(shape, column, arguments.rounds) for shape, column in tqdm(cells, leave=False)}
-    means = (statistics.geometric_mean(results[shape, c].speedup for shape in arguments.shapes) for c in columns)
-    rows = [
-        ["M x N x K", *(f"{dtype}, {threads} thread{'s' * (threads > 1)}" for dtype, threads in columns)],
-        ["---"] * (len(columns) + 1),
-        *([shape, *(describe(results[shape, column]) for column in columns)] for shape in arguments.shapes),
-        ["**geometric mean**", *(f"**{mean:.2f}**" for mean in means)],
-    ]
-    print(f"{host().model}. Each cell is the fastest peer's time over gemmc's, and that peer.\n")
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    results: dict[int, dict[tuple[str, str], Measurement]] = {threads: {} for threads in arguments.threads}
+    for mode, shape in tqdm([(mode, shape) for mode in arguments.modes for shape in arguments.shapes], leave=False):
+        for threads, cells in results.items():
+            cells[mode, shape] = run(MODES[mode], shape, threads, arguments.rounds)
+    print(f"{host().model}. Each cell is the fastest peer's time over gemmc's, and that peer.")
+    for threads, cells in results.items():
+        print(f"\n{threads} thread{'s' * (threads > 1)}:\n\n{table(arguments.modes, arguments.shapes, cells)}")
 
 
 if __name__ == "__main__":

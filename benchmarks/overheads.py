@@ -1,4 +1,4 @@
-"""What gemmc costs besides arithmetic: a cold compile, a call on a tiny layer, and a fused epilogue.
+"""What gemmc costs besides arithmetic: a cold compile, a call on a tiny layer, a fused epilogue, packing.
 
 python -m benchmarks.overheads
 """
@@ -6,6 +6,7 @@ python -m benchmarks.overheads
 import statistics
 import subprocess
 import sys
+import timeit
 from collections.abc import Callable
 from functools import partial
 
@@ -13,8 +14,11 @@ import numpy as np
 
 import gemmc
 from gemmc import ops
-from gemmc.commands.measure import compile_linear, race, random_array
+from gemmc.arrays import Array
+from gemmc.commands.measure import race
+from gemmc.commands.problem import Problem, random_array
 from gemmc.dtypes import numpy_dtype
+from gemmc.graph import constant_array
 from gemmc.host import host
 
 F32 = numpy_dtype("f32")
@@ -44,7 +48,7 @@ def compile_times() -> None:
 
 def call_times() -> None:
     x, w, y = random_array((1, 64), F32), random_array((64, 64), F32), np.empty((1, 64), F32)
-    layer = compile_linear(w, None, "host", 1)
+    layer = gemmc.compile(Problem(x, w, None).graph(), threads=1)
 
     def thousand(call: Callable[[], object]) -> None:
         for _ in range(1000):
@@ -64,9 +68,27 @@ def epilogue_cost() -> None:
     x, w, y = random_array((384, 768), F32), random_array((3072, 768), F32, 768**-0.5), np.empty((384, 3072), F32)
     graph = gemmc.Graph()
     graph.output(ops.gelu(ops.linear(graph.input("x", ("M", 768)), w, random_array((3072,), F32))))
-    layers = {"plain": compile_linear(w, None, "host", 1), "fused": gemmc.compile(graph, threads=1)}
+    layers = {"plain": gemmc.compile(Problem(x, w, None).graph(), threads=1), "fused": gemmc.compile(graph, threads=1)}
     times = race({name: partial(layer, x, out=y) for name, layer in layers.items()}, rounds=15)
     print(f"bias + GELU fused into 384x3072x768, f32, one thread: {times['fused'] / times['plain'] - 1:+.1%}")
+
+
+def packing_cost() -> None:
+    """The time is all that loading a layer does with its weights: unpacking the codes and running `layer_prepare`."""
+    w = gemmc.quantize_weight(random_array((4096, 4096), F32), 4, 32)
+    for activations in None, "int8", "int8-block":
+        graph = Problem(random_array((1, 4096), F32), w, None, activations).graph()
+        layer = gemmc.compile(graph)
+
+        def pack(layer: gemmc.Layer = layer, graph: gemmc.Graph = graph) -> list[Array]:
+            constants = [array for array in map(constant_array, graph._schedule()) if array is not None]
+            assert layer._program.prepare is not None
+            return layer._executable._prepare(layer._program.prepare, constants)
+
+        seconds, held = statistics.median(timeit.repeat(pack, number=1)), sum(array.nbytes for array in pack())
+        print(
+            f"int4 4096x4096, activations={activations}: packs in {seconds:.3f} s to {held / w.nbytes:.3f} of its size"
+        )
 
 
 if __name__ == "__main__":
@@ -74,3 +96,4 @@ if __name__ == "__main__":
     compile_times()
     call_times()
     epilogue_cost()
+    packing_cost()

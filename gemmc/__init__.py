@@ -12,6 +12,19 @@ from .evaluate import reference
 from .graph import Graph, Value
 from .layer import Layer
 from .passes.support.errors import Error
+from .rounding import quantize_weight
+from .weights import QuantizedWeight
 
-__all__ = ["Blocking", "Error", "Graph", "Layer", "Value", "compile", "ops", "reference"]
+__all__ = [
+    "Blocking",
+    "Error",
+    "Graph",
+    "Layer",
+    "QuantizedWeight",
+    "Value",
+    "compile",
+    "ops",
+    "quantize_weight",
+    "reference",
+]
 __version__ = "0.1.0"

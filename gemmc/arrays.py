@@ -9,6 +9,8 @@ import numpy as np
 
 from .dtypes import numpy_dtype
 from .passes.support.errors import Error
+from .passes.support.limits import MAX_ELEMENTS
+from .passes.support.sizes import spell
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -20,21 +22,22 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 # From dlpack.h: where the DLTensor lies in each kind of capsule, and its type code in that.
 _TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}
 _TYPE_CODE_OFFSET = 20
-_UINT, _BFLOAT = 1, 4
+_UINT = 1
+_UNKNOWN_TO_NUMPY = {4: "bf16", 10: "fp8"}
 
 
-class _Bfloat16AsBits:
-    """NumPy refuses DLPack's bfloat16, so this hands such a tensor over as uint16."""
+class _AsBits:
+    """NumPy refuses DLPack's bfloat16 and float8, so this hands such a tensor over as unsigned integers."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.was_bfloat16 = tensor, False
+        self.tensor, self.true_dtype = tensor, ""
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.tensor.__dlpack__(**options)
         name = _capsule_name(capsule)
         code = ctypes.c_uint8.from_address(capsule_pointer(capsule, name) + _TENSOR_OFFSET[name] + _TYPE_CODE_OFFSET)
-        if code.value == _BFLOAT:
-            code.value, self.was_bfloat16 = _UINT, True
+        if code.value in _UNKNOWN_TO_NUMPY:
+            code.value, self.true_dtype = _UINT, _UNKNOWN_TO_NUMPY[code.value]
         return capsule
 
 
@@ -45,12 +48,31 @@ def as_array(value: Any, what: str) -> Array:
         raise Error(f"{what} must be a NumPy array or a tensor with DLPack, not {type(value).__name__}")
     if hasattr(value, "is_neg") and value.is_neg():  # PyTorch's DLPack export forgets this
         raise Error(f"{what} is a lazily negated view; pass its .resolve_neg()")
-    exporter = _Bfloat16AsBits(value)
+    exporter = _AsBits(value)
     try:
         array = np.from_dlpack(exporter)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise Error(f"{what} cannot be read through DLPack as a tensor on the CPU: {error}") from None
-    return array.view(numpy_dtype("bf16")) if exporter.was_bfloat16 else array
+    return array.view(numpy_dtype(exporter.true_dtype)) if exporter.true_dtype else array
+
+
+def as_constant(value: Any, what: str) -> Array:
+    # A model's parameters ask for gradients, which a constant has no use for.
+    return as_array(value.detach() if getattr(value, "requires_grad", False) is True else value, what)
+
+
+def as_reals(value: Any, what: str) -> Array:
+    """A scale or a zero point: a number or an array of any real type, as a new array of finite f32."""
+    array = np.array(as_number(value, what)) if is_number(value) else as_constant(value, what)
+    if array.dtype.kind not in "iuf" and array.dtype.name not in ("bfloat16", "float8_e4m3fn"):
+        raise Error(f"{what} must hold real numbers, not {array.dtype.name}")
+    if not 0 < array.size <= MAX_ELEMENTS:
+        raise Error(f"{what} has shape {spell(array.shape)}; it must hold from 1 to 2^40 values")
+    with np.errstate(over="ignore", under="ignore"):
+        array = array.astype(np.float32, order="C")
+    if not np.isfinite(array).all():
+        raise Error(f"{what} must be finite in f32, but it holds {array[~np.isfinite(array)].flat[0]}")
+    return array
 
 
 def is_number(value: Any) -> bool:

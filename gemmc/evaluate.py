@@ -8,14 +8,43 @@ import numpy as np
 
 from .arrays import Array
 from .dtypes import numpy_dtype
-from .graph import Graph, Value
+from .graph import Graph, Value, constant_array
 from .passes.support.errors import Error
+from .passes.support.formats import FORMATS, FP8_MAX
 from .passes.support.signature import Argument
 from .runtime.arguments import bind_inputs, concrete_shape
+from .weights import by_element
 
 
 def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
+
+
+def _dequantize(codes: Array, scale: Array, zero_point: Any = 0, offset: Any = 0) -> Any:
+    return (codes - zero_point) * scale + offset
+
+
+def _quantize(dtype: str, y: Array, scale: Array, zero_point: Any = 0) -> Any:
+    """In f32, since that decides which way a near tie goes."""
+    if dtype == "fp8":
+        return np.clip(y / scale, -FP8_MAX, FP8_MAX).astype(numpy_dtype(dtype))
+    return np.clip(np.rint(np.nan_to_num(y / scale)) + zero_point, FORMATS[dtype].low, FORMATS[dtype].high)
+
+
+def _on_the_fly(x: Array, mode: str) -> Any:
+    """x as the integer product sees it. The codes are chosen in f32."""
+    most, zero_point, k = np.float32(2.0**126), np.zeros(()), x.shape[-1]
+    if mode == "int8-block":
+        reach = np.maximum.reduceat(np.abs(x), np.arange(0, k, 32), axis=-1).repeat(32, axis=-1)[..., :k]
+        multiplier = np.minimum(127 / reach, most)
+    else:
+        above, below = (np.abs(each.max(axis=-1, keepdims=True, initial=0)) for each in (x, -x))
+        multiplier = np.minimum(127.5 / (above / 2 + below / 2), most)
+        up, down = above * multiplier, below * multiplier
+        zero_point = np.where(multiplier == most, 0, np.rint(np.where(up - down > 1, down - 128, 127 - up)))
+    steps = (x * multiplier).astype(np.float64)
+    codes = np.clip(np.trunc(steps + np.copysign(0.5, steps)) + zero_point, -128, 127)
+    return _dequantize(codes, 1 / multiplier, zero_point)
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -34,6 +63,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "hardsigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
     "clamp": np.clip,
+    "dequantize": _dequantize,
     "transpose": np.transpose,
 }
 
@@ -55,15 +85,26 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
     exact: dict[Value, Array] = dict(zip(graph._inputs.values(), (a.astype(np.float64) for a in arrays), strict=True))
 
     def rounded(value: Value, dtype: str | None = None) -> Array:
-        return exact[value].astype(np.float32).astype(numpy_dtype(dtype or value.dtype), order="C")
+        dtype = dtype or value.dtype
+        return exact[value].astype(np.float64 if dtype == "s32" else np.float32).astype(numpy_dtype(dtype), order="C")
 
     with np.errstate(all="ignore"):
         for value in schedule:
             match value._op, value._operands:
                 case "input", _:
                     continue
-                case (("constant" | "number"), _):
+                case "number", _:
                     result = value._parameters[0]
+                case (("constant" | "codes"), _):
+                    result = constant_array(value)
+                case "weight", (codes, *operands):
+                    weight, *names = value._parameters
+                    parameters = (by_element(exact[each], weight.group_size, weight.shape[1]) for each in operands)
+                    result = _dequantize(exact[codes], **dict(zip(names, parameters, strict=True)))
+                case "quantize", operands:
+                    result = _quantize(value.dtype, *(exact[each].astype(np.float32) for each in operands))
+                case "on_the_fly", (x,):
+                    result = _on_the_fly(rounded(x).astype(np.float32), *value._parameters)
                 case "linear", (x, w):
                     result = rounded(x).astype(np.float64) @ rounded(w).astype(np.float64).T
                 case "cast", (x,):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .passes.support.base import Remark
     from .runtime.executable import Executable
 
-_TOPICS = ("instruction", "threads", "caches", "registers", "fused")
+_TOPICS = ("scheme", "instruction", "decoding", "threads", "caches", "registers", "fused")
 _EXAMPLE_SIZES = (1, 256)
 
 
@@ -27,7 +27,7 @@ def explain(program: Program, remarks: list[Remark], executable: Executable) -> 
     for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
         lines.append(f"GEMM {gemm}: {shape}")
         for topic in _TOPICS:
-            lines += _rows(topic, [r.text for r in distinct if (r.gemm, r.topic) == (gemm, topic)])
+            lines += _rows(topic, [line for r in distinct if r[:2] == (gemm, topic) for line in r.text.splitlines()])
     if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
         lines += ["outside the GEMMs", *_rows("kernels", unfused)]
 

@@ -2,15 +2,21 @@
 
 import math as real
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from .arrays import Array
-from .graph import Graph, Value
-from .passes.support.annotations import retype, shape_note
+from .graph import Graph, Value, constant_array
+from .passes.support.annotations import Notes, retype, shape_note
+from .passes.support.formats import FORMATS, format_of_type
+from .passes.support.gemm import contract
+from .passes.support.kernels import Read, elementwise
 from .passes.support.mlir import arith, constant, func, ir, math
+from .passes.support.scalars import convert, element_of, type_of
 from .passes.support.shapes import Shapes, tensor_type
 from .passes.support.signature import LAYER
-from .passes.support.sizes import Dynamic, Shape
-from .passes.support.structured import convert, element_of, generic, projection, zeros
+from .passes.support.sizes import Dynamic, Shape, product
+from .passes.support.structured import Blocked, generic, projection, zeros
+from .quantizers import dequantize, quantize, quantize_on_the_fly
 
 
 def _times(x: ir.Value, factor: float) -> ir.Value:
@@ -67,16 +73,17 @@ _BODIES: dict[str, Callable[..., ir.Value]] = {
 def to_mlir(graph: Graph) -> tuple[ir.Module, list[Array]]:
     """The module, and the arrays for its constant arguments."""
     schedule = graph._schedule()
-    constants = [value for value in schedule if value._op == "constant"]
+    constants = {value: array for value in schedule if (array := constant_array(value)) is not None}
     arguments = [*graph._inputs.values(), *constants]
     notes = [
         {"name": name} | (shape_note(value.shape) if any(isinstance(size, Dynamic) for size in value.shape) else {})
         for name, value in graph._inputs.items()
     ] + [{"role": "constant"}] * len(constants)
+    notes = [each | _sign_note(value) for each, value in zip(notes, arguments, strict=True)]
 
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
-        function = func.FuncOp(LAYER, ([tensor_type(v.shape, ir.Type.parse(v.dtype)) for v in arguments], []))
+        function = func.FuncOp(LAYER, ([tensor_type(v.shape, type_of(v.dtype)) for v in arguments], []))
     with ir.InsertionPoint(function.add_entry_block()):
         placeholder = func.ReturnOp([])
     retype(function, notes)
@@ -86,8 +93,12 @@ def to_mlir(graph: Graph) -> tuple[ir.Module, list[Array]]:
             emitter.emit(value)
         func.ReturnOp([emitter.rounded(value) for value in graph._outputs])
     placeholder.erase()
-    retype(function, notes)
-    return module, [value._parameters[0] for value in constants]
+    retype(function, notes, [_sign_note(value) for value in graph._outputs])
+    return module, list(constants.values())
+
+
+def _sign_note(value: Value) -> Notes:
+    return {"dtype": "u8"} if value.dtype == "u8" else {}
 
 
 class _Emitter:
@@ -96,6 +107,7 @@ class _Emitter:
     def __init__(self, shapes: Shapes, arguments: dict[Value, ir.Value]) -> None:
         self.shapes, self.held = shapes, arguments
         self._rounded: dict[Value, ir.Value] = {}
+        self._quantized: dict[tuple[Value, str], ir.Value] = {}
 
     def emit(self, value: Value) -> None:
         if value not in self.held:
@@ -113,9 +125,21 @@ class _Emitter:
             case "number", _:
                 return constant(f32, *value._parameters)
             case "linear", (x, w):
-                return self._linear(self.rounded(x), self.rounded(w), value.shape)
+                return self._linear(x, w, value)
             case "cast", (x,):
                 return self._cast(x, value.dtype)
+            case "dequantize", (x, *parameters):
+                codes = self._read(x, value, "f32" if x.dtype == "fp8" else "s32")
+                reads = {"codes": codes, **self._scale_and_zero_point(parameters, value, "s32")}
+                return elementwise(self.shapes, value.shape, "f32", reads, dequantize)
+            case "quantize", (y, *parameters):
+                reads = {"y": self._read(y, value), **self._scale_and_zero_point(parameters, value, "f32")}
+                body = partial(quantize, format=FORMATS[value.dtype])
+                return elementwise(self.shapes, value.shape, value.dtype, reads, body)
+            case "weight", _:
+                return self._weight(value)
+            case "on_the_fly", (x,):
+                return self.shapes.reshape(self._on_the_fly(x, *value._parameters), value.shape)
             case "reshape", (x,):
                 return self.shapes.reshape(self.held[x], value.shape)
             case "transpose", (x,):
@@ -131,11 +155,17 @@ class _Emitter:
         )
 
     def _cast(self, value: Value, dtype: str) -> ir.Value:
-        source, element = self.held[value], ir.Type.parse(dtype)
+        source, element = self.held[value], type_of(dtype)
         if element_of(source) == element:
             return source
         with ir.Location.name(f"cast to {dtype}"):
-            return self._map([source], [range(len(value.shape))], value.shape, element, lambda x: convert(x, element))
+            return self._map(
+                [source],
+                [range(len(value.shape))],
+                value.shape,
+                element,
+                lambda x: convert(x, element, value.dtype == "u8"),
+            )
 
     def _map(
         self,
@@ -149,16 +179,41 @@ class _Emitter:
         op = generic(operands, [self.shapes.empty(shape, element)], maps, lambda *items: [body(*items[:-1])])
         return self.shapes.record(op.result, shape)
 
-    def _linear(self, x: ir.Value, w: ir.Value, shape: Shape) -> ir.Value:
-        *leading, n, k = range(len(shape) + 1)
-        f32 = ir.F32Type.get()
-        op = generic(
-            [x, w],
-            [zeros(self.shapes.empty(shape, f32))],
-            [projection(k + 1, axes) for axes in ([*leading, k], [n, k], [*leading, n])],
-            lambda a, b, total: [arith.addf(total, arith.mulf(convert(a, f32), convert(b, f32)))],
-        )
-        return self.shapes.record(op.result, shape)
+    def _read(self, operand: Value, result: Value, to: str = "f32") -> Read:
+        format = format_of_type(element_of(self.held[operand]), operand.dtype == "u8")
+        assert format is not None
+        return Read(self.held[operand], _broadcast_axes(operand.shape, result.shape), format, to)
+
+    def _scale_and_zero_point(self, operands: list[Value], result: Value, to: str) -> dict[str, Read | None]:
+        scale, *rest = operands
+        return {"scale": self._read(scale, result), "zero_point": self._read(rest[0], result, to) if rest else None}
+
+    def _weight(self, value: Value) -> ir.Value:
+        (codes, *parameters), (weight, *names) = value._operands, value._parameters
+        format = FORMATS["s4" if weight.bits == 4 else codes.dtype]
+        reads: dict[str, Read | None] = {"zero_point": None}
+        reads["codes"] = Read(self.held[codes], [0, 1], format, "s32" if format.is_integer else "f32")
+        for name, each in zip(names, parameters, strict=True):
+            axes = [None if each.shape[0] == 1 else 0, None if each.shape[1] == 1 else Blocked(1, weight.group_size)]
+            reads[name] = Read(self.held[each], axes, FORMATS[each.dtype], "s32" if name == "zero_point" else "f32")
+        return elementwise(self.shapes, value.shape, "f32", reads, dequantize)
+
+    def _on_the_fly(self, x: Value, mode: str) -> ir.Value:
+        """Every layer that reads x shares the one quantizer."""
+        if (x, mode) not in self._quantized:
+            matrix = self.shapes.reshape(self.rounded(x), (product(x.shape[:-1]), x.shape[-1]))
+            with ir.Location.name(f"quantize to {mode}"):
+                read = Read(matrix, [0, 1], FORMATS[x.dtype])
+                self._quantized[x, mode] = quantize_on_the_fly(self.shapes, read, by_blocks=mode == "int8-block")
+        return self._quantized[x, mode]
+
+    def _linear(self, x: Value, w: Value, result: Value) -> ir.Value:
+        *leading, n, k = range(len(result.shape) + 1)
+        operands = [self.rounded(x), self.rounded(w)]
+        start = zeros(self.shapes.empty(result.shape, type_of("s32" if result.dtype == "s32" else "f32")))
+        maps = [projection(k + 1, axes) for axes in ([*leading, k], [n, k], [*leading, n])]
+        op = contract([*operands, start], maps, (FORMATS[x.dtype], FORMATS[w.dtype]))
+        return self.shapes.record(op.result, result.shape)
 
 
 def _broadcast_axes(operand: Shape, result: Shape) -> list[int | None]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .arrays import Array
 from .dtypes import dtype_name
 from .passes.support.errors import Error
 from .passes.support.limits import MAX_RANK, MAX_VALUES
@@ -69,6 +70,13 @@ class Value:
 
     def __rmatmul__(self, other: Any) -> Value:
         return _apply("matmul", other, self)
+
+
+def constant_array(value: Value) -> Array | None:
+    """A weight's codes stay packed in the graph, and are unpacked only for the moment."""
+    if value._op == "codes":
+        return value._parameters[0]._centred_codes()
+    return value._parameters[0] if value._op == "constant" else None
 
 
 def _apply(op: str, left: Any, right: Any) -> Value:

@@ -5,7 +5,7 @@ from .frontend import to_mlir
 from .graph import Graph
 from .passes.lower_to_llvm import require_llvm_dialect
 from .passes.pipeline import PIPELINE, passes_until, run_passes
-from .passes.support.annotations import argument_notes, retype, set_target, signature_of, target_of
+from .passes.support.annotations import argument_notes, result_notes, retype, set_target, signature_of, target_of
 from .passes.support.base import Remark, collect_remarks
 from .passes.support.instructions import INSTRUCTIONS
 from .passes.support.mlir import context, find_all, functions, ir, llvm, refuse, to_attribute
@@ -34,7 +34,11 @@ def _parse_users(text: str) -> ir.Module:
     module = parse(text)
     run_passes(module, PIPELINE[:1])
     [function] = functions(module)
-    retype(function, [{k: v for k, v in notes.items() if k != "role"} for notes in argument_notes(function)])
+    retype(
+        function,
+        [{k: v for k, v in notes.items() if k != "role"} for notes in argument_notes(function)],
+        result_notes(function),
+    )
     return module
 
 
@@ -55,7 +59,7 @@ def print_after(source: str, name: str | None) -> str:
 def translate(module: ir.Module) -> str:
     """To LLVM IR. Upstream crashes on an op that it cannot translate, and LLVM on an instruction that is absent."""
     features = set(target_of(module).features)
-    usable = {record.intrinsic for record in INSTRUCTIONS.values() if features.issuperset(record.features)}
+    usable = {name for each in INSTRUCTIONS.values() if features.issuperset(each.features) for name in each.intrinsics}
     require_llvm_dialect(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
     for op in find_all(module, llvm.CallIntrinsicOp):
         if op.intrin.value not in usable:

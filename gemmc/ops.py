@@ -12,21 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import as_array, as_number, is_number
-from .dtypes import dtype_name, numpy_dtype, promote
+from .arrays import Array, as_constant, as_number, as_reals, is_number
+from .dtypes import CODES, FLOATS, dtype_name, numpy_dtype, promote
 from .graph import Value, as_shape
 from .passes.support.errors import Error
+from .passes.support.formats import FORMATS
 from .passes.support.sizes import Shape, check_shape, factors, product, quotient, spell
+from .weights import QuantizedWeight
 
 __all__ = [
     "cast",
     "clamp",
+    "dequantize",
     "gelu",
     "hardsigmoid",
     "hardswish",
     "leaky_relu",
     "linear",
     "matmul",
+    "quantize",
     "relu",
     "reshape",
     "sigmoid",
@@ -36,24 +40,28 @@ __all__ = [
 ]
 
 
-def linear(x: Any, w: Any, bias: Any = None) -> Value:
-    """`x @ w.T + bias`, for x of shape `[..., K]` and w of shape `[N, K]`. The result has x's dtype."""
+def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) -> Value:
+    """`x @ w.T + bias`, for x of shape `[..., K]` and w of shape `[N, K]`. The result has x's dtype.
+
+    With int4 or int8 weights, `activations="int8"` quantizes each row of x on the fly, and `"int8-block"` each
+    32 values of a row.
+    """
     x, w = _value(x, "linear's x"), _value(w, "linear's w")
     if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
         raise Error(
             f"linear takes x of shape [..., K] and w of shape [N, K], not {spell(x.shape)} and {spell(w.shape)}"
         )
-    y = _product(x, w, x.dtype)
+    y = _product(x if activations is None else _on_the_fly(x, w, activations), w, x.dtype)
     if bias is None:
         return y
-    bias = _operand(bias, "linear's bias")
+    y, bias = _real(y, "the product before linear's bias"), _operand(bias, "linear's bias")
     if _broadcast(y.shape, bias.shape) != y.shape:
         raise Error(f"linear's bias has shape {spell(bias.shape)}; expected {spell(y.shape[-1:])}")
     return Value(y.shape, y.dtype, "bias", (y, bias))
 
 
 def matmul(a: Any, b: Any) -> Value:
-    """`a @ b`, for a of shape `[..., K]` and b of shape `[K, N]` or `[K]`."""
+    """`a @ b`, for a of shape `[..., K]` and b of shape `[K, N]` or `[K]`. 8-bit integers give exact s32."""
     a, b = _value(a, "matmul's a"), _value(b, "matmul's b")
     if len(b.shape) > 2:
         raise Error(
@@ -69,9 +77,27 @@ def matmul(a: Any, b: Any) -> Value:
 
 
 def cast(x: Any, dtype: Any) -> Value:
-    """Rounds to `dtype`, to nearest even."""
-    x = _value(x, "cast's x")
-    return Value(x.shape, dtype_name(dtype), "cast", (x,))
+    """Rounds to a float `dtype`, to nearest even."""
+    x, dtype = _value(x, "cast's x"), dtype_name(dtype)
+    if dtype not in FLOATS:
+        raise Error(f"cast gives {', '.join(FLOATS)}, not {dtype}; for codes use ops.quantize(x, 1, 0, dtype)")
+    return Value(x.shape, dtype, "cast", (x,))
+
+
+def dequantize(x: Any, scale: Any, zero_point: Any = 0) -> Value:
+    """`(x - zero_point) * scale` in f32. The two broadcast to x, and each is a number, an array or a graph value."""
+    x = _value(x, "dequantize's x")
+    if x.dtype in FLOATS:
+        raise Error(f"dequantize's x must be {', '.join(CODES)} or s32, not {x.dtype}")
+    return Value(x.shape, "f32", "dequantize", (x, *_scale_and_zero_point("dequantize", x, x.dtype, scale, zero_point)))
+
+
+def quantize(y: Any, scale: Any, zero_point: Any, dtype: Any) -> Value:
+    """`y / scale`, rounded half to even, plus the zero point, saturated to u8, s8 or fp8."""
+    y, dtype = _real(y, "quantize's y"), dtype_name(dtype)
+    if dtype not in CODES:
+        raise Error(f"quantize's dtype must be one of {', '.join(CODES)}, not {dtype}")
+    return Value(y.shape, dtype, "quantize", (y, *_scale_and_zero_point("quantize", y, dtype, scale, zero_point)))
 
 
 def relu(x: Any) -> Value:
@@ -141,11 +167,56 @@ def transpose(x: Any, axes: Iterable[int] | None = None) -> Value:
 def _product(x: Value, w: Value, dtype: str) -> Value:
     if any(factors(size)[1] for size in w.shape):
         raise Error(f"a matrix product needs a static N and K, not N = {w.shape[0]} and K = {w.shape[1]}")
+    if {x.dtype, w.dtype} <= {"u8", "s8"}:
+        dtype = "s32"
+    elif not {x.dtype, w.dtype} <= set(FLOATS):
+        raise Error(
+            f"a matrix product takes two floats or two 8-bit integers, not {x.dtype} and {w.dtype}; "
+            "give codes their scale with ops.dequantize or gemmc.QuantizedWeight"
+        )
     return Value((*x.shape[:-1], w.shape[0]), dtype, "linear", (x, w))
 
 
+def _on_the_fly(x: Value, w: Value, mode: Any) -> Value:
+    if not isinstance(mode, str) or mode not in ("int8", "int8-block"):
+        raise Error(f"linear's activations must be None, 'int8' or 'int8-block', not {mode!r:.60}")
+    while w._op in ("reshape", "transpose"):
+        [w] = w._operands
+    if w._op not in ("weight", "dequantize") or w._operands[0].dtype not in ("u8", "s8"):
+        raise Error(f"activations={mode!r} needs int4 or int8 weights; make them with gemmc.quantize_weight")
+    return Value(x.shape, "f32", "on_the_fly", (_real(x, "linear's x"),), (mode,))
+
+
+def _scale_and_zero_point(op: str, x: Value, dtype: str, scale: Any, zero_point: Any) -> list[Value]:
+    """A zero point that is known to be 0 is left out."""
+    what, format = f"{op}'s zero_point", FORMATS[dtype]
+    given = {
+        "scale": _real(scale, f"{op}'s scale")
+        if isinstance(scale, Value)
+        else _constant(as_reals(scale, f"{op}'s scale"))
+    }
+    if isinstance(zero_point, Value):
+        if not FORMATS[zero_point.dtype].is_integer:
+            raise Error(f"{what} must be u8, s8 or s32, not {zero_point.dtype}")
+        given["zero_point"] = zero_point
+    elif zero_point is not None and (known := as_reals(zero_point, what)).any():
+        low, high = max(format.low, -(2**24) + 1), min(format.high, 2**24 - 1)
+        if format.is_integer and (known != np.rint(known).clip(low, high)).any():
+            raise Error(f"{what} must be whole, and from {low} to {high} for {dtype}")
+        given["zero_point"] = _constant(known.astype(np.int32))
+    if "zero_point" in given and not format.is_integer:
+        raise Error(f"fp8 codes have no zero point, so {what} must be 0")
+    for name, value in given.items():
+        if _broadcast(x.shape, value.shape) != x.shape:
+            raise Error(
+                f"{op}'s {name} has shape {spell(value.shape)}, which does not broadcast to {spell(x.shape)}; "
+                "one value for each row needs a last axis of 1"
+            )
+    return list(given.values())
+
+
 def _unary(op: str, x: Any, *parameters: float) -> Value:
-    x = _value(x, f"{op}'s x")
+    x = _real(x, f"{op}'s x")
     return Value(x.shape, x.dtype, op, (x,), parameters)
 
 
@@ -168,17 +239,31 @@ def _broadcast(left: Shape, right: Shape) -> Shape | None:
 
 def _operand(x: Any, what: str) -> Value:
     """A number takes on the dtype of what it is combined with, and keeps f32's precision."""
-    return Value((), "f32", "number", _parameters=(as_number(x, what),)) if is_number(x) else _value(x, what)
+    return Value((), "f32", "number", _parameters=(as_number(x, what),)) if is_number(x) else _real(x, what)
+
+
+def _real(x: Any, what: str) -> Value:
+    x = _value(x, what)
+    if x.dtype not in FLOATS:
+        raise Error(f"{what} is {x.dtype}, but arithmetic takes floats; apply ops.dequantize or ops.cast first")
+    return x
 
 
 def _value(x: Any, what: str) -> Value:
     if isinstance(x, Value):
         return x
-    # A model's parameters ask for gradients, which a constant has no use for.
-    array = as_array(x.detach() if getattr(x, "requires_grad", False) is True else x, what)
+    if isinstance(x, QuantizedWeight):
+        parameters = x._centred_parameters()
+        codes = Value(x.shape, "s8" if x._format.is_integer else "fp8", "codes", _parameters=(x,))
+        return Value(x.shape, "f32", "weight", (codes, *map(_constant, parameters.values())), (x, *parameters))
+    array = as_constant(x, what)
     try:
-        dtype = dtype_name(array.dtype)
-        check_shape(array.shape)
-        return Value(array.shape, dtype, "constant", _parameters=(np.array(array, numpy_dtype(dtype), order="C"),))
+        return _constant(array)
     except (Error, MemoryError) as error:
         raise Error(f"{what}: {error}") from None
+
+
+def _constant(array: Array) -> Value:
+    dtype = dtype_name(array.dtype)
+    check_shape(array.shape)
+    return Value(array.shape, dtype, "constant", _parameters=(np.array(array, numpy_dtype(dtype), order="C"),))

@@ -10,16 +10,19 @@ from .support.base import Pass
 from .support.errors import Error
 from .support.limits import MAX_OPS, MAX_SCALAR_OPS, MAX_TENSORS
 from .support.mlir import arith, find_all, func, ir, name_of, refuse, tensor
-from .support.structured import FLOATS, axes_of, indexing_maps, is_float_tensor, is_structured, results_of
+from .support.scalars import WIDENINGS
+from .support.structured import axes_of, blocked, indexing_maps, is_structured, results_of
 
 
 def _named(dialect: str, names: str) -> set[str]:
     return {f"{dialect}.{name}" for name in names.split()}
 
 
-_FLOAT_OPS = {
+_SCALAR_OPS = {
     *_named("arith", "constant addf subf mulf divf negf maximumf minimumf maxnumf minnumf cmpf select extf truncf"),
-    *_named("math", "absf sqrt rsqrt fma exp erf tanh floor ceil"),
+    *_named("math", "absf sqrt rsqrt fma exp erf tanh floor ceil trunc roundeven"),
+    *_named("arith", "addi subi muli andi ori xori maxsi minsi maxui minui cmpi"),
+    *_named("arith", "extsi extui trunci sitofp uitofp fptosi fptoui bitcast"),
 }
 _SHAPE_OPS = {
     *_named("tensor", "empty splat dim cast collapse_shape expand_shape extract"),
@@ -30,6 +33,9 @@ _LINALG_OPS = _named(
     "matmul contract matvec vecmat dot generic map elementwise fill copy transpose broadcast "
     "add sub mul div max min abs negf exp erf tanh sqrt rsqrt reciprocal square floor ceil",
 )
+_STORED = ("f32", "bf16", "f16", "f8E4M3FN", "i8", "i32")
+_EXPECTED = f"expected ranked tensors of {', '.join(_STORED)}"
+_CONVERSIONS = arith.ExtFOp | arith.TruncFOp
 
 
 @dataclass(frozen=True)
@@ -68,14 +74,18 @@ def _check_signature(function: func.FuncOp) -> None:
         raise refuse(function, "returns nothing; it must return at least one tensor")
     if len(inputs) + len(results) > MAX_TENSORS:
         raise refuse(function, f"is past the limit of {MAX_TENSORS} arguments and results")
-    for type in (*(type for type in inputs if not isinstance(type, FLOATS)), *results):
-        if not is_float_tensor(type):
-            raise refuse(function, f"has {type} in its signature; expected ranked tensors of f32, bf16 or f16")
+    for type in (*(type for type in inputs if str(type) not in _STORED), *results):
+        if not _is_tensor(type) or str(type.element_type) not in _STORED:
+            raise refuse(function, f"has {type} in its signature; {_EXPECTED}")
+
+
+def _is_tensor(type: ir.Type) -> bool:
+    return isinstance(type, ir.RankedTensorType) and type.encoding is None
 
 
 def _check_op(op: ir.OpView) -> None:
     name = name_of(op)
-    if name not in _LINALG_OPS | _SHAPE_OPS | _FLOAT_OPS:
+    if name not in _LINALG_OPS | _SHAPE_OPS | _SCALAR_OPS:
         raise refuse(op, "is not supported: gemmc compiles 2-D contractions, elementwise ops, reshapes and transposes")
     _check_types(op)
     if isinstance(op, tensor.ExtractOp) and (len(op.indices) or not isinstance(op.tensor.owner, ir.Block)):
@@ -90,7 +100,7 @@ def _check_op(op: ir.OpView) -> None:
 
 
 def _check_types(op: ir.OpView) -> None:
-    """Floats, and the masks of their comparisons. A literal may have any scalar type, as exporters write f64 ones."""
+    """The stored types, masks and 4-bit codes. A literal may have any scalar type, as exporters write f64 ones."""
     if "roundingmode" in op.attributes:
         raise refuse(op, "has a rounding mode; gemmc always rounds to nearest even, so leave it out")
     if isinstance(op, arith.ConstantOp) and not isinstance(op.result.type, ir.ShapedType):
@@ -99,27 +109,33 @@ def _check_types(op: ir.OpView) -> None:
     for value in op.results if is_literal and isinstance(op.result.type, ir.F32Type) else (*op.operands, *op.results):
         type = value.type
         is_size = name_of(op) in _SHAPE_OPS and isinstance(type, ir.IndexType)
-        is_tensor = isinstance(type, ir.RankedTensorType) and type.encoding is None
-        element = type.element_type if is_tensor else type
-        is_mask = str(element) == "i1" and not isinstance(
-            op, arith.ConstantOp | arith.MulIOp | arith.DivUIOp | arith.DivSIOp
-        )
-        if not (is_size or is_mask or isinstance(element, FLOATS)):
-            raise refuse(op, f"works on {type}; expected ranked tensors of f32, bf16 or f16")
+        element = str(type.element_type if _is_tensor(type) else type)
+        is_mask = element == "i1" and not isinstance(op, arith.ConstantOp | arith.DivUIOp | arith.DivSIOp)
+        is_code = str(type) == "i4" and isinstance(op, arith.TruncIOp | WIDENINGS)
+        if isinstance(op, arith.DivUIOp | arith.DivSIOp) and not is_size:
+            raise refuse(op, "is supported only on sizes")
+        if not (is_size or is_mask or is_code or element in _STORED):
+            raise refuse(op, f"works on {type}; {_EXPECTED}")
+        if element == "f8E4M3FN" and name_of(op) in _SCALAR_OPS and not isinstance(op, _CONVERSIONS | arith.ConstantOp):
+            raise refuse(op, f"computes in {element}; extend it to f32 first")
 
 
 def _check_structured(op: ir.OpView) -> None:
     for operand, map in zip(op.operands, indexing_maps(op), strict=True):
-        loops = [axis for axis in axes_of(map) if axis is not None]
-        fixed = [(axis, str(result)) for axis, result in enumerate(results_of(map)) if axes_of(map)[axis] is None]
+        results = zip(axes_of(map), results_of(map), strict=True)
+        walked = [block.loop if (block := blocked(result)) else axis for axis, result in results]
+        loops = [axis for axis in walked if axis is not None]
+        fixed = [(axis, str(result)) for axis, result in enumerate(results_of(map)) if walked[axis] is None]
         if len(set(loops)) != len(loops) or any(index != "0" for _, index in fixed):
-            raise refuse(op, f"has the indexing map {map}; only permutations and broadcasts are supported")
+            raise refuse(
+                op, f"has the indexing map {map}; only permutations, broadcasts and `floordiv` blocks are supported"
+            )
         if any(operand.type.is_dynamic_dim(axis) for axis, _ in fixed):
             raise refuse(op, f"reads index 0 of a dynamic axis of {operand.type}, which may be empty")
     has_own_body = name_of(op).endswith(("generic", "map"))
     for inner in list(op.regions[0].blocks[0].operations)[:-1]:
-        if name_of(inner) not in _FLOAT_OPS:
-            supported = ", ".join(sorted(_FLOAT_OPS))
+        if name_of(inner) not in _SCALAR_OPS:
+            supported = ", ".join(sorted(_SCALAR_OPS))
             if has_own_body:
                 raise refuse(inner, f"is not supported in a body; these are: {supported}")
             raise refuse(op, f"computes '{name_of(inner)}', which is not supported")

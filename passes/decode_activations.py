@@ -13,9 +13,10 @@ whole vectors and stay narrow in memory, so the micro-kernel converts those itse
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.gemm import DECODE, Gemm
-from .support.mlir import arith, before, body_of, ir, mark, refuse, replace, users
-from .support.structured import convert, element_of, empty, generic
+from .support.gemm import DECODE, Gemm, formats_of
+from .support.mlir import before, ir, mark, replace
+from .support.scalars import type_of, widen
+from .support.structured import empty, generic, indexing_maps
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,17 @@ class DecodeActivations(Pass):
     def run(self, module: ir.Module) -> None:
         for gemm in Gemm.all_in(module):
             with before(gemm.contraction):
-                _decode(gemm, ir.Type.parse(gemm.require_plan().instruction.operand))
+                _decode(gemm)
 
 
-def _decode(gemm: Gemm, wanted: ir.Type) -> None:
-    activations, scalar = gemm.contraction.operands[0], body_of(gemm.contraction).arguments[0]
-    if element_of(activations) == wanted:
+def _decode(gemm: Gemm) -> None:
+    stored, weights = formats_of(gemm.contraction)
+    wanted = gemm.require_plan().instruction.decoded(stored)
+    if wanted == stored:
         return
-    extensions = users(scalar)
-    if not all(isinstance(op, arith.ExtFOp) and op.result.type == wanted for op in extensions):
-        raise refuse(gemm.contraction, f"does not extend its activations to {wanted}; run normalize-contractions first")
-    m, _, k = gemm.extents()
-    identity = ir.AffineMap.get_identity(2)
-    decode = generic([activations], [empty([m, k], wanted)], [identity] * 2, lambda item, _: [convert(item, wanted)])
-    gemm.contraction.operands[0] = mark(decode, DECODE).result
-    scalar.set_type(wanted)
-    for op in extensions:
-        replace(op, [scalar])
+    activations, *others = gemm.contraction.operands
+    (m, _, k), element = gemm.extents(), type_of(wanted)
+    maps = [ir.AffineMap.get_identity(2)] * 2
+    decode = generic([activations], [empty([m, k], element)], maps, lambda item, _: [widen(item, stored, element)])
+    operands = [mark(decode, DECODE).result, *others]
+    replace(gemm.contraction, gemm.rebuild(operands, indexing_maps(gemm.contraction), (wanted, weights)).results)

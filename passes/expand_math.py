@@ -26,7 +26,8 @@ from .support.mlir import (
     replace,
     run_upstream,
 )
-from .support.structured import element_of, is_structured
+from .support.scalars import element_of, like
+from .support.structured import is_structured
 
 _ERF = (
     3.9,  # from here on the result rounds to 1
@@ -84,10 +85,10 @@ def _computes_on_narrow_floats(op: ir.OpView) -> bool:
 
 def _in_f32(op: ir.OpView) -> ir.Value:
     f32 = ir.F32Type.get()
-    wide = clone(op, {value: arith.extf(_like(value, f32), value) for value in op.operands if _is_narrow(value)}).result
+    wide = clone(op, {value: arith.extf(like(value, f32), value) for value in op.operands if _is_narrow(value)}).result
     if not _is_narrow(wide):
         return wide
-    wide.set_type(_like(wide, f32))
+    wide.set_type(like(wide, f32))
     return arith.truncf(op.result.type, wide)
 
 
@@ -106,10 +107,6 @@ def _expansion_of(op: ir.OpView, rounds_natively: bool) -> Callable[[ir.Value], 
         case "arith.truncf", "f32", "bf16" if not rounds_natively:
             return _round_to_bf16
     return None
-
-
-def _like(value: ir.Value, element: ir.Type) -> ir.Type:
-    return ir.VectorType.get(value.type.shape, element) if isinstance(value.type, ir.VectorType) else element
 
 
 def _where(x: ir.Value, predicate: arith.CmpFPredicate, bound: float, then: float, otherwise: ir.Value) -> ir.Value:
@@ -138,7 +135,7 @@ def _saturating_odd(x: ir.Value, limit: float, above: Sequence[float], below: Se
 
 def _exp(x: ir.Value) -> ir.Value:
     """`2^n * exp(r)`, with `x = n ln(2) + r`."""
-    i32 = _like(x, integer_type(32))
+    i32 = like(x, integer_type(32))
     bounded = _clamp(x, -87.3, 88.8)
     magic = constant(x.type, 1.5 * 2**23)  # adding it rounds to an integer, left in the low bits
     shifted = math.fma(bounded, constant(x.type, 1.442695041), magic)
@@ -155,16 +152,16 @@ def _exp(x: ir.Value) -> ir.Value:
 
 
 def _widen_bf16(x: ir.Value) -> ir.Value:
-    i32 = _like(x, integer_type(32))
-    bits = arith.extui(i32, arith.bitcast(_like(x, integer_type(16)), x))
-    return arith.bitcast(_like(x, ir.F32Type.get()), arith.shli(bits, constant(i32, 16)))
+    i32 = like(x, integer_type(32))
+    bits = arith.extui(i32, arith.bitcast(like(x, integer_type(16)), x))
+    return arith.bitcast(like(x, ir.F32Type.get()), arith.shli(bits, constant(i32, 16)))
 
 
 def _round_to_bf16(x: ir.Value) -> ir.Value:
     """To nearest, ties to even."""
-    i32 = _like(x, integer_type(32))
+    i32 = like(x, integer_type(32))
     bits, sixteen = arith.bitcast(i32, x), constant(i32, 16)
     is_odd = arith.andi(arith.shrui(bits, sixteen), constant(i32, 1))
     rounded = arith.shrui(arith.addi(arith.addi(bits, constant(i32, 0x7FFF)), is_odd), sixteen)
     rounded = arith.select(arith.cmpf(_Compare.UNO, x, x), constant(i32, 0x7FC0), rounded)
-    return arith.bitcast(_like(x, ir.BF16Type.get()), arith.trunci(_like(x, integer_type(16)), rounded))
+    return arith.bitcast(like(x, ir.BF16Type.get()), arith.trunci(like(x, integer_type(16)), rounded))

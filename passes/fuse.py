@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from .support.base import Pass, remark
 from .support.fusion_groups import Group, Node, Read, fusion_groups, varying_axes
-from .support.gemm import EPILOGUE, ID, Gemm
+from .support.gemm import EPILOGUE
 from .support.index import Index
 from .support.mlir import (
     body_of,
@@ -31,15 +31,15 @@ from .support.mlir import (
     ir,
     linalg,
     mark,
-    read_attribute,
     refuse,
     source_name,
     tensor,
     terminator,
 )
+from .support.scalars import element_of
 from .support.shapes import Shapes, behind_reshapes, cast_tensor
 from .support.sizes import Shape, product
-from .support.structured import element_of, generic, projection
+from .support.structured import generic, is_blockwise, projection
 
 ROW, COLUMN = 0, 1
 
@@ -52,7 +52,6 @@ class Fuse(Pass):
         erase_dead_ops(module)
         for function in functions(module):
             shapes = Shapes(function)
-            Gemm.all_in(function)  # refuses a contraction that is not a product of matrices
             groups = fusion_groups(function, shapes)
             kernels = [_Kernel(group, shapes) for group in groups]
             for kernel in kernels:
@@ -66,12 +65,10 @@ class _Kernel:
 
     def __init__(self, group: Group, shapes: Shapes) -> None:
         self.group, self.shapes = group, shapes
-        self.nodes = [node for node in group.members if node.op is not group.contraction]
+        self.sums = group.gemm.summing.result if group.gemm else None
+        self.nodes = [node for node in group.members if not group.gemm or node.op != group.gemm.summing]
         self.own = {result for node in group.members for result in node.op.results}
-        if group.contraction is None:
-            self.space = _matrix(group.members[-1].shape)
-        else:
-            self.space = shapes.of(group.contraction.result)
+        self.space = _matrix(group) if self.sums is None else shapes.of(self.sums)
         self.inputs: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
         self.fetchers: dict[ir.Value, Callable[[], ir.Value]] = {}
         self.scalars: dict[ir.Value, ir.Value] = {}
@@ -79,11 +76,11 @@ class _Kernel:
 
         last = group.members[-1].op
         with ir.InsertionPoint.after(last), last.location:
-            if group.contraction is not None:
-                self._input(group.contraction.result, (ROW, COLUMN))  # the sums are always operand 0
+            if self.sums is not None:
+                self._input(self.sums, (ROW, COLUMN))  # the sums are always operand 0
             for node in self.nodes:
                 self.fetchers.update({read.scalar: self._fetcher(node, read) for read in node.reads})
-            for mask in (value for value in group.outputs if not isinstance(element_of(value), ir.FloatType)):
+            for mask in (value for value in group.outputs if element_of(value).width == 1):
                 raise refuse(mask.owner, "makes a mask that would have to be stored; compare where you select")
             outputs = [shapes.empty(self.space, element_of(value)) for value in group.outputs]
             maps = [projection(2, axes) for _, axes in self.inputs] + [projection(2, [ROW, COLUMN])] * len(outputs)
@@ -97,16 +94,16 @@ class _Kernel:
         names = ", ".join(dict.fromkeys(source_name(node.op) for node in self.nodes))
         for old, new in zip(self.group.outputs, self.results, strict=True):
             old.replace_all_uses_with(new)
-        if self.group.contraction is None:
-            remark(None, "unfused", names)
+        if self.group.gemm is None:
+            self.op.operation.location = ir.Location.name(names, self.op.location)
             return
-        mark(self.op, EPILOGUE).operands[0] = self.group.contraction.result
-        remark(read_attribute(self.group.contraction, ID), "fused", names or "nothing")
+        mark(self.op, EPILOGUE).operands[0] = self.sums
+        remark(self.group.gemm.id, "fused", names or "nothing")
 
     def _body(self, *arguments: ir.Value) -> list[ir.Value]:
         self.arguments = dict(zip(self.inputs, arguments, strict=False))
-        if self.group.contraction is not None:
-            self.scalars[self.group.contraction.result] = arguments[0]
+        if self.sums is not None:
+            self.scalars[self.sums] = arguments[0]
         for node in self.nodes:
             self.scalars.update({read.scalar: self.fetchers[read.scalar]() for read in node.reads})
             for outer in captured_values(node.op):
@@ -197,7 +194,10 @@ class _Kernel:
         return fetch
 
 
-def _matrix(shape: Shape) -> Shape:
+def _matrix(group: Group) -> Shape:
+    shape = group.members[-1].shape
+    if len(shape) == 2 and any(is_blockwise(read.source.owner) for node in group.members for read in node.reads):
+        return shape  # it keeps the rows of the reduction before it, so that `tile-rows` can run the two together
     last = max(varying_axes(shape), default=0)
     return product(shape[:last]), product(shape[last:])
 

@@ -28,7 +28,7 @@ class Generalize(Pass):
 
 def _box_scalar_arguments(function: func.FuncOp) -> None:
     """Every argument of a layer is passed by pointer."""
-    scalars = [argument for argument in function.arguments if isinstance(argument.type, ir.FloatType)]
+    scalars = [argument for argument in function.arguments if isinstance(argument.type, ir.FloatType | ir.IntegerType)]
     for argument in scalars:
         argument.set_type(ir.RankedTensorType.get([], argument.type))
         with ir.InsertionPoint.at_block_begin(function.entry_block):

@@ -59,7 +59,8 @@ def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
         for op in hoisted:
             clone(op, copies)
         func.ReturnOp([copies[value] for value in kept])
-    retype(prepare, [{"name": f"constant{position}"} for position in range(len(given))])
+    dtypes = [{key: note[key] for key in note.keys() & {"dtype"}} for note in (notes[v.arg_number] for v in given)]
+    retype(prepare, [{"name": f"constant{position}", **dtype} for position, dtype in enumerate(dtypes)])
 
     for value in kept:
         value.replace_all_uses_with(layer.entry_block.add_argument(value.type, value.location))

@@ -8,9 +8,10 @@ func.func @layer(%x {gemmc.shape = ["d0", 8]}, %w {gemmc.shape = [8, 4]}, %c {ge
 
 from dataclasses import dataclass
 
-from .support.annotations import Notes, argument_notes, retype, shape_note
+from .support.annotations import Notes, argument_notes, result_notes, retype, shape_note
 from .support.base import Pass
 from .support.errors import Error
+from .support.formats import format_of_type
 from .support.mlir import DYNAMIC, functions, ir, refuse, terminator
 from .support.shapes import Shapes
 from .support.signature import LAYER
@@ -26,21 +27,25 @@ class InferSignature(Pass):
         [function] = functions(module)
         shapes = Shapes(function)
 
-        def shape_of(value: ir.Value) -> Notes:
+        def described(value: ir.Value, given: Notes) -> Notes:
             if not isinstance(value.type, ir.RankedTensorType):
                 raise refuse(function, f"has {value.type} in its signature; expected ranked tensors")
-            return shape_note(shapes.of(value)) if DYNAMIC in value.type.shape else {}
+            is_unsigned = given.get("dtype") == "u8"
+            if "dtype" in given and given["dtype"] != str(format_of_type(value.type.element_type, is_unsigned)):
+                raise refuse(function, f"has a gemmc.dtype that does not fit {value.type}; only i8 needs one, for 'u8'")
+            shape = shape_note(shapes.of(value)) if DYNAMIC in value.type.shape else {}
+            return shape | ({"dtype": "u8"} if is_unsigned else {})
 
         arguments = []
         for position, (argument, given) in enumerate(zip(function.arguments, argument_notes(function), strict=True)):
             if given.get("role") == "constant" and DYNAMIC not in argument.type.shape:
-                arguments.append({"role": "constant"})
+                arguments.append({"role": "constant", **described(argument, given)})
                 continue
             name = given.get("name", f"arg{position}")
             if not isinstance(name, str) or name == "out" or any(name == other.get("name") for other in arguments):
                 raise refuse(function, f"needs a gemmc.name on argument {position} that is unique and is not 'out'")
-            arguments.append({"name": name, **shape_of(argument)})
-        results = [shape_of(value) for value in terminator(function).operands]
+            arguments.append({"name": name, **described(argument, given)})
+        results = list(map(described, terminator(function).operands, result_notes(function)))
 
         # The user's symbol and attributes must not reach the linker.
         for name in [name for name in function.attributes if name != "function_type"]:

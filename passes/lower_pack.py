@@ -16,7 +16,8 @@ from .support.buffers import load_vector, merge_inner_axes, reinterpret, require
 from .support.index import Index, blocks, dims, loop, values
 from .support.layout import PackedLayout
 from .support.mlir import before, find_all, integer_type, ir, linalg, memref, users, vector
-from .support.structured import axes_of, element_of, indexing_maps, is_copy
+from .support.scalars import element_of
+from .support.structured import axes_of, indexing_maps, is_copy
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ from .support.mlir import (
     run_upstream,
     scf,
 )
-from .support.structured import element_of, is_structured
+from .support.scalars import element_of
+from .support.structured import is_structured
 
 _MOVE_BITS = {
     f"llvm.{name}"

@@ -1,4 +1,4 @@
-"""Gives every contraction one form: M x N x K, summing from zero in f32.
+"""Gives every contraction one form: M x N x K, summing from zero in f32 or i32.
 
     %y = linalg.generic (b, s, n, k) ins(%x, %w) outs(%c : tensor<?x?x4xbf16>)
 
@@ -7,14 +7,15 @@
     %y    = linalg.generic ins(expand_shape %sums, %c) { truncf(sum + extf(c)) }
 
 What is split off is elementwise, and `fuse` puts it in the epilogue. Transposed weights are read
-in place, since they are about to be packed anyway.
+in place, since they are about to be packed anyway. Reductions of rows stay as they are.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.gemm import ID, K, M, N
+from .support.formats import Format
+from .support.gemm import ID, K, M, N, contract
 from .support.mlir import (
     arith,
     before,
@@ -22,6 +23,7 @@ from .support.mlir import (
     erase_dead_ops,
     functions,
     ir,
+    linalg,
     math,
     refuse,
     replace,
@@ -29,33 +31,26 @@ from .support.mlir import (
     terminator,
     to_attribute,
 )
+from .support.scalars import add, convert, element_of, is_integer, type_of, unwiden
 from .support.shapes import Shapes, behind_reshapes, cast_tensor
 from .support.sizes import Shape, Size, product
-from .support.structured import (
-    axes_of,
-    convert,
-    element_of,
-    generic,
-    indexing_maps,
-    is_copy,
-    is_float_tensor,
-    is_structured,
-    projection,
-    zeros,
-)
+from .support.structured import axes_of, combiners, generic, indexing_maps, is_copy, is_structured, projection, zeros
 
 Axes = list[int | None]
 
 
 @dataclass(frozen=True)
 class NormalizeContractions(Pass):
-    """Fold each contraction to M x N x K, with f32 sums that start at zero."""
+    """Fold each contraction to M x N x K, with f32 or i32 sums that start at zero."""
 
     def run(self, module: ir.Module) -> None:
         for function in functions(module):
             shapes = Shapes(function)
             reductions = [op for op in function.entry_block.operations if is_structured(op) and _reduces(op)]
-            for number, op in enumerate(reductions):
+            for op in filter(_reduces_rows, reductions):
+                with before(op):
+                    _start_from_fills(op, shapes)
+            for number, op in enumerate([op for op in reductions if not _reduces_rows(op)]):
                 with before(op):
                     result = _normalize(op, number, shapes)
                     replace(op, [shapes.record(cast_tensor(result, op.result.type), shapes.of(result))])
@@ -67,18 +62,35 @@ def _reduces(op: ir.OpView) -> bool:
     return len(set(axes_of(output)) - {None}) < output.n_dims or "reduction" in str(getattr(op, "iterator_types", ""))
 
 
+def _reduces_rows(op: ir.OpView) -> bool:
+    """As a quantizer does: each row of a matrix, or each block of a row, to its sum or its greatest element."""
+    maps = indexing_maps(op)
+    if not isinstance(op, linalg.GenericOp) or maps[0].n_dims != 2 or not combiners(op):
+        return False
+    is_product = len(op.inputs) == 2 and _factors(op) is not None
+    return not is_product and all(axes_of(map) in ([0], [0, None]) for map in maps[len(op.inputs) :])
+
+
+def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
+    """A `linalg.fill` is tiled together with the op that it starts, where a generic would be a kernel of its own."""
+    for position, start in enumerate(op.outputs, len(op.inputs)):
+        if _is_zero(start):
+            fill = zeros(cast_tensor(shapes.empty(shapes.of(start), element_of(start)), start.type))
+            op.operands[position] = shapes.record(fill, shapes.of(start))
+
+
 def _normalize(op: ir.OpView, number: int, shapes: Shapes) -> ir.Value:
-    if len(op.operands) != 3 or len(op.results) != 1 or not _multiplies_and_adds(op):
+    if len(op.operands) != 3 or len(op.results) != 1 or (formats := _factors(op)) is None:
         raise refuse(
             op, "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed"
         )
-    if not all(is_float_tensor(operand.type) for operand in op.operands):
-        raise refuse(op, "must multiply and sum tensors of f32, bf16 or f16")
     lhs, rhs, init = op.operands
+    if str(element_of(init)) not in ("f32", "bf16", "f16", "i32") or any(f.is_integer and f.bits > 8 for f in formats):
+        raise refuse(op, "must multiply floats or 8-bit integers, and sum them in f32, bf16, f16 or i32")
     lhs_axes, rhs_axes, out_axes = (axes_of(map) for map in indexing_maps(op))
     loops = shapes.loops(op)
     if not _is_static(loops, rhs_axes) and _is_static(loops, lhs_axes):  # the weights are on the left
-        lhs, rhs, lhs_axes, rhs_axes = rhs, lhs, rhs_axes, lhs_axes
+        lhs, rhs, lhs_axes, rhs_axes, formats = rhs, lhs, rhs_axes, lhs_axes, formats[::-1]
     rows = [axis for axis in out_axes if axis in lhs_axes and axis not in rhs_axes]
     columns = [axis for axis in out_axes if axis in rhs_axes and axis not in lhs_axes]
     depth = [axis for axis in lhs_axes if axis in rhs_axes and axis not in out_axes]
@@ -102,13 +114,9 @@ def _normalize(op: ir.OpView, number: int, shapes: Shapes) -> ir.Value:
     else:
         weights, weight_axes = matrix(rhs, rhs_axes, columns + depth, (n, k)), [N, K]
 
-    f32 = ir.F32Type.get()
-    contraction = generic(
-        [activations, weights],
-        [zeros(shapes.empty((m, n), f32))],
-        [projection(3, axes) for axes in ([M, K], weight_axes, [M, N])],
-        lambda a, b, total: [arith.addf(total, arith.mulf(convert(a, f32), convert(b, f32)))],
-    )
+    start = zeros(shapes.empty((m, n), type_of("s32" if is_integer(init) else "f32")))
+    maps = [projection(3, axes) for axes in ([M, K], weight_axes, [M, N])]
+    contraction = contract([activations, weights, start], maps, formats)
     contraction.attributes[ID] = to_attribute(number)
     sums = shapes.reshape(shapes.record(contraction.result, (m, n)), _pick(loops, rows + columns))
     return _add_and_round(sums, [out_axes.index(axis) for axis in rows + columns], init, shapes)
@@ -121,7 +129,7 @@ def _add_and_round(sums: ir.Value, axes: list[int], init: ir.Value, shapes: Shap
         return sums
 
     def body(total: ir.Value, *rest: ir.Value) -> list[ir.Value]:
-        total = arith.addf(total, convert(rest[0], total.type)) if addends else total
+        total = add(total, convert(rest[0], total.type)) if addends else total
         return [convert(total, element_of(init))]
 
     maps = [projection(len(axes), axes), *[ir.AffineMap.get_identity(len(axes))] * (len(addends) + 1)]
@@ -146,18 +154,22 @@ def _behind_transposes(value: ir.Value, axes: Axes) -> tuple[ir.Value, Axes]:
     return value, axes
 
 
-def _multiplies_and_adds(op: ir.OpView) -> bool:
-    def exact(value: ir.Value) -> ir.Value:
-        return value.owner.operands[0] if isinstance(value.owner, arith.ExtFOp) else value
-
-    a, b, total = body_of(op).arguments
+def _factors(op: ir.OpView) -> list[Format] | None:
+    """The formats of a and b, if the body is `sum + a * b`."""
+    a, b, total, *others = body_of(op).arguments
     last = terminator(op).operands[0].owner
-    if isinstance(last, math.FmaOp):
-        return bool({exact(last.a), exact(last.b)} == {a, b} and last.c == total)
-    if not isinstance(last, arith.AddFOp) or total not in (last.lhs, last.rhs):
-        return False
-    term = exact(last.rhs if last.lhs == total else last.lhs).owner
-    return isinstance(term, arith.MulFOp) and {exact(term.lhs), exact(term.rhs)} == {a, b}
+    if isinstance(last, math.FmaOp) and last.c == total:
+        term = last
+    elif isinstance(last, arith.AddFOp | arith.AddIOp) and total in (last.lhs, last.rhs):
+        term = last.rhs if last.lhs == total else last.lhs
+        term = (term.owner.operands[0] if isinstance(term.owner, arith.ExtFOp) else term).owner
+    else:
+        return None
+    if others or not (term is last or isinstance(term, arith.MulFOp | arith.MulIOp)):
+        return None
+    found = dict(map(unwiden, list(term.operands)[:2]))
+    formats = [format for format in (found.get(a), found.get(b)) if format]
+    return formats if len(formats) == 2 else None
 
 
 def _is_zero(value: ir.Value) -> bool:
@@ -168,5 +180,5 @@ def _is_zero(value: ir.Value) -> bool:
     yielded = terminator(producer).operands[0]
     if yielded.owner == body_of(producer):
         yielded = producer.operands[yielded.arg_number]
-    is_scalar_constant = isinstance(yielded.owner, arith.ConstantOp) and isinstance(yielded.type, ir.FloatType)
+    is_scalar_constant = isinstance(yielded.owner, arith.ConstantOp) and not isinstance(yielded.type, ir.ShapedType)
     return is_scalar_constant and yielded.owner.value.value == 0

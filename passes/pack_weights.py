@@ -8,16 +8,30 @@
 
 Both ops index `%packed` by `(n floordiv 32, k floordiv 2, n mod 32, k mod 2)`, so the loops stay
 (m, n, k). Constant weights are packed once (`hoist-constants`); others a block at a time.
+
+4-bit codes are first gathered eight to a word. A rescale's scales are cut into the same panels.
 """
 
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.gemm import DECODE, Gemm, K, M, N
-from .support.index import Span
-from .support.layout import PackedLayout
-from .support.mlir import before, erase_dead_ops, ir, linalg, mark, refuse, replace
-from .support.structured import axes_of, element_of, empty, extract, generic, indexing_maps, projection, zeros
+from .support.formats import FORMATS
+from .support.gemm import DECODE, Gemm, K, N, Plan, formats_of
+from .support.index import Index, Span, dim
+from .support.layout import NIBBLES, WORD_BITS, PackedLayout, nibble_shift
+from .support.mlir import arith, before, erase_dead_ops, integer_type, ir, linalg, mark, refuse, replace
+from .support.scalars import element_of, widen
+from .support.structured import (
+    Blocked,
+    axes_of,
+    empty,
+    extract,
+    generic,
+    indexing_maps,
+    projection,
+    tile,
+    zeros,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +41,7 @@ class PackWeights(Pass):
     def run(self, module: ir.Module) -> None:
         for gemm in Gemm.all_in(module):
             if gemm.layout is None:
-                with before(gemm.contraction):
+                with before(gemm.summing):
                     _pack(gemm)
         erase_dead_ops(module)
 
@@ -38,19 +52,57 @@ def _pack(gemm: Gemm) -> None:
         raise refuse(gemm.contraction, "does not start from zero; run normalize-contractions first")
     if not isinstance(gemm.contraction, linalg.GenericOp):
         raise refuse(gemm.contraction, "is a named op; run generalize first")
-    layout = PackedLayout(columns=plan.tile[1], group=plan.instruction.group)
-    m, n, k = gemm.extents()
-    panels, groups = n.ceildiv(layout.columns), k.ceildiv(layout.group)
+    formats = formats_of(gemm.contraction)
+    layout = PackedLayout.for_weights(formats[1], plan.instruction, columns=plan.tile[1])
+    (m, n, k), (lhs, weights, init) = gemm.extents(), gemm.contraction.operands
+    lhs_map, weights_map, sums_map = indexing_maps(gemm.contraction)
+    is_k_last = axes_of(weights_map) == [N, K]
+    is_aligned = is_k_last and k.is_multiple_of(layout.group) and (gemm.block or 0) % layout.group == 0
+    if (layout.in_words or gemm.block) and not is_aligned:
+        raise refuse(gemm.contraction, f"needs N x K weights in whole steps of {layout.group}; run factor-scales first")
 
-    lhs, weights, _ = gemm.contraction.operands
-    buffer = empty([panels, groups, layout.columns, layout.group], element_of(weights))
+    if layout.in_words:
+        packed = _panels(_words(weights, plan), PackedLayout(layout.columns, 1))
+    else:
+        packed = mark(_panels(weights, layout, is_k_last).owner, DECODE).result
+    shape = [m, n.round_up(layout.columns)]
+    start = zeros(empty([dim(init, 0), *shape] if gemm.block else shape, element_of(init)))
+    sums = gemm.rebuild([lhs, packed, start], [lhs_map, layout.map(3, N, K), sums_map], formats).result
+    if gemm.rescale:
+        sums = _rescale_panels(gemm.rescale, sums, zeros(empty(shape, element_of(gemm.init))), layout.columns)
+    replace(gemm.summing, [extract(sums, [Span.whole(m), Span.whole(n)])])
+
+
+def _panels(matrix: ir.Value, layout: PackedLayout, is_k_last: bool = True) -> ir.Value:
+    axes = [0, 1] if is_k_last else [1, 0]
+    n, k = (dim(matrix, axis) for axis in axes)
+    buffer = empty(
+        [n.ceildiv(layout.columns), k.ceildiv(layout.group), layout.columns, layout.group], element_of(matrix)
+    )
     if not (n.is_multiple_of(layout.columns) and k.is_multiple_of(layout.group)):
         buffer = zeros(buffer)
-    source_map = projection(2, [0, 1] if axes_of(indexing_maps(gemm.contraction)[1]) == [N, K] else [1, 0])
-    packed = mark(generic([weights], [buffer], [source_map, layout.map(2, 0, 1)], lambda item, _: [item]), DECODE)
+    return generic([matrix], [buffer], [projection(2, axes), layout.map(2, 0, 1)], lambda item, _: [item]).result
 
-    sums = zeros(empty([m, panels * layout.columns], element_of(gemm.contraction.result)))
-    padded = gemm.accumulate(lhs, packed.result, sums)
-    maps = [projection(3, [M, K]), layout.map(3, N, K), projection(3, [M, N])]
-    padded.owner.attributes["indexing_maps"] = ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps])
-    replace(gemm.contraction, [extract(padded, [Span.whole(m), Span.whole(n)])])
+
+def _words(codes: ir.Value, plan: Plan) -> ir.Value:
+    def body(code: ir.Value, word: ir.Value) -> list[ir.Value]:
+        shift = nibble_shift(Index(linalg.IndexOp(1).result), plan.instruction)
+        return [arith.addi(word, arith.shli(widen(code, FORMATS["u4"], word.type), shift))]
+
+    start = zeros(empty([dim(codes, 0), dim(codes, 1) // NIBBLES], integer_type(WORD_BITS)))
+    return generic(
+        [codes], [start], [projection(2, [0, 1]), projection(2, [0, Blocked(1, NIBBLES)])], body, reduced=1
+    ).result
+
+
+def _rescale_panels(rescale: ir.OpView, partial: ir.Value, start: ir.Value, columns: int) -> ir.Value:
+    layout, maps = PackedLayout(columns, 1), indexing_maps(rescale)
+    operands = [partial, *list(rescale.inputs)[1:], start]
+    for position, map in enumerate(maps[:-1]):
+        if axes_of(map)[:1] == [N]:
+            panel, _, column, only = layout.map(3, N, K).results
+            operands[position] = _panels(operands[position], layout)
+            maps[position] = ir.AffineMap.get(3, 0, [panel, map.results[1], column, only])
+    padded = tile(rescale, [], dict(enumerate(operands)))
+    padded.attributes["indexing_maps"] = ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps])
+    return padded.result

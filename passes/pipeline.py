@@ -10,12 +10,16 @@ from .bufferize import Bufferize
 from .c_signature import CSignature
 from .check_input import CheckInput
 from .decode_activations import DecodeActivations
+from .decode_panels import DecodePanels
+from .expand_fp8 import ExpandFp8
 from .expand_math import ExpandMath
+from .factor_scales import FactorScales
 from .fuse import Fuse
 from .generalize import Generalize
 from .hoist_constants import HoistConstants
 from .infer_signature import InferSignature
 from .lower_contraction import LowerContraction
+from .lower_decode import LowerDecode
 from .lower_pack import LowerPack
 from .lower_to_llvm import LowerToLLVM
 from .normalize_contractions import NormalizeContractions
@@ -31,6 +35,7 @@ from .support.mlir import PassManager, ir
 from .support.parsing import as_refusal
 from .tile_cache import TileCache
 from .tile_registers import TileRegisters
+from .tile_rows import TileRows
 from .tile_threads import TileThreads
 from .vectorize import Vectorize
 
@@ -40,6 +45,7 @@ PIPELINE: tuple[Pass, ...] = (
     Generalize(),
     InferSignature(),
     NormalizeContractions(),
+    FactorScales(),  # before fuse, which puts what it takes out into the epilogue
     Fuse(),
     # The instruction fixes the layout, and the layout fixes what can be done ahead of time.
     SelectInstruction(),
@@ -48,15 +54,19 @@ PIPELINE: tuple[Pass, ...] = (
     HoistConstants(),
     PassDestinations(),  # before any loop hides which op computes a result
     # Outermost first: each level sizes its blocks by what the one above left it.
+    TileRows(),
     TileThreads(),
+    DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),
     TileRegisters(),
     Bufferize(),
     # From linalg to vectors.
     LowerContraction(),
     PrefetchWeights(),
+    LowerDecode(),
     LowerPack(),
     Vectorize(),
+    ExpandFp8(),
     ExpandMath(),  # after everything that converts between float types
     # To a C function.
     CSignature(),

@@ -8,7 +8,10 @@
 
 Otherwise the first row tile waits for memory and the others leave it idle, and a few dozen rows
 cost the sum of the two times, not the greater. Each line is asked for once, since a redundant
-prefetch costs as much as a load. A single tile asks for nothing: the hardware follows its stream.
+prefetch costs as much as a load.
+
+A single tile leaves its stream to the hardware. But in a loop that decodes, so few instructions are
+loads that too few misses are in flight, so each load also asks for a line a little way ahead.
 
 A prefetch past the end of the weights is harmless.
 """
@@ -17,7 +20,7 @@ from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.buffers import root_of, strides_of
-from .support.gemm import K_STEPS, PANELS, ROW_TILES
+from .support.gemm import DECODES, K_STEPS, PANELS, ROW_TILES
 from .support.index import Index, dim, loop, select, values
 from .support.mlir import (
     ancestors,
@@ -35,12 +38,14 @@ from .support.mlir import (
     scf,
     vector,
 )
-from .support.structured import element_of
+from .support.scalars import element_of
 
 _LINE = 64
-_INTO_L2 = 2
+_INTO_L2, _INTO_L1 = 2, 3
+_AHEAD = 12 << 10  # bytes: memory's latency times its bandwidth, with room to spare
 # With more row tiles than this only the last ones prefetch, so that the lines are not evicted before their use.
 _MOST_TILES = 16
+_MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,27 @@ class PrefetchWeights(Pass):
             if panel is None:
                 raise refuse(k_loop, "is marked as a micro-kernel's loop, but does not load packed weights")
             # Weights that were packed just now are in cache already.
-            if row_loop is not None and not isinstance(root_of(panel).owner, memref.AllocOp):
+            if isinstance(root_of(panel).owner, memref.AllocOp):
+                continue
+            if is_marked(k_loop, DECODES):
+                _run_ahead(k_loop, panel)
+            if row_loop is not None:
                 with before(k_loop):
-                    _prefetch(k_loop, row_loop, panel)
+                    _fetch_next_block(k_loop, row_loop, panel)
 
 
-def _prefetch(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -> None:
-    trips, tiles, tile = Index(k_loop.upperBound), Index(row_loop.upperBound), Index(row_loop.induction_variable)
+def _run_ahead(k_loop: scf.ForOp, panel: ir.Value) -> None:
+    size = bytes_of(element_of(panel))
+    for load in find_all(k_loop, vector.LoadOp):
+        *outer, column = map(Index, load.indices)
+        if load.base == panel and column.is_multiple_of(_LINE // size):
+            with before(load):
+                memref.prefetch(panel, values([*outer, column + _AHEAD // size]), False, _INTO_L1, True)
+
+
+def _fetch_next_block(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -> None:
+    step, tiles, tile = Index(k_loop.step), Index(row_loop.upperBound), Index(row_loop.induction_variable)
+    trips = Index(k_loop.upperBound) // step
     per_trip = panel.type.shape[2] * read_attribute(k_loop, K_STEPS)
     sharers = tiles.min(_MOST_TILES)
     takes_part = arith.andi(Index(2).at_most(tiles), tiles.at_most(tile + sharers))
@@ -70,16 +89,23 @@ def _prefetch(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -> None:
     start = select(takes_part, mine, 0)
 
     with loop(0, stretches, carried=k_loop.initArgs) as stretch:
-        for offset in range(0, per_trip, _LINE // bytes_of(element_of(panel))):
-            memref.prefetch(panel, values([0, 0, start + stretch.index * per_trip + offset]), False, _INTO_L2, True)
+        _ask_for(panel, start + stretch.index * per_trip, per_trip)
         first = stretch.index * length
-        operands = [*values([first, (first + length).min(trips), 1]), *stretch.carried]
+        operands = [*values([first * step, (first + length).min(trips) * step, step]), *stretch.carried]
         inner = clone(k_loop, {})
         for position, operand in enumerate(operands):
             inner.operands[position] = operand
         del inner.attributes[K_STEPS]
         stretch.carried = list(inner.results)
     replace(k_loop, stretch.carried)
+
+
+def _ask_for(panel: ir.Value, first: Index, elements: int) -> None:
+    line = _LINE // bytes_of(element_of(panel))
+    burst = min(elements, _MOST_UNROLLED * line)
+    with loop(0, elements, burst) as bursts:
+        for offset in range(0, burst, line):
+            memref.prefetch(panel, values([0, 0, first + bursts.index + offset]), False, _INTO_L2, True)
 
 
 def _next_block(row_loop: scf.ForOp, panel: ir.Value) -> Index:

@@ -5,16 +5,19 @@ linalg.generic ins(%x, %w : tensor<?x768xbf16>, tensor<3072x768xbf16>)
 linalg.generic {gemmc.plan = {instruction = "vdpbf16ps.512", tile = [6, 64]}} ins(%x, %w)
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from .support import blocking
 from .support.annotations import target_of
 from .support.base import Pass, option, remark
 from .support.errors import Error
-from .support.gemm import Gemm, Plan
+from .support.formats import Format
+from .support.gemm import Gemm, Plan, formats_of
 from .support.instructions import Instruction, Tile
 from .support.mlir import DYNAMIC, ir, refuse
-from .support.structured import element_of
+from .support.scalars import element_of
 from .support.target import Target
 
 
@@ -30,44 +33,57 @@ class SelectInstruction(Pass):
     def run(self, module: ir.Module) -> None:
         target = target_of(module)
         for gemm in Gemm.all_in(module):
-            lhs, rhs, sums = (str(element_of(operand)) for operand in gemm.contraction.operands)
-            (m, n), k = gemm.contraction.result.type.shape, gemm.contraction.operands[0].type.shape[1]
-            instruction = target.instruction_for(lhs, rhs)
+            (lhs, rhs), sums = formats_of(gemm.contraction), str(element_of(gemm.contraction.result))
+            (m, n), k = gemm.init.type.shape, gemm.contraction.operands[0].type.shape[1]
+            instruction = target.instruction_for(lhs.name, rhs.name)
             if instruction is None or sums != instruction.accumulator:
+                hint = "; run factor-scales first" if lhs.is_integer and rhs.is_integer else ""
                 raise refuse(
-                    gemm.contraction, f"sums {lhs} x {rhs} in {sums}; {target.name} has no instruction for that"
+                    gemm.contraction, f"sums {lhs} x {rhs} in {sums}; {target.name} has no instruction for that{hint}"
                 )
             if DYNAMIC in (n, k):
                 raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
             if gemm.layout:
                 raise refuse(gemm.contraction, "already has packed weights")
 
-            tiles = self._candidates(instruction, target, rows_are_padded=lhs != instruction.operand)
-            decode_cost = target.decode_cost if rhs != instruction.operand else 0
+            tiles = self._candidates(instruction, target, (lhs, rhs), is_blocked=bool(gemm.block))
+            extra_slots = partial(blocking.quantized_slots, instruction, rhs, target.decode_cost, gemm.block)
             rows = None if m == DYNAMIC else m
-            tile = blocking.register_tile(instruction, tiles, rows, n, target.threads, decode_cost)
+            tile = blocking.register_tile(instruction, tiles, rows, n, target.threads, extra_slots)
             Plan(instruction, tile).attach_to(gemm.contraction)
 
-            converted = f"; {lhs} x {rhs} is widened to it" if {lhs, rhs} != {instruction.operand} else ""
+            converted = f"; {lhs} x {rhs} is widened to it" if {lhs.type, rhs.type} != {instruction.operand} else ""
             why = "as asked" if self.mr or self.nr else f"the least padding and loads for N = {n}"
             remark(gemm.id, "shape", f"M = {'dynamic' if rows is None else rows}, N = {n}, K = {k}")
             remark(gemm.id, "instruction", f"{instruction.name}, on {instruction.operand} with {sums} sums{converted}")
-            used = f"{instruction.registers_for(tile)} of {target.registers} registers"
+            used = f"{instruction.registers_for(tile, rhs)} of {instruction.registers} registers"
             remark(gemm.id, "registers", f"{tile[0]}x{tile[1]} in {used}: {why}")
 
-    def _candidates(self, instruction: Instruction, target: Target, rows_are_padded: bool) -> list[Tile]:
+    def _candidates(
+        self, instruction: Instruction, target: Target, formats: tuple[Format, Format], is_blocked: bool
+    ) -> list[Tile]:
         if self.nr and self.nr % instruction.lanes:
             raise Error(
                 f"the register tile's {self.nr} columns must be a multiple of {instruction.lanes}, "
                 f"the lanes of {instruction.name}"
             )
+        needed = partial(instruction.registers_for, weights=formats[1])
+        rows_are_padded = formats[0].type != instruction.operand
         usable = [tile for tile in instruction.tiles if rows_are_padded or tile[0] <= blocking.MAX_UNPADDED_ROWS]
+        # Decoding and rescaling take their registers from the sums.
+        usable = [_tallest(tile, lambda each: needed(each) + is_blocked <= instruction.registers) for tile in usable]
+        if is_blocked:
+            usable += [_tallest(tile, partial(instruction.holds_totals, weights=formats[1])) for tile in usable]
         tiles = [(self.mr or rows, self.nr or columns) for rows, columns in usable]
-        fitting = [tile for tile in tiles if instruction.registers_for(tile) <= target.registers]
+        fitting = [tile for tile in tiles if needed(tile) <= instruction.registers]
         if not fitting:
-            rows, columns = smallest = min(tiles, key=instruction.registers_for)
+            rows, columns = smallest = min(tiles, key=needed)
             raise Error(
-                f"a {rows}x{columns} register tile needs {instruction.registers_for(smallest)} vector registers, "
-                f"and {target.name} has {target.registers}; try {instruction.tiles[0]}"
+                f"a {rows}x{columns} register tile needs {needed(smallest)} vector registers, "
+                f"and {target.name} has {instruction.registers}; try {usable[0]}"
             )
         return fitting
+
+
+def _tallest(tile: Tile, fits: Callable[[Tile], bool]) -> Tile:
+    return next(filter(fits, ((rows, tile[1]) for rows in range(tile[0], 0, -1))), (1, tile[1]))

@@ -20,10 +20,10 @@ from .support import blocking
 from .support.annotations import target_of
 from .support.base import Pass, option, remark
 from .support.blocking import Budgets, CacheBlocks
-from .support.gemm import DECODE, Gemm
+from .support.gemm import DECODE, Gemm, formats_of
 from .support.index import Index, Span, blocks, loop
-from .support.mlir import ancestors, before, bytes_of, erase_dead_ops, ir, refuse, scf
-from .support.structured import element_of, extract
+from .support.mlir import ancestors, before, erase_dead_ops, ir, refuse, scf
+from .support.structured import extract
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class TileCache(Pass):
         _, n, k = (extent.upper_bound for extent in gemm.extents())
         if n is None or k is None:
             raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
-        lhs_bytes, rhs_bytes = (bytes_of(element_of(operand)) for operand in gemm.contraction.operands[:2])
+        lhs_bits, rhs_bits = (format.bits for format in formats_of(gemm.contraction))
         _, nr, group = gemm.granules
-        rule = blocking.cache_blocks(k, gemm.granules, lhs_bytes, rhs_bytes, budgets, bool(gemm.rhs_decode))
+        rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, bool(gemm.rhs_decode))
         chosen = CacheBlocks(
             mc=self.mc or rule.mc,
             nc=blocking.round_up(min(self.nc or rule.nc, n), nr),
@@ -73,8 +73,8 @@ def _tile(gemm: Gemm, block: CacheBlocks) -> None:
             del lhs.owner.attributes[DECODE]  # it stays here, where every column reuses it
         with blocks(n, block.nc, row_loop.carried) as (columns, column_loop):
             with blocks(k, block.kc, [gemm.start(rows, columns, column_loop.carried)]) as (depth, depth_loop):
-                part = extract(lhs, [Span.whole(rows.size), depth])
-                depth_loop.carried = [gemm.accumulate(part, gemm.rhs(columns, depth), depth_loop.carried[0])]
+                part, [sums] = extract(lhs, [Span.whole(rows.size), depth]), depth_loop.carried
+                depth_loop.carried = [gemm.accumulate([rows, columns, depth], part, gemm.rhs(columns, depth), sums)]
             column_loop.carried = gemm.store(depth_loop.carried[0], rows, columns, column_loop.carried)
         row_loop.carried = column_loop.carried
     gemm.replace_with(row_loop.carried)

@@ -43,7 +43,8 @@ def _tile(gemm: Gemm) -> None:
         with loop(0, count, carried=column_loop.carried) as row_loop:
             top = row_loop.index * height
             rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
-            sums = gemm.accumulate(extract(lhs, [rows, depth]), panel, gemm.start(rows, columns, row_loop.carried))
+            start = gemm.start(rows, columns, row_loop.carried)
+            sums = gemm.accumulate([rows, columns, depth], extract(lhs, [rows, depth]), panel, start)
             row_loop.carried = gemm.store(sums, rows, columns, row_loop.carried)
         if row_loop.op:
             mark(row_loop.op, ROW_TILES)

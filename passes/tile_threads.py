@@ -1,4 +1,4 @@
-"""Divides each kernel between threads.
+"""Divides each GEMM between threads.
 
     %y = gemm(%x, %w)
 
@@ -12,8 +12,7 @@ whose bounds are selected at run time. When K is sliced, each slice sums into it
 buffer; a second `scf.forall` adds the slices in order and applies the epilogue once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .support import blocking
@@ -21,35 +20,21 @@ from .support.annotations import target_of
 from .support.base import Pass, option, remark
 from .support.blocking import Grid
 from .support.errors import Error
-from .support.gemm import DECODE, EPILOGUE, Gemm
-from .support.index import Index, Span, dims, loop, select
+from .support.gemm import Gemm
+from .support.index import Index, Span, loop, select
 from .support.limits import MAX_THREADS
 from .support.mlir import (
-    arith,
     before,
     erase_dead_ops,
-    functions,
     ir,
-    is_marked,
     refuse,
-    replace,
     scf,
-    tensor,
 )
-from .support.structured import (
-    element_of,
-    empty,
-    extract,
-    generic,
-    indexing_maps,
-    is_elementwise,
-    slice_arguments,
-    tile,
-    zeros,
-)
+from .support.parallel import forall, part_of
+from .support.scalars import add, element_of
+from .support.structured import empty, extract, generic, zeros
 
 Classes = dict[int, Grid]  # by the least M of each
-Parts = list[tuple[ir.Value, Sequence[Span]]]  # for each shared output, a thread's part and where it goes
 
 
 @dataclass(frozen=True)
@@ -65,11 +50,6 @@ class TileThreads(Pass):
 
     def run(self, module: ir.Module) -> None:
         threads = target_of(module).threads
-        for function in functions(module):
-            for op in list(function.entry_block.operations):
-                if _stands_alone(op):
-                    with before(op):
-                        _split_rows(op, threads)
         for gemm in Gemm.all_in(module):
             with before(gemm.last):
                 _split(gemm, self._classes(gemm, threads))
@@ -102,18 +82,6 @@ def _why(grid: Grid, threads: int) -> str:
     if grid.threads < threads:
         return f"too little work for all {threads} threads"
     return "the squarest blocks that keep K whole" if threads > 1 else "one thread"
-
-
-@contextmanager
-def _forall(count: Index, shared: Sequence[ir.Value]) -> Iterator[tuple[scf.ForallOp, Parts]]:
-    op = scf.ForallOp([0], [count.value if count.static is None else count.static], [1], list(shared))
-    parts: Parts = []
-    with ir.InsertionPoint(op.body):
-        yield op, parts
-        arguments = [slice_arguments(spans) for _, spans in parts]
-    with ir.InsertionPoint(op.terminator().block):
-        for (part, _), whole, where in zip(parts, op.inner_iter_args, arguments, strict=True):
-            tensor.ParallelInsertSliceOp(part, whole, *where)
 
 
 def _split(gemm: Gemm, classes: Classes) -> None:
@@ -157,71 +125,44 @@ class _Nest:
 
     def with_k_whole(self) -> list[ir.Value]:
         gemm = self.gemm
-        with _forall(self.count, gemm.destinations) as (op, parts):
+        with forall(self.count, gemm.destinations) as (op, parts):
             thread, outputs = Index(op.induction_variables[0]), list(op.inner_iter_args)
             rows, columns = self._block(thread)
-            depth = Span.whole(self.k)
-            sums = gemm.accumulate(gemm.lhs(rows, depth), gemm.rhs(columns, depth), gemm.start(rows, columns, outputs))
+            sums = gemm.decode_and_accumulate(rows, columns, Span.whole(self.k), gemm.start(rows, columns, outputs))
             stored = gemm.stored(rows, columns)
             parts += [(part, stored) for part in gemm.finish(sums, stored, outputs)]
         return list(op.results)
 
     def with_k_sliced(self) -> list[ir.Value]:
         gemm = self.gemm
-        buffer = empty([self.slices_stored * self.m, self.n], element_of(gemm.contraction.result))
-        with _forall(self.count, [buffer]) as (op, parts):
+        buffer = empty([self.slices_stored * self.m, self.n], element_of(gemm.init))
+        with forall(self.count, [buffer]) as (op, parts):
             thread = Index(op.induction_variables[0])
             slice = thread % self.k_parts
             rows, columns = self._block(thread // self.k_parts)
-            depth = _part(slice, self.k_parts, self.k_share, self.k)
+            depth = part_of(slice, self.k_parts, self.k_share, self.k)
             stored = [Span(slice * self.m + rows.offset, rows.size), columns]
             start = zeros(extract(op.inner_iter_args[0], stored))
-            parts.append((gemm.accumulate(gemm.lhs(rows, depth), gemm.rhs(columns, depth), start), stored))
+            parts.append((gemm.decode_and_accumulate(rows, columns, depth, start), stored))
         return self._reduce(op.results[0])
 
     def _reduce(self, slices: ir.Value) -> list[ir.Value]:
         """The threads that sliced a block share its reduction, by rows."""
         gemm = self.gemm
         identity = ir.AffineMap.get_identity(2)
-        with _forall(self.count, gemm.destinations) as (op, parts):
+        with forall(self.count, gemm.destinations) as (op, parts):
             thread = Index(op.induction_variables[0])
             block_rows, columns = self._block(thread // self.k_parts)
-            mine = _part(thread % self.k_parts, self.k_parts, block_rows.size.ceildiv(self.k_parts), block_rows.size)
+            mine = part_of(thread % self.k_parts, self.k_parts, block_rows.size.ceildiv(self.k_parts), block_rows.size)
             rows = Span(block_rows.offset + mine.offset, mine.size)
             outputs = list(op.inner_iter_args)
             with loop(0, self.k_parts, carried=[gemm.start(rows, columns, outputs)]) as slice:
                 addend = extract(slices, [Span(slice.index * self.m + rows.offset, rows.size), columns])
-                slice.carried = generic(
-                    [addend], slice.carried, [identity] * 2, lambda a, b: [arith.addf(b, a)]
-                ).results
+                slice.carried = generic([addend], slice.carried, [identity] * 2, lambda a, b: [add(b, a)]).results
             stored = gemm.stored(rows, columns)
             parts += [(part, stored) for part in gemm.finish(slice.carried[0], stored, outputs)]
         return list(op.results)
 
     def _block(self, number: Index) -> tuple[Span, Span]:
-        rows = _part(number // self.n_parts, self.m_parts, self.m.ceildiv(self.m_parts), self.m)
-        return rows, _part(number % self.n_parts, self.n_parts, self.n_share, self.n)
-
-
-def _part(position: Index, parts: Index, share: Index, extent: Index) -> Span:
-    if parts.static == 1:
-        return Span.whole(extent)
-    span = Span(position * share, share)
-    return span if extent.static is not None and (parts * share).static == extent.static else span.within(extent)
-
-
-def _stands_alone(op: ir.OpView) -> bool:
-    is_matrix_kernel = is_elementwise(op) and len(op.results) and indexing_maps(op)[-1] == ir.AffineMap.get_identity(2)
-    return bool(is_matrix_kernel) and not is_marked(op, EPILOGUE) and not is_marked(op, DECODE)
-
-
-def _split_rows(op: ir.OpView, threads: int) -> None:
-    height, width = dims(op.outputs[0])
-    count = (height * width // blocking.ELEMENTWISE_GRAIN).min(height).min(threads).max(1)
-    if threads == 1 or count.static == 1 or height.static == 1:
-        return
-    with _forall(count, op.outputs) as (parallel, parts):
-        spans = [_part(Index(parallel.induction_variables[0]), count, height.ceildiv(count), height), Span.whole(width)]
-        outputs = enumerate((extract(whole, spans) for whole in parallel.inner_iter_args), len(op.inputs))
-        parts += [(part, spans) for part in tile(op, spans, dict(outputs)).results]
-    replace(op, parallel.results)
+        rows = part_of(number // self.n_parts, self.m_parts, self.m.ceildiv(self.m_parts), self.m)
+        return rows, part_of(number % self.n_parts, self.n_parts, self.n_share, self.n)

@@ -10,15 +10,21 @@
 The loops stay rolled: the code for an epilogue is emitted once, however large the register tile.
 An index that the body computes becomes a broadcast, a plain load or a gather, according to how it
 varies along the row.
+
+If an operand has one element for each block of a row, a loop over the blocks goes round the loop
+over vectors. A reduction keeps a vector of totals through its block, and folds the lanes at the end.
 """
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from math import gcd
 
 from .support.annotations import target_of
 from .support.base import Pass
 from .support.buffers import require_buffers
-from .support.index import Index, dim, loop, values
+from .support.gemm import RESCALE, is_contraction
+from .support.index import Index, Span, blocks, dim, loop, values
 from .support.mlir import (
     arith,
     before,
@@ -28,26 +34,31 @@ from .support.mlir import (
     find_all,
     integer_type,
     ir,
+    is_marked,
     linalg,
     memref,
     refuse,
     scf,
     terminator,
+    users,
     vector,
 )
-from .support.structured import axes_of, element_of, indexing_maps, is_elementwise
+from .support.scalars import element_of
+from .support.structured import REDUCTIONS, axes_of, blocks_in, combiners, indexing_maps, indices_at, results_of
+
+_UNROLLED = 2  # vectors; a block as short as this needs no loop
 
 
 @dataclass(frozen=True)
 class Vectorize(Pass):
-    """Vectorize elementwise ops along their innermost loop."""
+    """Vectorize elementwise ops and reductions along their innermost loop."""
 
     needs_target = True
 
     def run(self, module: ir.Module) -> None:
         lanes = target_of(module).lanes
         for op in find_all(module):
-            if isinstance(op, linalg.FillOp) or is_elementwise(op):
+            if isinstance(op, linalg.FillOp | linalg.GenericOp) and not (is_contraction(op) or is_marked(op, RESCALE)):
                 _check(op)
                 with before(op):
                     _emit_loops(op, lanes)
@@ -58,58 +69,109 @@ def _check(op: ir.OpView) -> None:
     require_buffers(op)
     maps = indexing_maps(op)
     inner = maps[0].n_dims - 1
-    is_rowwise = all(None not in axes_of(map) and inner not in axes_of(map)[:-1] for map in maps)
-    identity = ir.AffineMap.get_identity(inner + 1)
-    if inner < 0 or not is_rowwise or any(map != identity for map in maps[len(op.inputs) :]):
+    written = {_runs_along(map) for map in maps[len(op.inputs) :]}
+    is_rowwise = all(inner not in axes_of(map)[:-1] for map in maps) and not any("mod" in str(map) for map in maps)
+    if inner < 0 or not is_rowwise or (written != {True} and (len(written) > 1 or not combiners(op))):
         raise refuse(op, "does not walk all its operands along their rows; run fuse first")
 
 
+def _runs_along(map: ir.AffineMap) -> bool:
+    """Whether, inside one block, the innermost loop steps through the operand's last axis."""
+    return any(
+        isinstance(last, ir.AffineAddExpr) or last == ir.AffineDimExpr.get(map.n_dims - 1)
+        for last in results_of(map)[-1:]
+    )
+
+
+def _extent(op: ir.OpView, axis: int) -> Index:
+    walks = zip(op.operands, map(axes_of, indexing_maps(op)), strict=True)
+    return next(dim(operand, axes.index(axis)) for operand, axes in reversed(list(walks)) if axis in axes)
+
+
 def _emit_loops(op: ir.OpView, lanes: int) -> None:
-    *heights, width = (dim(op.outputs[0], axis) for axis in range(op.outputs[0].type.rank))
-    whole = width.round_down(lanes)
+    maps = indexing_maps(op)
+    *heights, width = (_extent(op, axis) for axis in range(maps[0].n_dims))
+    block = gcd(*(size for axis, size in blocks_in(*maps) if axis == len(heights)))
     with ExitStack() as nest:
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
-        if whole.static != 0:
-            with loop(0, whole, lanes) as columns:
-                _Body(op, lanes, [*outer, columns.index], None).emit()
-        if not width.is_multiple_of(lanes):
-            tail = scf.IfOp((whole + 1).at_most(width))
-            with ir.InsertionPoint(tail.then_block):
-                mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), values([width - whole]))
-                _Body(op, lanes, [*outer, whole], mask).emit()
-                scf.YieldOp([])
+        span = nest.enter_context(blocks(width, block, []))[0] if block else Span.whole(width)
+        lanes = min(lanes, 1 << (block - 1).bit_length()) if block else lanes
+        folds = [] if _runs_along(maps[-1]) else combiners(op) or []
+        totals = _emit_span(op, lanes, outer, span, [_neutral(combiner, lanes) for combiner, _ in folds])
+        for (combiner, _), total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
+            place = values(indices_at(map, [*outer, span.offset]))
+            kind = ir.Attribute.parse(f"#vector.kind<{REDUCTIONS[type(combiner)]}>")
+            freely = ir.Attribute.parse("#arith.fastmath<reassoc>")
+            folded = vector.reduction(element_of(total), kind, total, acc=memref.load(output, place), fastmath=freely)
+            memref.store(folded, output, place)
+
+
+def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:
+    element = combiner.result.type
+    lowest = -(1 << element.width - 1) if isinstance(combiner, arith.MaxSIOp) else 0
+    return constant(ir.VectorType.get([lanes], element), lowest)
+
+
+def _emit_span(op: ir.OpView, lanes: int, outer: list[Index], span: Span, totals: list[ir.Value]) -> list[ir.Value]:
+    whole, first = span.size.round_down(lanes), [*outer, span.offset]
+    body = _Body(op, lanes, first)
+    if whole.static is not None and whole.static <= _UNROLLED * lanes and blocks_in(*indexing_maps(op)):
+        for column in range(0, whole.static, lanes):
+            totals = body.emit(Index(column), totals, None)
+    elif whole.static != 0:
+        with loop(0, whole, lanes, totals) as columns:
+            columns.carried = body.emit(columns.index, columns.carried, None)
+        totals = columns.carried
+    if span.size.is_multiple_of(lanes):
+        return totals
+    tail = scf.IfOp((whole + 1).at_most(span.size), [total.type for total in totals], has_else=bool(totals))
+    with ir.InsertionPoint(tail.then_block):
+        mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), values([span.size - whole]))
+        scf.YieldOp(body.emit(whole, totals, mask))
+    if totals:
+        with ir.InsertionPoint(tail.else_block):
+            scf.YieldOp(totals)
+    return list(tail.results)
 
 
 class _Body:
     """One vector's worth of iterations. Each scalar of the body is the same in all lanes, counts up, or varies."""
 
-    def __init__(self, op: ir.OpView, lanes: int, position: list[Index], mask: ir.Value | None) -> None:
-        self.op, self.lanes, self.position, self.mask = op, lanes, position, mask
-        self.scalars: dict[ir.Value, ir.Value] = {}  # lane 0 of what is uniform or counts up
-        self.counting: set[ir.Value] = set()
-        self.vectors: dict[ir.Value, ir.Value] = {}
+    def __init__(self, op: ir.OpView, lanes: int, first: list[Index]) -> None:
+        """Loads what is the same throughout the span that starts at `first`."""
+        self.op, self.lanes, self.first = op, lanes, first
+        self.uniform: dict[ir.Value, ir.Value] = {}
+        self.rows: dict[ir.Value, tuple[ir.Value, list[Index]]] = {}
+        for scalar, operand, map in zip(body_of(op).arguments, op.operands, indexing_maps(op), strict=True):
+            if _runs_along(map):
+                self.rows[scalar] = operand, indices_at(map, first)
+            elif users(scalar) and scalar.arg_number < len(op.inputs):
+                is_buffer = isinstance(operand.type, ir.MemRefType)
+                self.uniform[scalar] = memref.load(operand, values(indices_at(map, first))) if is_buffer else operand
 
-    def emit(self) -> None:
-        for scalar, operand, map in zip(
-            body_of(self.op).arguments, self.op.operands, indexing_maps(self.op), strict=True
-        ):
-            if next(iter(scalar.uses), None) is None:
-                continue
-            indices = values(self.position[axis or 0] for axis in axes_of(map))
-            if len(self.position) - 1 in axes_of(map):
-                self.vectors[scalar] = self._load(operand, indices)
-            else:
-                self.scalars[scalar] = (
-                    memref.load(operand, indices) if isinstance(operand.type, ir.MemRefType) else operand
-                )
+    def emit(self, column: Index, totals: list[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
+        """Stores the results or, in a reduction, returns the next `totals`."""
+        self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
+        self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
+        self.counting: set[ir.Value] = set()
+        places = {
+            scalar: (buffer, values([*start[:-1], start[-1] + column])) for scalar, (buffer, start) in self.rows.items()
+        }
+        outputs = list(body_of(self.op).arguments)[len(self.op.inputs) :]
+        self.vectors = {scalar: self._load(*place) for scalar, place in places.items() if users(scalar)}
+        self.vectors.update(zip(outputs, totals, strict=False))
         for inner in list(body_of(self.op).operations)[:-1]:
             self._translate(inner)
+        results = [self._vector(result) for result in terminator(self.op).operands]
+        if totals:
+            return results if mask is None else list(map(partial(arith.select, mask), results, totals))
         # Every load is above every store, which is what lets an output be an input.
-        for result, output in zip(terminator(self.op).operands, self.op.outputs, strict=True):
-            if self.mask is None:
-                vector.store(self._vector(result), output, values(self.position))
+        for result, output in zip(results, outputs, strict=True):
+            if mask is None:
+                vector.store(result, *places[output])
             else:
-                vector.maskedstore(output, values(self.position), self.mask, self._vector(result))
+                vector.maskedstore(*places[output], mask, result)
+        return []
 
     def _translate(self, op: ir.OpView) -> None:
         if isinstance(op, linalg.IndexOp):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import DTYPES, RUNNABLE
 from hypothesis import HealthCheck, Phase, settings
+from quantized import INTEGER_TARGETS
 
 # Seeded, so that a run is repeatable. GEMMC_TEST_EXAMPLES=1000 searches for longer.
 settings.register_profile(
@@ -25,6 +26,11 @@ def rng():
 
 @pytest.fixture(params=RUNNABLE)
 def target(request):
+    return request.param
+
+
+@pytest.fixture(params=INTEGER_TARGETS)
+def integer_target(request):
     return request.param
 
 

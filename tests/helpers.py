@@ -1,5 +1,7 @@
 """What the tests share. References here are float64 NumPy, and use nothing of gemmc's."""
 
+import ctypes
+import mmap
 import re
 import subprocess
 import sys
@@ -51,7 +53,7 @@ def assert_close(actual, expected, tolerance=None):
 def inner_loops(asm):
     """The bodies of the one-block loops that multiply and accumulate."""
     bodies = (found[2] for found in re.finditer(r"^(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", asm, re.MULTILINE))
-    return [body for body in bodies if re.search(r"vfmadd|vdpbf16ps", body)]
+    return [body for body in bodies if re.search(r"vfmadd|vdpbf16ps|vpdpbusd|vpmadd", body)]
 
 
 def assert_instruction(layer, target, dtype):
@@ -61,6 +63,19 @@ def assert_instruction(layer, target, dtype):
     assert re.search(rf"{'vdpbf16ps' if has_dot else 'vfmadd...ps'}\t.*%{register}", asm)
     assert ("vdpbf16ps" in asm) == has_dot
     assert ("zmm" in asm) == (register == "zmm")
+
+
+def against_guard_page(array, side):
+    """A copy that starts at the first byte after an unmapped page, or ends at the last byte before one."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
+    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    for page in 0, pages - 1:
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE if side == "start" else (pages - 1) * mmap.PAGESIZE - array.nbytes
+    guarded = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    guarded[...] = array
+    return guarded
 
 
 def run_python(script, *arguments, **options):

@@ -38,21 +38,21 @@ def test_a_grid_never_has_more_threads_than_allowed_or_than_tiles(m, n, k, threa
     ("n", "tile"), [(4096, (6, 64)), (1280, (6, 64)), (96, (8, 48)), (80, (5, 80)), (32, (12, 32)), (10, (8, 16))]
 )
 def test_the_register_tile_avoids_padding(n, tile):
-    assert register_tile(FMA, FMA.tiles, None, n, threads=1, decode_cost=0) == tile
+    assert register_tile(FMA, FMA.tiles, None, n, threads=1, extra_slots=lambda _: 0) == tile
 
 
 def test_a_taller_tile_is_chosen_where_decoding_takes_slots():
-    assert register_tile(FMA, FMA.tiles, None, 4096, threads=1, decode_cost=1) == (12, 32)
+    assert register_tile(FMA, FMA.tiles, None, 4096, threads=1, extra_slots=lambda tile: tile[1] / 16) == (12, 32)
 
 
 def test_rows_stay_in_cache_if_enough_fit_and_a_square_does_otherwise():
-    assert cache_blocks(768, (6, 64, 1), 4, 4, BUDGETS, repacks=False)[:3] == (168, 64, 768)
-    assert cache_blocks(4096, (6, 64, 1), 4, 4, BUDGETS, repacks=False)[:3] == (372, 320, 1024)
+    assert cache_blocks(768, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (168, 64, 768)
+    assert cache_blocks(4096, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (372, 320, 1024)
 
 
 @given(st.integers(1, 10**7), st.sampled_from([2, 4]), st.sampled_from([1, 2]), st.booleans())
 def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repacks):
-    mc, nc, kc, _ = cache_blocks(k, (6, 64, group), size, size, BUDGETS, repacks)
+    mc, nc, kc, _ = cache_blocks(k, (6, 64, group), 8 * size, 8 * size, BUDGETS, repacks)
     assert (mc % 6, nc % 64, kc % group) == (0, 0, 0) and min(mc, nc, kc) > 0
     assert kc * 64 * size <= BUDGETS.weights
     assert mc * k * size <= BUDGETS.rows or 4 * mc * mc + mc * kc * size <= BUDGETS.square

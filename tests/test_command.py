@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from gemmc.commands import measure
 from gemmc.commands.main import main
 from gemmc.commands.models import distinct_linears
+from gemmc.commands.problem import Problem
 from gemmc.host import host
 
 
@@ -46,6 +47,27 @@ def test_bench_checks_and_times_a_shape(dtype, capsys):
     assert "0/1" in printed.err
 
 
+@pytest.mark.parametrize(
+    ("flags", "bits", "least", "most"),
+    [
+        ("--weights int4 --activations int8-block", 4.5, 0.05, 0.1),
+        ("--weights int4 --group 64 --dtype bf16", 4.25, 0.05, 0.11),
+        ("--weights int8 --activations int8", 8.25, 0.004, 0.02),
+        ("--weights fp8", 8.25, 0.015, 0.03),
+    ],
+)
+def test_bench_quantizes_and_shows_the_error(flags, bits, least, most, capsys):
+    assert main(["bench", "5x32x128", *flags.split(), "--threads", "1", "--json"]) == 0
+    [result] = json.loads(capsys.readouterr().out)["results"]
+    assert result["bits"] == bits and least < result["quantization_error"] < most and result["error"] < 5e-3
+
+
+def test_bench_quantizes_a_model(model, capsys):
+    assert main(["bench", str(model), "--rows", "3", "--weights", "int4"]) == 0
+    title, header, row, *_ = capsys.readouterr().out.splitlines()
+    assert "int4 weights" in title and "quant error" in header and "%" in row
+
+
 def test_bench_tabulates_a_models_distinct_layers(model, capsys):
     assert main(["bench", str(model), "--rows", "3"]) == 0
     _, header, *rows, _ = capsys.readouterr().out.splitlines()
@@ -62,8 +84,8 @@ def test_a_tied_embedding_is_also_a_linear_layer(model):
 
 
 def test_bench_fails_on_wrong_numbers(monkeypatch, capsys):
-    real = measure.compile_linear
-    monkeypatch.setattr("gemmc.commands.bench.compile_linear", lambda w, *rest: real(2 * w, *rest))
+    real = Problem.graph
+    monkeypatch.setattr(Problem, "graph", lambda problem: real(problem._replace(w=2 * problem.w)))
     assert main(["bench", "4x4x4"]) == 1
     assert "the numbers are wrong" in capsys.readouterr().err
 
@@ -74,6 +96,9 @@ def test_bench_fails_on_wrong_numbers(monkeypatch, capsys):
         (["384x3072"], "is not a shape"),
         (["0x4x4"], "M must be a whole number"),
         (["1000000x1000000x1000000"], "GiB"),
+        (["4x4x4", "--group", "32"], "--group needs --weights"),
+        (["4x4x4", "--weights", "int4", "--group", "0"], "--group must be from 16"),
+        (["4x4x4", "--weights", "fp8", "--activations", "int8"], "--activations needs --weights int8 or int4"),
         (["4x4x4", "--threads", "0"], "threads must be"),
         (["4x4x4", "--target", "z80"], "unknown target"),
         (["missing.safetensors"], "a file or folder that exists"),

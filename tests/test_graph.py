@@ -117,7 +117,7 @@ REFUSED = {
     r"2\^40 elements": lambda g, x: g.input("y", (2**21, 2**21)),
     "limit of 16 dimensions": lambda g, x: g.input("y", (1,) * 17),
     "dtype float64 is not supported": lambda g, x: g.input("y", (1,), float),
-    "dtype u8 is not supported": lambda g, x: g.input("y", (1,), "u8"),
+    "dtype i8 is not supported": lambda g, x: g.input("y", (1,), "i8"),
     "dtype 'f33' is not supported": lambda g, x: ops.cast(x, "f33"),
     "linear's w: the dtype float64": lambda g, x: ops.linear(x, np.ones((4, 8))),
     "must be a NumPy array": lambda g, x: ops.linear(x, [[1.0] * 8]),

@@ -1,12 +1,19 @@
 """Inputs that have broken other GEMM libraries. Each stands for a kind of fault."""
 
-import ctypes
-import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import DTYPES, assert_close, assert_instruction, assert_is_product, linear_graph, random, run_python
+from helpers import (
+    DTYPES,
+    against_guard_page,
+    assert_close,
+    assert_instruction,
+    assert_is_product,
+    linear_graph,
+    random,
+    run_python,
+)
 
 import gemmc
 from gemmc import Blocking, ops
@@ -24,19 +31,6 @@ def test_ragged_edges_overwrite_all_of_out(target, dtype):
     layer = gemmc.compile(linear_graph(np.ones((19, 7), DTYPES[dtype]), dtype=dtype), target)
     assert_instruction(layer, target, dtype)
     assert (layer(np.ones((5, 7), DTYPES[dtype]), out=np.full((5, 19), np.nan, DTYPES[dtype])) == 7).all()
-
-
-def against_guard_page(array, side):
-    """A copy that starts at the first byte after an unmapped page, or ends at the last byte before one."""
-    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
-    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
-    for page in 0, pages - 1:
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = mmap.PAGESIZE if side == "start" else (pages - 1) * mmap.PAGESIZE - array.nbytes
-    guarded = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    guarded[...] = array
-    return guarded
 
 
 @pytest.mark.parametrize(("n", "k", "transposed"), [(19, 7, False), (67, 35, True), (33, 65, False)])

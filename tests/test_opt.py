@@ -73,6 +73,21 @@ def test_every_stage_runs_and_gives_the_same_numbers(dtype, target, blocking, sa
         assert "the numbers agree" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("bits", "activations"), [(4, None), (4, "int8-block"), (8, "int8")])
+def test_every_stage_of_a_quantized_layer_runs(bits, activations, save, rng, capsys):
+    graph = gemmc.Graph()
+    w = gemmc.quantize_weight(rng.standard_normal((19, 70)), bits, 32, symmetric=bool(activations))
+    graph.output(ops.relu(ops.linear(graph.input("x", ("M", 70), "f32"), w, activations=activations)))
+    layer = gemmc.compile(graph, "avx2" if bits == 4 else "host", blocking=Blocking((1, 2, 2), (64, 16, 32)))
+    text = layer.ir()
+    for name in PASSES:
+        assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
+        capsys.readouterr()
+        assert main([save(text), f"--{name}"]) == 0
+        text = capsys.readouterr().out
+    assert text == layer.ir(after="lower-to-llvm")
+
+
 def test_run_catches_a_pass_that_changes_the_numbers(save, rng, capsys, monkeypatch):
     def drops_the_end_of_k(gemm):
         m, n, k = extents(gemm)

@@ -9,12 +9,14 @@ from concurrent.futures.process import BrokenProcessPool
 import numpy as np
 
 from ..arrays import Array
-from ..dtypes import DTYPES, numpy_dtype
+from ..dtypes import DTYPES, dtype_name, numpy_dtype
 from ..passes.support.errors import Error
+from ..passes.support.formats import FORMATS
 from ..passes.support.gemm import contractions
 from ..passes.support.mlir import find_all, ir
+from ..passes.support.scalars import element_of
 from ..passes.support.signature import Argument
-from ..passes.support.structured import axes_of, element_of, indexing_maps
+from ..passes.support.structured import axes_of, indexing_maps
 from ..program import Program
 from ..runtime.arguments import Sizes, concrete_shape
 from ..runtime.executable import Executable
@@ -22,6 +24,8 @@ from .accuracy import TOLERANCES, relative_error, summation_error
 from .generic_lowering import apply_description, infer_description, lower_generically, runnable_copy
 
 _FIRST_SIZES = (0, 1, 7, 67)  # nothing, a streamed row, a ragged tile, many tiles
+# Integer sums are exact. A quantized result may land on the other side of a tie now and then.
+_BY_DTYPE = {"s32": 0.0, "u8": 5e-3, "s8": 5e-3, "fp8": 2e-2}
 _MOST_ELEMENTS = 1 << 28
 
 
@@ -55,10 +59,10 @@ def _tolerance(module: ir.Module) -> float:
     types = {str(element_of(value)) for op in find_all(module) for value in (*op.operands, *op.results)}
     allowed = [TOLERANCES["f32"], *(TOLERANCES[name] for name in types & TOLERANCES.keys())]
     for op in contractions(module):
-        (lhs, _, sums), (lhs_map, _, sums_map) = op.operands, indexing_maps(op)
+        (lhs, *_, sums), (lhs_map, *_, sums_map) = op.operands, indexing_maps(op)
         summed = zip(axes_of(lhs_map), lhs.type.shape, strict=True)
         depth = math.prod(max(size, 1) for axis, size in summed if axis not in axes_of(sums_map))
-        if (dtype := str(element_of(sums))) in DTYPES:
+        if (dtype := str(element_of(sums))) in TOLERANCES:
             allowed.append(summation_error(dtype, depth))
     if max(allowed) > 0.1:
         raise Error("the input sums too many terms in a 16-bit type to be a reference for --run; have it sum in f32")
@@ -90,8 +94,9 @@ def _compare(original: Program, transformed: Program, tolerance: float) -> float
             which = ", ".join([f"result {position}", *(f"{name} = {size}" for name, size in sizes.items())])
             if wanted.size > 16 and not np.isfinite(wanted).any():
                 raise Error(f"the input gives no finite number ({which}), so --run has nothing to compare")
-            if not (error := relative_error(got, wanted)) <= tolerance:
-                raise Error(f"the numbers differ ({which}): relative error {error:.2g}, over {tolerance:.0e}")
+            allowed = _BY_DTYPE.get(dtype_name(wanted.dtype), tolerance)
+            if not (error := relative_error(got, wanted)) <= allowed:
+                raise Error(f"the numbers differ ({which}): relative error {error:.2g}, over {allowed:.0e}")
             worst = max(worst, error)
     return worst
 
@@ -102,8 +107,10 @@ def _sizes_to_try(names: list[str]) -> Iterator[Sizes]:
 
 
 def _call(executable: Executable, inputs: list[Array], outputs: list[Argument], sizes: Sizes) -> tuple[Array, ...]:
-    """Outputs start as NaN, which shows up any element that is not written."""
-    out = tuple(np.full(_checked_shape(output, sizes), np.nan, numpy_dtype(output.dtype)) for output in outputs)
+    """Outputs start with every bit set, which for a float is NaN, to show up any element that is not written."""
+    out = tuple(np.empty(_checked_shape(output, sizes), numpy_dtype(output.dtype)) for output in outputs)
+    for array in out:
+        array.reshape(-1).view(np.uint8).fill(0xFF)
     executable.enter(out if len(out) > 1 else out[0], *(array.copy() for array in inputs))
     return out
 
@@ -118,5 +125,7 @@ def _checked_shape(argument: Argument, sizes: Sizes) -> tuple[int, ...]:
 def _random(rng: np.random.Generator, argument: Argument, sizes: Sizes, may_be_weights: bool) -> Array:
     """Weights are scaled as in a network, so that sums neither overflow nor saturate the activations."""
     shape = _checked_shape(argument, sizes)
+    if FORMATS[argument.dtype].is_integer:  # an s32 may be a zero point, so it keeps to 8 bits too
+        return rng.integers(-128, 128, shape).astype(numpy_dtype(argument.dtype))
     scale = max(shape) ** -0.5 if may_be_weights and len(shape) > 1 and shape == argument.shape else 1
     return np.asarray(rng.standard_normal(shape, np.float32) * scale).astype(numpy_dtype(argument.dtype))

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from ..dtypes import DTYPES
+from ..dtypes import FLOATS
 from ..targets import TARGETS
 from .console import run_command
 
@@ -25,7 +25,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SHAPE|MODEL",
         help="MxNxK such as 384x3072x768; a .safetensors file or a folder of them; or a Hugging Face model's name",
     )
-    bench.add_argument("--dtype", choices=DTYPES, help="default: f32 for a shape, and a model's own")
+    bench.add_argument("--dtype", choices=FLOATS, help="default: f32 for a shape, and a model's own")
+    bench.add_argument("--weights", choices=("int8", "int4", "fp8"), help="quantize the weights first")
+    bench.add_argument("--group", type=int, help="weights for each scale (default: 32 for int4, else a whole channel)")
+    bench.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
     bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
     bench.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
     bench.add_argument("--target", default="host", help=f"host (the default), {', '.join(TARGETS)}")

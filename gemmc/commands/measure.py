@@ -2,25 +2,29 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from .. import Graph, Layer, compile, ops
+from .. import Layer, QuantizedWeight, reference
 from ..arrays import Array, aligned_empty, as_array
-from ..dtypes import dtype_name
+from ..dtypes import dtype_name, numpy_dtype
 from ..passes.support.errors import Error
 from .accuracy import TOLERANCES, relative_error, summation_error
-from .peers import Problem, Run, peers
+from .peers import peers
+from .problem import Problem, Run
 
 _BURST_SECONDS = 0.04
 _SETTLE_SECONDS = 0.1  # until the previous contender's idle threads have stopped spinning
+_QUANTIZED_PEERS = 3e-2  # they round scales to 16 bits, and some quantize all the activations with one scale
 
 
 @dataclass(frozen=True)
 class Measurement:
-    error: float  # gemmc's, relative to float64's result rounded to the dtype
+    result: Array  # gemmc's
+    error: float  # of that, relative to float64's result rounded to the dtype
     seconds: dict[str, float]  # for one call, by contender
     left_out: dict[str, float]  # the peers that were wrong, with their errors
 
@@ -30,35 +34,26 @@ class Measurement:
         return min(time for name, time in self.seconds.items() if name != "gemmc") / self.seconds["gemmc"]
 
 
-def random_array(shape: tuple[int, ...], dtype: np.dtype[np.generic], scale: float = 1, seed: int = 0) -> Array:
-    array = aligned_empty(shape, dtype)
-    array[...] = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
-    return array
-
-
-def compile_linear(w: Array, bias: Array | None, target: str, threads: int) -> Layer:
-    """With default options and M left dynamic, as a server would have it."""
-    graph = Graph()
-    graph.output(ops.linear(graph.input("x", ("M", w.shape[1]), w.dtype), w, bias))
-    return compile(graph, target, threads)
-
-
-def measure(layer: Layer, problem: Problem, threads: int, rounds: int = 3) -> Measurement:
-    x, w, bias = problem
-    exact = x.astype(np.float64) @ w.astype(np.float64).T + (0 if bias is None else bias.astype(np.float64))
-    runs: dict[str, Run] = {"gemmc": partial(layer, x, out=aligned_empty(exact.shape, x.dtype))}
-    runs.update(peers(problem, threads))
+def measure(layer: Layer, problem: Problem, threads: int, rounds: int = 3, more: Mapping[str, Run] = {}) -> Measurement:
+    """`more` are contenders besides the installed peers."""
+    dtype = numpy_dtype("f32") if problem.is_static else problem.x.dtype
+    exact = problem.exact()
+    runs: dict[str, Run] = {"gemmc": partial(layer, problem.x, out=aligned_empty(exact.shape, dtype))}
+    runs |= dict(peers(problem, threads)) | dict(more)
     with np.errstate(over="ignore"):  # what the dtype cannot hold is nobody's error
-        expected = exact.astype(x.dtype)
-        errors = {name: relative_error(as_array(run(), name).astype(x.dtype), expected) for name, run in runs.items()}
-    tolerance = max(TOLERANCES[dtype_name(x.dtype)], summation_error("f32", x.shape[1]))
-    wrong = {name: error for name, error in errors.items() if not error <= tolerance}
+        results = {name: as_array(run(), name).astype(dtype) for name, run in runs.items()}
+        errors = {name: relative_error(result, exact.astype(dtype)) for name, result in results.items()}
+    tolerance = max(TOLERANCES[dtype_name(dtype)], summation_error("f32", problem.x.shape[1]))
+    if problem.activations:  # gemmc's rounding of them is specified, and each peer has its own
+        errors["gemmc"] = relative_error(results["gemmc"], reference(problem.graph(), problem.x))
+    is_loose = isinstance(problem.w, QuantizedWeight) and not problem.is_static
+    allowed = dict.fromkeys(runs, max(tolerance, _QUANTIZED_PEERS * is_loose)) | {"gemmc": tolerance}
+    wrong = {name: error for name, error in errors.items() if not error <= allowed[name]}
     if "gemmc" in wrong or len(wrong) == len(runs) - 1:
         found = ", ".join(f"{name} {error:.1e}" for name, error in wrong.items())
         raise Error(f"the numbers are wrong: relative errors of {found}, over {tolerance:.0e}")
-    return Measurement(
-        errors["gemmc"], race({name: run for name, run in runs.items() if name not in wrong}, rounds), wrong
-    )
+    seconds = race({name: run for name, run in runs.items() if name not in wrong}, rounds)
+    return Measurement(results["gemmc"], errors["gemmc"], seconds, wrong)
 
 
 def race(runs: dict[str, Run], rounds: int) -> dict[str, float]:

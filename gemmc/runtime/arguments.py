@@ -9,6 +9,7 @@ import numpy as np
 from ..arrays import Array, as_array, as_number
 from ..dtypes import numpy_dtype
 from ..passes.support.errors import Error, InternalError
+from ..passes.support.formats import FORMATS
 from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from ..passes.support.signature import Argument, Signature
 from ..passes.support.sizes import Shape, factors, product, sources, spell, substitute
@@ -47,7 +48,10 @@ def bind_inputs(
 def _input_array(value: Any, argument: Argument) -> Array:
     what = f"the input {argument.name!r}"
     if argument.shape == () and type(value) in (int, float):
-        value = np.array(as_number(value, what), numpy_dtype(argument.dtype))
+        format = FORMATS[argument.dtype]
+        if format.is_integer and not (type(value) is int and format.low <= value <= format.high):
+            raise Error(f"{what} must be an int from {format.low} to {format.high}, since it is {format}")
+        value = np.array(value if format.is_integer else as_number(value, what), numpy_dtype(argument.dtype))
     return _checked(as_array(value, what), argument, what)
 
 

@@ -8,10 +8,10 @@ func.func @softmax(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
 
 // -----
 
-func.func @integers(%a: tensor<4x8xi8>, %b: tensor<8x16xi8>, %c: tensor<4x16xi32>)
+func.func @integers(%a: tensor<4x8xi16>, %b: tensor<8x16xi16>, %c: tensor<4x16xi32>)
     -> tensor<4x16xi32> {
-  // expected-error @below {{'linalg.matmul' works on tensor<4x8xi8>}}
-  %y = linalg.matmul ins(%a, %b : tensor<4x8xi8>, tensor<8x16xi8>) outs(%c : tensor<4x16xi32>) -> tensor<4x16xi32>
+  // expected-error @below {{'linalg.matmul' works on tensor<4x8xi16>}}
+  %y = linalg.matmul ins(%a, %b : tensor<4x8xi16>, tensor<8x16xi16>) outs(%c : tensor<4x16xi32>) -> tensor<4x16xi32>
   return %y : tensor<4x16xi32>
 }
 
@@ -26,7 +26,7 @@ func.func @buffers(%a: memref<4x8xf32>, %b: memref<8x16xf32>, %c: memref<4x16xf3
 // -----
 
 func.func @shifted(%x: tensor<5xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{only permutations and broadcasts are supported}}
+  // expected-error @below {{only permutations, broadcasts and `floordiv` blocks are supported}}
   %z = linalg.generic {indexing_maps = [affine_map<(i) -> (i + 1)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
       ins(%x : tensor<5xf32>) outs(%y : tensor<4xf32>) {
   ^bb0(%in: f32, %out: f32):

@@ -2,7 +2,7 @@
 
 func.func @doubles(%a: tensor<4x8xf64>, %b: tensor<8x16xf64>, %c: tensor<4x16xf64>)
     -> tensor<4x16xf64> {
-  // expected-error @below {{sums f64 x f64 in f64; avx2 has no instruction for that}}
+  // expected-error @below {{multiplies f64 x f64, for which there is no instruction}}
   %y = linalg.matmul ins(%a, %b : tensor<4x8xf64>, tensor<8x16xf64>) outs(%c : tensor<4x16xf64>) -> tensor<4x16xf64>
   return %y : tensor<4x16xf64>
 }

@@ -3,7 +3,7 @@
 module attributes {gemmc.target = {name = "avx2", ...}} {
   func.func @layer(%x: tensor<?x8xf32> {gemmc.name = "x", gemmc.shape = ["M", 8]},
                    %w: tensor<4x8xf32> {gemmc.role = "constant"})
-      -> (tensor<?x4xf32> {gemmc.shape = ["M", 4]})
+      -> (tensor<?x4xi8> {gemmc.shape = ["M", 4], gemmc.dtype = "u8"})
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 from . import target
 from .errors import Error
+from .formats import format_of_type
 from .mlir import DYNAMIC, find_all, from_attribute, func, ir, read_attribute, refuse, to_attribute
 from .signature import Argument, Role, Signature
 from .sizes import Shape, factors, parse_size
@@ -78,7 +79,7 @@ def signature_of(function: ir.OpView) -> Signature:
     ):
         shape, dtype = noted_shape(notes), notes.get("dtype")
         if isinstance(value.type, ir.RankedTensorType | ir.MemRefType):
-            dtype = str(value.type.element_type)
+            dtype = str(format_of_type(value.type.element_type, dtype == "u8") or value.type.element_type)
             if shape is None and DYNAMIC not in value.type.shape:
                 shape = tuple(value.type.shape)
             elif shape is not None and not _fits(shape, value.type.shape):

@@ -26,7 +26,7 @@ class Pass:
     needs_target: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        cls.name = "-".join(re.findall("LLVM|[A-Z][a-z]*", cls.__name__)).lower()
+        cls.name = "-".join(re.findall("LLVM|[A-Z][a-z0-9]*", cls.__name__)).lower()
 
     def __post_init__(self) -> None:
         for key, field in self.options().items():

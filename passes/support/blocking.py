@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from .formats import Format
 from .instructions import Instruction, Tile
 
 # More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
@@ -14,6 +15,7 @@ _EDGE_COST = 6
 # A thread must have this many multiply-accumulates (a few microseconds) to be worth its hand-off.
 THREAD_GRAIN = 1 << 18
 ELEMENTWISE_GRAIN = 1 << 14
+_L1_ELEMENTS = 1 << 12
 # Below this many rows the time goes into reading the weights, not into arithmetic.
 _STREAMING_ROWS = 3
 MIN_K_SLICE = 256
@@ -21,6 +23,11 @@ MIN_K_SLICE = 256
 _MAX_KC = 2048
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
+# Storing a decoded vector and loading it from L2, in multiply-accumulate slots.
+_BUFFER_COST = 4
+# Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
+_TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
+_LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 
 
 def ceildiv(dividend: int, divisor: int) -> int:
@@ -36,22 +43,55 @@ def share(extent: int, parts: int, granule: int) -> int:
     return round_up(ceildiv(extent, parts), granule)
 
 
+def decode_cost(instruction: Instruction, weights: Format, slots_each: int) -> float:
+    """Multiply-accumulate slots lost to decoding one vector of weights in registers."""
+    steps = instruction.decode_steps(weights)
+    # A core with pipes to spare hides up to three instructions, and further ones land on the busy pipes.
+    return steps * slots_each or 0.1 * max(steps - 1, 0) + 0.6 * max(steps - 3, 0)
+
+
+def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, block: int | None, tile: Tile) -> float:
+    """What one step of `tile` spends on decoding and, if it sums blocks of K apart, on totals that live in L1."""
+    vectors = tile[1] // instruction.lanes
+    slots = vectors * decode_cost(instruction, weights, slots_each)
+    if block and not instruction.holds_totals(tile, weights):
+        slots += tile[0] * vectors * _TOTAL_IN_L1[instruction.accumulator] * instruction.group / block
+    return slots
+
+
+def rows_to_decode_panels(steps: float, cost: float, tile_rows: int) -> int | None:
+    """From how many rows it pays to decode a panel into a buffer once, rather than in each row tile."""
+    saved_by_a_row = cost / tile_rows
+    return math.ceil((steps + _BUFFER_COST) / saved_by_a_row) if saved_by_a_row > _LEAST_SAVING else None
+
+
 def register_tile(
-    instruction: Instruction, tiles: Iterable[Tile], rows: int | None, n: int, threads: int, decode_cost: int
+    instruction: Instruction,
+    tiles: Iterable[Tile],
+    rows: int | None,
+    n: int,
+    threads: int,
+    extra_slots: Callable[[Tile], float],
 ) -> Tile:
-    """The tile that wastes the fewest issue slots on padding, loads, decoding, latency and idle threads."""
+    """The tile that wastes the fewest issue slots on padding, loads, `extra_slots`, latency and idle threads."""
 
     def cost(tile: Tile) -> float:
         height, vectors = min(tile[0], rows or tile[0]), tile[1] // instruction.lanes
-        loads = 0.1 * height + 0.18 * vectors  # a vector of weights comes from L2, a broadcast mostly from L1
+        loads = 0.1 * height + instruction.fetch_slots * vectors  # a broadcast comes mostly from L1
         # Bound by arithmetic, by latency or, if the tile is narrow, by the load ports.
-        slots = max(height * vectors, instruction.chains, 1.25 * (height + vectors)) + decode_cost * vectors + loads
+        slots = max(height * vectors, instruction.chains, 1.25 * (height + vectors))
+        slots += loads + extra_slots((height, tile[1]))
         panels = ceildiv(n, tile[1])
         # Few rows can be shared between threads by panel only; weigh that case lightly.
         imbalance = round_up(panels, threads) / panels if panels > threads else 1
         return slots / height * panels * (1 + 0.1 * (imbalance - 1))
 
     return min(tiles, key=cost)
+
+
+def rows_in_l1(width: int) -> int:
+    """How many rows several kernels can pass between them without leaving L1."""
+    return max(_L1_ELEMENTS // width, 1)
 
 
 class Grid(NamedTuple):
@@ -108,11 +148,12 @@ class Budgets(NamedTuple):
 
 
 def cache_blocks(
-    k: int, granules: tuple[int, int, int], lhs_bytes: int, rhs_bytes: int, budgets: Budgets, repacks: bool
+    k: int, granules: tuple[int, int, int], lhs_bits: int, rhs_bits: int, budgets: Budgets, repacks: bool
 ) -> CacheBlocks:
     """For a thread whose share of K is `k`. If it `repacks`, each block of rows packs the weights again."""
     mr, nr, group = granules
-    deepest = min(max(budgets.weights // (nr * rhs_bytes), group), _MAX_KC)
+    lhs_bytes = lhs_bits // 8
+    deepest = max(min(8 * budgets.weights // (nr * rhs_bits), _MAX_KC * max(2 // lhs_bytes, 1)), group)
     kc = share(k, ceildiv(k, deepest), group)
     depth = "a panel's whole K fits its share of L2" if kc >= k else "Kc x Nr of weights fills its share of L2"
     rows = budgets.rows // (k * lhs_bytes) // mr * mr

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .index import Index, IndexLike, values
 from .mlir import DYNAMIC, cast, integer_type, ir, llvm, memref, refuse, to_attribute, vector
-from .structured import element_of
+from .scalars import element_of
 
 VIEWS = memref.SubViewOp | memref.CastOp | memref.CollapseShapeOp | memref.ExpandShapeOp | memref.ReinterpretCastOp
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .gemm import is_contraction
+from .gemm import Gemm
 from .mlir import body_of, func, ir, linalg, refuse
 from .shapes import Shapes, behind_reshapes, is_reshape
 from .sizes import Shape
-from .structured import axes_of, indexing_maps, is_elementwise, is_structured
+from .structured import axes_of, indexing_maps, is_blockwise, is_elementwise, is_structured
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Node:
 class Group:
     """Ops whose results all have the same number of elements, and that pass them on in order."""
 
-    contraction: ir.OpView | None
+    gemm: Gemm | None
     members: list[Node] = field(default_factory=list)
     outputs: list[ir.Value] = field(default_factory=list)  # results that are needed outside
 
@@ -45,18 +45,24 @@ def fusion_groups(function: func.FuncOp, shapes: Shapes) -> list[Group]:
     order: list[Node] = []
     readers: dict[ir.Value, list[tuple[Node | None, bool]]] = defaultdict(list)
     gemm_groups: list[Group] = []
+    gemms = {gemm.summing: gemm for gemm in Gemm.all_in(function)}
 
     # Forwards: an op joins the last GEMM that it depends on, if it reads that GEMM's group only in order.
     for op in function.entry_block.operations:
-        if not is_contraction(op) and not is_elementwise(op):
+        if op not in gemms and (is_blockwise(op) or not is_elementwise(op)):
             for operand in [] if is_reshape(op) or op.operation.name == "tensor.dim" else op.operands:
                 readers[behind_reshapes(operand)].append((None, False))
+            if is_structured(op):
+                # It joins no group, but what reads it still comes after the GEMMs that it reads.
+                sources = (nodes[root] for operand in op.operands if (root := behind_reshapes(operand)) in nodes)
+                newest_gemm = max((source.newest_gemm for source in sources), default=-1)
+                nodes.update(dict.fromkeys(op.results, Node(op, (), [], newest_gemm=newest_gemm)))
             continue
         node = Node(op, shapes.of(op.results[0]), _reads(op, shapes))
         producers = [(nodes[root], read) for read in node.reads if (root := behind_reshapes(read.source)) in nodes]
         node.newest_gemm = max((producer.newest_gemm for producer, _ in producers), default=-1)
-        if is_contraction(op):
-            node.newest_gemm, node.group = len(gemm_groups), Group(op)
+        if op in gemms:
+            node.newest_gemm, node.group = len(gemm_groups), Group(gemms[op])
             gemm_groups.append(node.group)
         elif node.newest_gemm >= 0:
             group = gemm_groups[node.newest_gemm]

@@ -3,25 +3,46 @@
 from dataclasses import dataclass
 from typing import Self
 
-from .mlir import ir
+from .formats import Format
+from .index import Index
+from .instructions import Instruction
+from .mlir import arith, integer_type, ir
+
+WORD_BITS = 32
+NIBBLES = 8  # 4-bit codes in a word
 
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """`[N / columns][K / group][columns][group]`: a panel of columns is one contiguous stream along K."""
+    """`[N / columns][K / group][columns][group]`: a panel of columns is one contiguous stream along K.
+
+    A group of 4-bit codes is one word, so the last axis has one element.
+    """
 
     columns: int
     group: int
+    in_words: bool = False
+
+    @classmethod
+    def for_weights(cls, format: Format, instruction: Instruction, columns: int) -> Self:
+        return cls(columns, NIBBLES, True) if format.bits == 4 else cls(columns, instruction.group)
 
     def map(self, rank: int, n_axis: int, k_axis: int) -> ir.AffineMap:
         n, k = ir.AffineDimExpr.get(n_axis), ir.AffineDimExpr.get(k_axis)
         outer = [ir.AffineExpr.get_floor_div(n, self.columns), ir.AffineExpr.get_floor_div(k, self.group)]
-        return ir.AffineMap.get(rank, 0, [*outer, n % self.columns, k % self.group])
+        return ir.AffineMap.get(rank, 0, [*outer, n % self.columns, k % (1 if self.in_words else self.group)])
 
     @classmethod
     def of(cls, packed: ir.Value, map: ir.AffineMap) -> Self | None:
         """The layout through which `map` indexes `packed`, if it is one. N and K are the last two loops."""
         if len(map.results) != 4 or map.n_dims < 2 or min(packed.type.shape[2:]) < 1:
             return None
-        layout = cls(*packed.type.shape[2:])
-        return layout if layout.map(map.n_dims, map.n_dims - 2, map.n_dims - 1) == map else None
+        columns, group = packed.type.shape[2:]
+        layouts = cls(columns, group), cls(columns, NIBBLES, True)
+        return next((each for each in layouts if each.map(map.n_dims, map.n_dims - 2, map.n_dims - 1) == map), None)
+
+
+def nibble_shift(k: Index, instruction: Instruction) -> ir.Value:
+    """Where code `k` lies in its word: such that one shift puts a step's codes at the bottom of the operands."""
+    step, place = k % NIBBLES // instruction.group, k % instruction.group
+    return arith.index_cast(integer_type(WORD_BITS), (step * 4 + place * (WORD_BITS // instruction.group)).value)

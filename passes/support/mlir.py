@@ -121,6 +121,10 @@ def cast(value: ir.Value, type: ir.Type) -> ir.Value:
     return builtin.UnrealizedConversionCastOp([type], [value]).result
 
 
+def call_intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    return llvm.CallIntrinsicOp(result, name, list(operands), [], []).results[0]
+
+
 def constant(type: ir.Type, value: float) -> ir.Value:
     """A scalar, or a vector of copies of it."""
     element = type.element_type if isinstance(type, ir.VectorType) else type

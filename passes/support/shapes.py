@@ -9,11 +9,13 @@ import math
 from collections.abc import Sequence
 
 from .annotations import argument_notes, noted_shape
+from .blocking import ceildiv
 from .errors import Error
 from .index import Index, IndexLike, dim, split_mixed
 from .mlir import DYNAMIC, arith, func, integers, ir, refuse, tensor
+from .scalars import element_of
 from .sizes import Dynamic, Shape, Size, check_shape, factors, product, quotient, sources, spell, substitute
-from .structured import axes_of, element_of, empty, indexing_maps, is_structured
+from .structured import axes_of, blocked, empty, indexing_maps, is_structured, results_of
 
 
 class Shapes:
@@ -46,7 +48,14 @@ class Shapes:
             for axis, size in zip(axes_of(map), self.of(operand), strict=True):
                 if axis is not None:
                     self._equate(extents.setdefault(axis, size), size)
-        return tuple(substitute(extents[axis], self._known) for axis in range(maps[0].n_dims))
+        loops = tuple(substitute(extents[axis], self._known) for axis in range(maps[0].n_dims))
+        for operand, map in zip(op.operands, maps, strict=True):
+            for block, size in zip([blocked(each) for each in results_of(map)], self.of(operand), strict=True):
+                if block is not None:
+                    if not isinstance(extent := loops[block.loop], int):
+                        raise Error(f"it divides the size {extent} into blocks, so that size must be static")
+                    self._equate(size, ceildiv(extent, block.size))
+        return loops
 
     def index(self, size: Size) -> Index:
         """Emits the computation of `size` from the function's arguments."""

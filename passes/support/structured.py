@@ -1,15 +1,21 @@
 """Reading, building and tiling linalg's structured ops."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from .index import Index, IndexLike, Span, dim, split_mixed
 from .mlir import arith, before, body_of, constant, find_all, ir, linalg, tensor, terminator
+from .scalars import element_of
 
-FLOATS = ir.F32Type | ir.BF16Type | ir.F16Type
+
+class Blocked(NamedTuple):
+    """An axis indexed by `loop floordiv size`: one element serves a block of iterations."""
+
+    loop: int
+    size: int
 
 
-def is_float_tensor(type: ir.Type) -> bool:
-    return isinstance(type, ir.RankedTensorType) and isinstance(type.element_type, FLOATS) and type.encoding is None
+Axis = int | Blocked | None
 
 
 def is_structured(op: object) -> bool:
@@ -29,14 +35,53 @@ def results_of(map: ir.AffineMap) -> list[ir.AffineExpr]:
     return [result.maybe_downcast() for result in map.results]
 
 
-def projection(rank: int, axes: Sequence[int | None]) -> ir.AffineMap:
+def blocked(result: ir.AffineExpr) -> Blocked | None:
+    if not isinstance(result, ir.AffineFloorDivExpr):
+        return None
+    loop, size = result.lhs.maybe_downcast(), result.rhs.maybe_downcast()
+    is_plain = isinstance(loop, ir.AffineDimExpr) and isinstance(size, ir.AffineConstantExpr) and size.value > 0
+    return Blocked(loop.position, size.value) if is_plain else None
+
+
+def blocks_in(*maps: ir.AffineMap) -> list[Blocked]:
+    """Every `loop floordiv size` in the maps, however deep in an expression."""
+    pending, found = [result for map in maps for result in results_of(map)], []
+    while pending:
+        if block := blocked(result := pending.pop()):
+            found.append(block)
+        elif isinstance(result, ir.AffineBinaryExpr):
+            pending += result.lhs.maybe_downcast(), result.rhs.maybe_downcast()
+    return found
+
+
+def projection(rank: int, axes: Sequence[Axis]) -> ir.AffineMap:
     """The inverse of `axes_of`. None is the constant 0, which broadcasts an axis of size 1."""
-    expressions = [ir.AffineConstantExpr.get(0) if axis is None else ir.AffineDimExpr.get(axis) for axis in axes]
-    return ir.AffineMap.get(rank, 0, expressions)
+
+    def expression(axis: Axis) -> ir.AffineExpr:
+        if isinstance(axis, Blocked):
+            return ir.AffineExpr.get_floor_div(ir.AffineDimExpr.get(axis.loop), axis.size)
+        return ir.AffineConstantExpr.get(0) if axis is None else ir.AffineDimExpr.get(axis)
+
+    return ir.AffineMap.get(rank, 0, [expression(axis) for axis in axes])
 
 
-def element_of(value: ir.Value) -> ir.Type:
-    return value.type.element_type if isinstance(value.type, ir.ShapedType) else value.type
+def indices_at(map: ir.AffineMap, position: Sequence[Index]) -> list[Index]:
+    def evaluate(result: ir.AffineExpr) -> Index:
+        if isinstance(result, ir.AffineDimExpr):
+            return position[result.position]
+        if isinstance(result, ir.AffineConstantExpr):
+            return Index(result.value)
+        return _OPERATORS[type(result)](evaluate(result.lhs.maybe_downcast()), evaluate(result.rhs.maybe_downcast()))
+
+    return [evaluate(result) for result in results_of(map)]
+
+
+_OPERATORS = {
+    ir.AffineAddExpr: Index.__add__,
+    ir.AffineMulExpr: Index.__mul__,
+    ir.AffineModExpr: Index.__mod__,
+    ir.AffineFloorDivExpr: Index.__floordiv__,
+}
 
 
 def generic(
@@ -44,10 +89,10 @@ def generic(
     outputs: Sequence[ir.Value],
     maps: Sequence[ir.AffineMap],
     body: Callable[..., Sequence[ir.Value]],
+    reduced: int | None = None,
 ) -> linalg.GenericOp:
-    """A `linalg.generic`. Loops that no output depends on are reductions."""
-    written = " ".join(str(result) for map in maps[len(inputs) :] for result in map.results)
-    kinds = ["parallel" if f"d{axis}" in written.split() else "reduction" for axis in range(maps[0].n_dims)]
+    """A `linalg.generic`, all of whose loops but `reduced` are parallel."""
+    kinds = ["reduction" if axis == reduced else "parallel" for axis in range(maps[0].n_dims)]
     op = linalg.GenericOp(
         [output.type for output in outputs if isinstance(output.type, ir.RankedTensorType)],
         inputs,
@@ -65,19 +110,32 @@ def is_elementwise(op: object) -> bool:
     return isinstance(op, linalg.GenericOp) and all("parallel" in str(kind) for kind in op.iterator_types)
 
 
+def is_blockwise(op: object) -> bool:
+    """A reduction, or an op with an operand that has one element for a block. Neither fuses with anything."""
+    return isinstance(op, linalg.GenericOp) and (not is_elementwise(op) or bool(blocks_in(*indexing_maps(op))))
+
+
+def combiners(op: ir.OpView) -> list[tuple[ir.OpView, ir.Value]] | None:
+    """For each result of a reduction, the op that folds a term into it, and that term."""
+    found = []
+    for total, result in zip(list(body_of(op).arguments)[len(op.inputs) :], terminator(op).operands, strict=True):
+        combiner = result.owner
+        is_alone = len(list(total.uses)) == len(list(result.uses)) == 1
+        if not is_alone or type(combiner) not in REDUCTIONS or total not in list(combiner.operands):
+            return None
+        found.append((combiner, combiner.rhs if combiner.lhs == total else combiner.lhs))
+    return found
+
+
+# The ops by which a reduction may combine, with their names in `vector.reduction`.
+REDUCTIONS = {arith.AddFOp: "add", arith.AddIOp: "add", arith.MaxUIOp: "maxui", arith.MaxSIOp: "maxsi"}
+
+
 def is_copy(op: object) -> bool:
     """Whether `op` only moves the elements of one tensor."""
     if not isinstance(op, linalg.GenericOp) or not is_elementwise(op) or len(op.operands) != 2:
         return False
     return bool(terminator(op).operands[0] == body_of(op).arguments[0])
-
-
-def convert(scalar: ir.Value, type: ir.Type) -> ir.Value:
-    """`scalar` as another float type."""
-    if scalar.type == type:
-        return scalar
-    wide = scalar if isinstance(scalar.type, ir.F32Type) else arith.extf(ir.F32Type.get(), scalar)
-    return wide if wide.type == type else arith.truncf(type, wide)
 
 
 def empty(sizes: Sequence[IndexLike], element: ir.Type) -> ir.Value:

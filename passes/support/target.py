@@ -23,7 +23,7 @@ class Target:
     instructions: tuple[str, ...]  # best first
     budgets: tuple[int, int, int]  # the fields of `blocking.Budgets`
     threads: int
-    decode_cost: int  # multiply-accumulate slots that converting one vector of weights takes away
+    decode_cost: int  # multiply-accumulate slots that one instruction of decoding takes away
 
     def __post_init__(self) -> None:
         if not set(AVX2) <= set(self.features) <= set(FEATURES):
@@ -41,13 +41,10 @@ class Target:
         """How many f32 a vector register holds."""
         return 16 if "avx512f" in self.features else 8
 
-    @property
-    def registers(self) -> int:
-        return 32 if "avx512f" in self.features else 16
-
-    def instruction_for(self, lhs: str, rhs: str) -> Instruction | None:
+    def instruction_for(self, lhs: str, *rhs: str) -> Instruction | None:
+        """The best that multiplies activations in the format `lhs` by weights in any of the formats `rhs`."""
         records = (INSTRUCTIONS[name] for name in self.instructions)
-        return next((record for record in records if {lhs, rhs} <= set(record.accepts)), None)
+        return next((record for record in records if any((lhs, each) in record.accepts for each in rhs)), None)
 
     def to_fields(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

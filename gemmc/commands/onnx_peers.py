@@ -1,0 +1,66 @@
+"""ONNX Runtime on a graph of one node, bound to fixed buffers. Its results are f32."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from .. import nibbles
+from ..arrays import Array
+from ..weights import QuantizedWeight
+from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run
+
+_NBITS_BLOCKS = (256, 128, 64, 32, 16)
+
+
+def onnxruntime_peer(problem: Problem, threads: int) -> Run | None:
+    x, w = problem.x, problem.w
+    bias = None if problem.bias is None else problem.bias.astype(np.float32)
+    if not isinstance(w, QuantizedWeight):
+        return _session("Gemm", x, [w, bias], len(w), threads, transB=1) if x.dtype == np.float32 else None
+    (n, k), codes = w.shape, w.codes
+    if codes.dtype != np.int8:
+        return None
+    if problem.is_static:
+        scale, zero_point = np.array(STATIC_SCALE, np.float32), np.array(STATIC_ZERO_POINT, np.uint8)
+        return _session("MatMulIntegerToFloat", x, [codes.T, scale, w.scale[:, 0], zero_point, None, bias], n, threads)
+    block = next((size for size in _NBITS_BLOCKS if w.group_size % size == 0 and k % size == 0), None)
+    if block is None:
+        return None
+    unsigned = codes.view(np.uint8) + np.uint8(1 << w.bits - 1)
+    stored = (nibbles.pack(unsigned) if w.bits == 4 else unsigned).reshape(n, k // block, -1)
+    constants = [stored, w.scale.repeat(w.group_size // block, axis=1)[:, : k // block], None, None, bias]
+    accuracy = 4 if problem.activations else 1  # 4 quantizes the activations
+    attributes = {"K": k, "N": n, "bits": w.bits, "block_size": block, "accuracy_level": accuracy}
+    return _session("MatMulNBits", problem.real_x(), constants, n, threads, **attributes)
+
+
+def _session(op: str, x: Array, constants: list[Array | None], n: int, threads: int, **attributes: Any) -> Run:
+    """A constant that is None is an optional input left out."""
+    names = ["" if array is None else f"constant{position}" for position, array in enumerate(constants)]
+    y = np.empty((len(x), n), np.float32)
+    inputs, outputs = (
+        [onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)]
+        for name, array in (("x", x), ("y", y))
+    )
+    node = onnx.helper.make_node(op, ["x", *names], ["y"], domain="" if op == "Gemm" else "com.microsoft", **attributes)
+    initializers = [
+        onnx.numpy_helper.from_array(array, name) for name, array in zip(names, constants, strict=True) if name
+    ]
+    graph = onnx.helper.make_graph([node], "linear", inputs, outputs, initializers)
+    versions = [onnx.helper.make_opsetid("", 19), onnx.helper.make_opsetid("com.microsoft", 1)]
+    model = onnx.helper.make_model(graph, ir_version=9, opset_imports=versions)
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    bound = session.io_binding()
+    bound.bind_cpu_input("x", x)
+    bound.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+
+    def run(_bound_input: Array = x) -> Array:
+        session.run_with_iobinding(bound)
+        return y
+
+    return run

@@ -1,0 +1,128 @@
+"""`quantize_weight`: floats to codes, with a search for each group's scale."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .arrays import Array, as_constant
+from .dtypes import numpy_dtype
+from .passes.support.errors import Error, require_count
+from .passes.support.formats import FORMATS, FP8_MAX, Format
+from .passes.support.limits import MAX_DIMENSION
+from .passes.support.sizes import check_shape, spell
+from .weights import QuantizedWeight, by_element
+
+# How far past the codes' range a group's extremes are stretched. Long groups gain by clipping their outliers.
+_STRETCHES = {
+    4: (0.9, 0.95, 1, 1.05, 1.1, 1.17, 1.25, 1.4, 1.6, 1.85, 2.2),
+    8: (0.97, 0.98, 0.99, 0.995, 1, 1.005, 1.02, 1.05, 1.1),
+}
+_FP8_STRETCHES = (1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65)
+_CHUNK = 1 << 16  # elements, so that the search stays in L2
+_ALLOWED_GROWTH = 1.005  # of the squared error, for parameters half the size
+
+
+class _Fit(NamedTuple):
+    """Each is a column, with a row for each group."""
+
+    scale: Array
+    offset: Array
+    error: Array
+
+
+def quantize_weight(w: Any, bits: int | str, group_size: int | None = None, symmetric: bool = True) -> QuantizedWeight:
+    """`bits` is 4, 8 or "fp8". Without a group size each output channel is one group.
+
+    Each group gets the scale, and unless `symmetric` the offset, with the least squared error that the search finds.
+    """
+    w = as_constant(w, "quantize_weight's w")
+    if w.ndim != 2 or w.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
+        raise Error(f"quantize_weight takes an [N, K] matrix of floats, not {spell(w.shape)} {w.dtype.name}")
+    check_shape(w.shape)
+    format = _format(bits, symmetric)
+    size = w.shape[1] if group_size is None else min(require_count("group_size", group_size, MAX_DIMENSION), w.shape[1])
+    step = max(_CHUNK // w.shape[1], 1)
+    chunks = [slice(start, start + step) for start in range(0, len(w), step)]
+    with np.errstate(all="ignore"):
+        scale, offset = map(np.vstack, zip(*(_search_rows(w[rows], size, format) for rows in chunks), strict=True))
+        codes = np.empty(w.shape, numpy_dtype(format.name.replace("4", "8")))
+
+        def round_all(scale: Array, offset: Array) -> float:
+            return sum(_round_rows(w[rows], scale[rows], offset[rows], size, format, codes[rows]) for rows in chunks)
+
+        allowed = _ALLOWED_GROWTH * round_all(scale, offset)
+        if size < w.shape[1]:
+            halves = scale.astype(np.float16), offset.astype(np.float16)
+            if round_all(*halves) <= allowed:
+                scale, offset = halves
+            else:
+                round_all(scale, offset)
+    return QuantizedWeight(codes, scale, offset=None if symmetric else offset, bits=format.bits, group_size=size)
+
+
+def _format(bits: Any, symmetric: Any) -> Format:
+    if not isinstance(symmetric, bool | np.bool_):
+        raise Error(f"quantize_weight's symmetric must be True or False, not {symmetric!r:.60}")
+    if not isinstance(bits, int | np.integer | str) or bits not in (4, 8, "fp8"):
+        raise Error(f"quantize_weight's bits must be 4, 8 or 'fp8', not {bits!r:.60}")
+    if bits == "fp8" and not symmetric:
+        raise Error("fp8 codes are symmetric; leave symmetric at True")
+    return FORMATS["fp8" if bits == "fp8" else f"{'s' if symmetric else 'u'}{bits}"]
+
+
+def _search_rows(w: Array, size: int, format: Format) -> tuple[Array, Array]:
+    w = w.astype(np.float32)
+    if not np.isfinite(w).all():
+        raise Error("quantize_weight's w holds a NaN, an infinity or a number past the range of f32")
+    whole = w.shape[1] // size * size
+    parts = [w[:, :whole].reshape(-1, size), *([w[:, whole:]] if whole < w.shape[1] else [])]
+    fits = [_search(groups, format) for groups in parts]
+    scale, offset = (np.hstack([each.reshape(len(w), -1) for each in column]) for column in zip(*fits, strict=True))
+    return scale, offset
+
+
+def _search(groups: Array, format: Format) -> tuple[Array, Array]:
+    """Rounds with each candidate, refits the scale to those codes by least squares, and keeps the best."""
+    low, high = groups.min(axis=1, keepdims=True), groups.max(axis=1, keepdims=True)
+    # The extreme keeps its sign, so that it can have the extra negative code. Dividing by it keeps squares finite.
+    extreme = np.where(high > -low, high, low)
+    unit = np.where(extreme == 0, np.float32(1), extreme)
+    groups, low, high = groups / unit, np.minimum(low / unit, high / unit), np.maximum(low / unit, high / unit)
+    if not format.is_integer:
+        candidates = [groups * np.float32(FP8_MAX * stretch) for stretch in _FP8_STRETCHES]
+    elif format.is_unsigned:
+        centred = np.nan_to_num((groups - (high + low) / 2) / (high - low), nan=0)
+        candidates = [centred * (format.high * stretch) + format.high / 2 for stretch in _STRETCHES[format.bits]]
+    else:
+        plain = -format.high, format.low + 0.5  # the two usual ways of rounding to min and max
+        candidates = [groups * end for end in (*plain, *(format.low * each for each in _STRETCHES[format.bits]))]
+    fits = [_least_squares(groups, _nearest(each, format), format.is_unsigned) for each in candidates]
+    best = np.argmin(np.hstack([fit.error for fit in fits]), axis=1, keepdims=True)
+    scale, offset, _ = (np.take_along_axis(np.hstack(column), best, axis=1) for column in zip(*fits, strict=True))
+    return scale * unit, offset * unit
+
+
+def _least_squares(groups: Array, codes: Array, has_offset: bool) -> _Fit:
+    def dot(left: Array, right: Array) -> Array:
+        return np.einsum("ij,ij->i", left, right)[:, None]
+
+    mean, mean_code = (each.mean(axis=1, keepdims=True) if has_offset else each[:, :1] * 0 for each in (groups, codes))
+    if has_offset:
+        groups, codes = groups - mean, codes - mean_code
+    scale = dot(groups, codes) / np.maximum(dot(codes, codes), 1e-30)
+    residual = groups - scale * codes
+    return _Fit(scale, mean - scale * mean_code, dot(residual, residual))
+
+
+def _nearest(exact: Array, format: Format) -> Array:
+    if format.is_integer:
+        return np.rint(exact).clip(format.low, format.high)
+    return exact.clip(-FP8_MAX, FP8_MAX).astype(numpy_dtype("fp8")).astype(np.float32)
+
+
+def _round_rows(w: Array, scale: Array, offset: Array, size: int, format: Format, codes: Array) -> float:
+    """Fills in `codes`, and returns the squared error."""
+    scale, offset = (by_element(each, size, w.shape[1]) for each in (scale, offset))
+    shifted = w.astype(np.float32) - offset
+    codes[...] = nearest = _nearest(np.where(scale == 0, 0, shifted / scale), format)
+    return float(np.square(shifted - nearest * scale, dtype=np.float64).sum())

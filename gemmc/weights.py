@@ -1,0 +1,237 @@
+"""`QuantizedWeight`: codes, and the scales that turn them back into a matrix of weights."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from . import nibbles
+from .arrays import Array, as_constant, as_reals
+from .dtypes import numpy_dtype
+from .passes.support.blocking import ceildiv
+from .passes.support.errors import Error, require_count
+from .passes.support.formats import FORMATS, Format
+from .passes.support.limits import MAX_DIMENSION
+from .passes.support.sizes import check_shape, spell
+
+_CODE_TYPES = {"int8": "s", "uint8": "u", "float8_e4m3fn": "fp"}
+
+
+class QuantizedWeight:
+    """`(codes - zero_point) * scale + offset`, for `[N, K]` codes and parameters that broadcast to `[N, groups]`.
+
+    It copies what it is given and never changes. 4-bit codes are kept two to a byte.
+    """
+
+    def __init__(
+        self,
+        codes: Any,
+        scale: Any,
+        zero_point: Any = None,
+        offset: Any = None,
+        bits: int = 8,
+        group_size: int | None = None,
+    ) -> None:
+        codes = as_constant(codes, "QuantizedWeight's codes")
+        self._format = _format_of(codes, bits)
+        self._shape: tuple[int, int] = codes.shape
+        given = {"scale": scale, "zero_point": zero_point, "offset": offset}
+        reals = {
+            name: as_reals(value, f"QuantizedWeight's {name}")
+            for name, value in given.items()
+            if value is not None or name == "scale"
+        }
+        self._group_size, parameters = _fit_to_groups(reals, len(codes), codes.shape[1], group_size)
+        if "zero_point" in parameters:
+            _check_zero_point(parameters["zero_point"], self._format)
+        self._parameters = {name: _narrowed(values, name) for name, values in parameters.items()}
+        self._stored = nibbles.pack(codes) if bits == 4 else np.array(codes, order="C")
+
+    @classmethod
+    def from_packed(
+        cls, packed: Any, scale: Any, zero_point: Any = 8, group_size: int | None = None
+    ) -> QuantizedWeight:
+        """From unsigned 4-bit codes, lowest nibble first, in `[N, K/2]` uint8 or `[N, K/8]` int32."""
+        packed = as_constant(packed, "from_packed's packed")
+        if packed.ndim != 2 or packed.dtype.name not in ("uint8", "int32", "uint32"):
+            raise Error(
+                f"from_packed takes [N, K/2] uint8 or [N, K/8] int32, not {spell(packed.shape)} {packed.dtype.name}"
+            )
+        check_shape(packed.shape)
+        as_bytes = np.ascontiguousarray(packed, packed.dtype.newbyteorder("<")).view(np.uint8)
+        return cls(nibbles.unpack(as_bytes), scale, zero_point, bits=4, group_size=group_size)
+
+    @classmethod
+    def from_tinygemm(
+        cls, packed: Any, scales_and_zeros: Any, group_size: int, layout: str = "host"
+    ) -> QuantizedWeight:
+        """From PyTorch's `_convert_weight_to_int4pack_for_cpu`, with `[K/g, N, 2]` scales and offsets.
+
+        `layout` names the CPU that packed it: "avx512", "avx2", "generic", or "host" for what PyTorch uses here.
+        """
+        codes = nibbles.from_tinygemm(as_constant(packed, "from_tinygemm's packed"), layout)
+        n, k = codes.shape
+        expected = ceildiv(k, require_count("group_size", group_size, MAX_DIMENSION)), n, 2
+        both = as_reals(scales_and_zeros, "from_tinygemm's scales_and_zeros")
+        if both.shape != expected:
+            raise Error(
+                f"from_tinygemm's scales_and_zeros has shape {spell(both.shape)}; "
+                f"expected {spell(expected)} for N = {n}, K = {k} and groups of {group_size}"
+            )
+        return cls(codes, both[..., 0].T, 8, both[..., 1].T, bits=4, group_size=group_size)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape
+
+    @property
+    def bits(self) -> int:
+        return self._format.bits
+
+    @property
+    def group_size(self) -> int:
+        return self._group_size
+
+    @property
+    def nbytes(self) -> int:
+        """What the codes and their parameters take up."""
+        return sum(array.nbytes for array in (self._stored, *self._parameters.values()))
+
+    @property
+    def codes(self) -> Array:
+        """A new `[N, K]` array, one code to an element."""
+        if self.bits == 8:
+            return self._stored.copy()
+        return nibbles.unpack(self._stored, signed=not self._format.is_unsigned)[:, : self._shape[1]]
+
+    @property
+    def scale(self) -> Array:
+        """A new `[N, groups]` array of f32, as `zero_point` and `offset` are if they were given."""
+        return self._for_each_group(self._parameters["scale"])
+
+    @property
+    def zero_point(self) -> Array | None:
+        return self._for_each_group(self._parameters["zero_point"]) if "zero_point" in self._parameters else None
+
+    @property
+    def offset(self) -> Array | None:
+        return self._for_each_group(self._parameters["offset"]) if "offset" in self._parameters else None
+
+    def dequantize(self) -> Array:
+        """The weights, in f32."""
+        weights = self.codes.astype(np.float32)
+        with np.errstate(over="ignore", under="ignore"):
+            for name, apply in ("zero_point", np.subtract), ("scale", np.multiply), ("offset", np.add):
+                if name in self._parameters:
+                    apply(weights, by_element(self._parameters[name], self._group_size, self._shape[1]), out=weights)
+        return weights
+
+    def _for_each_group(self, values: Array) -> Array:
+        n, k = self._shape
+        return np.broadcast_to(values, (n, ceildiv(k, self._group_size))).astype(np.float32)
+
+    def _centred_codes(self) -> Array:
+        """As signed numbers, which makes the usual zero point, the middle of the range, vanish."""
+        if not self._format.is_unsigned:
+            return np.ascontiguousarray(self.codes)
+        return (self.codes - np.uint8(1 << self.bits - 1)).view(np.int8)
+
+    def _centred_parameters(self) -> dict[str, Array]:
+        """Those that go with `_centred_codes`, less any that change nothing."""
+        scale, offset = self._parameters["scale"], self._parameters.get("offset", np.zeros((1, 1), np.float32))
+        zero_point = self._parameters.get("zero_point", np.zeros((1, 1))).astype(np.float32)
+        zero_point -= (1 << self.bits - 1) * self._format.is_unsigned
+        if ((whole := zero_point.clip(-128, 127).astype(np.int8)) != zero_point).any():
+            offset, whole = offset - zero_point * scale.astype(np.float32), np.zeros((1, 1), np.int8)
+        return {"scale": scale} | {
+            name: each for name, each in [("zero_point", whole), ("offset", offset)] if each.any()
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QuantizedWeight, (self.codes, self.scale, self.zero_point, self.offset, self.bits, self._group_size)
+
+    def __repr__(self) -> str:
+        return (
+            f"<gemmc.QuantizedWeight {self._format}{spell(self._shape)}, "
+            f"with {' and '.join(self._parameters)} for groups of {self._group_size}>"
+        )
+
+
+def by_element(values: Array, group_size: int, k: int) -> Array:
+    """`[N, groups]` values as f32 that broadcast to `[N, K]`."""
+    values = values.astype(np.float32)
+    return values if values.shape[1] == 1 else values.repeat(group_size, axis=1)[:, :k]
+
+
+def _format_of(codes: Array, bits: Any) -> Format:
+    if codes.ndim != 2 or codes.dtype.name not in _CODE_TYPES:
+        raise Error(
+            f"QuantizedWeight's codes must be [N, K], of {' or '.join(_CODE_TYPES)}, "
+            f"not {spell(codes.shape)} {codes.dtype.name}; for floats use gemmc.quantize_weight"
+        )
+    check_shape(codes.shape)
+    format = FORMATS.get(f"{_CODE_TYPES[codes.dtype.name]}{bits}") if isinstance(bits, Integral) else None
+    if format is None or not format.is_code:
+        raise Error(f"QuantizedWeight's bits must be 8, or 4 for integer codes, not {bits!r:.60}")
+    if not format.is_integer and ((codes.view(np.uint8) | 0x80) == 0xFF).any():
+        raise Error("QuantizedWeight's codes hold a NaN; clip the weights to 448 before converting them to fp8")
+    if bits == 4 and not format.low <= codes.min() <= codes.max() <= format.high:
+        raise Error(
+            f"QuantizedWeight's codes run from {codes.min()} to {codes.max()}, but 4-bit {codes.dtype.name} codes "
+            f"must be from {format.low} to {format.high}; int8 holds signed codes and uint8 unsigned ones"
+        )
+    return format
+
+
+def _fit_to_groups(given: dict[str, Array], n: int, k: int, group_size: Any) -> tuple[int, dict[str, Array]]:
+    """The group size, and each parameter as `[N or 1, groups or 1]`."""
+    if group_size is not None:
+        group_size = min(require_count("group_size", group_size, MAX_DIMENSION), k)
+        if 1 < n == ceildiv(k, group_size) and any(values.shape == (n,) for values in given.values()):
+            raise Error(f"a parameter of shape [{n}] could be for each channel or each group; give it two axes")
+    matrices = {name: each[:, None] if each.shape == (n,) else np.atleast_2d(each) for name, each in given.items()}
+    widest = max(values.shape[-1] for values in matrices.values())
+    if group_size is None and (not widest or k % widest):
+        raise Error(f"K = {k} does not divide into {widest} groups; if the last group is short, give group_size")
+    group_size = group_size or k // widest
+    groups = ceildiv(k, group_size)
+    for name, values in matrices.items():
+        # A single column of scales, when groups were asked for, is far more often a mistake than a broadcast.
+        may_be_narrow = name != "scale" or not given[name].ndim or widest == groups
+        if (
+            values.ndim != 2
+            or values.shape[0] not in (1, n)
+            or values.shape[1] not in (groups, may_be_narrow or groups)
+        ):
+            raise Error(
+                f"QuantizedWeight's {name} has shape {spell(given[name].shape)}; "
+                f"expected {spell((n, groups))} for N = {n}, K = {k} and groups of {group_size}"
+            )
+    return group_size, matrices
+
+
+def _check_zero_point(values: Array, format: Format) -> None:
+    if not format.is_integer and values.any():
+        raise Error("fp8 codes have no zero point; leave it out")
+    # GPTQ's first version can store one past the highest code.
+    if format.is_integer and not format.low <= values.min() <= values.max() <= format.high + 1:
+        raise Error(
+            f"QuantizedWeight's zero_point runs from {values.min():g} to {values.max():g}, outside the codes' own "
+            f"{format.low} to {format.high}; to shift the weights further, give an offset"
+        )
+
+
+def _narrowed(values: Array, name: str) -> Array:
+    """In the smallest type that changes none of them. One token's time goes into reading these and the codes."""
+    if name == "zero_point" and (values == values.flat[0]).all():
+        values = values[:1, :1]
+    values = np.array(values, np.float32, order="C")
+    if values.shape[1] == 1:
+        return values
+    with np.errstate(all="ignore"):
+        for dtype in (np.int8, np.uint8, np.float16) if name == "zero_point" else (np.float16,):
+            if ((narrow := values.astype(dtype)) == values).all():
+                return narrow
+    return values if (values.view(np.uint32) & 0xFFFF).any() else values.astype(numpy_dtype("bf16"))

@@ -1,0 +1,100 @@
+"""For many rows, decodes compressed weights once into a buffer, rather than again in every row tile.
+
+    %y = gemm(%x, %codes)
+
+    %y = scf.if (rows >= 48) {
+      %wide = linalg.generic {gemmc.decode} ins(%codes : tensor<4x96x64x1xi32>) -> tensor<4x384x64x2xbf16>
+      gemm(%x, %wide)
+    } else {
+      gemm(%x, %codes)
+    }
+
+The later tiling passes sink the decode to one panel, so the buffer stays in cache. Only the codes
+are widened: scales still apply to the sums, and both branches give the same numbers.
+"""
+
+from dataclasses import dataclass
+
+from .support import blocking
+from .support.annotations import target_of
+from .support.base import Pass, option, remark
+from .support.formats import Format
+from .support.gemm import DECODE, Gemm, K, N, Plan, formats_of
+from .support.index import Index, Span, dims
+from .support.layout import PackedLayout, nibble_shift
+from .support.mlir import arith, before, erase_dead_ops, ir, linalg, mark, replace, scf
+from .support.scalars import type_of, widen
+from .support.structured import Blocked, empty, generic, indexing_maps, projection
+
+
+@dataclass(frozen=True)
+class DecodePanels(Pass):
+    """Decode quantized weights a panel at a time, where enough rows will reuse the panel."""
+
+    needs_target = True
+
+    from_rows: int | None = option("the fewest rows of a thread's block for which to do so")
+
+    def run(self, module: ir.Module) -> None:
+        target = target_of(module)
+        for gemm in Gemm.all_in(module):
+            plan, weights = gemm.require_plan(), formats_of(gemm.contraction)[1]
+            steps = plan.instruction.decode_steps(weights)
+            if gemm.layout is None or gemm.rhs_decode or not weights.is_code or not steps:
+                continue
+            cost = blocking.decode_cost(plan.instruction, weights, target.decode_cost)
+            least = self.from_rows or blocking.rows_to_decode_panels(steps, cost, plan.tile[0])
+            rows = gemm.extents()[0]
+            if least is None or (rows.upper_bound or least) < least:
+                remark(gemm.id, "decoding", "in registers")
+                continue
+            remark(gemm.id, "decoding", f"in registers, and from {least} rows a thread once for each panel")
+            with before(gemm.last):
+                _branch(gemm, rows, least)
+        erase_dead_ops(module)
+
+
+def _branch(gemm: Gemm, rows: Index, least: int) -> None:
+    if rows.static is not None:
+        gemm.replace_with(_copy(gemm, decodes_panels=True))
+        return
+    branch = scf.IfOp(Index(least).at_most(rows), [value.type for value in gemm.destinations], has_else=True)
+    for block, decodes_panels in (branch.then_block, True), (branch.else_block, False):
+        with ir.InsertionPoint(block):
+            scf.YieldOp(_copy(gemm, decodes_panels))
+    gemm.replace_with(branch.results)
+
+
+def _copy(gemm: Gemm, decodes_panels: bool) -> list[ir.Value]:
+    rows, columns, depth = map(Span.whole, gemm.extents())
+    sums = gemm.decode_and_accumulate(rows, columns, depth, gemm.start(rows, columns, gemm.destinations))
+    results = gemm.finish(sums, gemm.stored(rows, columns), gemm.destinations)
+    if not decodes_panels:
+        return results
+    copy = Gemm(sums.owner.inputs[0].owner if gemm.rescale else sums.owner)
+    (lhs, codes, start), (lhs_map, _, sums_map) = copy.contraction.operands, indexing_maps(copy.contraction)
+    plan, (activations, weights) = copy.require_plan(), formats_of(copy.contraction)
+    layout = PackedLayout(plan.tile[1], plan.instruction.group)
+    with before(copy.contraction):
+        operands, maps = [lhs, _decode(codes, weights, plan), start], [lhs_map, layout.map(3, N, K), sums_map]
+        rebuilt = copy.rebuild(operands, maps, (activations, plan.instruction.decoded(weights)))
+    replace(copy.contraction, rebuilt.results)
+    return results if gemm.last is not gemm.contraction else list(rebuilt.results)
+
+
+def _decode(codes: ir.Value, format: Format, plan: Plan) -> ir.Value:
+    instruction = plan.instruction
+    steps = PackedLayout.for_weights(format, instruction, plan.tile[1]).group // instruction.group
+
+    def body(stored: ir.Value, wide: ir.Value) -> list[ir.Value]:
+        if format.bits == 4:
+            k = Index(linalg.IndexOp(1).result) * instruction.group + linalg.IndexOp(3).result
+            stored = arith.shrui(stored, nibble_shift(k, instruction))
+        return [widen(stored, format, wide.type)]
+
+    panels, depth, columns, _ = dims(codes)
+    buffer = empty([panels, depth * steps, columns, instruction.group], type_of(instruction.decoded(format)))
+    maps = [projection(4, [0, Blocked(1, steps), 2, None if format.bits == 4 else 3]), ir.AffineMap.get_identity(4)]
+    decode = mark(generic([codes], [buffer], maps, body), DECODE)
+    plan.attach_to(decode)
+    return decode.result

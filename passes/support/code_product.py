@@ -1,0 +1,100 @@
+"""A contraction of two operands' codes, in the form that the target's instruction takes, and sums of those codes."""
+
+from collections.abc import Callable
+
+from .blocking import ceildiv, round_up
+from .formats import FORMATS
+from .gemm import ID, Gemm, K, M, N, contract
+from .kernels import Read, elementwise, reduction
+from .layout import NIBBLES
+from .mlir import arith, constant, ir, refuse, to_attribute
+from .scalars import add, element_of, multiply, type_of
+from .schemes import Scheme
+from .shapes import Shapes, behind_reshapes
+from .sizes import Shape, factors
+from .structured import Axis, Blocked, generic, projection, zeros
+from .target import Target
+
+SharedSums = dict[object, ir.Value]  # of activations, kept for the other contractions that read the same ones
+
+
+class CodeProduct:
+    def __init__(
+        self, gemm: Gemm, scheme: Scheme, k_axis: int, target: Target, shapes: Shapes, shared: SharedSums
+    ) -> None:
+        self.gemm, self.scheme, self.shapes, self.shared, self.block = gemm, scheme, shapes, shared, scheme.block
+        self.m, self.n = shapes.of(gemm.init)
+        self.k = factors(shapes.of(scheme.activations.codes)[1])[0]
+        self.sum_format = FORMATS["s32" if scheme.is_integer else "f32"]
+
+        lhs, rhs = scheme.activations.format, scheme.weights.format
+        instruction = target.instruction_for(lhs.name, rhs.name, rhs.flipped.name)
+        if instruction is None:
+            raise refuse(gemm.contraction, f"multiplies {lhs} x {rhs}; {target.name} has no instruction for that")
+        self.step = NIBBLES if rhs.bits == 4 else instruction.group if self.block else 1
+        # An integer dot wants one operand of each sign. Flipping the weights' top bit only moves their zero point.
+        self.stored = rhs if (lhs.name, rhs.name) in instruction.accepts else rhs.flipped
+        self.shift = self.stored.low - rhs.low
+
+        self.weights, self.k_axis = scheme.weights.codes, k_axis
+        if k_axis == 0 and (self.block or rhs.bits == 4):
+            self.weights, self.k_axis = self._map_weights((self.n, self.k), [1, 0], lambda code: code), 1
+
+    def sums(self) -> ir.Value:
+        """`[M, N]`, or `[blocks, M, N]`. The weights in it are `shift` greater than those given."""
+        weights = self.weights
+        if self.shift:
+            top_bit = constant(element_of(weights), -abs(self.shift))
+            weights = self._map_weights(self.shapes.of(weights), [0, 1], lambda code: arith.xori(code, top_bit))
+        shape: Shape = self.m, self.n
+        axes: list[Axis] = [M, N]
+        if self.block:
+            shape, axes = (ceildiv(self.k, self.block), *shape), [Blocked(K, round_up(self.block, self.step)), *axes]
+        activations, start = self.scheme.activations, zeros(self.shapes.empty(shape, type_of(self.sum_format)))
+        operands = self._aligned(activations.codes), self._aligned(weights), start
+        maps = [projection(3, each) for each in ([M, K], [N, K] if self.k_axis else [K, N], axes)]
+        contraction = contract(operands, maps, (activations.format, self.stored))
+        contraction.attributes[ID] = to_attribute(self.gemm.id or 0)
+        return self.shapes.record(contraction.result, shape)
+
+    def activation_sums(self, times: int = 1) -> ir.Value:
+        """`[M, blocks]`."""
+        activations, format = self.scheme.activations, self.sum_format
+        key = behind_reshapes(activations.codes), activations.format, self.k, self.block, format, times
+        if key in self.shared:
+            return self.shared[key]
+        shape = self.m, ceildiv(self.k, self.block or self.k)
+        with ir.Location.name("sum the activations", self.gemm.contraction.location):
+            if times == 1:
+                reads = {"p": Read(activations.codes, [0, 1], activations.format, format.name)}
+                axes = [0, Blocked(1, self.block) if self.block else None]
+                sums = reduction(self.shapes, shape, format, axes, reads, lambda total, p: add(total, p))
+            else:
+                reads = {"p": Read(self.activation_sums(), [0, 1], format, format.name)}
+                sums = elementwise(self.shapes, shape, format, reads, lambda p: multiply(p, constant(p.type, times)))
+        return self.shared.setdefault(key, sums)
+
+    def weight_sums(self) -> ir.Value:
+        """`[N, 1]`, of the codes as they were given."""
+        reads = {"q": Read(self.weights, [0, 1], self.scheme.weights.format, "s32")}
+        shape, axes = ((self.n, 1), [0, None]) if self.k_axis else ((1, self.n), [None, 1])
+        sums = reduction(self.shapes, shape, "s32", axes, reads, lambda total, q: add(total, q), loops=(2, self.k_axis))
+        return self.shapes.reshape(sums, (self.n, 1))
+
+    def _map_weights(self, shape: Shape, axes: list[int], body: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        start, maps = self.shapes.empty(shape, element_of(self.weights)), [projection(2, axes), projection(2, [0, 1])]
+        return self.shapes.record(generic([self.weights], [start], maps, lambda code, _: [body(code)]).result, shape)
+
+    def _aligned(self, codes: ir.Value) -> ir.Value:
+        """With zeros after each block that is not a whole number of the micro-kernel's steps."""
+        block = self.block if self.block and self.block % self.step else self.k
+        gap = -block % self.step
+        if not gap:
+            return codes
+        shape = self.shapes.of(codes)[0], round_up(self.k + (self.k - 1) // block * gap, self.step)
+        row, k = ir.AffineDimExpr.get(0), ir.AffineDimExpr.get(1)
+        spread = ir.AffineMap.get(2, 0, [row, k + ir.AffineExpr.get_floor_div(k, block) * gap])
+        with ir.Location.name("pad K", self.gemm.contraction.location):
+            start = zeros(self.shapes.empty(shape, element_of(codes)))
+            copy = generic([codes], [start], [projection(2, [0, 1]), spread], lambda code, _: [code])
+        return self.shapes.record(copy.result, shape)

@@ -1,0 +1,58 @@
+"""Packed weights to the operands of an instruction, in registers. Every code is decoded exactly."""
+
+import struct
+from collections.abc import Iterator
+
+from .buffers import load_vector, reinterpret
+from .formats import Format
+from .index import Index
+from .instructions import Instruction
+from .layout import NIBBLES
+from .mlir import arith, call_intrinsic, constant, integer_type, ir, vector
+from .scalars import convert, element_of, like
+
+
+def decode_step(
+    panel: ir.Value, place: tuple[Index, Index], format: Format, instruction: Instruction
+) -> Iterator[list[ir.Value]]:
+    """For each of the instruction's steps in one stored step of a panel, a vector for each group of lanes."""
+    width = instruction.lanes * (1 if format.bits == 4 else instruction.group)
+    columns = range(0, panel.type.shape[2], width)
+    if format.bits != 4:
+        yield [_widen(load_vector(panel, [*place, column], width), format, instruction) for column in columns]
+        return
+    words = [load_vector(panel, [*place, column], width) for column in columns]
+    for step in range(NIBBLES // instruction.group):
+        yield [_nibbles(each, 4 * step, format, instruction) for each in words]
+
+
+def _widen(stored: ir.Value, format: Format, instruction: Instruction) -> ir.Value:
+    operand = ir.Type.parse(instruction.operand)
+    if not isinstance(operand, ir.BF16Type) or element_of(stored) == operand:
+        return convert(stored, operand, format.is_unsigned)
+    # Every code fits in a bf16, so there is nothing to round: the high halves of the f32 are the result.
+    halves = reinterpret(convert(stored, ir.F32Type.get(), format.is_unsigned), integer_type(16))
+    return reinterpret(vector.shuffle(halves, halves, list(range(1, halves.type.shape[0], 2))), operand)
+
+
+def _nibbles(words: ir.Value, shift: int, format: Format, instruction: Instruction) -> ir.Value:
+    operand = ir.Type.parse(instruction.operand)
+    bits = integer_type(operand.width)
+    if instruction.lookup or not isinstance(operand, ir.FloatType):
+        codes = reinterpret(arith.shrui(words, constant(words.type, shift)) if shift else words, bits)
+        if not instruction.lookup:
+            return arith.andi(codes, constant(codes.type, 15))
+        table = _table(format, codes.type)
+        table = reinterpret(table, operand) if operand.width == 32 else table
+        return reinterpret(call_intrinsic(instruction.lookup, table.type, table, codes), operand)
+    at_top = arith.shli(words, constant(words.type, 28 - shift))
+    codes = (arith.shrui if format.is_unsigned else arith.shrsi)(at_top, constant(words.type, 28))
+    return arith.sitofp(like(codes, operand), codes)
+
+
+def _table(format: Format, type: ir.VectorType) -> ir.Value:
+    """The float bits of each code. It repeats, since a lookup may read a fifth bit of the index."""
+    codes = ((index - format.low) % 16 + format.low for index in range(type.shape[0]))
+    bits = (struct.unpack("<i", struct.pack("<f", code))[0] >> 32 - type.element_type.width for code in codes)
+    entries = [ir.IntegerAttr.get(type.element_type, each) for each in bits]
+    return arith.constant(type, ir.DenseElementsAttr.get(entries, type))

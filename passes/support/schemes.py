@@ -1,0 +1,90 @@
+"""Which of a contraction's dequantized operands can be multiplied as codes, and what to call the result."""
+
+import math
+from dataclasses import dataclass
+
+from .formats import Format
+from .mlir import ir
+from .quantized import Parameter, Quantized
+from .shapes import behind_reshapes
+
+# Groups are padded to this much of K, which for a smaller group could cost more than the codes save.
+_ALIGNMENT, _LEAST_RAGGED_GROUP = 8, 16
+_MOST_S32 = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Scheme:
+    activations: Quantized
+    weights: Quantized
+
+    @property
+    def block(self) -> int | None:
+        """The most of K over which no parameter changes, if that is not all of it."""
+        return math.gcd(*self.activations.groups, *self.weights.groups) or None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.activations.format.is_integer and self.weights.format.is_integer
+
+    @property
+    def longest_exact_sum(self) -> int:
+        """The most products that cannot overflow s32. Sums on the way may wrap round; only the last must fit."""
+        return _MOST_S32 // (_magnitude(self.activations) * _magnitude(self.weights))
+
+    def describe(self, n: int, k: int) -> str:
+        activations, weights = self.activations, self.weights
+        if not self.is_integer:
+            kind = f"weight-only {_kind(weights.format)}" if not activations.format.is_code else "fp8 activations"
+        elif activations.scale is None:
+            kind = "integer"
+        else:
+            is_given = isinstance(behind_reshapes(activations.scale.values).owner, ir.Block)
+            kind = "static int8" if is_given or not activations.scale.for_each_row else "dynamic int8"
+        stored = sum(math.prod(each.values.type.shape) * each.format.bits for each in weights.parameters)
+        bits = weights.format.bits + stored / (n * k)
+        return "\n".join(
+            [
+                kind,
+                f"activations: {activations.format}{_parameters(activations, 'row')}",
+                f"weights: {_kind(weights.format)}{_parameters(weights, 'channel')}; {bits:.2f} bits for each weight",
+            ]
+        )
+
+
+def weights_objection(weights: Quantized) -> str | None:
+    block = math.gcd(*weights.groups)
+    if block % _ALIGNMENT and (block < _LEAST_RAGGED_GROUP or len(weights.groups) > 1):
+        return f"their parameters change every {block} of K, and a group must be {_LEAST_RAGGED_GROUP} or more"
+    return None
+
+
+def activations_objection(activations: Quantized, weights: Quantized) -> str | None:
+    if activations.format.bits != 8 or activations.offset:
+        return "only 8-bit codes with a scale and a zero point are multiplied as they are"
+    if activations.format.is_integer and not weights.format.is_integer:
+        return f"integer codes need integer weights, not {weights.format}"
+    if activations.groups and activations.zero_point:
+        return "a zero point needs one scale for the whole of K"
+    if activations.groups and (block := math.gcd(*activations.groups, *weights.groups)) % _ALIGNMENT:
+        return f"their blocks and the weights' groups share only {block} of K, not a multiple of {_ALIGNMENT}"
+    return None
+
+
+def _magnitude(operand: Quantized) -> int:
+    format = operand.format
+    return format.high - format.low if operand.zero_point or operand.offset else max(-format.low, format.high)
+
+
+def _kind(format: Format) -> str:
+    return f"int{format.bits}" if format.is_integer else format.name
+
+
+def _parameters(operand: Quantized, row: str) -> str:
+    def scope(parameter: Parameter) -> str:
+        if parameter.group:
+            return f"each {parameter.group} of K"
+        return f"each {row}" if parameter.for_each_row else "the tensor"
+
+    named = {"scale": operand.scale, "zero point": operand.zero_point, "offset": operand.offset}
+    return "".join(f", {each.format} {name} for {scope(each)}" for name, each in named.items() if each)

@@ -1,0 +1,112 @@
+"""Inputs that have broken other libraries' quantized kernels. Each stands for a kind of fault."""
+
+import numpy as np
+import pytest
+from helpers import DTYPES, against_guard_page, assert_close, random
+from quantized import assert_integer_instruction, assert_is_quantized_product, random_codes, random_weights
+
+import gemmc
+from gemmc import Blocking, QuantizedWeight, ops
+
+
+def compiled(w, target, dtype="f32", activations=None, **options):
+    graph = gemmc.Graph()
+    x = graph.input("x", ("M", w.shape[1]), dtype)
+    graph.output(ops.linear(x if dtype in DTYPES else ops.dequantize(x, 1), w, activations=activations))
+    return gemmc.compile(graph, target, **options)
+
+
+def test_full_range_int8_does_not_saturate(integer_target):
+    layer = compiled(QuantizedWeight(np.full((19, 64), 127, np.int8), 1), integer_target, "u8")
+    assert all((layer(np.full((m, 64), 255, np.uint8)) == 2_072_640).all() for m in (1, 8))
+    assert_integer_instruction(layer, integer_target)
+
+
+@pytest.mark.parametrize("group", [None, 32])
+def test_a_long_int4_sum_is_not_kept_in_16_bits(integer_target, group):
+    k = 131_072
+    layer = compiled(
+        QuantizedWeight(np.full((3, k), -8, np.int8), np.ones((3, k // (group or k))), bits=4), integer_target, "s8"
+    )
+    assert (layer(np.full((2, k), -128, np.int8)) == 134_217_728).all()
+    assert_integer_instruction(layer, integer_target, s8_by_int4=True)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-block"])
+def test_sums_of_activations_are_not_kept_in_f16(integer_target, mode):
+    w = QuantizedWeight(np.zeros((3, 32), np.uint8), 1, offset=1, bits=4)
+    y = compiled(w, integer_target, activations=mode)(np.full((1, 32), 4000, np.float32))
+    np.testing.assert_allclose(y, 128_000, rtol=1e-6)
+
+
+def test_bf16_by_int8_with_ragged_edges(target, rng):
+    weights, x = random_weights(rng, 65, 144), random(rng, (256, 144), "bf16")
+    assert_is_quantized_product(compiled(weights.quantized, target, "bf16")(x), x, weights)
+    assert (
+        compiled(QuantizedWeight(np.ones((65, 40), np.int8), 1), target, "bf16")(np.ones((256, 40), x.dtype)) == 40
+    ).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_ragged_edges_overwrite_all_of_out(target, bits):
+    out = np.full((5, 19), np.nan, np.float32)
+    compiled(QuantizedWeight(np.ones((19, 7), np.int8), 1, bits=bits), target)(np.ones((5, 7), np.float32), out=out)
+    assert (out == 7).all()
+
+
+def test_int4_with_several_column_tiles_in_a_cache_block(target, dtype, rng):
+    weights, x = random_weights(rng, 512, 256, 4, 32, offset=True), random(rng, (32, 256), dtype)
+    layer = compiled(weights.quantized, target, dtype, blocking=Blocking(cache=(32, 256, 128)))
+    assert_is_quantized_product(layer(x), x, weights)
+
+
+def test_a_group_longer_than_a_cache_block(target, dtype):
+    w = QuantizedWeight(np.full((3, 1024), 5, np.uint8), 0.25, 3, bits=4, group_size=512)
+    assert (
+        compiled(w, target, dtype, blocking=Blocking(cache=(8, 16, 64)))(np.ones((2, 1024), DTYPES[dtype])) == 512
+    ).all()
+
+
+@pytest.mark.parametrize(("code", "zero_point", "expected"), [(3, 0, 3), (9, 7 + 1, 1), (9, 7, 2), (9, 15 + 1, -7)])
+def test_awq_and_gptq_zero_points(target, code, zero_point, expected):
+    """GPTQ's first version stores one less than the zero point; its second, and AWQ, the zero point itself."""
+    w = QuantizedWeight.from_packed(
+        np.full((2, 16), code * 0x11, np.uint8), np.ones((2, 2)), np.full((2, 2), zero_point)
+    )
+    assert (compiled(w, target)(np.eye(32, dtype=np.float32)) == expected).all()
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-block"])
+@pytest.mark.parametrize("group", [None, 32])
+def test_a_row_does_not_depend_on_its_neighbours(integer_target, mode, group, rng):
+    layer = compiled(random_weights(rng, 40, 96, 4, group).quantized, integer_target, activations=mode)
+    row = random(rng, (1, 96))
+    assert np.array_equal(layer(np.vstack([row, 1000 * random(rng, (1, 96))]))[:1], layer(row))
+
+
+@pytest.mark.parametrize("k", [7, 70])
+def test_nothing_is_touched_beyond_an_operand(integer_target, k, rng):
+    graph = gemmc.Graph()
+    x, codes, w = graph.input("x", ("M", k)), graph.input("codes", ("M", k), "s8"), graph.input("w", (19, k), "s8")
+    int4 = random_weights(rng, 19, k, 4, 32, offset=True).quantized
+    products = [ops.linear(x, int4, activations=mode) for mode in (None, "int8", "int8-block")]
+    graph.output(ops.linear(codes, w), ops.quantize(x, 0.1, 0, "s8"), *products)
+    layer = gemmc.compile(graph, integer_target)
+    for m, side in (1, "end"), (13, "end"), (13, "start"):
+        arrays = random(rng, (m, k)), random_codes(rng, (m, k), "s8"), random_codes(rng, (19, k), "s8")
+        expected = gemmc.reference(graph, *arrays)
+        out = tuple(against_guard_page(np.zeros_like(each), side) for each in expected)
+        layer(*(against_guard_page(array, side) for array in arrays), out=out)
+        assert all(map(np.array_equal, out[:2], expected[:2]))
+        for actual, wanted in zip(out[2:], expected[2:], strict=True):
+            assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7, 16, 64])
+def test_any_thread_count(threads):
+    w = QuantizedWeight(np.ones((200, 4096), np.int8), np.ones((200, 32)), bits=4)
+    layer = compiled(w, "host", activations="int8-block", threads=threads)
+    for m in 1, 70:
+        assert (
+            layer(np.full((m, 4096), 127, np.float32), out=np.full((m, 200), np.nan, np.float32)) == 127 * 4096
+        ).all()

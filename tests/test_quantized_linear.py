@@ -1,0 +1,174 @@
+"""Linear layers on a `QuantizedWeight`: weight-only, with activations quantized on the fly, and fp8."""
+
+import re
+
+import numpy as np
+import pytest
+from helpers import DTYPES, RUNNABLE, assert_close, assert_instruction, inner_loops, random
+from hypothesis import given
+from hypothesis import strategies as st
+from quantized import (
+    INTEGER_TARGETS,
+    assert_integer_instruction,
+    assert_is_quantized_product,
+    random_codes,
+    random_weights,
+    rounded_by_blocks,
+    rounded_by_rows,
+)
+
+import gemmc
+from gemmc import Blocking, ops
+from gemmc.targets import TARGETS
+
+ROUNDINGS = {"int8": rounded_by_rows, "int8-block": rounded_by_blocks}
+
+
+def layer_for(w, target="host", dtype="f32", activations=None, bias=None, rows="M", **options):
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", (rows, w.shape[1]), dtype), w, bias, activations=activations))
+    return gemmc.compile(graph, target, **options)
+
+
+@st.composite
+def cases(draw):
+    """Random weights, a blocking, and a generator for the rest."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    n, k = rng.integers(1, 150), rng.choice([rng.integers(1, 400), 32 * rng.integers(1, 12)])
+    group = rng.choice([0, 0, 16, 32, 32, 64, 128, 24, rng.integers(16, 200)])
+    weights = random_weights(rng, n, k, rng.choice([4, 8]), group, rng.choice(["s8", "u8"]), *rng.random(2) < 0.3)
+    threads, cache = rng.integers(1, 4, 3), rng.integers(1, [40, 150, 90])
+    return weights, Blocking(*(tuple(sizes) if rng.random() < 0.4 else None for sizes in (threads, cache))), rng
+
+
+@given(cases())
+def test_weight_only_is_right_however_it_is_blocked(case):
+    weights, blocking, rng = case
+    target, dtype = rng.choice(RUNNABLE).item(), rng.choice(["bf16", *DTYPES]).item()
+    layer = layer_for(weights.quantized, target, dtype, blocking=blocking)
+    for m in 1, rng.integers(2, 20), 150:  # the last decodes panels
+        x = random(rng, (m, weights.exact.shape[1]), dtype)
+        assert_is_quantized_product(layer(x), x, weights)
+    assert_instruction(layer, target, dtype)
+
+
+@given(cases())
+def test_quantizing_on_the_fly_is_right_however_it_is_blocked(case):
+    weights, blocking, rng = case
+    target, dtype, mode = (rng.choice(list(each)).item() for each in (INTEGER_TARGETS, DTYPES, ROUNDINGS))
+    w, rows = weights.quantized, rng.choice([0, 0, 1, 9]).item()
+    layer = layer_for(w, target, dtype, mode, rows=rows or "M", blocking=blocking)
+    for m in [rows] if rows else [0, 1, rng.integers(2, 20), 150]:
+        x = random(rng, (m, w.shape[1]), dtype, scale=10.0 ** rng.integers(-2, 2, (m, 1)))
+        rounded, magnitude = ROUNDINGS[mode](x)
+        assert_is_quantized_product(layer(x), rounded, weights, magnitude)
+    if mode == "int8-block" and w.group_size % 8 and w.shape[1] > max(w.group_size, 32):
+        assert "the activations are dequantized to f32" in layer.explain()
+    else:
+        assert_integer_instruction(layer, target, s8_by_int4=w.bits == 4)
+
+
+@given(cases())
+def test_static_activations_take_any_integer_weights(case):
+    weights, blocking, rng = case
+    target, dtype, k = rng.choice(INTEGER_TARGETS).item(), rng.choice(["u8", "s8"]).item(), weights.exact.shape[1]
+    zero_point = rng.choice([0, 100])
+    graph = gemmc.Graph()
+    graph.output(ops.linear(ops.dequantize(graph.input("x", ("M", k), dtype), 0.125, zero_point), weights.quantized))
+    layer, x = gemmc.compile(graph, target, blocking=blocking), random_codes(rng, (rng.integers(1, 70), k), dtype)
+    assert_is_quantized_product(layer(x), (x - float(zero_point)) / 8, weights, np.full(x.shape, 32))
+    assert_integer_instruction(layer, target, s8_by_int4=(dtype, weights.quantized.bits) == ("s8", 4))
+
+
+@pytest.mark.parametrize("group", [None, 48])
+def test_fp8_weights(target, dtype, group, rng):
+    weights = random_weights(rng, 37, 131, group=group, dtype="fp8")
+    layer = layer_for(weights.quantized, target, dtype)
+    for m in 2, 90:
+        x = random(rng, (m, 131), dtype)
+        assert_is_quantized_product(layer(x), x, weights)
+    assert_instruction(layer, target, dtype)
+
+
+def test_fp8_activations_are_multiplied_as_codes(target, rng):
+    weights, x = random_weights(rng, 37, 131, dtype="fp8"), random_codes(rng, (9, 131), "fp8")
+    graph = gemmc.Graph()
+    graph.output(ops.linear(ops.dequantize(graph.input("x", ("M", 131), "fp8"), 0.3), weights.quantized))
+    layer = gemmc.compile(graph, target)
+    assert_is_quantized_product(layer(x), x.astype(float) * np.float32(0.3), weights)
+    assert_instruction(layer, target, "bf16")
+
+
+@pytest.mark.parametrize("mode", ROUNDINGS)
+@pytest.mark.parametrize("group", [None, 32])
+def test_rows_of_zeros_nans_and_extremes_affect_only_themselves(integer_target, mode, group, rng):
+    weights, bias = random_weights(rng, 20, 100, 4, group, offset=True), random(rng, (20,))
+    bias[0] = 0
+    layer = layer_for(weights.quantized, integer_target, activations=mode, bias=bias)
+    x = random(rng, (8, 100))
+    alone = layer(x)[0]
+    x[1], x[2, 99], x[3, 40], x[4, 3], x[5], x[6, :2] = 0, np.nan, -np.nan, np.inf, x[5] * 1e-42, (3e38, -3e38)
+    x[7] *= 1e-30
+    y = layer(x)
+    assert np.array_equal(y[0], alone) and np.array_equal(y[1], bias) and np.isnan(y[2:5]).all()
+    np.testing.assert_allclose(y[5], bias, atol=1e-36)
+    assert not np.isnan(y[6]).any()
+    assert abs(y[7, 0] - x[7] @ weights.exact[0]) < 3e-31
+
+
+@pytest.mark.parametrize("mode", ROUNDINGS)
+def test_one_threaded_quantizer_serves_every_layer(mode, rng):
+    graph = gemmc.Graph()
+    x = graph.input("x", ("B", "S", 512), "bf16")
+    graph.output(*(ops.linear(x, random_weights(rng, n, 512, 4, 32).quantized, activations=mode) for n in (16, 40, 24)))
+    layer, a = gemmc.compile(graph, threads=2), random(rng, (3, 50, 512), "bf16")
+    for y, expected in zip(layer(a), gemmc.reference(graph, a), strict=True):
+        assert_close(y, expected)
+    call = layer.ir(after="tile-rows").partition("func.func @layer(")[2]
+    assert call.count("scf.forall (") == 1 and call.count("arith.fptosi") == (2 if mode == "int8" else 1)
+    assert re.search(r"arith.fptosi .* vector<", layer.ir(after="vectorize"))
+
+
+@pytest.mark.parametrize("activations", [None, *ROUNDINGS])
+@pytest.mark.parametrize("group", [64, 16])
+def test_scales_may_be_zero_negative_or_tiny(activations, group):
+    scale = np.array([[0], [-2], [1e-30], [1e-42]], np.float32).repeat(64 // group, axis=1)
+    w = gemmc.QuantizedWeight(np.full((4, 64), 3, np.int8), scale, bits=4)
+    y = layer_for(w, activations=activations)(np.full((1, 64), 1e6, np.float32))
+    np.testing.assert_allclose(y[0], 192e6 * scale[:, 0].astype(float), rtol=1e-6)
+
+
+def test_a_graphs_ir_compiles_with_the_weights_as_inputs(rng):
+    codes, scale = random_codes(rng, (40, 70), "s8", 4), rng.random((40, 3), np.float32)
+    layer = layer_for(gemmc.QuantizedWeight(codes, scale, bits=4, group_size=32), activations="int8-block")
+    x = random(rng, (5, 70))
+    assert np.array_equal(gemmc.compile(layer.ir())(x, codes, scale), layer(x))
+
+
+@pytest.mark.parametrize("activations", [None, *ROUNDINGS])
+@pytest.mark.parametrize(
+    ("bits", "group", "zero_point"), [(4, 32, False), (4, 16, True), (4, None, False), (8, None, True)]
+)
+def test_a_layer_holds_little_more_than_the_compressed_weights(bits, group, zero_point, activations, rng):
+    w = random_weights(rng, 1000, 1024, bits, group, zero_point=zero_point).quantized
+    size, unit = re.search(r"constants +([\d.]+) (K|M)iB", layer_for(w, activations=activations).explain()).groups()
+    assert float(size) * {"K": 2**10, "M": 2**20}[unit] < 1.15 * w.nbytes
+
+
+def test_explain_names_the_scheme_the_instruction_and_the_bits():
+    w = gemmc.QuantizedWeight(np.ones((64, 256), np.int8), np.ones((64, 8)), bits=4)
+    text = layer_for(w, "avx512-vnni", activations="int8-block").explain()
+    assert "dynamic int8" in text and "vpdpbusd" in text
+    assert "int4, f16 scale for each 32 of K; 4.50 bits for each weight" in text
+    assert "weight-only int4" in layer_for(w).explain()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("bits", "group", "activations"), [(4, 32, None), (8, None, None), (4, 32, "int8-block"), (8, None, "int8")]
+)
+def test_quantized_micro_kernels_do_not_spill_or_call_a_library(target, bits, group, activations, rng):
+    asm = layer_for(random_weights(rng, 192, 512, bits, group).quantized, target, "bf16", activations, threads=1).asm()
+    loops = inner_loops(asm)
+    assert loops and not any(re.search(r"[xyz]mm.*%rsp|%rsp.*[xyz]mm", body) for body in loops)
+    assert set(re.findall(r"\bcallq?\t(\S+)", asm)) <= {"memcpy@PLT", "memset@PLT"}

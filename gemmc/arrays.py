@@ -83,7 +83,7 @@ def as_number(value: Any, what: str) -> float:
     """Rounded to f32."""
     if not is_number(value):
         raise Error(f"{what} must be a number, not {type(value).__name__}")
-    if math.inf > abs(value) > float(np.finfo(np.float32).max):
+    if math.inf > abs(value.item() if isinstance(value, np.generic) else value) > float(np.finfo(np.float32).max):
         raise Error(f"{what} is past the range of f32")
     return float(np.float32(value))
 

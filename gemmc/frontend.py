@@ -129,8 +129,8 @@ class _Emitter:
             case "cast", (x,):
                 return self._cast(x, value.dtype)
             case "dequantize", (x, *parameters):
-                codes = self._read(x, value, "f32" if x.dtype == "fp8" else "s32")
-                reads = {"codes": codes, **self._scale_and_zero_point(parameters, value, "s32")}
+                exact = "s32" if x.dtype in ("u8", "s8") else "f32"  # an s32 less its zero point could wrap round
+                reads = {"codes": self._read(x, value, exact), **self._scale_and_zero_point(parameters, value, exact)}
                 return elementwise(self.shapes, value.shape, "f32", reads, dequantize)
             case "quantize", (y, *parameters):
                 reads = {"y": self._read(y, value), **self._scale_and_zero_point(parameters, value, "f32")}

@@ -54,7 +54,9 @@ def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) 
     y = _product(x if activations is None else _on_the_fly(x, w, activations), w, x.dtype)
     if bias is None:
         return y
-    y, bias = _real(y, "the product before linear's bias"), _operand(bias, "linear's bias")
+    if y.dtype == "s32":
+        raise Error("a linear of integers takes no bias; dequantize its operands, or its result and then add one")
+    bias = _operand(bias, "linear's bias")
     if _broadcast(y.shape, bias.shape) != y.shape:
         raise Error(f"linear's bias has shape {spell(bias.shape)}; expected {spell(y.shape[-1:])}")
     return Value(y.shape, y.dtype, "bias", (y, bias))

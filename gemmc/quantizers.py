@@ -4,7 +4,7 @@ from .passes.support.blocking import ceildiv
 from .passes.support.formats import FORMATS, FP8_MAX, Format
 from .passes.support.kernels import Body, Read, elementwise, reduction
 from .passes.support.mlir import arith, constant, integer_type, ir, math
-from .passes.support.scalars import convert, type_of
+from .passes.support.scalars import convert, subtract, type_of
 from .passes.support.shapes import Shapes
 from .passes.support.sizes import factors
 from .passes.support.structured import Blocked
@@ -20,7 +20,7 @@ _F32, _S32, _S8 = FORMATS["f32"], FORMATS["s32"], FORMATS["s8"]
 def dequantize(
     codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None, offset: ir.Value | None = None
 ) -> ir.Value:
-    centred = codes if zero_point is None else arith.subi(codes, zero_point)
+    centred = codes if zero_point is None else subtract(codes, zero_point)
     scaled = arith.mulf(convert(centred, scale.type), scale)
     return scaled if offset is None else arith.addf(scaled, offset)
 
@@ -44,7 +44,7 @@ def _saturate(x: ir.Value, format: Format) -> ir.Value:
 def quantize_on_the_fly(shapes: Shapes, x: Read, by_blocks: bool) -> ir.Value:
     """The matrix `x` rounded to s8 and dequantized again, which `factor-scales` turns into an integer product."""
     rows, k = shape = shapes.of(x.tensor)
-    size = _BLOCK if by_blocks else factors(k)[0]
+    size = _BLOCK if by_blocks else max(factors(k)[0], 2)  # MLIR would simplify blocks of 1 away
     small, axes = (rows, ceildiv(factors(k)[0], size)), (0, Blocked(1, size))
 
     def greatest(of: type[ir.OpView] | None) -> Read:

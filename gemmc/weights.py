@@ -150,7 +150,11 @@ class QuantizedWeight:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QuantizedWeight, (self.codes, self.scale, self.zero_point, self.offset, self.bits, self._group_size)
+        """Through the public constructor, which every release will keep."""
+        scale, zero_point, offset = map(self._parameters.get, ("scale", "zero_point", "offset"))
+        if scale is not None and scale.shape[1] == 1 and self._group_size < self._shape[1]:
+            scale = scale.reshape(()) if scale.size == 1 else self.scale  # one column for many groups is refused
+        return QuantizedWeight, (self.codes, scale, zero_point, offset, self.bits, self._group_size)
 
     def __repr__(self) -> str:
         return (

@@ -10,8 +10,8 @@ from .support.base import Pass
 from .support.errors import Error
 from .support.limits import MAX_OPS, MAX_SCALAR_OPS, MAX_TENSORS
 from .support.mlir import arith, find_all, func, ir, name_of, refuse, tensor
-from .support.scalars import WIDENINGS
-from .support.structured import axes_of, blocked, indexing_maps, is_structured, results_of
+from .support.scalars import WIDENINGS, element_of
+from .support.structured import axes_of, blocked, blocks_in, indexing_maps, is_structured, results_of
 
 
 def _named(dialect: str, names: str) -> set[str]:
@@ -87,7 +87,7 @@ def _check_op(op: ir.OpView) -> None:
     name = name_of(op)
     if name not in _LINALG_OPS | _SHAPE_OPS | _SCALAR_OPS:
         raise refuse(op, "is not supported: gemmc compiles 2-D contractions, elementwise ops, reshapes and transposes")
-    _check_types(op)
+    _check_types(op, op)
     if isinstance(op, tensor.ExtractOp) and (len(op.indices) or not isinstance(op.tensor.owner, ir.Block)):
         raise refuse(op, "is supported only on an argument of rank 0")
     if isinstance(op, arith.ConstantOp):
@@ -99,7 +99,7 @@ def _check_op(op: ir.OpView) -> None:
         _check_structured(op)
 
 
-def _check_types(op: ir.OpView) -> None:
+def _check_types(op: ir.OpView, written: ir.OpView) -> None:
     """The stored types, masks and 4-bit codes. A literal may have any scalar type, as exporters write f64 ones."""
     if "roundingmode" in op.attributes:
         raise refuse(op, "has a rounding mode; gemmc always rounds to nearest even, so leave it out")
@@ -115,9 +115,9 @@ def _check_types(op: ir.OpView) -> None:
         if isinstance(op, arith.DivUIOp | arith.DivSIOp) and not is_size:
             raise refuse(op, "is supported only on sizes")
         if not (is_size or is_mask or is_code or element in _STORED):
-            raise refuse(op, f"works on {type}; {_EXPECTED}")
+            raise refuse(written, f"works on {type}; {_EXPECTED}")
         if element == "f8E4M3FN" and name_of(op) in _SCALAR_OPS and not isinstance(op, _CONVERSIONS | arith.ConstantOp):
-            raise refuse(op, f"computes in {element}; extend it to f32 first")
+            raise refuse(written, f"computes in {element}; extend it to f32 first")
 
 
 def _check_structured(op: ir.OpView) -> None:
@@ -132,6 +132,8 @@ def _check_structured(op: ir.OpView) -> None:
             )
         if any(operand.type.is_dynamic_dim(axis) for axis, _ in fixed):
             raise refuse(op, f"reads index 0 of a dynamic axis of {operand.type}, which may be empty")
+    if blocks_in(*indexing_maps(op)) and any(str(element_of(result)) == "i1" for result in op.results):
+        raise refuse(op, "makes a mask that would have to be stored; compare where you select")
     has_own_body = name_of(op).endswith(("generic", "map"))
     for inner in list(op.regions[0].blocks[0].operations)[:-1]:
         if name_of(inner) not in _SCALAR_OPS:
@@ -141,4 +143,4 @@ def _check_structured(op: ir.OpView) -> None:
             raise refuse(op, f"computes '{name_of(inner)}', which is not supported")
         if any(isinstance(value.type, ir.ShapedType) for value in (*inner.operands, *inner.results)):
             raise refuse(inner, "must work on scalars, since it is in a body")
-        _check_types(inner)
+        _check_types(inner, inner if has_own_body else op)

@@ -50,36 +50,31 @@ class DecodePanels(Pass):
                 continue
             remark(gemm.id, "decoding", f"in registers, and from {least} rows a thread once for each panel")
             with before(gemm.last):
-                _branch(gemm, rows, least)
+                many_rows = _branch(gemm, rows, least) if rows.static is None else gemm
+            with before(many_rows.contraction):
+                _read_decoded(many_rows)
         erase_dead_ops(module)
 
 
-def _branch(gemm: Gemm, rows: Index, least: int) -> None:
-    if rows.static is not None:
-        gemm.replace_with(_copy(gemm, decodes_panels=True))
-        return
+def _branch(gemm: Gemm, rows: Index, least: int) -> Gemm:
+    """Replaces the GEMM by two copies, and returns the one for many rows."""
     branch = scf.IfOp(Index(least).at_most(rows), [value.type for value in gemm.destinations], has_else=True)
-    for block, decodes_panels in (branch.then_block, True), (branch.else_block, False):
+    for block in branch.then_block, branch.else_block:
         with ir.InsertionPoint(block):
-            scf.YieldOp(_copy(gemm, decodes_panels))
+            every_row, columns, depth = map(Span.whole, gemm.extents())
+            start = gemm.start(every_row, columns, gemm.destinations)
+            sums = gemm.decode_and_accumulate(every_row, columns, depth, start)
+            scf.YieldOp(gemm.store(sums, every_row, columns, gemm.destinations))
     gemm.replace_with(branch.results)
+    return Gemm.all_in(branch)[0]
 
 
-def _copy(gemm: Gemm, decodes_panels: bool) -> list[ir.Value]:
-    rows, columns, depth = map(Span.whole, gemm.extents())
-    sums = gemm.decode_and_accumulate(rows, columns, depth, gemm.start(rows, columns, gemm.destinations))
-    results = gemm.finish(sums, gemm.stored(rows, columns), gemm.destinations)
-    if not decodes_panels:
-        return results
-    copy = Gemm(sums.owner.inputs[0].owner if gemm.rescale else sums.owner)
-    (lhs, codes, start), (lhs_map, _, sums_map) = copy.contraction.operands, indexing_maps(copy.contraction)
-    plan, (activations, weights) = copy.require_plan(), formats_of(copy.contraction)
+def _read_decoded(gemm: Gemm) -> None:
+    (lhs, codes, start), (lhs_map, _, sums_map) = gemm.contraction.operands, indexing_maps(gemm.contraction)
+    plan, (activations, weights) = gemm.require_plan(), formats_of(gemm.contraction)
     layout = PackedLayout(plan.tile[1], plan.instruction.group)
-    with before(copy.contraction):
-        operands, maps = [lhs, _decode(codes, weights, plan), start], [lhs_map, layout.map(3, N, K), sums_map]
-        rebuilt = copy.rebuild(operands, maps, (activations, plan.instruction.decoded(weights)))
-    replace(copy.contraction, rebuilt.results)
-    return results if gemm.last is not gemm.contraction else list(rebuilt.results)
+    operands, maps = [lhs, _decode(codes, weights, plan), start], [lhs_map, layout.map(3, N, K), sums_map]
+    replace(gemm.contraction, gemm.rebuild(operands, maps, (activations, plan.instruction.decoded(weights))).results)
 
 
 def _decode(codes: ir.Value, format: Format, plan: Plan) -> ir.Value:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.mlir import arith, before, constant, find_all, integer_type, ir, refuse, replace
-from .support.scalars import convert, element_of, like
+from .support.scalars import WIDENINGS, convert, element_of, like
 
 _NAN = 0x7F
 
@@ -20,7 +20,8 @@ class ExpandFp8(Pass):
     """Expand conversions to and from fp8 into integer and f16 arithmetic."""
 
     def run(self, module: ir.Module) -> None:
-        for op in (*find_all(module, arith.ExtFOp), *find_all(module, arith.TruncFOp)):
+        # Upstream folds a conversion to f32 and a rounding into one op.
+        for op in [op for op in find_all(module) if isinstance(op, WIDENINGS | arith.TruncFOp)]:
             source = op.operands[0]
             if not _is_fp8(source) and not _is_fp8(op.result):
                 continue
@@ -30,7 +31,8 @@ class ExpandFp8(Pass):
                 if _is_fp8(source):
                     replace(op, [convert(_widen(source), element_of(op.result))])
                 else:
-                    replace(op, [arith.bitcast(op.result.type, _round(convert(source, ir.F32Type.get())))])
+                    wide = convert(source, ir.F32Type.get(), isinstance(op, arith.UIToFPOp))
+                    replace(op, [arith.bitcast(op.result.type, _round(wide))])
 
 
 def _is_fp8(value: ir.Value) -> bool:

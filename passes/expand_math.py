@@ -80,7 +80,8 @@ def _is_in_registers(value: ir.Value) -> bool:
 
 def _computes_on_narrow_floats(op: ir.OpView) -> bool:
     moves_bits = isinstance(op, arith.ExtFOp | arith.BitcastOp)
-    return name_of(op).startswith(("arith.", "math.")) and not moves_bits and any(map(_is_narrow, op.operands))
+    values = op.results if isinstance(op, arith.SIToFPOp | arith.UIToFPOp) else op.operands
+    return name_of(op).startswith(("arith.", "math.")) and not moves_bits and any(map(_is_narrow, values))
 
 
 def _in_f32(op: ir.OpView) -> ir.Value:

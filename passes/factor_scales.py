@@ -10,7 +10,9 @@ adds the blocks, each with its own scales. An operand that does not fit stays de
 `explain()` says why.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from .support.annotations import target_of
 from .support.base import Pass, remark
@@ -49,15 +51,16 @@ class FactorScales(Pass):
 def _scheme(gemm: Gemm, k_axis: int, shapes: Shapes) -> Scheme | None:
     lhs, rhs, _ = gemm.contraction.operands
     as_given = Scheme(*map(Quantized, (lhs, rhs), formats_of(gemm.contraction)))
-    weights = recognize(rhs, k_axis, shapes)
-    if weights and (objection := weights_objection(weights)):
-        remark(gemm.id, "scheme", f"the weights are dequantized to f32: {objection}")
-        weights = None
-    weights = weights or as_given.weights
-    activations = recognize(lhs, 1, shapes)
-    if activations and (objection := activations_objection(activations, weights)):
-        remark(gemm.id, "scheme", f"the activations are dequantized to f32: {objection}")
-        activations = None
+
+    def accepted(
+        name: str, found: Quantized | str | None, objection: Callable[[Quantized], str | None]
+    ) -> Quantized | None:
+        if reason := objection(found) if isinstance(found, Quantized) else found:
+            remark(gemm.id, "scheme", f"the {name} are dequantized to f32: {reason}")
+        return found if isinstance(found, Quantized) and not reason else None
+
+    weights = accepted("weights", recognize(rhs, k_axis, shapes), weights_objection) or as_given.weights
+    activations = accepted("activations", recognize(lhs, 1, shapes), partial(activations_objection, weights=weights))
     scheme = Scheme(activations or as_given.activations, weights)
     if not scheme.activations.format.is_code and not weights.format.is_code:
         return None

@@ -34,7 +34,18 @@ from .support.mlir import (
 from .support.scalars import add, convert, element_of, is_integer, type_of, unwiden
 from .support.shapes import Shapes, behind_reshapes, cast_tensor
 from .support.sizes import Shape, Size, product
-from .support.structured import axes_of, combiners, generic, indexing_maps, is_copy, is_structured, projection, zeros
+from .support.structured import (
+    axes_of,
+    blocks_in,
+    combiners,
+    generic,
+    indexing_maps,
+    is_blockwise,
+    is_copy,
+    is_structured,
+    projection,
+    zeros,
+)
 
 Axes = list[int | None]
 
@@ -47,9 +58,12 @@ class NormalizeContractions(Pass):
         for function in functions(module):
             shapes = Shapes(function)
             reductions = [op for op in function.entry_block.operations if is_structured(op) and _reduces(op)]
-            for op in filter(_reduces_rows, reductions):
-                with before(op):
-                    _start_from_fills(op, shapes)
+            for op in list(function.entry_block.operations):
+                if is_blockwise(op) and (op not in reductions or _reduces_rows(op)):
+                    with before(op):
+                        _turn_inputs(op, shapes)
+                        if op in reductions:
+                            _start_from_fills(op, shapes)
             for number, op in enumerate([op for op in reductions if not _reduces_rows(op)]):
                 with before(op):
                     result = _normalize(op, number, shapes)
@@ -67,8 +81,31 @@ def _reduces_rows(op: ir.OpView) -> bool:
     maps = indexing_maps(op)
     if not isinstance(op, linalg.GenericOp) or maps[0].n_dims != 2 or not combiners(op):
         return False
-    is_product = len(op.inputs) == 2 and _factors(op) is not None
-    return not is_product and all(axes_of(map) in ([0], [0, None]) for map in maps[len(op.inputs) :])
+    is_matrix_by_vector = len(maps) == 3 and _factors(op) and not all(0 in axes_of(map) for map in maps)
+    is_wide_enough = all(str(element_of(result)) in ("f32", "i32", "i8") for result in op.results)
+    writes_rows = all(axes_of(map) in ([0], [0, None]) for map in maps[len(op.inputs) :])
+    return writes_rows and is_wide_enough and not (is_matrix_by_vector and not blocks_in(*maps))
+
+
+def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
+    """`fuse` leaves this op alone, so an input that it would walk down a column is transposed first."""
+    maps = indexing_maps(op)
+    for position, (source, map) in enumerate(zip(op.inputs, maps, strict=False)):
+        axes = axes_of(map)
+        if map.n_dims - 1 in axes[:-1]:
+            order = sorted(range(len(axes)), key=lambda axis: axes[axis] == map.n_dims - 1)
+            op.operands[position] = _transposed(source, [order.index(axis) for axis in range(len(axes))], shapes)
+            maps[position] = ir.AffineMap.get(map.n_dims, 0, [map.results[axis] for axis in order])
+    op.attributes["indexing_maps"] = ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps])
+
+
+def _transposed(value: ir.Value, places: list[int], shapes: Shapes) -> ir.Value:
+    """Axis i of `value` is axis `places[i]` of the copy."""
+    shape = tuple(shapes.of(value)[places.index(axis)] for axis in range(len(places)))
+    maps = [projection(len(places), places), ir.AffineMap.get_identity(len(places))]
+    return shapes.record(
+        generic([value], [shapes.empty(shape, element_of(value))], maps, lambda item, _: [item]).result, shape
+    )
 
 
 def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
@@ -82,7 +119,9 @@ def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
 def _normalize(op: ir.OpView, number: int, shapes: Shapes) -> ir.Value:
     if len(op.operands) != 3 or len(op.results) != 1 or (formats := _factors(op)) is None:
         raise refuse(
-            op, "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed"
+            op,
+            "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed, "
+            "unless it reduces the rows of a matrix into f32 or integers by addf, addi, maxsi or maxui",
         )
     lhs, rhs, init = op.operands
     if str(element_of(init)) not in ("f32", "bf16", "f16", "i32") or any(f.is_integer and f.bits > 8 for f in formats):
@@ -103,9 +142,7 @@ def _normalize(op: ir.OpView, number: int, shapes: Shapes) -> ir.Value:
     def matrix(value: ir.Value, axes: Axes, order: Axes, shape: tuple[Size, Size]) -> ir.Value:
         value, axes = _behind_transposes(value, axes)
         if axes != order:
-            copy = shapes.empty(_pick(loops, order), element_of(value))
-            maps = [projection(len(order), [order.index(axis) for axis in axes]), ir.AffineMap.get_identity(len(order))]
-            value = shapes.record(generic([value], [copy], maps, lambda item, _: [item]).result, shapes.of(copy))
+            value = _transposed(value, [order.index(axis) for axis in axes], shapes)
         return shapes.reshape(value, shape)
 
     activations = matrix(lhs, lhs_axes, rows + depth, (m, k))

@@ -29,6 +29,7 @@ from .support.mlir import (
     arith,
     before,
     body_of,
+    bytes_of,
     clone,
     constant,
     find_all,
@@ -36,6 +37,7 @@ from .support.mlir import (
     ir,
     is_marked,
     linalg,
+    llvm,
     memref,
     refuse,
     scf,
@@ -45,6 +47,7 @@ from .support.mlir import (
 )
 from .support.scalars import element_of
 from .support.structured import REDUCTIONS, axes_of, blocks_in, combiners, indexing_maps, indices_at, results_of
+from .support.target import Target
 
 _UNROLLED = 2  # vectors; a block as short as this needs no loop
 
@@ -56,12 +59,12 @@ class Vectorize(Pass):
     needs_target = True
 
     def run(self, module: ir.Module) -> None:
-        lanes = target_of(module).lanes
+        target = target_of(module)
         for op in find_all(module):
             if isinstance(op, linalg.FillOp | linalg.GenericOp) and not (is_contraction(op) or is_marked(op, RESCALE)):
                 _check(op)
                 with before(op):
-                    _emit_loops(op, lanes)
+                    _emit_loops(op, target)
                 op.erase()
 
 
@@ -72,7 +75,8 @@ def _check(op: ir.OpView) -> None:
     written = {_runs_along(map) for map in maps[len(op.inputs) :]}
     is_rowwise = all(inner not in axes_of(map)[:-1] for map in maps) and not any("mod" in str(map) for map in maps)
     if inner < 0 or not is_rowwise or (written != {True} and (len(written) > 1 or not combiners(op))):
-        raise refuse(op, "does not walk all its operands along their rows; run fuse first")
+        advice = "transpose its result in an op of its own" if blocks_in(*maps) else "run fuse first"
+        raise refuse(op, f"does not walk all its operands along their rows; {advice}")
 
 
 def _runs_along(map: ir.AffineMap) -> bool:
@@ -88,16 +92,17 @@ def _extent(op: ir.OpView, axis: int) -> Index:
     return next(dim(operand, axes.index(axis)) for operand, axes in reversed(list(walks)) if axis in axes)
 
 
-def _emit_loops(op: ir.OpView, lanes: int) -> None:
+def _emit_loops(op: ir.OpView, target: Target) -> None:
     maps = indexing_maps(op)
     *heights, width = (_extent(op, axis) for axis in range(maps[0].n_dims))
     block = gcd(*(size for axis, size in blocks_in(*maps) if axis == len(heights)))
     with ExitStack() as nest:
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
         span = nest.enter_context(blocks(width, block, []))[0] if block else Span.whole(width)
-        lanes = min(lanes, 1 << (block - 1).bit_length()) if block else lanes
+        lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
         folds = [] if _runs_along(maps[-1]) else combiners(op) or []
-        totals = _emit_span(op, lanes, outer, span, [_neutral(combiner, lanes) for combiner, _ in folds])
+        body = _Body(op, lanes, [*outer, span.offset])
+        totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner, _ in folds], target)
         for (combiner, _), total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
             place = values(indices_at(map, [*outer, span.offset]))
             kind = ir.Attribute.parse(f"#vector.kind<{REDUCTIONS[type(combiner)]}>")
@@ -112,9 +117,8 @@ def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:
     return constant(ir.VectorType.get([lanes], element), lowest)
 
 
-def _emit_span(op: ir.OpView, lanes: int, outer: list[Index], span: Span, totals: list[ir.Value]) -> list[ir.Value]:
-    whole, first = span.size.round_down(lanes), [*outer, span.offset]
-    body = _Body(op, lanes, first)
+def _emit_span(body: "_Body", size: Index, totals: list[ir.Value], target: Target) -> list[ir.Value]:
+    op, lanes, whole = body.op, body.lanes, size.round_down(body.lanes)
     if whole.static is not None and whole.static <= _UNROLLED * lanes and blocks_in(*indexing_maps(op)):
         for column in range(0, whole.static, lanes):
             totals = body.emit(Index(column), totals, None)
@@ -122,16 +126,25 @@ def _emit_span(op: ir.OpView, lanes: int, outer: list[Index], span: Span, totals
         with loop(0, whole, lanes, totals) as columns:
             columns.carried = body.emit(columns.index, columns.carried, None)
         totals = columns.carried
-    if span.size.is_multiple_of(lanes):
+    if size.is_multiple_of(lanes):
         return totals
-    tail = scf.IfOp((whole + 1).at_most(span.size), [total.type for total in totals], has_else=bool(totals))
+    tail = scf.IfOp((whole + 1).at_most(size), [total.type for total in totals], has_else=bool(totals))
     with ir.InsertionPoint(tail.then_block):
-        mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), values([span.size - whole]))
+        count = (size - whole).value
+        if "avx512f" in target.features and any(bytes_of(element_of(output)) < 4 for output in op.outputs):
+            count = _hidden(count)
+        mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), [count])
         scf.YieldOp(body.emit(whole, totals, mask))
     if totals:
         with ir.InsertionPoint(tail.else_block):
             scf.YieldOp(totals)
     return list(tail.results)
+
+
+def _hidden(count: ir.Value) -> ir.Value:
+    """If LLVM 22 sees that a narrowing masked store has one lane, it stores that lane at its full width."""
+    i64 = integer_type(64)
+    return arith.index_cast(count.type, llvm.InlineAsmOp(i64, [arith.index_cast(i64, count)], "", "=r,0").results[0])
 
 
 class _Body:

@@ -1,5 +1,6 @@
 """`gemmc.compile` on MLIR text."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from helpers import DTYPES, assert_close, random, run_python
@@ -204,3 +205,51 @@ for text in (
         "the MLIR has aliases that expand past the size limit",
         "'func.func' is past the limit of 10000 ops, with 40000 in their bodies",
     ]
+
+
+def generic(maps, ins, outs, arguments, body, iterators='"parallel", "parallel"'):
+    """A function of one `linalg.generic` over (i, j), whose last argument is where it starts from."""
+    types = [f"tensor<{each}>" for each in (*ins, outs)]
+    names = [f"%t{position}" for position in range(len(types))]
+    spelled = ", ".join(f"affine_map<(i, j) -> ({each})>" for each in maps)
+    return f"""func.func @f({", ".join(map(": ".join, zip(names, types, strict=True)))}) -> {types[-1]} {{
+      %y = linalg.generic {{indexing_maps = [{spelled}], iterator_types = [{iterators}]}}
+          ins({", ".join(names[:-1])} : {", ".join(types[:-1])}) outs({names[-1]} : {types[-1]}) {{
+      ^bb0({arguments}):
+        {body}
+      }} -> {types[-1]}
+      return %y : {types[-1]}
+    }}"""
+
+
+def test_a_blocked_op_may_read_a_transposed_operand(rng):
+    body = "%r = arith.mulf %a, %s : f32 \n linalg.yield %r : f32"
+    text = generic(
+        ["j, i", "i, j floordiv 4", "i, j"], ["9x5xf32", "5x3xf32"], "5x9xf32", "%a: f32, %s: f32, %o: f32", body
+    )
+    a, s = rng.random((9, 5), np.float32), rng.random((5, 3), np.float32)
+    assert np.array_equal(gemmc.compile(text)(a, s, a.T), a.T * s.repeat(4, axis=1)[:, :9])
+
+
+def test_the_dot_products_of_rows_are_a_reduction(rng):
+    body = "%p = arith.mulf %a, %b : f32 \n %r = arith.addf %o, %p : f32 \n linalg.yield %r : f32"
+    text = generic(
+        ["i, j", "i, j", "i"], ["?x37xf32"] * 2, "?xf32", "%a: f32, %b: f32, %o: f32", body, '"parallel", "reduction"'
+    )
+    a, b = rng.random((2, 5, 37), np.float32)
+    np.testing.assert_allclose(gemmc.compile(text)(a, b, np.ones(5, np.float32)), 1 + (a * b).sum(axis=1), rtol=1e-6)
+
+
+def test_an_integer_rounds_to_fp8():
+    body = "%w = arith.sitofp %a : i8 to f32 \n %r = arith.truncf %w : f32 to f8E4M3FN \n linalg.yield %r : f8E4M3FN"
+    layer = gemmc.compile(generic(["i, j"] * 2, ["1x3xi8"], "1x3xf8E4M3FN", "%a: i8, %o: f8E4M3FN", body))
+    y = layer(np.array([[-3, 17, 127]], np.int8), np.zeros((1, 3), ml_dtypes.float8_e4m3fn))
+    assert y.astype(int).tolist() == [[-3, 16, 128]]
+
+
+def test_rows_are_not_summed_in_16_bits():
+    body = "%r = arith.addf %o, %a : bf16 \n linalg.yield %r : bf16"
+    with pytest.raises(gemmc.Error, match="into f32 or integers"):
+        gemmc.compile(
+            generic(["i, j", "i"], ["2x9xbf16"], "2xbf16", "%a: bf16, %o: bf16", body, '"parallel", "reduction"')
+        )

@@ -1,5 +1,6 @@
 """Linear layers on a `QuantizedWeight`: weight-only, with activations quantized on the fly, and fp8."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -19,6 +20,7 @@ from quantized import (
 
 import gemmc
 from gemmc import Blocking, ops
+from gemmc.host import host
 from gemmc.targets import TARGETS
 
 ROUNDINGS = {"int8": rounded_by_rows, "int8-block": rounded_by_blocks}
@@ -80,6 +82,18 @@ def test_static_activations_take_any_integer_weights(case):
     assert_integer_instruction(layer, target, s8_by_int4=(dtype, weights.quantized.bits) == ("s8", 4))
 
 
+@pytest.mark.parametrize("vendor", ["amd", "intel"])
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, None), (8, 64)])
+def test_decoding_panels_gives_the_same_numbers(target, vendor, bits, group, rng, monkeypatch):
+    """The vendor decides where panels pay, so each CPU tries both."""
+    monkeypatch.setattr("gemmc.targets.host", lambda: dataclasses.replace(host(), vendor=vendor))
+    weights, x = random_weights(rng, 70, 200, bits, group, zero_point=True), random(rng, (130, 200), "bf16")
+    plain, dynamic = (layer_for(weights.quantized, target, "bf16", mode, threads=1) for mode in (None, "int8-block"))
+    assert_is_quantized_product(plain(x), x, weights)
+    assert_is_quantized_product(dynamic(x), rounded_by_blocks(x)[0], weights)
+    assert vendor == "amd" or "once for each panel" in plain.explain()
+
+
 @pytest.mark.parametrize("group", [None, 48])
 def test_fp8_weights(target, dtype, group, rng):
     weights = random_weights(rng, 37, 131, group=group, dtype="fp8")
@@ -136,6 +150,27 @@ def test_scales_may_be_zero_negative_or_tiny(activations, group):
     w = gemmc.QuantizedWeight(np.full((4, 64), 3, np.int8), scale, bits=4)
     y = layer_for(w, activations=activations)(np.full((1, 64), 1e6, np.float32))
     np.testing.assert_allclose(y[0], 192e6 * scale[:, 0].astype(float), rtol=1e-6)
+
+
+@pytest.mark.parametrize("activations", [None, *ROUNDINGS])
+def test_k_may_be_one(activations):
+    layer = layer_for(gemmc.QuantizedWeight(np.array([[3], [-8]], np.int8), 2, bits=4), activations=activations, rows=1)
+    np.testing.assert_allclose(layer(np.array([[5]], np.float32)), [[30, -80]], rtol=1e-6)
+    assert ("dynamic int8" in layer.explain()) == bool(activations)
+
+
+@pytest.mark.parametrize("mode", ROUNDINGS)
+def test_a_layer_that_decodes_panels_feeds_a_quantizer(mode, rng):
+    graph = gemmc.Graph()
+    hidden = ops.linear(graph.input("x", ("B", "S", 64)), random_weights(rng, 64, 64, dtype="fp8").quantized)
+    graph.output(ops.linear(hidden, random_weights(rng, 30, 64).quantized, activations=mode))
+    layer, x = gemmc.compile(graph), random(rng, (3, 40, 64))
+    assert_close(layer(x), gemmc.reference(graph, x), tolerance=0.01)  # a code may round the other way
+
+
+def test_explain_says_when_a_reshape_undoes_the_compression(rng):
+    w = ops.reshape(random_weights(rng, 4, 64, 4, 32).quantized, (8, 32))
+    assert "a reshape has cut across their scales" in layer_for(w).explain()
 
 
 def test_a_graphs_ir_compiles_with_the_weights_as_inputs(rng):

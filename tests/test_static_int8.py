@@ -144,6 +144,32 @@ def test_fp8_conversions_agree_with_ml_dtypes_everywhere(target):
     assert np.array_equal(narrow.astype(np.float32), expected.astype(np.float32), equal_nan=True)
 
 
+@pytest.mark.parametrize("n", [1, 17, 18])
+def test_a_narrow_tail_writes_nothing_past_its_row(target, n):
+    graph = gemmc.Graph()
+    x = graph.input("x", (2, n))
+    graph.output(*(ops.quantize(x, 1, 0, dtype) for dtype in CODES), ops.cast(x, "bf16"), ops.cast(x, "f16"))
+    a = np.full((2, n), 3, np.float32)
+    buffers = [np.full(2 * n + 16, 7, each.dtype) for each in gemmc.reference(graph, a)]
+    gemmc.compile(graph, target)(a, out=tuple(buffer[: 2 * n].reshape(2, n) for buffer in buffers))
+    assert all(buffer.astype(int).tolist() == [3] * 2 * n + [7] * 16 for buffer in buffers)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "s8"])
+def test_codes_convert_to_every_float_in_vectors(target, dtype):
+    graph = gemmc.Graph()
+    x = graph.input("x", (256,), dtype)
+    graph.output(ops.cast(x, "bf16"), ops.cast(x, "f16"))
+    layer, codes = gemmc.compile(graph, target), np.arange(256).astype(CODES[dtype])
+    assert all(np.array_equal(y.astype(int), codes) for y in layer(codes)) and "trunc" not in layer.asm()
+
+
+def test_s32_dequantizes_without_wrapping_round():
+    graph = gemmc.Graph()
+    graph.output(ops.dequantize(graph.input("x", (2,), "s32"), np.float16(0.5), 5))
+    assert gemmc.compile(graph)(np.array([-(2**31), 9], np.int32)).tolist() == [-(2**30), 2]
+
+
 def test_an_integer_scalar_input_must_be_an_int_in_range():
     graph = gemmc.Graph()
     graph.output(ops.dequantize(graph.input("x", (1,), "u8"), 2, graph.input("zero_point", (), "u8")))
@@ -178,6 +204,7 @@ BAD_GRAPHS = {
     "quantize's dtype must be": lambda x: ops.quantize(ops.cast(x, "f32"), 1, 0, "s32"),
     "apply ops.dequantize or ops.cast first": lambda x: x + 1,
     "two floats or two 8-bit integers": lambda x: ops.linear(x, gemmc.QuantizedWeight(CODES_8X4, 1)),
+    "a linear of integers takes no bias": lambda x: ops.linear(x, CODES_8X4, np.ones(8, np.int32)),
     "for codes use ops.quantize": lambda x: ops.cast(x, "s8"),
     "activations must be None": lambda x: ops.linear(ops.cast(x, "f32"), CODES_8X4, activations="int4"),
     "needs int4 or int8 weights": lambda x: ops.linear(ops.cast(x, "f32"), np.ones((8, 4), "f"), activations="int8"),

@@ -40,6 +40,12 @@ def test_scales_are_narrowed_only_if_that_is_exact(scale, size):
     assert w.nbytes == 64 + 4 * size and (w.scale == np.float32(scale)).all()
 
 
+def test_a_pickle_keeps_broadcast_parameters_small():
+    w = QuantizedWeight(np.ones((4, 64), np.int8), 0.1, 2, group_size=16)
+    loaded = pickle.loads(pickle.dumps(w))
+    assert (loaded.nbytes, loaded.group_size) == (w.nbytes, 16) and np.array_equal(loaded.dequantize(), w.dequantize())
+
+
 def test_a_vector_of_n_scales_is_one_for_each_channel():
     w = QuantizedWeight(np.ones((2, 32), np.int8), np.array([1.0, 2.0]))
     assert w.group_size == 32 and w.dequantize()[:, 0].tolist() == [1, 2]

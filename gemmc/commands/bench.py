@@ -94,7 +94,10 @@ def _run(case: _Case, arguments: argparse.Namespace, threads: int) -> Iterator[d
     with np.errstate(over="ignore"):
         w, bias = w.astype(numpy_dtype(dtype), order="C"), None if bias is None else bias.astype(numpy_dtype(dtype))
     group = arguments.group or (_INT4_GROUP if arguments.weights == "int4" else None)
-    weights = quantize_weight(w, _BITS[arguments.weights], group) if arguments.weights else w
+    try:
+        weights = quantize_weight(w, _BITS[arguments.weights], group) if arguments.weights else w
+    except Error as error:
+        raise Error(f"cannot quantize {case.name!r}: {error}") from None
     problems = [Problem(random_array((m, case.k), w.dtype), weights, bias, arguments.activations) for m in case.rows]
     layer = compile(problems[0].graph(), arguments.target, threads)
     for m, problem in zip(case.rows, problems, strict=True):

@@ -87,9 +87,11 @@ class CodeProduct:
 
     def _aligned(self, codes: ir.Value) -> ir.Value:
         """With zeros after each block that is not a whole number of the micro-kernel's steps."""
-        block = self.block if self.block and self.block % self.step else self.k
-        gap = -block % self.step
-        if not gap:
+        if self.block and self.block % self.step:
+            block, gap = self.block, -self.block % self.step
+        elif self.k % self.step:
+            block, gap = round_up(self.k, self.step), 1  # one block; a plain k would have to cover the whole result
+        else:
             return codes
         shape = self.shapes.of(codes)[0], round_up(self.k + (self.k - 1) // block * gap, self.step)
         row, k = ir.AffineDimExpr.get(0), ir.AffineDimExpr.get(1)

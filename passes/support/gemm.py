@@ -76,7 +76,11 @@ def is_contraction(op: ir.OpView) -> bool:
     """Upstream knows one by its maps and body, but not once its weights are packed or its sums are in blocks."""
     if not is_structured(op) or is_marked(op, DECODE) or is_marked(op, RESCALE):
         return False
-    return is_marked(op, ID) or is_marked(op, _PLAN) or linalg.isa_contraction_op(op.operation)
+    if is_marked(op, ID) or is_marked(op, _PLAN):
+        return True
+    # To upstream, the dot product of each row with another matrix's is a contraction too. Here it is a reduction.
+    is_by_rows = all(map.n_dims == 2 and 0 in axes_of(map) for map in indexing_maps(op))
+    return linalg.isa_contraction_op(op.operation) and not is_by_rows
 
 
 def contractions(root: ir.OpView | ir.Module) -> list[ir.OpView]:

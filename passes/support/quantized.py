@@ -44,8 +44,11 @@ class Quantized:
         return {each.group for each in self.parameters if each.group}
 
 
-def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | None:
-    """It emits what gives the parameters their form, which is dead if the caller then has no use for it."""
+def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str | None:
+    """None if it is not the formula, and the reason if it is but has no such form.
+
+    It emits what gives the parameters their form, which is dead if the caller then has no use for it.
+    """
     root = behind_reshapes(operand)
     if not _is_pointwise(root.owner) or not isinstance(element_of(root), ir.F32Type):
         return None
@@ -56,8 +59,15 @@ def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | Non
     matrix = _Matrix(shapes, shapes.of(root), shapes.of(operand), k_axis)
     parameters = [leaf and matrix.parameter(leaf) for leaf in leaves]
     if parameters.count(None) != leaves.count(None):
-        return None
+        return "a reshape has cut across their scales"
+    if leaves[1] and not _may_be_in_range(leaves[1].source, codes.format):
+        return "their zero point is outside the codes' range"
     return Quantized(shapes.reshape(codes.source, shapes.of(operand)), codes.format, *parameters)
+
+
+def _may_be_in_range(zero_point: ir.Value, format: Format) -> bool:
+    is_literal = isinstance(zero_point.owner, arith.ConstantOp) and isinstance(zero_point.owner.value, ir.IntegerAttr)
+    return not is_literal or zero_point.type.width <= 8 or format.low <= zero_point.owner.value.value <= format.high + 1
 
 
 class _Leaf(NamedTuple):

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from .blocking import round_up
 from .formats import Format
-from .mlir import ir
 from .quantized import Parameter, Quantized
 from .shapes import behind_reshapes
+from .structured import is_blockwise, is_structured
 
 # Groups are padded to this much of K, which for a smaller group could cost more than the codes save.
 _ALIGNMENT, _LEAST_RAGGED_GROUP = 8, 16
@@ -39,10 +40,12 @@ class Scheme:
         elif activations.scale is None:
             kind = "integer"
         else:
-            is_given = isinstance(behind_reshapes(activations.scale.values).owner, ir.Block)
-            kind = "static int8" if is_given or not activations.scale.for_each_row else "dynamic int8"
+            maker = behind_reshapes(activations.scale.values).owner
+            is_measured = is_structured(maker) and any(is_blockwise(each.owner) for each in maker.operands)
+            kind = "dynamic int8" if is_measured else "static int8"
         stored = sum(math.prod(each.values.type.shape) * each.format.bits for each in weights.parameters)
-        bits = weights.format.bits + stored / (n * k)
+        padding = round_up(self.block, _ALIGNMENT) / self.block if self.block and weights.format.bits == 4 else 1
+        bits = weights.format.bits * padding + stored / (n * k)
         return "\n".join(
             [
                 kind,

@@ -11,37 +11,32 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from tqdm import tqdm
 
+from gemmc.commands.measure import Measurement
 from gemmc.host import host
 
 from .modes import MODES, run
 
 PANELS = {"1x14336x4096": "One token", "128x4096x4096": "128 tokens"}
 ROWS = ("w4a8", "w4", "w8", "int8", "bf16", "f32")
-COLOURS = {
-    "gemmc": "#d1495b",
-    "PyTorch": "#edae49",
-    "oneDNN": "#00798c",
-    "ONNX Runtime": "#66a182",
-    "llama.cpp": "#30638e",
-}
+# The contenders that get a bar. A lead is over all that ran, NumPy on widened operands included.
 LIBRARIES = {
-    "gemmc": "gemmc",
-    "torch": "PyTorch",
-    "onednn": "oneDNN",
-    "onnxruntime": "ONNX Runtime",
-    "llama.cpp": "llama.cpp",
+    "gemmc": ("gemmc", "#d1495b"),
+    "numpy": ("NumPy", "#a0a0a0"),
+    "torch": ("PyTorch", "#edae49"),
+    "onednn": ("oneDNN", "#00798c"),
+    "onnxruntime": ("ONNX Runtime", "#66a182"),
+    "llama.cpp": ("llama.cpp", "#30638e"),
 }
 
 
-def draw(axes: Any, shape: str, rows: dict[str, dict[str, float]]) -> None:
+def draw(axes: Any, shape: str, rows: dict[str, Measurement]) -> None:
     m, n, k = map(int, shape.split("x"))
     top, middles = 0.0, []
-    for seconds in rows.values():
-        rates = {library: 2e-9 * m * n * k / seconds[name] for name, library in LIBRARIES.items() if name in seconds}
+    for measured in rows.values():
+        rates = {name: 2e-9 * m * n * k / measured.seconds[name] for name in LIBRARIES if name in measured.seconds}
         places = [top + position for position in range(len(rates))]
-        bars = axes.barh(places, rates.values(), height=0.9, color=[COLOURS[library] for library in rates])
-        ours, *theirs = rates.values()
-        axes.bar_label(bars, [f"{ours / max(theirs):.2f}x", *[""] * len(theirs)], padding=3, fontweight="bold")
+        bars = axes.barh(places, rates.values(), height=0.9, color=[LIBRARIES[name][1] for name in rates])
+        axes.bar_label(bars, [f"{measured.speedup:.2f}x", *[""] * (len(rates) - 1)], padding=3, fontweight="bold")
         middles.append(sum(places) / len(places))
         top += len(rates) + 0.8
     axes.set_yticks(middles, [MODES[mode].title for mode in rows])
@@ -63,12 +58,12 @@ def main() -> None:
         draw(
             axes,
             shape,
-            {mode: run(MODES[mode], shape, arguments.threads, 7).seconds for mode in tqdm(ROWS, leave=False)},
+            {mode: run(MODES[mode], shape, arguments.threads, 7) for mode in tqdm(ROWS, leave=False)},
         )
     figure.suptitle(
         f"Speed of a linear layer, and gemmc's lead over the fastest peer: {host().model}, {arguments.threads} threads"
     )
-    legend = [Patch(color=colour, label=library) for library, colour in COLOURS.items()]
+    legend = [Patch(color=colour, label=library) for library, colour in LIBRARIES.values()]
     figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
     figure.savefig(arguments.output, metadata={"Date": None})
 

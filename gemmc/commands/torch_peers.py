@@ -22,6 +22,8 @@ def torch_peers(problem: Problem, threads: int) -> Peers:
         yield from _floats(x, _tensor(w), bias)
         return
     (n, k), codes = w.shape, w.codes
+    if problem.activations:  # its weight-only ops are fast in bf16 alone, which is then no loss of precision
+        x, bias = x.bfloat16(), None if bias is None else bias.bfloat16()
     if w.bits == 4 and n % 16 == 0 and w.group_size in (32, 64, 128, 256) and k % w.group_size == 0:
         packed = torch._convert_weight_to_int4pack_for_cpu(_tensor(codes).int() + 8, 1)
         scales_and_zeros = _tensor(np.stack([w.scale.T, 0 * w.scale.T], axis=-1)).to(x.dtype)
@@ -62,7 +64,7 @@ def _int8(problem: Problem, x: Any, codes: Any, scale: Any, bias: Any) -> Peers:
         with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated, but its only way in
             quantized = torch._make_per_channel_quantized_tensor(codes, scale.double(), zeros, 0)
         prepacked = torch.ops.quantized.linear_prepack(quantized, wide_bias)
-        yield "fbgemm", partial(torch.ops.quantized.linear_dynamic.default, x.float(), prepacked)
+        yield "fbgemm", partial(torch.ops.quantized.linear_dynamic.default, _tensor(problem.real_x()), prepacked)
 
 
 def _has_fbgemm() -> bool:

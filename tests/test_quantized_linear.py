@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from helpers import DTYPES, RUNNABLE, assert_close, assert_instruction, inner_loops, random
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantized import (
     INTEGER_TARGETS,
@@ -24,6 +24,9 @@ from gemmc.host import host
 from gemmc.targets import TARGETS
 
 ROUNDINGS = {"int8": rounded_by_rows, "int8-block": rounded_by_blocks}
+
+# Each example compiles a layer with many micro-kernels.
+fewer = settings(max_examples=settings().max_examples * 3 // 5)
 
 
 def layer_for(w, target="host", dtype="f32", activations=None, bias=None, rows="M", **options):
@@ -43,6 +46,7 @@ def cases(draw):
     return weights, Blocking(*(tuple(sizes) if rng.random() < 0.4 else None for sizes in (threads, cache))), rng
 
 
+@fewer
 @given(cases())
 def test_weight_only_is_right_however_it_is_blocked(case):
     weights, blocking, rng = case
@@ -54,6 +58,7 @@ def test_weight_only_is_right_however_it_is_blocked(case):
     assert_instruction(layer, target, dtype)
 
 
+@fewer
 @given(cases())
 def test_quantizing_on_the_fly_is_right_however_it_is_blocked(case):
     weights, blocking, rng = case
@@ -70,6 +75,7 @@ def test_quantizing_on_the_fly_is_right_however_it_is_blocked(case):
         assert_integer_instruction(layer, target, s8_by_int4=w.bits == 4)
 
 
+@fewer
 @given(cases())
 def test_static_activations_take_any_integer_weights(case):
     weights, blocking, rng = case

@@ -197,7 +197,7 @@ def _fit_to_groups(given: dict[str, Array], n: int, k: int, group_size: Any) -> 
             raise Error(f"a parameter of shape [{n}] could be for each channel or each group; give it two axes")
     matrices = {name: each[:, None] if each.shape == (n,) else np.atleast_2d(each) for name, each in given.items()}
     widest = max(values.shape[-1] for values in matrices.values())
-    if group_size is None and (not widest or k % widest):
+    if group_size is None and k % widest:
         raise Error(f"K = {k} does not divide into {widest} groups; if the last group is short, give group_size")
     group_size = group_size or k // widest
     groups = ceildiv(k, group_size)

@@ -43,6 +43,7 @@ from .support.structured import (
     is_blockwise,
     is_copy,
     is_structured,
+    maps_attribute,
     projection,
     zeros,
 )
@@ -94,18 +95,10 @@ def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
         axes = axes_of(map)
         if map.n_dims - 1 in axes[:-1]:
             order = sorted(range(len(axes)), key=lambda axis: axes[axis] == map.n_dims - 1)
-            op.operands[position] = _transposed(source, [order.index(axis) for axis in range(len(axes))], shapes)
+            places = [order.index(axis) for axis in range(len(axes))]
+            op.operands[position] = shapes.copy(source, places, _pick(shapes.of(source), order))
             maps[position] = ir.AffineMap.get(map.n_dims, 0, [map.results[axis] for axis in order])
-    op.attributes["indexing_maps"] = ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps])
-
-
-def _transposed(value: ir.Value, places: list[int], shapes: Shapes) -> ir.Value:
-    """Axis i of `value` is axis `places[i]` of the copy."""
-    shape = tuple(shapes.of(value)[places.index(axis)] for axis in range(len(places)))
-    maps = [projection(len(places), places), ir.AffineMap.get_identity(len(places))]
-    return shapes.record(
-        generic([value], [shapes.empty(shape, element_of(value))], maps, lambda item, _: [item]).result, shape
-    )
+    op.attributes["indexing_maps"] = maps_attribute(maps)
 
 
 def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
@@ -142,7 +135,7 @@ def _normalize(op: ir.OpView, number: int, shapes: Shapes) -> ir.Value:
     def matrix(value: ir.Value, axes: Axes, order: Axes, shape: tuple[Size, Size]) -> ir.Value:
         value, axes = _behind_transposes(value, axes)
         if axes != order:
-            value = _transposed(value, [order.index(axis) for axis in axes], shapes)
+            value = shapes.copy(value, [order.index(axis) for axis in axes], _pick(loops, order))
         return shapes.reshape(value, shape)
 
     activations = matrix(lhs, lhs_axes, rows + depth, (m, k))

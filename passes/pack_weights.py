@@ -28,6 +28,7 @@ from .support.structured import (
     extract,
     generic,
     indexing_maps,
+    maps_attribute,
     projection,
     tile,
     zeros,
@@ -104,5 +105,5 @@ def _rescale_panels(rescale: ir.OpView, partial: ir.Value, start: ir.Value, colu
             operands[position] = _panels(operands[position], layout)
             maps[position] = ir.AffineMap.get(3, 0, [panel, map.results[1], column, only])
     padded = tile(rescale, [], dict(enumerate(operands)))
-    padded.attributes["indexing_maps"] = ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps])
+    padded.attributes["indexing_maps"] = maps_attribute(maps)
     return padded.result

@@ -102,8 +102,8 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
         lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
         folds = [] if _runs_along(maps[-1]) else combiners(op) or []
         body = _Body(op, lanes, [*outer, span.offset])
-        totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner, _ in folds], target)
-        for (combiner, _), total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
+        totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner in folds], target)
+        for combiner, total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
             place = values(indices_at(map, [*outer, span.offset]))
             kind = ir.Attribute.parse(f"#vector.kind<{REDUCTIONS[type(combiner)]}>")
             freely = ir.Attribute.parse("#arith.fastmath<reassoc>")

@@ -42,7 +42,8 @@ def measure(layer: Layer, problem: Problem, threads: int, rounds: int = 3, more:
     runs |= dict(peers(problem, threads)) | dict(more)
     with np.errstate(over="ignore"):  # what the dtype cannot hold is nobody's error
         results = {name: as_array(run(), name).astype(dtype) for name, run in runs.items()}
-        errors = {name: relative_error(result, exact.astype(dtype)) for name, result in results.items()}
+        expected = exact.astype(dtype)
+        errors = {name: relative_error(result, expected) for name, result in results.items()}
     tolerance = max(TOLERANCES[dtype_name(dtype)], summation_error("f32", problem.x.shape[1]))
     if problem.activations:  # gemmc's rounding of them is specified, and each peer has its own
         errors["gemmc"] = relative_error(results["gemmc"], reference(problem.graph(), problem.x))

@@ -1,7 +1,5 @@
 """A contraction of two operands' codes, in the form that the target's instruction takes, and sums of those codes."""
 
-from collections.abc import Callable
-
 from .blocking import ceildiv, round_up
 from .formats import FORMATS
 from .gemm import ID, Gemm, K, M, N, contract
@@ -38,14 +36,16 @@ class CodeProduct:
 
         self.weights, self.k_axis = scheme.weights.codes, k_axis
         if k_axis == 0 and (self.block or rhs.bits == 4):
-            self.weights, self.k_axis = self._map_weights((self.n, self.k), [1, 0], lambda code: code), 1
+            self.weights, self.k_axis = shapes.copy(self.weights, [1, 0], (self.n, self.k)), 1
 
     def sums(self) -> ir.Value:
         """`[M, N]`, or `[blocks, M, N]`. The weights in it are `shift` greater than those given."""
         weights = self.weights
         if self.shift:
             top_bit = constant(element_of(weights), -abs(self.shift))
-            weights = self._map_weights(self.shapes.of(weights), [0, 1], lambda code: arith.xori(code, top_bit))
+            flipped, maps = self.shapes.empty(self.shapes.of(weights), top_bit.type), [projection(2, [0, 1])] * 2
+            flip = generic([weights], [flipped], maps, lambda code, _: [arith.xori(code, top_bit)])
+            weights = self.shapes.record(flip.result, self.shapes.of(weights))
         shape: Shape = self.m, self.n
         axes: list[Axis] = [M, N]
         if self.block:
@@ -80,10 +80,6 @@ class CodeProduct:
         shape, axes = ((self.n, 1), [0, None]) if self.k_axis else ((1, self.n), [None, 1])
         sums = reduction(self.shapes, shape, "s32", axes, reads, lambda total, q: add(total, q), loops=(2, self.k_axis))
         return self.shapes.reshape(sums, (self.n, 1))
-
-    def _map_weights(self, shape: Shape, axes: list[int], body: Callable[[ir.Value], ir.Value]) -> ir.Value:
-        start, maps = self.shapes.empty(shape, element_of(self.weights)), [projection(2, axes), projection(2, [0, 1])]
-        return self.shapes.record(generic([self.weights], [start], maps, lambda code, _: [body(code)]).result, shape)
 
     def _aligned(self, codes: ir.Value) -> ir.Value:
         """With zeros after each block that is not a whole number of the micro-kernel's steps."""

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .blocking import ceildiv
 from .formats import Format
 from .mlir import arith, body_of, clone, find_all, ir, terminator
 from .scalars import element_of, unwiden
 from .shapes import Shapes, behind_reshapes
 from .sizes import Shape, Size, factors, product
-from .structured import Axis, Blocked, axes_of, blocked, generic, indexing_maps, is_elementwise, projection, results_of
+from .structured import Axis, Blocked, axes_of, blocked, indexing_maps, is_elementwise, results_of
 
 
 class Parameter(NamedTuple):
@@ -177,7 +178,7 @@ class _Matrix:
             block, extent = blocks.pop(k_loops[-1]), factors(extents[k_loops[-1]])[0]
             if count > 1 and extent % block:
                 return None
-            extents[k_loops[-1]] = -(-extent // block)
+            extents[k_loops[-1]] = ceildiv(extent, block)
             group = block * factors(product(self.loops[loop] for loop in self.k_loops[count:]))[0]
         if any(block != 1 for block in blocks.values()):
             return None
@@ -196,7 +197,4 @@ class _Matrix:
             source = clone(source.owner, {}).result if isinstance(source.owner, arith.ConstantOp) else source
         elif [axis for axis in axes if axis is not None] == list(range(len(order))):
             return source
-        shape = tuple(extents.values())
-        maps = [projection(len(order), axes), ir.AffineMap.get_identity(len(order))]
-        copy = generic([source], [self.shapes.empty(shape, element_of(source))], maps, lambda item, _: [item])
-        return self.shapes.record(copy.result, shape)
+        return self.shapes.copy(source, axes, tuple(extents.values()))

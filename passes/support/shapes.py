@@ -15,7 +15,7 @@ from .index import Index, IndexLike, dim, split_mixed
 from .mlir import DYNAMIC, arith, func, integers, ir, refuse, tensor
 from .scalars import element_of
 from .sizes import Dynamic, Shape, Size, check_shape, factors, product, quotient, sources, spell, substitute
-from .structured import axes_of, blocked, empty, indexing_maps, is_structured, results_of
+from .structured import axes_of, blocked, empty, generic, indexing_maps, is_structured, projection, results_of
 
 
 class Shapes:
@@ -66,6 +66,12 @@ class Shapes:
 
     def empty(self, shape: Shape, element: ir.Type) -> ir.Value:
         return self.record(empty([self.index(size) for size in shape], element), shape)
+
+    def copy(self, source: ir.Value, axes: Sequence[int | None], shape: Shape) -> ir.Value:
+        """A transpose or a broadcast: axis i of `source` is axis `axes[i]` of the copy."""
+        maps = [projection(len(shape), axes), ir.AffineMap.get_identity(len(shape))]
+        op = generic([source], [self.empty(shape, element_of(source))], maps, lambda item, _: [item])
+        return self.record(op.result, shape)
 
     def record(self, value: ir.Value, shape: Shape) -> ir.Value:
         """Notes the shape of a value that the caller has built."""

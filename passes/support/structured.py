@@ -26,6 +26,10 @@ def indexing_maps(op: ir.OpView) -> list[ir.AffineMap]:
     return [attribute.value for attribute in linalg.get_indexing_maps(op.operation)]
 
 
+def maps_attribute(maps: Sequence[ir.AffineMap]) -> ir.ArrayAttr:
+    return ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps])
+
+
 def axes_of(map: ir.AffineMap) -> list[int | None]:
     """For each axis of an operand, the loop that indexes it; None where anything else does."""
     return [result.position if isinstance(result, ir.AffineDimExpr) else None for result in results_of(map)]
@@ -97,7 +101,7 @@ def generic(
         [output.type for output in outputs if isinstance(output.type, ir.RankedTensorType)],
         inputs,
         outputs,
-        ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps]),
+        maps_attribute(maps),
         ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]),
     )
     block = op.regions[0].blocks.append(*(element_of(value) for value in (*inputs, *outputs)))
@@ -115,15 +119,15 @@ def is_blockwise(op: object) -> bool:
     return isinstance(op, linalg.GenericOp) and (not is_elementwise(op) or bool(blocks_in(*indexing_maps(op))))
 
 
-def combiners(op: ir.OpView) -> list[tuple[ir.OpView, ir.Value]] | None:
-    """For each result of a reduction, the op that folds a term into it, and that term."""
+def combiners(op: ir.OpView) -> list[ir.OpView] | None:
+    """For each result of a reduction, the op that folds a term into it."""
     found = []
     for total, result in zip(list(body_of(op).arguments)[len(op.inputs) :], terminator(op).operands, strict=True):
         combiner = result.owner
         is_alone = len(list(total.uses)) == len(list(result.uses)) == 1
         if not is_alone or type(combiner) not in REDUCTIONS or total not in list(combiner.operands):
             return None
-        found.append((combiner, combiner.rhs if combiner.lhs == total else combiner.lhs))
+        found.append(combiner)
     return found
 
 

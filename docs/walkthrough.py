@@ -8,9 +8,10 @@ import numpy as np
 
 import gemmc
 from gemmc import lowering, ops
+from gemmc.cpus import TARGETS
 from gemmc.host import Host
 from gemmc.passes.pipeline import PIPELINE
-from gemmc.targets import TARGETS, resolve_target
+from gemmc.targets import resolve_target
 
 WHOLE = {"fuse", "pass-destinations", "tile-threads", "tile-cache", "tile-registers", "bufferize", "lower-contraction"}
 MOST_LINES = 60

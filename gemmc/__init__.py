@@ -9,6 +9,7 @@ layer = gemmc.compile(graph)
 from . import ops
 from .compiler import Blocking, compile
 from .evaluate import reference
+from .exporter import export
 from .graph import Graph, Value
 from .layer import Layer
 from .passes.support.errors import Error
@@ -23,6 +24,7 @@ __all__ = [
     "QuantizedWeight",
     "Value",
     "compile",
+    "export",
     "ops",
     "quantize_weight",
     "reference",

@@ -8,7 +8,8 @@ from .graph import Graph
 from .layer import Layer
 from .passes.support.errors import Error, InternalError, require_count
 from .passes.support.limits import MAX_DIMENSION, MAX_THREADS
-from .targets import resolve_target
+from .passes.support.target import Target
+from .targets import emulating, resolve_target
 
 # Each level of blocking: the pass that takes it, that pass's options, and the most that each may be.
 _LEVELS = {
@@ -58,26 +59,35 @@ def compile(
     tune: bool = False,
     *,
     blocking: Blocking | None = None,
+    emulate: bool = False,
 ) -> Layer:
     """Compiles a `Graph`, or MLIR text with one `func.func` of linalg on tensors, into a callable layer."""
-    if not isinstance(graph, Graph | str):
-        raise Error(f"compile takes a gemmc.Graph or MLIR text as a str, not {type(graph).__name__}")
-    if not isinstance(blocking, Blocking | None):
-        raise Error(f"blocking must be a gemmc.Blocking, not {type(blocking).__name__}")
+    chosen = checked_target("compile", graph, target, threads, blocking)
     if tune is not False:
         raise Error("gemmc has no autotuner, so tune must be False; choose blocks yourself with blocking=")
-    blocking = blocking or Blocking()
-    chosen = resolve_target(target, _thread_count(threads, blocking))
+    if not isinstance(emulate, bool):
+        raise Error(f"emulate must be True or False, not {emulate!r:.60}")
 
     from . import lowering
     from .passes.pipeline import internal_error
 
-    source, constants = lowering.source_of(graph, chosen, blocking._settings())
+    source, constants = lowering.source_of(
+        graph, emulating(chosen) if emulate else chosen, (blocking or Blocking())._settings()
+    )
     program, remarks = lowering.lower(source)
     try:
         return Layer(source, program, remarks, constants)
     except InternalError as fault:
         raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--run"]) from fault
+
+
+def checked_target(caller: str, graph: Any, target: Any, threads: Any, blocking: Any) -> Target:
+    """Checks the arguments that `compile` and `export` share."""
+    if not isinstance(graph, Graph | str):
+        raise Error(f"{caller} takes a gemmc.Graph or MLIR text as a str, not {type(graph).__name__}")
+    if not isinstance(blocking, Blocking | None):
+        raise Error(f"blocking must be a gemmc.Blocking, not {type(blocking).__name__}")
+    return resolve_target(target, _thread_count(threads, blocking or Blocking()))
 
 
 def _thread_count(threads: Any, blocking: Blocking) -> Any:

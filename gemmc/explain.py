@@ -18,11 +18,22 @@ _EXAMPLE_SIZES = (1, 256)
 
 
 def explain(program: Program, remarks: list[Remark], executable: Executable) -> str:
+    constants = program.layer.with_role("constant")
+    held = sum(math.prod(concrete_shape(c.shape, {})) * numpy_dtype(c.dtype).itemsize for c in constants)
+    lines = [*describe_choices(program, remarks), "memory", *_rows("constants", [f"{spell_bytes(held)}, packed once"])]
+    lines += _rows("workspace", _workspace(program, executable)) + _rows("code", [spell_bytes(executable.code_bytes)])
+    return "\n".join(lines)
+
+
+def describe_choices(program: Program, remarks: list[Remark]) -> list[str]:
     target = program.target
-    weights, rows, square = map(spell_bytes, target.budgets)
+    weights, rows, square, tiles = map(spell_bytes, target.budgets)
+    budgets = f"budgets of {weights} for weights, {rows} for rows, {square} for a square block"
     lines = [f"target {target.name}", *_rows("features", [", ".join(target.features)])]
+    if target.emulated:
+        lines += _rows("emulated", [f"{', '.join(target.emulated)}: by plain code, so its speed means nothing"])
     lines += _rows("threads", [f"at most {target.threads}"])
-    lines += _rows("cache", [f"budgets of {weights} for weights, {rows} for rows, {square} for a square block"])
+    lines += _rows("cache", [budgets + f", {tiles} for weights on tiles" * ("tdpbf16ps" in target.instructions)])
     distinct = dict.fromkeys(remarks)  # a nest with K whole and one with K sliced can say the same
     for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
         lines.append(f"GEMM {gemm}: {shape}")
@@ -30,12 +41,7 @@ def explain(program: Program, remarks: list[Remark], executable: Executable) -> 
             lines += _rows(topic, [line for r in distinct if r[:2] == (gemm, topic) for line in r.text.splitlines()])
     if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
         lines += ["outside the GEMMs", *_rows("kernels", unfused)]
-
-    constants = program.layer.with_role("constant")
-    held = sum(math.prod(concrete_shape(c.shape, {})) * numpy_dtype(c.dtype).itemsize for c in constants)
-    lines += ["memory", *_rows("constants", [f"{spell_bytes(held)}, packed once"])]
-    lines += _rows("workspace", _workspace(program, executable)) + _rows("code", [spell_bytes(executable.code_bytes)])
-    return "\n".join(lines)
+    return lines
 
 
 def _rows(label: str, texts: list[str]) -> list[str]:

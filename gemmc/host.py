@@ -1,18 +1,21 @@
 """What this machine has: its CPU, its caches, and the cores that this process may use."""
 
+import ctypes
 import functools
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .passes.support.errors import require_count
+from .features import ARM, TILE_PERMISSION
+from .passes.support.errors import Error, require_count
 from .passes.support.limits import MAX_THREADS
 
 
 @dataclass(frozen=True)
 class Host:
     model: str
-    vendor: str
+    vendor: str  # "amd", "arm" or "other"
     features: frozenset[str]
     caches: dict[int, int]  # bytes of data cache by level, as far as the system reports them
 
@@ -21,16 +24,49 @@ class Host:
 def host() -> Host:
     import llvmlite.binding as llvm
 
-    reported = llvm.get_host_cpu_features()
     lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).split("\n\n")[0].splitlines())
     cpuinfo = {key.strip(): value.strip() for key, _, value in lines}
-    name = llvm.get_host_cpu_name()
+    name, architecture = llvm.get_host_cpu_name(), llvm.get_process_triple().partition("-")[0]
+    if architecture in ("aarch64", "arm64"):
+        vendor, features = "arm", _arm_features()
+    elif architecture == "x86_64":
+        features = {feature for feature, present in llvm.get_host_cpu_features().items() if present}
+        vendor = "amd" if "sse4a" in features else "other"  # only AMD's cores have SSE4a
+    else:
+        raise Error(f"gemmc runs on x86-64 and AArch64, not on {architecture}")
     return Host(
         model=f"{cpuinfo['model name']} ({name})" if "model name" in cpuinfo else name,
-        vendor="amd" if reported.get("sse4a") else "other",  # only AMD's cores have SSE4a
-        features=frozenset(feature for feature, present in reported.items() if present),
-        caches=read_caches(Path("/sys/devices/system/cpu/cpu0/cache")),
+        vendor=vendor,
+        features=frozenset(features),
+        caches=_apple_caches() if sys.platform == "darwin" else read_caches(Path("/sys/devices/system/cpu/cpu0/cache")),
     )
+
+
+def _arm_features() -> set[str]:
+    """LLVM does not report these on every system."""
+    if sys.platform == "darwin":
+        return {"neon", *(name for name, flag in ARM.items() if _sysctl(flag.sysctl))}
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return {"neon", *(name for name, flag in ARM.items() if getauxval(flag.word) >> flag.bit & 1)}
+
+
+def _sysctl(name: str) -> int:
+    """0 if macOS has no such entry."""
+    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
+    return value.value
+
+
+def _apple_caches() -> dict[int, int]:
+    """Of a performance core, which shares its L2 with its cluster."""
+    level1, level2, sharers = (_sysctl(f"hw.perflevel0.{x}") for x in ("l1dcachesize", "l2cachesize", "cpusperl2"))
+    return {level: size for level, size in {1: level1, 2: level2 // max(sharers, 1)}.items() if size}
+
+
+@functools.cache
+def may_use_tiles() -> bool:
+    """Asks Linux for AMX. It holds for every thread of the process, and for the children of a fork."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMISSION)) == 0
 
 
 def read_caches(folder: Path) -> dict[int, int]:

@@ -2,13 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from .host import host
 from .passes.support.errors import InternalError
+from .passes.support.target import BASELINES, architecture_of
 
+_TUNINGS = {"x86_64": "x86-64", "aarch64": "generic"}
 _library_numbers = itertools.count()
 
 
@@ -18,23 +21,26 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(features: Iterable[str] | None, effort: int) -> llvm.TargetMachine:
-    """For x86-64 with `features`, or with None for the baseline of this process's own architecture."""
+def _machine(features: Collection[str], effort: int) -> llvm.TargetMachine:
+    """For this operating system, on the architecture that has `features`."""
     _initialize()
-    architecture, _, system = llvm.get_process_triple().partition("-")
-    target = llvm.Target.from_triple(f"{architecture if features is None else 'x86_64'}-{system}")
-    return target.create_target_machine(
-        cpu="" if features is None else "x86-64",
-        features=",".join(f"+{feature}" for feature in features or ()),
+    architecture, system = architecture_of(features), llvm.get_process_triple().partition("-")[2]
+    return llvm.Target.from_triple(f"{architecture}-{system}").create_target_machine(
+        cpu=_TUNINGS[architecture],
+        features=",".join(f"+{feature}" for feature in features),
         opt=effort,
         reloc="pic",
         codemodel="small",
     )
 
 
-def _optimized(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _baseline() -> list[str]:
+    return [BASELINES[architecture_of(host().features)]]
+
+
+def _optimized(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     """The passes have done the loop and vector work; LLVM only has to clean up after the lowering."""
-    module = _parsed(source, machine)
+    module = _parsed(source, machine, context)
     cleanup = llvm.create_new_module_pass_manager()
     cleanup.add_sroa_pass()
     cleanup.add_instruction_combine_pass()
@@ -45,9 +51,9 @@ def _optimized(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     return module
 
 
-def _parsed(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     try:
-        module = llvm.parse_assembly(source, llvm.create_context())
+        module = llvm.parse_assembly(source, context or llvm.create_context())
         module.verify()
     except RuntimeError as error:
         raise InternalError(f"LLVM rejects the generated code: {error!s:.1000}") from None
@@ -55,26 +61,40 @@ def _parsed(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     return module
 
 
-def assembly(source: str, features: Iterable[str]) -> str:
+def assembly(source: str, features: Collection[str]) -> str:
     machine = _machine(features, effort=2)
     return str(machine.emit_assembly(_optimized(source, machine)))
 
 
-def object_code(source: str, features: Iterable[str]) -> bytes:
+def object_code(source: str, features: Collection[str]) -> bytes:
     machine = _machine(features, effort=2)
     return bytes(machine.emit_object(_optimized(source, machine)))
 
 
+def standalone_object(source: str, features: Collection[str], exports: Mapping[str, str], runtime: str) -> bytes:
+    """With `exports` renamed, and with `runtime` inside it as weak symbols."""
+    machine, context = _machine(features, effort=2), llvm.create_context()
+    module = _optimized(source, machine, context)
+    for old, new in exports.items():
+        module.get_function(old).name = new
+    shared = _parsed(runtime, machine, context)
+    for value in (*shared.functions, *shared.global_variables):
+        if not value.is_declaration and value.linkage == llvm.Linkage.external:
+            value.linkage = llvm.Linkage.weak_odr
+    module.link_in(shared)
+    return bytes(machine.emit_object(module))
+
+
 def glue_code(source: str) -> bytes:
     """For the runtime's own straight-line code, which needs no vectors and little optimization."""
-    machine = _machine(None, effort=1)
+    machine = _machine(_baseline(), effort=1)
     return bytes(machine.emit_object(_parsed(source, machine)))
 
 
 @functools.cache
 def _linker() -> Any:
     # JITLink keeps an object in one piece. The older linker scatters its sections, and aborts if they land far apart.
-    return llvm.create_lljit_compiler(_machine(None, effort=1), use_jit_link=True)
+    return llvm.create_lljit_compiler(_machine(_baseline(), effort=1), use_jit_link=True)
 
 
 def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:

@@ -3,6 +3,7 @@
 from .arrays import Array
 from .frontend import to_mlir
 from .graph import Graph
+from .passes.hoist_constants import HoistConstants
 from .passes.lower_to_llvm import require_llvm_dialect
 from .passes.pipeline import PIPELINE, passes_until, run_passes
 from .passes.support.annotations import argument_notes, result_notes, retype, set_target, signature_of, target_of
@@ -15,6 +16,11 @@ from .passes.support.target import Target
 from .program import Program
 
 Settings = dict[str, dict[str, int]]  # options, by pass
+
+_TILE_INTRINSICS = {
+    f"llvm.x86.{name}.internal"
+    for name in ("tilezero", "tileloadd64", "tilestored64", "tdpbf16ps", "tdpbssd", "tdpbsud", "tdpbusd", "tdpbuud")
+}
 
 
 def source_of(graph: Graph | str, target: Target, settings: Settings) -> tuple[str, list[Array]]:
@@ -49,6 +55,25 @@ def lower(source: str) -> tuple[Program, list[Remark]]:
         return program_of(module), remarks
 
 
+def lower_apart(source: str, preparing: Target) -> tuple[Program, Program | None, list[Remark]]:
+    """`@layer` for the module's own target, and `@layer_prepare`, if there is one, for `preparing`."""
+    shared = passes_until(HoistConstants.name)
+    with context():
+        with collect_remarks() as remarks:
+            module = ir.Module.parse(source)
+            run_passes(module, shared)
+            other = ir.Module.create()
+            for function in functions(module):
+                if function.sym_name.value == PREPARE:
+                    other.body.append(function)
+            run_passes(module, PIPELINE[len(shared) :])
+        if not functions(other):
+            return program_of(module), None, remarks
+        set_target(other, preparing)
+        run_passes(other, PIPELINE[len(shared) :])
+        return program_of(module), program_of(other, PREPARE), remarks
+
+
 def print_after(source: str, name: str | None) -> str:
     with context():
         module = ir.Module.parse(source)
@@ -62,12 +87,12 @@ def translate(module: ir.Module) -> str:
     usable = {name for each in INSTRUCTIONS.values() if features.issuperset(each.features) for name in each.intrinsics}
     require_llvm_dialect(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
     for op in find_all(module, llvm.CallIntrinsicOp):
-        if op.intrin.value not in usable:
+        if op.intrin.value not in usable | (_TILE_INTRINSICS if "amx-tile" in features else set()):
             raise refuse(op, f"calls {op.intrin.value}, which the target does not have")
     return str(llvm.translate_module_to_llvmir(module.operation))
 
 
-def program_of(module: ir.Module) -> Program:
+def program_of(module: ir.Module, entry: str = LAYER) -> Program:
     defined = {op.sym_name.value: op for op in find_all(module, llvm.LLVMFuncOp)}
-    prepare = signature_of(defined[PREPARE]) if PREPARE in defined else None
-    return Program(translate(module), target_of(module), signature_of(defined[LAYER]), prepare)
+    prepare = signature_of(defined[PREPARE]) if PREPARE in defined.keys() - {entry} else None
+    return Program(translate(module), target_of(module), signature_of(defined[entry]), prepare)

@@ -1,34 +1,35 @@
-"""The named targets, and what `"host"` means on this machine."""
+"""From a target's name to its record, and what `"host"` means on this machine."""
 
+import difflib
+import os
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
-from .host import Host, default_threads, host
+from .cpus import CPUS, TARGETS, typical_cpu
+from .host import Host, default_threads, host, may_use_tiles
 from .passes.support.errors import Error, require_count
 from .passes.support.instructions import INSTRUCTIONS
 from .passes.support.limits import MAX_THREADS
-from .passes.support.target import AVX2, AVX512, FEATURES, Target
+from .passes.support.target import AMX, Target, architecture_of, usable
 
-TARGETS = {
-    "avx2": AVX2,
-    "avx-vnni": (*AVX2, "avxvnni"),
-    "avx512": AVX512,
-    "avx512-vnni": (*AVX512, "avx512vnni"),
-    "avx512-bf16": (*AVX512, "avx512vnni", "avx512bf16"),
-}
-
-# The smallest of any core with AVX2, for a system that does not report its caches.
-_LEAST_L2 = 256 << 10
+# For a system that does not report its caches.
+_LEAST_L1, _LEAST_L2 = 32 << 10, 256 << 10
+# Zen converts on pipes of its own, and Intel's cores on the FMA ports. Arm's convert on only some of theirs.
+_DECODE_COSTS = {"amd": 0, "arm": 2}
 
 
 def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Target:
-    """A named target has exactly its own features. Caches and tuning are always this machine's."""
-    if not isinstance(name, str) or name not in ("host", *TARGETS):
-        raise Error(f"unknown target {name!r:.60}; choose from host, {', '.join(TARGETS)}")
+    """A named target has exactly its own features, and is tuned for this machine if it runs here."""
     machine = machine or host()
-    features = TARGETS.get(name) or _usable_features(machine)
+    if isinstance(name, str) and name == "host":
+        features = _host_features(machine)
+    else:
+        features = _named_features(name, "target")
+        machine = CPUS.get(name) or (machine if machine.features.issuperset(features) else typical_cpu(name))
     instructions = [record.name for record in INSTRUCTIONS.values() if set(record.features) <= set(features)]
-    is_amd, l2 = machine.vendor == "amd", machine.caches.get(2, _LEAST_L2)
-    if name == "host" and not is_amd and "vdpbf16ps.512" in instructions:
+    is_amd, l1, l2 = machine.vendor == "amd", machine.caches.get(1, _LEAST_L1), machine.caches.get(2, _LEAST_L2)
+    if name not in TARGETS and not is_amd and "avx512bf16" in features and "amx-bf16" not in features:
         instructions.remove("vdpbf16ps.512")  # twice the speed of FMA on Zen, but half of it on Intel's cores
     return Target(
         name=name,
@@ -36,20 +37,44 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
         instructions=tuple(instructions),
         # Weights stream from L2 rather than sit in L1, which leaves the sums in registers over a long K.
         # Zen's L3 is fast enough to feed the micro-kernel too; a Xeon's is not.
-        budgets=(l2 // 4, l2 // 2, 2 * l2 if is_amd else 3 * l2 // 4),
+        budgets=(l2 // 4, l2 // 2, 2 * l2 if is_amd else 3 * l2 // 4, 2 * l1 // 3),
         threads=default_threads() if threads is None else require_count("threads", threads, MAX_THREADS),
-        decode_cost=0 if is_amd else 1,  # Zen converts on pipes of its own; Intel's cores on the FMA ports
+        decode_cost=_DECODE_COSTS.get(machine.vendor, 1),
     )
 
 
-def _usable_features(machine: Host) -> tuple[str, ...]:
-    if missing := set(AVX2) - machine.features:
-        raise Error(f"this CPU, {machine.model}, lacks {', '.join(sorted(missing))}; gemmc needs x86-64 with AVX2")
-    has_avx512 = machine.features.issuperset(AVX512)
-    return tuple(
-        name for name in FEATURES if name in machine.features and (has_avx512 or not name.startswith("avx512"))
+def emulating(target: Target) -> Target:
+    """`target` as this CPU can run it: with plain code for AMX, and for any other instruction that the CPU lacks."""
+    present = host().features - set(AMX)
+    features = usable(present & set(target.features)) or usable(present)
+    absent = (name for name in target.instructions if not set(INSTRUCTIONS[name].features) <= set(features))
+    return replace(target, features=features, emulated=tuple(absent))
+
+
+def why_not_runnable(target: Target) -> str | None:
+    if missing := [feature for feature in target.features if feature not in host().features]:
+        return f"this CPU cannot run code for {target.name}: it lacks {', '.join(missing)}"
+    if "amx-tile" in target.features and not may_use_tiles():
+        return f"this process cannot run code for {target.name}: the system refuses it amx-tile, which needs Linux 5.16"
+    return None
+
+
+def _named_features(name: Any, what: str) -> tuple[str, ...]:
+    if isinstance(name, str) and (name in TARGETS or name in CPUS):
+        return usable(TARGETS.get(name) or CPUS[name].features)
+    similar = difflib.get_close_matches(f"{name!s:.60}".lower(), [*TARGETS, *CPUS], n=1)
+    raise Error(
+        f"unknown {what} {name!r:.60}; choose from host, {', '.join(TARGETS)}, or LLVM's name for a CPU"
+        + (f" (did you mean {similar[0]}?)" if similar else ", such as znver4")
     )
 
 
-def missing_features(target: Target) -> list[str]:
-    return [feature for feature in target.features if feature not in host().features]
+def _host_features(machine: Host) -> tuple[str, ...]:
+    features: Collection[str] = machine.features
+    if (cap := os.environ.get("GEMMC_TARGET", "").strip()) not in ("", "host"):
+        features = machine.features.intersection(_named_features(cap, "GEMMC_TARGET"))
+        if not features:
+            raise Error(f"GEMMC_TARGET={cap} is for another architecture than this {architecture_of(machine.features)}")
+    if "amx-tile" in features and not may_use_tiles():
+        features = set(features) - set(AMX)
+    return usable(features)

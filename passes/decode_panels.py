@@ -10,7 +10,8 @@
     }
 
 The later tiling passes sink the decode to one panel, so the buffer stays in cache. Only the codes
-are widened: scales still apply to the sums, and both branches give the same numbers.
+are widened: scales still apply to the sums, and both branches give the same numbers. A matrix
+unit reads its operands from memory, so for one the weights are always decoded this way.
 """
 
 from dataclasses import dataclass
@@ -20,9 +21,9 @@ from .support.annotations import target_of
 from .support.base import Pass, option, remark
 from .support.formats import Format
 from .support.gemm import DECODE, Gemm, K, N, Plan, formats_of
-from .support.index import Index, Span, dims
+from .support.index import Index, dims
 from .support.layout import PackedLayout, nibble_shift
-from .support.mlir import arith, before, erase_dead_ops, ir, linalg, mark, replace, scf
+from .support.mlir import arith, before, erase_dead_ops, ir, linalg, mark, replace
 from .support.scalars import type_of, widen
 from .support.structured import Blocked, empty, generic, indexing_maps, projection
 
@@ -40,33 +41,22 @@ class DecodePanels(Pass):
         for gemm in Gemm.all_in(module):
             plan, weights = gemm.require_plan(), formats_of(gemm.contraction)[1]
             steps = plan.instruction.decode_steps(weights)
-            if gemm.layout is None or gemm.rhs_decode or not weights.is_code or not steps:
+            if gemm.layout is None or not steps or (gemm.rhs_decode and not plan.instruction.on_tiles):
                 continue
             cost = blocking.decode_cost(plan.instruction, weights, target.decode_cost)
             least = self.from_rows or blocking.rows_to_decode_panels(steps, cost, plan.tile[0])
+            least = 0 if plan.instruction.on_tiles else least
             rows = gemm.extents()[0]
             if least is None or (rows.upper_bound or least) < least:
                 remark(gemm.id, "decoding", "in registers")
                 continue
-            remark(gemm.id, "decoding", f"in registers, and from {least} rows a thread once for each panel")
+            when = f"in registers, and from {least} rows a thread" if least else "for tiles, into L1,"
+            remark(gemm.id, "decoding", f"{when} once for each panel")
             with before(gemm.last):
-                many_rows = _branch(gemm, rows, least) if rows.static is None else gemm
+                many_rows = gemm.branch(Index(least).at_most(rows))[0] if rows.static is None and least else gemm
             with before(many_rows.contraction):
                 _read_decoded(many_rows)
         erase_dead_ops(module)
-
-
-def _branch(gemm: Gemm, rows: Index, least: int) -> Gemm:
-    """Replaces the GEMM by two copies, and returns the one for many rows."""
-    branch = scf.IfOp(Index(least).at_most(rows), [value.type for value in gemm.destinations], has_else=True)
-    for block in branch.then_block, branch.else_block:
-        with ir.InsertionPoint(block):
-            every_row, columns, depth = map(Span.whole, gemm.extents())
-            start = gemm.start(every_row, columns, gemm.destinations)
-            sums = gemm.decode_and_accumulate(every_row, columns, depth, start)
-            scf.YieldOp(gemm.store(sums, every_row, columns, gemm.destinations))
-    gemm.replace_with(branch.results)
-    return Gemm.all_in(branch)[0]
 
 
 def _read_decoded(gemm: Gemm) -> None:
@@ -74,7 +64,10 @@ def _read_decoded(gemm: Gemm) -> None:
     plan, (activations, weights) = gemm.require_plan(), formats_of(gemm.contraction)
     layout = PackedLayout(plan.tile[1], plan.instruction.group)
     operands, maps = [lhs, _decode(codes, weights, plan), start], [lhs_map, layout.map(3, N, K), sums_map]
-    replace(gemm.contraction, gemm.rebuild(operands, maps, (activations, plan.instruction.decoded(weights))).results)
+    wide = plan.instruction.decoded(weights)
+    if wide.name == "u8" and (activations.name, "s8") in plan.instruction.accepts:
+        wide = wide.flipped  # a nibble is the same byte in either
+    replace(gemm.contraction, gemm.rebuild(operands, maps, (activations, wide)).results)
 
 
 def _decode(codes: ir.Value, format: Format, plan: Plan) -> ir.Value:

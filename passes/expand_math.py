@@ -8,8 +8,9 @@ The coefficients are minimax fits in relative error. Evaluated in f32, `exp` is 
 `erf` and `tanh` within 4e-7. NaN stays NaN, and `exp` underflows to zero without denormals.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from .support.annotations import target_of
 from .support.base import Pass
@@ -27,6 +28,7 @@ from .support.mlir import (
     run_upstream,
 )
 from .support.scalars import element_of, like
+from .support.soft_float import Expansion, missing_instruction
 from .support.structured import is_structured
 
 _ERF = (
@@ -55,11 +57,15 @@ class ExpandMath(Pass):
             if _computes_on_narrow_floats(op):
                 with before(op):
                     replace(op, [_in_f32(op)])
-        rounds_natively = "avx512bf16" in target_of(module).features
-        for op in _rewritable(module):
-            if expansion := _expansion_of(op, rounds_natively):
-                with before(op):
-                    replace(op, [expansion(op.operands[0])])
+        features = set(target_of(module).features)
+        # Twice, since the first round's polynomials are made of multiply-adds.
+        for lookup in _function, partial(missing_instruction, features):
+            for op in _rewritable(module):
+                if len(op.results) == 1 and len(op.operands) and _is_in_registers(op.result):
+                    kind = name_of(op), str(element_of(op.operands[0])), str(element_of(op.result))
+                    if expansion := lookup(*kind):
+                        with before(op):
+                            replace(op, [expansion(*op.operands)])
         run_upstream(module, "canonicalize")
 
 
@@ -93,21 +99,13 @@ def _in_f32(op: ir.OpView) -> ir.Value:
     return arith.truncf(op.result.type, wide)
 
 
-def _expansion_of(op: ir.OpView, rounds_natively: bool) -> Callable[[ir.Value], ir.Value] | None:
-    if len(op.operands) != 1 or len(op.results) != 1 or not _is_in_registers(op.result):
-        return None
-    match name_of(op), str(element_of(op.operands[0])), str(element_of(op.result)):
-        case "math.exp", "f32", _:
-            return _exp
-        case "math.erf", "f32", _:
-            return lambda x: _saturating_odd(x, *_ERF)
-        case "math.tanh", "f32", _:
-            return lambda x: _saturating_odd(x, *_TANH)
-        case "arith.extf", "bf16", "f32":
-            return _widen_bf16
-        case "arith.truncf", "f32", "bf16" if not rounds_natively:
-            return _round_to_bf16
-    return None
+def _function(name: str, source: str, result: str) -> Expansion | None:
+    functions: dict[str, Expansion] = {
+        "math.exp": _exp,
+        "math.erf": lambda x: _saturating_odd(x, *_ERF),
+        "math.tanh": lambda x: _saturating_odd(x, *_TANH),
+    }
+    return functions.get(name) if source == result == "f32" else None
 
 
 def _where(x: ir.Value, predicate: arith.CmpFPredicate, bound: float, then: float, otherwise: ir.Value) -> ir.Value:
@@ -150,19 +148,3 @@ def _exp(x: ir.Value) -> ir.Value:
         power = arith.shli(arith.addi(part, constant(i32, 127)), constant(i32, 23))
         result = arith.mulf(result, arith.bitcast(x.type, power))
     return _where(x, _Compare.OLT, -87.3, 0, result)
-
-
-def _widen_bf16(x: ir.Value) -> ir.Value:
-    i32 = like(x, integer_type(32))
-    bits = arith.extui(i32, arith.bitcast(like(x, integer_type(16)), x))
-    return arith.bitcast(like(x, ir.F32Type.get()), arith.shli(bits, constant(i32, 16)))
-
-
-def _round_to_bf16(x: ir.Value) -> ir.Value:
-    """To nearest, ties to even."""
-    i32 = like(x, integer_type(32))
-    bits, sixteen = arith.bitcast(i32, x), constant(i32, 16)
-    is_odd = arith.andi(arith.shrui(bits, sixteen), constant(i32, 1))
-    rounded = arith.shrui(arith.addi(arith.addi(bits, constant(i32, 0x7FFF)), is_odd), sixteen)
-    rounded = arith.select(arith.cmpf(_Compare.UNO, x, x), constant(i32, 0x7FC0), rounded)
-    return arith.bitcast(like(x, ir.BF16Type.get()), arith.trunci(like(x, integer_type(16)), rounded))

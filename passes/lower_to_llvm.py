@@ -51,7 +51,7 @@ class LowerToLLVM(Pass):
             "lower-affine",
             "canonicalize",
             # Memory accesses go first, while loops are still loops, so that their address arithmetic is hoisted.
-            "convert-vector-to-llvm",
+            "convert-vector-to-llvm{enable-x86}",
             "finalize-memref-to-llvm",
             "cse",
             "loop-invariant-code-motion",

@@ -31,6 +31,7 @@ from .support.mlir import (
     integers,
     ir,
     llvm,
+    private_function,
     refuse,
     scf,
 )
@@ -57,8 +58,7 @@ def _outline(op: scf.ForallOp, function: func.FuncOp, name: str) -> None:
     i64 = integer_type(64)
 
     with ir.InsertionPoint(function), op.location:
-        task = func.FuncOp(name, ([pointer_type(), ir.IndexType.get()], []), visibility="private")
-        task.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+        task = private_function(name, [pointer_type(), ir.IndexType.get()])
     with ir.InsertionPoint(task.add_entry_block()), op.location:
         mapping = {op.induction_variables[0]: task.arguments[1]}
         for value in used:

@@ -11,6 +11,7 @@ from .c_signature import CSignature
 from .check_input import CheckInput
 from .decode_activations import DecodeActivations
 from .decode_panels import DecodePanels
+from .emulate_amx import EmulateAmx
 from .expand_fp8 import ExpandFp8
 from .expand_math import ExpandMath
 from .factor_scales import FactorScales
@@ -18,17 +19,20 @@ from .fuse import Fuse
 from .generalize import Generalize
 from .hoist_constants import HoistConstants
 from .infer_signature import InferSignature
+from .lower_amx import LowerAmx
 from .lower_contraction import LowerContraction
 from .lower_decode import LowerDecode
 from .lower_pack import LowerPack
 from .lower_to_llvm import LowerToLLVM
 from .normalize_contractions import NormalizeContractions
 from .outline_threads import OutlineThreads
+from .outline_tiles import OutlineTiles
 from .pack_weights import PackWeights
 from .pass_destinations import PassDestinations
 from .plan_workspace import PlanWorkspace
 from .prefetch_weights import PrefetchWeights
 from .select_instruction import SelectInstruction
+from .split_few_rows import SplitFewRows
 from .support.base import Pass
 from .support.errors import Error, InternalError
 from .support.mlir import PassManager, ir
@@ -56,11 +60,13 @@ PIPELINE: tuple[Pass, ...] = (
     # Outermost first: each level sizes its blocks by what the one above left it.
     TileRows(),
     TileThreads(),
+    SplitFewRows(),
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),
     TileRegisters(),
     Bufferize(),
     # From linalg to vectors.
+    LowerAmx(),
     LowerContraction(),
     PrefetchWeights(),
     LowerDecode(),
@@ -72,6 +78,8 @@ PIPELINE: tuple[Pass, ...] = (
     CSignature(),
     PlanWorkspace(),  # needs the sizes as arguments, and the parallel loops still in place
     OutlineThreads(),
+    OutlineTiles(),
+    EmulateAmx(),  # last, so that everything before it is what real AMX runs
     LowerToLLVM(),
 )
 

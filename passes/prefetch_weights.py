@@ -37,6 +37,7 @@ from .support.mlir import (
     replace,
     scf,
     vector,
+    x86,
 )
 from .support.scalars import element_of
 
@@ -55,7 +56,8 @@ class PrefetchWeights(Pass):
     def run(self, module: ir.Module) -> None:
         for k_loop in [op for op in find_all(module, scf.ForOp) if is_marked(op, K_STEPS)]:
             row_loop = next((op for op in ancestors(k_loop) if is_marked(op, ROW_TILES)), None)
-            panel = next((load.base for load in find_all(k_loop, vector.LoadOp) if load.base.type.rank == 3), None)
+            loads = (op for op in find_all(k_loop) if isinstance(op, vector.LoadOp | x86.TileLoadOp))
+            panel = next((load.base for load in loads if load.base.type.rank == 3), None)
             if panel is None:
                 raise refuse(k_loop, "is marked as a micro-kernel's loop, but does not load packed weights")
             # Weights that were packed just now are in cache already.

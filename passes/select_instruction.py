@@ -15,7 +15,7 @@ from .support.base import Pass, option, remark
 from .support.errors import Error
 from .support.formats import Format
 from .support.gemm import Gemm, Plan, formats_of
-from .support.instructions import Instruction, Tile
+from .support.instruction import Instruction, Tile
 from .support.mlir import DYNAMIC, ir, refuse
 from .support.scalars import element_of
 from .support.target import Target
@@ -67,23 +67,30 @@ class SelectInstruction(Pass):
                 f"the register tile's {self.nr} columns must be a multiple of {instruction.lanes}, "
                 f"the lanes of {instruction.name}"
             )
+        if self.mr and self.mr % instruction.rows:
+            raise Error(
+                f"the register tile's {self.mr} rows must be a multiple of {instruction.rows}, "
+                f"the rows of {instruction.name}"
+            )
         needed = partial(instruction.registers_for, weights=formats[1])
-        rows_are_padded = formats[0].type != instruction.operand
+        rows_are_padded = formats[0].type != instruction.operand or instruction.on_tiles
         usable = [tile for tile in instruction.tiles if rows_are_padded or tile[0] <= blocking.MAX_UNPADDED_ROWS]
         # Decoding and rescaling take their registers from the sums.
-        usable = [_tallest(tile, lambda each: needed(each) + is_blocked <= instruction.registers) for tile in usable]
-        if is_blocked:
-            usable += [_tallest(tile, partial(instruction.holds_totals, weights=formats[1])) for tile in usable]
+        spare, tallest = is_blocked and not instruction.on_tiles, partial(_tallest, step=instruction.rows)
+        usable = [tallest(tile, lambda each: needed(each) + spare <= instruction.registers) for tile in usable]
+        if spare:
+            usable += [tallest(tile, partial(instruction.holds_totals, weights=formats[1])) for tile in usable]
         tiles = [(self.mr or rows, self.nr or columns) for rows, columns in usable]
         fitting = [tile for tile in tiles if needed(tile) <= instruction.registers]
         if not fitting:
             rows, columns = smallest = min(tiles, key=needed)
+            kind = "tile" if instruction.on_tiles else "vector"
             raise Error(
-                f"a {rows}x{columns} register tile needs {needed(smallest)} vector registers, "
+                f"a {rows}x{columns} register tile needs {needed(smallest)} {kind} registers, "
                 f"and {target.name} has {instruction.registers}; try {usable[0]}"
             )
         return fitting
 
 
-def _tallest(tile: Tile, fits: Callable[[Tile], bool]) -> Tile:
-    return next(filter(fits, ((rows, tile[1]) for rows in range(tile[0], 0, -1))), (1, tile[1]))
+def _tallest(tile: Tile, fits: Callable[[Tile], bool], step: int) -> Tile:
+    return next(filter(fits, ((rows, tile[1]) for rows in range(tile[0], 0, -step))), (step, tile[1]))

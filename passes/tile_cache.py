@@ -49,7 +49,8 @@ class TileCache(Pass):
             raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
         lhs_bits, rhs_bits = (format.bits for format in formats_of(gemm.contraction))
         _, nr, group = gemm.granules
-        rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, bool(gemm.rhs_decode))
+        on_tiles = bool(gemm.plan and gemm.plan.instruction.on_tiles)
+        rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, bool(gemm.rhs_decode), on_tiles)
         chosen = CacheBlocks(
             mc=self.mc or rule.mc,
             nc=blocking.round_up(min(self.nc or rule.nc, n), nr),

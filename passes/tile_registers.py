@@ -32,11 +32,12 @@ class TileRegisters(Pass):
 
 
 def _tile(gemm: Gemm) -> None:
-    mr, nr = gemm.require_plan().tile
+    plan = gemm.require_plan()
+    mr, nr = plan.tile
     m, n, k = gemm.extents()
     depth = Span.whole(k)
     count = m.ceildiv(mr)
-    height = m.ceildiv(count.max(1)).min(mr)
+    height = m.ceildiv(count.max(1)).round_up(plan.instruction.rows).min(mr)
     lhs = gemm.lhs(Span.whole(m), depth)
     with blocks(n, nr, gemm.destinations) as (columns, column_loop):
         panel = gemm.rhs(columns, depth)

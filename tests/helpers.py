@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import re
 import subprocess
 import sys
 
@@ -11,14 +10,9 @@ import numpy as np
 
 import gemmc
 from gemmc import ops
-from gemmc.host import host
-from gemmc.targets import TARGETS
 
 DTYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
 ROUNDING = {"f32": 2.0**-24, "bf16": 2.0**-8, "f16": 2.0**-11}  # the most that one rounding changes a value
-
-# The targets that differ for floats, as far as this CPU can run them.
-RUNNABLE = [name for name in ("avx2", "avx512", "avx512-bf16") if host().features.issuperset(TARGETS[name])]
 
 
 def random(rng, shape, dtype="f32", scale=1.0):
@@ -48,21 +42,6 @@ def assert_close(actual, expected, tolerance=None):
     expected = expected.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * scale)
-
-
-def inner_loops(asm):
-    """The bodies of the one-block loops that multiply and accumulate."""
-    bodies = (found[2] for found in re.finditer(r"^(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", asm, re.MULTILINE))
-    return [body for body in bodies if re.search(r"vfmadd|vdpbf16ps|vpdpbusd|vpmadd", body)]
-
-
-def assert_instruction(layer, target, dtype):
-    register = "zmm" if "512" in target else "ymm"
-    has_dot = (target, dtype) == ("avx512-bf16", "bf16")
-    asm = layer.asm()
-    assert re.search(rf"{'vdpbf16ps' if has_dot else 'vfmadd...ps'}\t.*%{register}", asm)
-    assert ("vdpbf16ps" in asm) == has_dot
-    assert ("zmm" in asm) == (register == "zmm")
 
 
 def against_guard_page(array, side):

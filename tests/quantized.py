@@ -1,21 +1,13 @@
 """What the tests of quantized layers share. The references here use nothing of gemmc's."""
 
-import re
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 import gemmc
-from gemmc.host import host
-from gemmc.targets import TARGETS
 
 CODES = {"u8": np.uint8, "s8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
-
-# Each has another integer instruction.
-INTEGER_TARGETS = [
-    name for name in ("avx2", "avx-vnni", "avx512", "avx512-vnni") if host().features.issuperset(TARGETS[name])
-]
 
 
 def random_codes(rng, shape, dtype, bits=8):
@@ -77,12 +69,3 @@ def assert_is_quantized_product(y, x, weights, x_magnitude=None):
     rounding = float(ml_dtypes.finfo(y.dtype).eps) / 2
     assert y.shape == exact.shape
     assert np.all(np.abs(y.astype(np.float64) - exact) <= rounding * np.abs(exact) + slack)
-
-
-def assert_integer_instruction(layer, target, s8_by_int4=False):
-    """The target's best, and no float product in its place. `vpmaddubsw` would saturate on anything but nibbles."""
-    wanted = "vpdpbusd" if "vnni" in target or "bf16" in target else "vpmaddubsw" if s8_by_int4 else "vpmaddwd"
-    asm = layer.asm()
-    assert re.search(rf"{wanted}\t.*%{'zmm' if '512' in target else 'ymm'}", asm)
-    assert ("vpmaddubsw" in asm) == (wanted == "vpmaddubsw")
-    assert f"instruction  {wanted}" in layer.explain()

@@ -9,8 +9,8 @@ from quantized import random_codes
 
 import gemmc
 from gemmc import QuantizedWeight, ops
+from gemmc.cpus import TARGETS
 from gemmc.host import host
-from gemmc.targets import TARGETS
 
 torch = pytest.importorskip("torch")
 

@@ -1,14 +1,14 @@
 """The rules that choose blocks."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemmc.passes.support.blocking import Budgets, cache_blocks, register_tile, thread_grid
 from gemmc.passes.support.instructions import INSTRUCTIONS
 
 FMA = INSTRUCTIONS["vfmadd231ps.512"]
-BUDGETS = Budgets(weights=256 << 10, rows=512 << 10, square=2 << 20)
+BUDGETS = Budgets(weights=256 << 10, rows=512 << 10, square=2 << 20, tiles=32 << 10)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,7 @@ def test_thread_grids(m, n, k, threads, grid):
     assert thread_grid(m, n, k, (6, 64), threads, max_k_slices=16) == grid
 
 
+@settings(max_examples=200)
 @given(*[st.integers(1, 10_000)] * 3, st.integers(1, 128), st.integers(1, 8))
 def test_a_grid_never_has_more_threads_than_allowed_or_than_tiles(m, n, k, threads, slices):
     grid = thread_grid(m, n, k, (6, 64), threads, slices)
@@ -50,6 +51,7 @@ def test_rows_stay_in_cache_if_enough_fit_and_a_square_does_otherwise():
     assert cache_blocks(4096, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (372, 320, 1024)
 
 
+@settings(max_examples=200)
 @given(st.integers(1, 10**7), st.sampled_from([2, 4]), st.sampled_from([1, 2]), st.booleans())
 def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repacks):
     mc, nc, kc, _ = cache_blocks(k, (6, 64, group), 8 * size, 8 * size, BUDGETS, repacks)

@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 import pytest
-from helpers import DTYPES, assert_instruction, inner_loops, linear_graph
+from helpers import DTYPES, inner_loops, linear_graph
+from machines import assert_instruction
 
 import gemmc
 from gemmc import ops
-from gemmc.targets import TARGETS
+from gemmc.cpus import TARGETS
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,5 +1,6 @@
 """Inputs that have broken other GEMM libraries. Each stands for a kind of fault."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,12 +9,12 @@ from helpers import (
     DTYPES,
     against_guard_page,
     assert_close,
-    assert_instruction,
     assert_is_product,
     linear_graph,
     random,
     run_python,
 )
+from machines import FLOAT_TARGETS, UNDER_QEMU, assert_instruction, compile_for
 
 import gemmc
 from gemmc import Blocking, ops
@@ -21,14 +22,14 @@ from gemmc import Blocking, ops
 
 def test_bf16_sums_are_not_kept_in_bf16(target):
     ones = np.ones((8, 1024), DTYPES["bf16"])
-    layer = gemmc.compile(linear_graph(ones, dtype="bf16"), target)
+    layer = compile_for(linear_graph(ones, dtype="bf16"), target)
     assert_instruction(layer, target, "bf16")
     for m in 1, 8:
         assert (layer(ones[:m]) == 1024).all()
 
 
 def test_ragged_edges_overwrite_all_of_out(target, dtype):
-    layer = gemmc.compile(linear_graph(np.ones((19, 7), DTYPES[dtype]), dtype=dtype), target)
+    layer = compile_for(linear_graph(np.ones((19, 7), DTYPES[dtype]), dtype=dtype), target)
     assert_instruction(layer, target, dtype)
     assert (layer(np.ones((5, 7), DTYPES[dtype]), out=np.full((5, 19), np.nan, DTYPES[dtype])) == 7).all()
 
@@ -39,7 +40,7 @@ def test_nothing_is_touched_beyond_an_operand(target, dtype, n, k, transposed, r
     x, w = graph.input("x", ("M", k), dtype), graph.input("w", (k, n) if transposed else (n, k), dtype)
     y = ops.linear(x, ops.transpose(w) if transposed else w, graph.input("bias", (n,), dtype))
     graph.output(y + graph.input("residual", ("M", n), dtype) + ops.transpose(graph.input("t", (n, "M"), dtype)))
-    layer = gemmc.compile(graph, target, blocking=Blocking(threads=(1, 2, 2)) if n == 33 else None)
+    layer = compile_for(graph, target, blocking=Blocking(threads=(1, 2, 2)) if n == 33 else None)
     for m, side in (1, "end"), (5, "end"), (13, "end"), (13, "start"):
         arrays = [random(rng, shape, dtype) for shape in [(m, k), w.shape, (n,), (m, n), (n, m)]]
         out = against_guard_page(np.zeros((m, n), DTYPES[dtype]), side)
@@ -48,7 +49,7 @@ def test_nothing_is_touched_beyond_an_operand(target, dtype, n, k, transposed, r
 
 
 def test_a_nan_spoils_only_its_own_row_when_k_is_odd(target, dtype):
-    layer = gemmc.compile(linear_graph(np.ones((19, 7), DTYPES[dtype]), dtype=dtype), target)
+    layer = compile_for(linear_graph(np.ones((19, 7), DTYPES[dtype]), dtype=dtype), target)
     x = np.ones((3, 7), DTYPES[dtype])
     x[1, 0] = np.nan
     y = layer(x).astype(np.float32)
@@ -79,9 +80,9 @@ LAYOUTS = {
 }
 
 
-def test_layouts_give_the_bits_of_a_fresh_array(target, dtype, rng):
+def test_layouts_give_the_bits_of_a_fresh_array(native_target, dtype, rng):
     x, w = random(rng, (9, 21), dtype), random(rng, (35, 21), dtype)
-    layer = gemmc.compile(linear_graph(w, dtype=dtype), target)
+    layer = compile_for(linear_graph(w, dtype=dtype), native_target)
     expected = layer(x)
     assert_is_product(expected, x, w, dtype)
     for arrange in (*LAYOUTS.values(), read_only):
@@ -98,7 +99,7 @@ def test_layouts_give_the_bits_of_a_fresh_array(target, dtype, rng):
 
 
 @pytest.mark.parametrize("shift", [0, 1, 100, -100])
-def test_out_may_overlap_an_input(target, shift, rng):
+def test_out_may_overlap_an_input(native_target, shift, rng):
     w = random(rng, (100, 100))
     graph = gemmc.Graph()
     x = graph.input("x", ("M", 100))
@@ -106,14 +107,14 @@ def test_out_may_overlap_an_input(target, shift, rng):
     memory = random(rng, 2200)
     a, out = memory[100:2100].reshape(20, 100), memory[100 + shift :][:2000].reshape(20, 100)
     expected = gemmc.reference(graph, a)
-    assert_close(gemmc.compile(graph, target)(a, out=out), expected)
+    assert_close(compile_for(graph, native_target)(a, out=out), expected)
 
 
 def test_a_fused_value_can_also_be_an_output(target, dtype):
     graph = gemmc.Graph()
     y = ops.linear(graph.input("x", ("M", 3), dtype), -np.ones((5, 3), DTYPES[dtype]))
     graph.output(y, ops.relu(y))
-    raw, rectified = gemmc.compile(graph, target)(np.ones((2, 3), DTYPES[dtype]))
+    raw, rectified = compile_for(graph, target)(np.ones((2, 3), DTYPES[dtype]))
     assert (raw == -3).all() and (rectified == 0).all()
 
 
@@ -125,29 +126,30 @@ def test_linear_reshape_transpose_add(target, dtype, rng):
     x, r = random(rng, (2, 5, 10), dtype), random(rng, (2, 4, 5, 6), dtype)
     product = x.astype(np.float64) @ w.astype(np.float64).T
     expected = product.reshape(2, 5, 4, 6).transpose(0, 2, 1, 3) + r.astype(np.float64)
-    assert_close(gemmc.compile(graph, target)(x, r), expected.astype(DTYPES[dtype]))
+    assert_close(compile_for(graph, target)(x, r), expected.astype(DTYPES[dtype]))
 
 
 @pytest.mark.parametrize("n", [16, 200])
 def test_every_thread_count(target, n):
     """M rises far enough for all the threads to be worth using."""
     graph = linear_graph(np.ones((n, 256), np.float32))
-    for threads in range(1, 65):
-        layer = gemmc.compile(graph, target, threads)
-        for m in 1, 7, 100, 5000:
+    is_thorough = target == FLOAT_TARGETS[1] or os.environ.get("GEMMC_TEST_EVERYTHING")
+    for threads in range(1, 65) if is_thorough else (3, 64):
+        layer = compile_for(graph, target, threads)
+        for m in 1, 7, 100, 300 if target in UNDER_QEMU else 5000:
             assert (layer(np.ones((m, 256), np.float32), out=np.full((m, n), np.nan, np.float32)) == 256).all()
 
 
 @pytest.mark.parametrize("grid", [(64, 1, 1), (1, 64, 1), (1, 1, 64), (3, 5, 4)])
 def test_a_forced_grid_with_more_threads_than_tiles(target, grid):
-    layer = gemmc.compile(linear_graph(np.ones((200, 50), np.float32)), target, blocking=Blocking(threads=grid))
+    layer = compile_for(linear_graph(np.ones((200, 50), np.float32)), target, blocking=Blocking(threads=grid))
     for m in 1, 7, 100:
         assert (layer(np.ones((m, 50), np.float32), out=np.full((m, 200), np.nan, np.float32)) == 50).all()
 
 
-def test_eight_python_threads_share_one_layer(target, rng):
+def test_eight_python_threads_share_one_layer(native_target, rng):
     w = random(rng, (300, 512), "f16")
-    layer = gemmc.compile(linear_graph(w, dtype="f16"), target, threads=3)
+    layer = compile_for(linear_graph(w, dtype="f16"), native_target, threads=3)
     inputs = [random(rng, (1 + 9 * number, 512), "f16") for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda x: {layer(x).tobytes() for _ in range(200)}, inputs))
@@ -181,5 +183,5 @@ print("both right")
 """
 
 
-def test_parent_and_child_both_run_with_threads_after_a_fork(target):
-    assert run_python(FORK, target) == "both right\n"
+def test_parent_and_child_both_run_with_threads_after_a_fork(native_target):
+    assert run_python(FORK, native_target) == "both right\n"

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from helpers import DTYPES, against_guard_page, assert_close, random
-from quantized import assert_integer_instruction, assert_is_quantized_product, random_codes, random_weights
+from machines import assert_integer_instruction, compile_for
+from quantized import assert_is_quantized_product, random_codes, random_weights
 
 import gemmc
 from gemmc import Blocking, QuantizedWeight, ops
@@ -13,13 +14,13 @@ def compiled(w, target, dtype="f32", activations=None, **options):
     graph = gemmc.Graph()
     x = graph.input("x", ("M", w.shape[1]), dtype)
     graph.output(ops.linear(x if dtype in DTYPES else ops.dequantize(x, 1), w, activations=activations))
-    return gemmc.compile(graph, target, **options)
+    return compile_for(graph, target, **options)
 
 
 def test_full_range_int8_does_not_saturate(integer_target):
     layer = compiled(QuantizedWeight(np.full((19, 64), 127, np.int8), 1), integer_target, "u8")
     assert all((layer(np.full((m, 64), 255, np.uint8)) == 2_072_640).all() for m in (1, 8))
-    assert_integer_instruction(layer, integer_target)
+    assert_integer_instruction(layer, integer_target, "u8")
 
 
 @pytest.mark.parametrize("group", [None, 32])
@@ -29,7 +30,7 @@ def test_a_long_int4_sum_is_not_kept_in_16_bits(integer_target, group):
         QuantizedWeight(np.full((3, k), -8, np.int8), np.ones((3, k // (group or k))), bits=4), integer_target, "s8"
     )
     assert (layer(np.full((2, k), -128, np.int8)) == 134_217_728).all()
-    assert_integer_instruction(layer, integer_target, s8_by_int4=True)
+    assert_integer_instruction(layer, integer_target, "s8", 4)
 
 
 @pytest.mark.parametrize("mode", ["int8", "int8-block"])
@@ -91,7 +92,7 @@ def test_nothing_is_touched_beyond_an_operand(integer_target, k, rng):
     int4 = random_weights(rng, 19, k, 4, 32, offset=True).quantized
     products = [ops.linear(x, int4, activations=mode) for mode in (None, "int8", "int8-block")]
     graph.output(ops.linear(codes, w), ops.quantize(x, 0.1, 0, "s8"), *products)
-    layer = gemmc.compile(graph, integer_target)
+    layer = compile_for(graph, integer_target)
     for m, side in (1, "end"), (13, "end"), (13, "start"):
         arrays = random(rng, (m, k)), random_codes(rng, (m, k), "s8"), random_codes(rng, (19, k), "s8")
         expected = gemmc.reference(graph, *arrays)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import DTYPES, assert_close, linear_graph, random, run_python
+from machines import compile_for
 
 import gemmc
 from gemmc import Blocking, ops
@@ -89,11 +90,11 @@ def test_several_outputs_take_a_tuple_that_must_not_overlap():
 
 
 @pytest.mark.parametrize("blocking", [None, Blocking(threads=(1, 2, 2), cache=(12, 64, 16))])
-def test_a_residual_accumulates_in_place_with_no_copy(target, dtype, blocking, rng):
+def test_a_residual_accumulates_in_place_with_no_copy(native_target, dtype, blocking, rng):
     graph = gemmc.Graph()
     product = ops.linear(graph.input("x", ("B", "S", 70), dtype), random(rng, (131, 70), dtype))
     graph.output(0.5 * product + 2 * graph.input("c", ("B", "S", 131), dtype))
-    layer = gemmc.compile(graph, target, blocking=blocking)
+    layer = compile_for(graph, native_target, blocking=blocking)
     x, c = random(rng, (4, 100, 70), dtype), random(rng, (4, 100, 131), dtype)
     expected = gemmc.reference(graph, x, c)
     tracemalloc.start()

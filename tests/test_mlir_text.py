@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import DTYPES, assert_close, random, run_python
+from machines import compile_for
 
 import gemmc
 
@@ -102,7 +103,7 @@ def test_narrow_constants_and_arithmetic_round_as_written(target):
       %back = arith.subf %sum, %big : tensor<2xbf16>
       return %back : tensor<2xbf16>
     }"""
-    assert gemmc.compile(text, target)(np.ones(2, DTYPES["bf16"])).tolist() == [0, 1]
+    assert compile_for(text, target)(np.ones(2, DTYPES["bf16"])).tolist() == [0, 1]
 
 
 def test_weights_on_the_left(rng):

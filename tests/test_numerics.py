@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from helpers import DTYPES
+from machines import compile_for
 
 import gemmc
 from gemmc import ops
@@ -36,7 +37,7 @@ ACTIVATIONS = {
 def elementwise(function, target, dtype="f32"):
     graph = gemmc.Graph()
     graph.output(function(graph.input("x", ("M",), dtype)))
-    return graph, gemmc.compile(graph, target)
+    return graph, compile_for(graph, target)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -54,7 +55,7 @@ def test_an_activation_is_accurate_over_the_whole_range(target, name):
 @pytest.mark.parametrize(("name", "rtol"), [("exp", 2e-7), ("erf", 4e-7), ("tanh", 4e-7)])
 def test_the_expansions_keep_their_relative_error(target, name, rtol):
     text = f"!t = tensor<?xf32> func.func @f(%x: !t) -> !t {{ %y = math.{name} %x : !t return %y : !t }}"
-    layer, exact = gemmc.compile(text, target), np.vectorize(getattr(math, name))
+    layer, exact = compile_for(text, target), np.vectorize(getattr(math, name))
     x = np.concatenate([np.linspace(-87, 88.7, 50001), np.linspace(-4, 4, 50001), np.logspace(-30, 0, 301)])
     x = x.astype(np.float32)
     np.testing.assert_allclose(layer(x), exact(x.astype(np.float64)), rtol=rtol)
@@ -84,11 +85,11 @@ def test_an_epilogue_stays_in_f32_until_the_store_unless_cast(target):
     y = ops.linear(graph.input("x", ("M", 257), "bf16"), np.ones((3, 257), DTYPES["bf16"]))
     graph.output(y - 256, ops.cast(y, "bf16") - 256, ops.cast(y, "f32"))
     x = np.ones((2, 257), DTYPES["bf16"])
-    for results in gemmc.compile(graph, target)(x), gemmc.reference(graph, x):
+    for results in compile_for(graph, target)(x), gemmc.reference(graph, x):
         assert [np.unique(result).tolist() for result in results] == [[1], [0], [257]]
 
 
 def test_f16_sums_may_pass_the_range_of_f16(target):
     graph = gemmc.Graph()
     graph.output(ops.linear(graph.input("x", (1, 64), "f16"), np.full((2, 64), 1024, np.float16)) / 65536)
-    assert gemmc.compile(graph, target)(np.full((1, 64), 1024, np.float16)).tolist() == [[1024, 1024]]
+    assert compile_for(graph, target)(np.full((1, 64), 1024, np.float16)).tolist() == [[1024, 1024]]

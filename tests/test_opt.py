@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import RUNNABLE, random
+from helpers import random
+from machines import FLOAT_TARGETS, NATIVE
 
 import gemmc
 from gemmc import Blocking, ops
@@ -62,7 +63,7 @@ def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, caps
     ("dtype", "target", "blocking"),
     [
         ("f32", "host", None),
-        ("bf16", RUNNABLE[-1], Blocking(threads=(2, 2, 1))),
+        ("bf16", [name for name in FLOAT_TARGETS if name in NATIVE][-1], Blocking(threads=(2, 2, 1))),
         ("f16", "avx2", Blocking((2, 1, 2), (12, 32, 16))),
     ],
 )

@@ -1,27 +1,39 @@
 """Random shapes, dtypes, layouts, thread counts, blockings and graphs."""
 
+import itertools
+
 import numpy as np
-from helpers import DTYPES, RUNNABLE, assert_close, assert_instruction, assert_is_product, random
+from helpers import DTYPES, assert_close, assert_is_product, random
 from hypothesis import given
 from hypothesis import strategies as st
+from machines import UNDER_QEMU, assert_instruction, compile_for
 
 import gemmc
 from gemmc import ops
+from gemmc.passes.support.formats import FORMATS
+from gemmc.targets import resolve_target
 
-targets = st.sampled_from(RUNNABLE)
-dtypes = st.sampled_from(list(DTYPES))
+dtypes = st.sampled_from(["bf16", *DTYPES])
 seeds = st.integers(0, 2**32)
 
 
 @st.composite
-def blockings(draw, target):
-    lanes, registers = (8, 16) if target == "avx2" else (16, 32)
-    vectors = draw(st.integers(1, 4))
-    rows = draw(st.integers(1, min((registers - 1) // vectors - 1, 9)))
+def blockings(draw, target, *dtypes):
+    """With a register tile that suits the target's instruction for each of `dtypes`."""
+    records = [resolve_target(target, 1).instruction_for(dtype, dtype) for dtype in dtypes]
+    tiles = [
+        tile
+        for tile in itertools.product(
+            [*range(1, 10), 16, 32], range(records[0].lanes, 5 * records[0].lanes, records[0].lanes)
+        )
+        if all(
+            tile[0] % each.rows == 0 and each.registers_for(tile, FORMATS["f32"]) <= each.registers for each in records
+        )
+    ]
     return gemmc.Blocking(
         threads=draw(st.none() | st.tuples(*[st.integers(1, 3)] * 3)),
         cache=draw(st.none() | st.tuples(st.integers(1, 40), st.integers(1, 150), st.integers(1, 90))),
-        register=draw(st.sampled_from([None, (rows, vectors * lanes)])),
+        register=draw(st.none() | st.sampled_from(tiles)),
     )
 
 
@@ -40,8 +52,8 @@ def in_layout(array, layout):
 layouts = st.sampled_from(["c", "c", "fortran", "reversed", "strided", "misaligned"])
 
 
-@given(st.data(), targets, dtypes, st.integers(1, 200), st.integers(1, 300), seeds)
-def test_a_product_is_right_however_it_is_blocked(data, target, dtype, n, k, seed):
+@given(st.data(), dtypes, st.integers(1, 200), st.integers(1, 300), seeds)
+def test_a_product_is_right_however_it_is_blocked(any_target, data, dtype, n, k, seed):
     rng = np.random.default_rng(seed)
     weight_dtype = data.draw(st.sampled_from([dtype, dtype, *DTYPES]))
     weights = data.draw(st.sampled_from(["constant", "N x K", "K x N"]))
@@ -57,9 +69,10 @@ def test_a_product_is_right_however_it_is_blocked(data, target, dtype, n, k, see
     else:
         operand, extra = ops.transpose(graph.input("w", (k, n), weight_dtype)), [w.T.copy()]
     graph.output(ops.linear(x, operand))
-    layer = gemmc.compile(graph, target, blocking=data.draw(blockings(target)))
+    multiplied = dtype if weight_dtype == dtype else "f32"
+    layer = compile_for(graph, any_target, blocking=data.draw(blockings(any_target, multiplied)))
 
-    assert_instruction(layer, target, dtype if weight_dtype == dtype else "f32")
+    assert_instruction(layer, any_target, multiplied)
     for m in [static_rows] if static_rows else [0, *range(1, 14), *rng.integers(14, 130, 3)]:
         a = random(rng, (m, k), dtype)
         out = np.full((m, n), np.nan, DTYPES[dtype])
@@ -67,14 +80,17 @@ def test_a_product_is_right_however_it_is_blocked(data, target, dtype, n, k, see
         assert_is_product(out, a, w, dtype)
 
 
-@given(targets, dtypes, st.integers(1, 700), st.integers(200, 5000), st.integers(1, 16), st.booleans(), seeds)
+@given(dtypes, st.integers(1, 700), st.integers(200, 5000), st.integers(1, 16), st.booleans(), seeds)
 def test_the_default_blocking_serves_every_class_of_rows(target, dtype, n, k, threads, is_constant, seed):
     rng = np.random.default_rng(seed)
+    if target in UNDER_QEMU:  # which is a thousand times slower
+        n, k = n // 8 + 1, k // 4
     w = random(rng, (n, k), dtype, k**-0.5)
     graph = gemmc.Graph()
     x = graph.input("x", ("M", k), dtype)
     graph.output(ops.linear(x, w if is_constant else graph.input("w", (n, k), dtype)))
-    layer = gemmc.compile(graph, target, threads)
+    layer = compile_for(graph, target, threads)
+    assert_instruction(layer, target, dtype)
     for m in (0, 1, 2, 5, 7, 13, 25, 50, int(rng.integers(51, 500))):
         a = random(rng, (m, k), dtype)
         inputs = (a,) if is_constant else (a, w)
@@ -156,10 +172,10 @@ class RandomGraph:
         return [random(self.rng, tuple(map(concrete, x.shape)), self.dtype) for x in self.inputs]
 
 
-@given(st.data(), targets, st.sampled_from(["f32", "f32", "bf16", "f16"]), seeds)
-def test_a_random_graph_agrees_with_the_reference(data, target, dtype, seed):
+@given(st.data(), st.sampled_from(["f32", "f32", "bf16", "f16"]), seeds)
+def test_a_random_graph_agrees_with_the_reference(target, data, dtype, seed):
     case = RandomGraph(np.random.default_rng(seed), dtype)
-    layer = gemmc.compile(case.graph, target, blocking=data.draw(st.none() | blockings(target)))
+    layer = compile_for(case.graph, target, blocking=data.draw(st.none() | blockings(target, "f32", dtype)))
     for sizes in {"M": 0, "B": 2, "S": 0}, {"M": 1, "B": 1, "S": 1}, {"M": 23, "B": 3, "S": 19}:
         arrays = case.arrays(**sizes)
         actual, expected = layer(*arrays), gemmc.reference(case.graph, *arrays)

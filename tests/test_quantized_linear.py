@@ -5,12 +5,11 @@ import re
 
 import numpy as np
 import pytest
-from helpers import DTYPES, RUNNABLE, assert_close, assert_instruction, inner_loops, random
+from helpers import DTYPES, assert_close, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from machines import assert_instruction, assert_integer_instruction, compile_for
 from quantized import (
-    INTEGER_TARGETS,
-    assert_integer_instruction,
     assert_is_quantized_product,
     random_codes,
     random_weights,
@@ -21,18 +20,17 @@ from quantized import (
 import gemmc
 from gemmc import Blocking, ops
 from gemmc.host import host
-from gemmc.targets import TARGETS
 
 ROUNDINGS = {"int8": rounded_by_rows, "int8-block": rounded_by_blocks}
 
 # Each example compiles a layer with many micro-kernels.
-fewer = settings(max_examples=settings().max_examples * 3 // 5)
+fewer = settings(max_examples=settings().max_examples * 2 // 3)
 
 
 def layer_for(w, target="host", dtype="f32", activations=None, bias=None, rows="M", **options):
     graph = gemmc.Graph()
     graph.output(ops.linear(graph.input("x", (rows, w.shape[1]), dtype), w, bias, activations=activations))
-    return gemmc.compile(graph, target, **options)
+    return compile_for(graph, target, **options)
 
 
 @st.composite
@@ -48,9 +46,9 @@ def cases(draw):
 
 @fewer
 @given(cases())
-def test_weight_only_is_right_however_it_is_blocked(case):
+def test_weight_only_is_right_however_it_is_blocked(target, case):
     weights, blocking, rng = case
-    target, dtype = rng.choice(RUNNABLE).item(), rng.choice(["bf16", *DTYPES]).item()
+    dtype = rng.choice(["bf16", *DTYPES]).item()
     layer = layer_for(weights.quantized, target, dtype, blocking=blocking)
     for m in 1, rng.integers(2, 20), 150:  # the last decodes panels
         x = random(rng, (m, weights.exact.shape[1]), dtype)
@@ -60,9 +58,9 @@ def test_weight_only_is_right_however_it_is_blocked(case):
 
 @fewer
 @given(cases())
-def test_quantizing_on_the_fly_is_right_however_it_is_blocked(case):
+def test_quantizing_on_the_fly_is_right_however_it_is_blocked(integer_target, case):
     weights, blocking, rng = case
-    target, dtype, mode = (rng.choice(list(each)).item() for each in (INTEGER_TARGETS, DTYPES, ROUNDINGS))
+    target, dtype, mode = integer_target, *(rng.choice(list(each)).item() for each in (DTYPES, ROUNDINGS))
     w, rows = weights.quantized, rng.choice([0, 0, 1, 9]).item()
     layer = layer_for(w, target, dtype, mode, rows=rows or "M", blocking=blocking)
     for m in [rows] if rows else [0, 1, rng.integers(2, 20), 150]:
@@ -72,20 +70,20 @@ def test_quantizing_on_the_fly_is_right_however_it_is_blocked(case):
     if mode == "int8-block" and w.group_size % 8 and w.shape[1] > max(w.group_size, 32):
         assert "the activations are dequantized to f32" in layer.explain()
     else:
-        assert_integer_instruction(layer, target, s8_by_int4=w.bits == 4)
+        assert_integer_instruction(layer, target, "s8", w.bits)
 
 
 @fewer
 @given(cases())
-def test_static_activations_take_any_integer_weights(case):
+def test_static_activations_take_any_integer_weights(integer_target, case):
     weights, blocking, rng = case
-    target, dtype, k = rng.choice(INTEGER_TARGETS).item(), rng.choice(["u8", "s8"]).item(), weights.exact.shape[1]
+    target, dtype, k = integer_target, rng.choice(["u8", "s8"]).item(), weights.exact.shape[1]
     zero_point = rng.choice([0, 100])
     graph = gemmc.Graph()
     graph.output(ops.linear(ops.dequantize(graph.input("x", ("M", k), dtype), 0.125, zero_point), weights.quantized))
-    layer, x = gemmc.compile(graph, target, blocking=blocking), random_codes(rng, (rng.integers(1, 70), k), dtype)
+    layer, x = compile_for(graph, target, blocking=blocking), random_codes(rng, (rng.integers(1, 70), k), dtype)
     assert_is_quantized_product(layer(x), (x - float(zero_point)) / 8, weights, np.full(x.shape, 32))
-    assert_integer_instruction(layer, target, s8_by_int4=(dtype, weights.quantized.bits) == ("s8", 4))
+    assert_integer_instruction(layer, target, dtype, weights.quantized.bits)
 
 
 @pytest.mark.parametrize("vendor", ["amd", "intel"])
@@ -114,7 +112,7 @@ def test_fp8_activations_are_multiplied_as_codes(target, rng):
     weights, x = random_weights(rng, 37, 131, dtype="fp8"), random_codes(rng, (9, 131), "fp8")
     graph = gemmc.Graph()
     graph.output(ops.linear(ops.dequantize(graph.input("x", ("M", 131), "fp8"), 0.3), weights.quantized))
-    layer = gemmc.compile(graph, target)
+    layer = compile_for(graph, target)
     assert_is_quantized_product(layer(x), x.astype(float) * np.float32(0.3), weights)
     assert_instruction(layer, target, "bf16")
 
@@ -202,14 +200,3 @@ def test_explain_names_the_scheme_the_instruction_and_the_bits():
     assert "dynamic int8" in text and "vpdpbusd" in text
     assert "int4, f16 scale for each 32 of K; 4.50 bits for each weight" in text
     assert "weight-only int4" in layer_for(w).explain()
-
-
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    ("bits", "group", "activations"), [(4, 32, None), (8, None, None), (4, 32, "int8-block"), (8, None, "int8")]
-)
-def test_quantized_micro_kernels_do_not_spill_or_call_a_library(target, bits, group, activations, rng):
-    asm = layer_for(random_weights(rng, 192, 512, bits, group).quantized, target, "bf16", activations, threads=1).asm()
-    loops = inner_loops(asm)
-    assert loops and not any(re.search(r"[xyz]mm.*%rsp|%rsp.*[xyz]mm", body) for body in loops)
-    assert set(re.findall(r"\bcallq?\t(\S+)", asm)) <= {"memcpy@PLT", "memset@PLT"}

@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from quantized import CODES, assert_integer_instruction, random_codes
+from machines import assert_integer_instruction, compile_for
+from quantized import CODES, random_codes
 
 import gemmc
 from gemmc import Blocking, ops
@@ -13,12 +14,12 @@ from gemmc import Blocking, ops
 def test_matmul_of_8_bit_integers_is_exact(integer_target, left, right, rng):
     graph = gemmc.Graph()
     graph.output(graph.input("a", ("M", 1001), left) @ graph.input("b", (1001, 37), right))
-    layer = gemmc.compile(graph, integer_target, blocking=Blocking(threads=(1, 1, 2)) if left == right else None)
+    layer = compile_for(graph, integer_target, blocking=Blocking(threads=(1, 1, 2)) if left == right else None)
     a, b = random_codes(rng, (9, 1001), left), random_codes(rng, (1001, 37), right)
     y = layer(a, b)
     assert y.dtype == np.int32 and np.array_equal(y, a.astype(np.int64) @ b.astype(np.int64))
     assert np.array_equal(y, gemmc.reference(graph, a, b))
-    assert_integer_instruction(layer, integer_target)
+    assert_integer_instruction(layer, integer_target, left)
 
 
 @pytest.mark.parametrize("dtype", ["u8", "s8"])
@@ -32,10 +33,10 @@ def test_zero_points_leave_the_sums_exact(integer_target, dtype, at_call_time, r
     codes_in = graph.input("x", ("M", k), dtype)
     given = (graph.input("scale", ()), graph.input("zero_point", (), "s32")) if at_call_time else (0.25, 117)
     graph.output(ops.linear(ops.dequantize(codes_in, *given), gemmc.QuantizedWeight(codes, scales, zeros)))
-    layer = gemmc.compile(graph, integer_target)
+    layer = compile_for(graph, integer_target)
     sums = (x.astype(np.int64) - 117) @ (codes.astype(np.int64) - zeros).T
     assert np.array_equal(layer(x, *[0.25, 117] * at_call_time), (sums * 0.25 * scales.T).astype(np.float32))
-    assert_integer_instruction(layer, integer_target)
+    assert_integer_instruction(layer, integer_target, dtype)
 
 
 def test_constant_scales_and_sums_are_made_ahead_of_time(rng):
@@ -73,14 +74,16 @@ def test_post_ops_fuse_and_sum_in_place_into_a_quantized_tensor(integer_target, 
     real = ops.dequantize(graph.input("x", ("B", "S", k), "u8"), 2**-6, 128)
     y = ops.relu(ops.linear(real, gemmc.QuantizedWeight(codes, 2**-5), bias))
     graph.output(ops.quantize(y + ops.dequantize(graph.input("r", ("B", "S", n), dtype), 0.5, 7), 0.25, 11, dtype))
-    layer = gemmc.compile(graph, integer_target)
+    layer = compile_for(graph, integer_target)
 
     exact = np.maximum((x - 128.0) @ codes.T / 2**11 + bias, 0) + (residual - 7.0) / 2
     limits = np.iinfo(CODES[dtype])
     expected = np.clip(np.rint(exact * 4) + 11, limits.min, limits.max)
     assert np.array_equal(gemmc.reference(graph, x, residual), expected)
     assert layer(x, residual, out=residual) is residual and np.array_equal(residual, expected)
-    assert "outside the GEMMs" not in layer.explain() and 'in_place = ["r"]' in layer.ir(after="pass-destinations")
+    # `sdot` and `udot` want one signedness. Changing that of the weights gives them a zero point.
+    assert ("outside the GEMMs" in layer.explain()) == (integer_target == "neon-dot")
+    assert 'in_place = ["r"]' in gemmc.compile(graph, integer_target).ir(after="pass-destinations")
 
 
 def test_the_result_may_be_bf16(integer_target, rng):
@@ -91,9 +94,9 @@ def test_the_result_may_be_bf16(integer_target, rng):
             ops.dequantize(graph.input("x", ("M", 40), "s8"), 0.5) @ ops.dequantize(codes, np.full(20, 0.25)), "bf16"
         )
     )
-    layer = gemmc.compile(graph, integer_target)
+    layer = compile_for(graph, integer_target)
     assert np.array_equal(layer(x), (x.astype(np.float32) @ codes / 8).astype(ml_dtypes.bfloat16))
-    assert_integer_instruction(layer, integer_target)
+    assert_integer_instruction(layer, integer_target, "u8")
 
 
 def test_scales_for_each_row_and_weights_reshaped_into_groups(integer_target, rng):
@@ -102,10 +105,10 @@ def test_scales_for_each_row_and_weights_reshaped_into_groups(integer_target, rn
     graph = gemmc.Graph()
     real = ops.dequantize(graph.input("x", ("B", "S", 64), "s8"), graph.input("scale", ("B", 1, 1)))
     graph.output(ops.linear(real, ops.reshape(ops.dequantize(codes, group_scale), (10, 64))))
-    layer = gemmc.compile(graph, integer_target)
+    layer = compile_for(graph, integer_target)
     exact = (x * row_scale.astype(float)) @ (codes * group_scale.astype(float)).reshape(10, 64).T
     np.testing.assert_allclose(layer(x, row_scale), exact, atol=1e-6 * np.abs(exact).max())
-    assert_integer_instruction(layer, integer_target)
+    assert_integer_instruction(layer, integer_target, "s8")
 
 
 def test_explain_says_why_an_operand_stays_dequantized(rng):
@@ -126,7 +129,7 @@ def test_quantize_rounds_half_to_even_and_saturates(target, dtype, zero_point, e
     y = np.array([0.25, 0.75, 1.25, -0.25, -0.75, 1e30, -1e30, np.inf, -np.inf, np.nan], np.float32)
     graph = gemmc.Graph()
     graph.output(ops.quantize(graph.input("y", (10,)), 0.5, zero_point, dtype))
-    assert gemmc.compile(graph, target)(y).tolist() == expected == gemmc.reference(graph, y).tolist()
+    assert compile_for(graph, target)(y).tolist() == expected == gemmc.reference(graph, y).tolist()
 
 
 def test_fp8_conversions_agree_with_ml_dtypes_everywhere(target):
@@ -139,7 +142,7 @@ def test_fp8_conversions_agree_with_ml_dtypes_everywhere(target):
     with np.errstate(invalid="ignore"):
         y = np.concatenate([every_f16, *(np.nextafter(every_f16, np.float32(side)) for side in (-np.inf, np.inf))])
         expected = y.clip(-448, 448).astype(CODES["fp8"])
-    wide, narrow = gemmc.compile(graph, target)(codes, y)
+    wide, narrow = compile_for(graph, target)(codes, y)
     assert np.array_equal(wide, codes.astype(np.float32), equal_nan=True)
     assert np.array_equal(narrow.astype(np.float32), expected.astype(np.float32), equal_nan=True)
 
@@ -151,7 +154,7 @@ def test_a_narrow_tail_writes_nothing_past_its_row(target, n):
     graph.output(*(ops.quantize(x, 1, 0, dtype) for dtype in CODES), ops.cast(x, "bf16"), ops.cast(x, "f16"))
     a = np.full((2, n), 3, np.float32)
     buffers = [np.full(2 * n + 16, 7, each.dtype) for each in gemmc.reference(graph, a)]
-    gemmc.compile(graph, target)(a, out=tuple(buffer[: 2 * n].reshape(2, n) for buffer in buffers))
+    compile_for(graph, target)(a, out=tuple(buffer[: 2 * n].reshape(2, n) for buffer in buffers))
     assert all(buffer.astype(int).tolist() == [3] * 2 * n + [7] * 16 for buffer in buffers)
 
 
@@ -160,7 +163,7 @@ def test_codes_convert_to_every_float_in_vectors(target, dtype):
     graph = gemmc.Graph()
     x = graph.input("x", (256,), dtype)
     graph.output(ops.cast(x, "bf16"), ops.cast(x, "f16"))
-    layer, codes = gemmc.compile(graph, target), np.arange(256).astype(CODES[dtype])
+    layer, codes = compile_for(graph, target), np.arange(256).astype(CODES[dtype])
     assert all(np.array_equal(y.astype(int), codes) for y in layer(codes)) and "trunc" not in layer.asm()
 
 
@@ -181,14 +184,14 @@ def test_an_integer_scalar_input_must_be_an_int_in_range():
 
 
 def test_k_is_refused_exactly_where_a_sum_could_overflow(integer_target):
-    def compile_for(k):
+    def summing(k):
         graph = gemmc.Graph()
         graph.output(ops.linear(graph.input("x", (1, k), "u8"), np.full((1, k), -128, np.int8)))
-        return gemmc.compile(graph, integer_target)
+        return compile_for(graph, integer_target)
 
-    assert compile_for(65793)(np.full((1, 65793), 255, np.uint8)) == -255 * 128 * 65793
+    assert summing(65793)(np.full((1, 65793), 255, np.uint8)) == -255 * 128 * 65793
     with pytest.raises(gemmc.Error, match="could overflow s32; at most 65793 fit"):
-        compile_for(65794)
+        summing(65794)
 
 
 CODES_8X4 = np.ones((8, 4), np.int8)

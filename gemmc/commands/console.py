@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from ..passes.support.errors import Diagnostic, Error
+from ..passes.support.limits import MAX_TEXT
 
 
 def report(diagnostic: Diagnostic, command: str) -> None:
@@ -26,3 +27,11 @@ def run_command(command: str, body: Callable[[], int]) -> int:
         report(Diagnostic("error", reason or "out of memory"), command)
         return 1
     return status
+
+
+def read_mlir(path: str) -> str:
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig") as file:
+            return file.read(MAX_TEXT + 1)
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text; save it as UTF-8 (MLIR bytecode is not read)") from None

@@ -5,6 +5,7 @@ from typing import Any
 from ..lowering import program_of
 from ..passes.bufferize import Bufferize
 from ..passes.c_signature import CSignature
+from ..passes.emulate_amx import EmulateAmx
 from ..passes.expand_fp8 import ExpandFp8
 from ..passes.generalize import Generalize
 from ..passes.infer_signature import InferSignature
@@ -85,7 +86,7 @@ def lower_generically(module: ir.Module) -> Program:
             run_passes(module, [Bufferize()])
         run_passes(module, [Upstream("convert-linalg-to-loops"), Upstream("scf-forall-to-for")])
         _free_temporaries(module)
-        run_passes(module, [*ending, ExpandFp8(), *map(Upstream, _SCALAR_MATH), LowerToLLVM()])
+        run_passes(module, [*ending, EmulateAmx(), ExpandFp8(), *map(Upstream, _SCALAR_MATH), LowerToLLVM()])
     _ask_for_no_workspace(module)
     return program_of(module)
 

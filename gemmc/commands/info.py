@@ -3,17 +3,18 @@
 from importlib import metadata
 
 from .. import __version__
+from ..cpus import TARGETS
 from ..dtypes import FLOATS
 from ..explain import spell_bytes
 from ..host import host
-from ..targets import TARGETS, resolve_target
+from ..targets import resolve_target
 
 
 def describe_machine() -> str:
     machine, target = host(), resolve_target("host", None)
     caches = [f"L{level} {spell_bytes(size)}" for level, size in machine.caches.items()]
     versions = [f"{name} {metadata.version(name)}" for name in ("torch-mlir", "llvmlite", "numpy")]
-    pairs = {dtype: (dtype, dtype) for dtype in FLOATS} | {"int8": ("u8", "s8"), "int4 x int8": ("s8", "u4")}
+    pairs = {dtype: (dtype, dtype) for dtype in FLOATS} | {"int8": ("u8", "s8", "u8"), "int4 x int8": ("s8", "u4")}
     instructions = ((name, target.instruction_for(*pair)) for name, pair in pairs.items())
     rows = {
         "gemmc": f"{__version__} ({', '.join(versions)})",

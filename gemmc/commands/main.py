@@ -2,11 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
-from .. import __version__
+from .. import __version__, export
+from ..cpus import TARGETS
 from ..dtypes import FLOATS
-from ..targets import TARGETS
-from .console import run_command
+from .console import read_mlir, run_command
+
+_TARGET_HELP = f"host (the default), {', '.join(TARGETS)}, or LLVM's name for a CPU"
 
 
 def counts(text: str) -> list[int]:
@@ -31,8 +34,14 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
     bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
     bench.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
-    bench.add_argument("--target", default="host", help=f"host (the default), {', '.join(TARGETS)}")
+    bench.add_argument("--target", default="host", help=_TARGET_HELP)
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    export = commands.add_parser("export", help="compile MLIR to an object file, a C header and packed weights")
+    export.add_argument("file", metavar="FILE.mlir", help="one func.func of linalg on tensors, or - for standard input")
+    export.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: the current one")
+    export.add_argument("--name", default="layer", help="of the files, and the prefix in C (default: layer)")
+    export.add_argument("--threads", type=int, help="the most that a call uses (default: this process's CPUs)")
+    export.add_argument("--target", default="host", help=_TARGET_HELP)
     return parser
 
 
@@ -41,6 +50,10 @@ def _run(arguments: argparse.Namespace) -> int:
         from .info import describe_machine
 
         print(describe_machine())
+        return 0
+    if arguments.command == "export":
+        export(read_mlir(arguments.file), arguments.output, arguments.name, arguments.target, arguments.threads)
+        print(f"wrote {Path(arguments.output, arguments.name)}.o, .h and .weights")
         return 0
     from .bench import bench
 

@@ -19,7 +19,7 @@ from ..passes.support.errors import Diagnostic, Error, Refusal
 from ..passes.support.limits import MAX_TEXT
 from ..passes.support.mlir import context, ir
 from ..passes.support.parsing import flatten, parse
-from .console import report, run_command
+from .console import read_mlir, report, run_command
 from .execute import Comparison
 from .expectations import unmet_expectations
 from .opt_options import COMMAND, SPLIT_MARKER, parse_command_line
@@ -36,7 +36,7 @@ def _run(words: Sequence[str]) -> int:
         current.allow_unregistered_dialects = arguments.allow_unregistered_dialect
         if arguments.dump_pass_pipeline:
             print(f"builtin.module({','.join(map(str, passes))})", file=sys.stderr)
-        driver, text = _Driver(arguments, passes), _read(arguments.input)
+        driver, text = _Driver(arguments, passes), read_mlir(arguments.input)
         pieces = _pieces(text) if arguments.split_input_file and len(text) <= MAX_TEXT else [(0, text)]
         with current.attach_diagnostic_handler(driver.note):
             outputs = [driver.process(piece, skipped) for skipped, piece in pieces]
@@ -48,14 +48,6 @@ def _run(words: Sequence[str]) -> int:
     elif None not in outputs:  # a failure leaves the file as it was
         Path(arguments.output).write_text(result, encoding="utf-8")
     return int(None in outputs)
-
-
-def _read(path: str) -> str:
-    try:
-        with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig") as file:
-            return file.read(MAX_TEXT + 1)
-    except UnicodeDecodeError:
-        raise Error(f"{path} is not UTF-8 text; save it as UTF-8 (MLIR bytecode is not read)") from None
 
 
 def _pieces(text: str) -> Iterator[tuple[int, str]]:

@@ -6,15 +6,21 @@ import os
 from importlib import resources
 
 from .. import jit
+from ..host import host
 from ..passes.support.limits import MAX_THREADS
+from ..passes.support.target import architecture_of
 
 _FUNCTIONS = ("gemmc_parallel_for", "gemmc_acquire_workspace", "gemmc_release_workspace", "gemmc_count_overlaps")
 _MAILBOX_BYTES = 256
 
 
+def runtime_source(*names: str) -> str:
+    return "".join((resources.files(__package__) / f"{name}.ll").read_text("utf-8") for name in names)
+
+
 @functools.cache
 def native_symbols() -> dict[str, int]:
-    source = "".join((resources.files(__package__) / name).read_text("utf-8") for name in ("pool.ll", "memory.ll"))
+    source = runtime_source("pool", "memory", architecture_of(host().features))
     library = jit.link(jit.glue_code(source), [*_FUNCTIONS, "gemmc_mailboxes"])
     # Workers run this code until the process ends, so it must outlive the interpreter's shutdown.
     library.detach()

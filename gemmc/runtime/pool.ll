@@ -24,7 +24,6 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
-declare void @llvm.x86.sse2.pause()
 
 ; Spins for a few hundred microseconds, then sleeps. It may return early; callers check again.
 define internal void @await(ptr %box, i32 %wanted) {
@@ -36,7 +35,7 @@ check:
   %arrived = icmp eq i32 %state, %wanted
   br i1 %arrived, label %return, label %pause
 pause:
-  call void @llvm.x86.sse2.pause()
+  call void @relax()
   %next = add i32 %spins, 1
   %phase = and i32 %next, 255
   %keeps_core = icmp ne i32 %phase, 0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .formats import Format
-from .instructions import Instruction, Tile
+from .instruction import Instruction, Tile
 
 # More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
 MAX_UNPADDED_ROWS = 8
@@ -27,7 +27,7 @@ _MIN_RESIDENT_ROWS = 96
 _BUFFER_COST = 4
 # Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
 _TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
-_LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
+_LEAST_SAVING = 0.1  # of the whole time; less is not worth a second micro-kernel
 
 
 def ceildiv(dividend: int, divisor: int) -> int:
@@ -145,17 +145,27 @@ class Budgets(NamedTuple):
     weights: int  # for a Kc x Nr block of weights
     rows: int  # for rows of activations over the whole of K
     square: int  # for an Mc x Nc block of sums together with Mc x Kc of activations
+    tiles: int  # for a Kc x Nr block of weights that a matrix unit reads, which only L1 is fast enough for
 
 
 def cache_blocks(
-    k: int, granules: tuple[int, int, int], lhs_bits: int, rhs_bits: int, budgets: Budgets, repacks: bool
+    k: int,
+    granules: tuple[int, int, int],
+    lhs_bits: int,
+    rhs_bits: int,
+    budgets: Budgets,
+    repacks: bool,
+    on_tiles: bool = False,
 ) -> CacheBlocks:
     """For a thread whose share of K is `k`. If it `repacks`, each block of rows packs the weights again."""
     mr, nr, group = granules
     lhs_bytes = lhs_bits // 8
-    deepest = max(min(8 * budgets.weights // (nr * rhs_bits), _MAX_KC * max(2 // lhs_bytes, 1)), group)
+    budget, level = (budgets.tiles, "L1") if on_tiles else (budgets.weights, "L2")
+    deepest = max(min(8 * budget // (nr * rhs_bits), _MAX_KC * max(2 // lhs_bytes, 1)), group)
     kc = share(k, ceildiv(k, deepest), group)
-    depth = "a panel's whole K fits its share of L2" if kc >= k else "Kc x Nr of weights fills its share of L2"
+    depth = (
+        f"a panel's whole K fits its share of {level}" if kc >= k else f"Kc x Nr of weights fills its share of {level}"
+    )
     rows = budgets.rows // (k * lhs_bytes) // mr * mr
     if rows >= _MIN_RESIDENT_ROWS * (4 if repacks else 1):
         return CacheBlocks(rows, nr, kc, f"{depth}, and Mc rows stay in L2 while the panels stream past")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .index import Index, IndexLike, values
-from .mlir import DYNAMIC, cast, integer_type, ir, llvm, memref, refuse, to_attribute, vector
+from .mlir import DYNAMIC, cast, constant, integer_type, ir, llvm, memref, refuse, to_attribute, vector
 from .scalars import element_of
 
 VIEWS = memref.SubViewOp | memref.CastOp | memref.CollapseShapeOp | memref.ExpandShapeOp | memref.ReinterpretCastOp
@@ -39,8 +39,13 @@ def merge_inner_axes(view: ir.Value) -> ir.Value:
     return memref.collapse_shape(type, view, to_attribute(groups))
 
 
-def load_vector(view: ir.Value, indices: Sequence[IndexLike], length: int) -> ir.Value:
-    return vector.load(ir.VectorType.get([length], element_of(view)), view, values(indices))
+def load_vector(view: ir.Value, indices: Sequence[IndexLike], length: int, present: Index | None = None) -> ir.Value:
+    """Given `present`, it reads only that many elements, and the rest are zero."""
+    type = ir.VectorType.get([length], element_of(view))
+    if present is None:
+        return vector.load(type, view, values(indices))
+    mask = vector.create_mask(ir.VectorType.get([length], integer_type(1)), [present.value])
+    return vector.maskedload(type, view, values(indices), mask, constant(type, 0))
 
 
 def reinterpret(lanes: ir.Value, element: ir.Type) -> ir.Value:
@@ -49,6 +54,18 @@ def reinterpret(lanes: ir.Value, element: ir.Type) -> ir.Value:
         return lanes
     length = lanes.type.shape[0] * element_of(lanes).width // element.width
     return vector.bitcast(ir.VectorType.get([length], element), lanes)
+
+
+def halves(lanes: ir.Value) -> list[ir.Value]:
+    half = lanes.type.shape[0] // 2
+    return [vector.shuffle(lanes, lanes, list(range(start, start + half))) for start in (0, half)]
+
+
+def zip_words(one: ir.Value, other: ir.Value, bits: int) -> ir.Value:
+    """A vector twice as long: `bits` of the one, `bits` of the other, and so on."""
+    length, run = one.type.shape[0], bits // element_of(one).width
+    order = [side + start + i for start in range(0, length, run) for side in (0, length) for i in range(run)]
+    return vector.shuffle(one, other, order)
 
 
 def pointer_type() -> ir.Type:

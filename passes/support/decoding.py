@@ -2,28 +2,39 @@
 
 import struct
 from collections.abc import Iterator
+from functools import partial
 
-from .buffers import load_vector, reinterpret
-from .formats import Format
+from .buffers import load_vector, reinterpret, zip_words
+from .formats import FORMATS, Format
 from .index import Index
-from .instructions import Instruction
-from .layout import NIBBLES
+from .instruction import Instruction
+from .layout import NIBBLES, WORD_BITS
 from .mlir import arith, call_intrinsic, constant, integer_type, ir, vector
 from .scalars import convert, element_of, like
 
 
 def decode_step(
     panel: ir.Value, place: tuple[Index, Index], format: Format, instruction: Instruction
-) -> Iterator[list[ir.Value]]:
-    """For each of the instruction's steps in one stored step of a panel, a vector for each group of lanes."""
+) -> Iterator[Iterator[ir.Value]]:
+    """For each of the instruction's steps in one stored step of a panel, a vector for each group of lanes.
+
+    The code for a vector is emitted only when it is asked for.
+    """
     width = instruction.lanes * (1 if format.bits == 4 else instruction.group)
-    columns = range(0, panel.type.shape[2], width)
+    stored = (load_vector(panel, [*place, column], width) for column in range(0, panel.type.shape[2], width))
     if format.bits != 4:
-        yield [_widen(load_vector(panel, [*place, column], width), format, instruction) for column in columns]
+        yield (_widen(each, format, instruction) for each in stored)
         return
-    words = [load_vector(panel, [*place, column], width) for column in columns]
+    words = list(stored)
     for step in range(NIBBLES // instruction.group):
-        yield [_nibbles(each, 4 * step, format, instruction) for each in words]
+        yield map(partial(_group_of_nibbles, step=step, format=format, instruction=instruction), words)
+
+
+def _group_of_nibbles(words: ir.Value, step: int, format: Format, instruction: Instruction) -> ir.Value:
+    if instruction.group == instruction.word_group:
+        return _nibbles(words, 4 * step, format, instruction)
+    first, second = (_nibbles(words, 8 * step + shift, format, instruction) for shift in (0, 4))
+    return zip_words(first, second, WORD_BITS)
 
 
 def _widen(stored: ir.Value, format: Format, instruction: Instruction) -> ir.Value:
@@ -37,17 +48,19 @@ def _widen(stored: ir.Value, format: Format, instruction: Instruction) -> ir.Val
 
 def _nibbles(words: ir.Value, shift: int, format: Format, instruction: Instruction) -> ir.Value:
     operand = ir.Type.parse(instruction.operand)
-    bits = integer_type(operand.width)
+    bits = integer_type(WORD_BITS // instruction.word_group)
     if instruction.lookup or not isinstance(operand, ir.FloatType):
         codes = reinterpret(arith.shrui(words, constant(words.type, shift)) if shift else words, bits)
         if not instruction.lookup:
+            codes = codes if bits == operand else arith.trunci(like(codes, operand), codes)
             return arith.andi(codes, constant(codes.type, 15))
         table = _table(format, codes.type)
         table = reinterpret(table, operand) if operand.width == 32 else table
         return reinterpret(call_intrinsic(instruction.lookup, table.type, table, codes), operand)
-    at_top = arith.shli(words, constant(words.type, 28 - shift))
-    codes = (arith.shrui if format.is_unsigned else arith.shrsi)(at_top, constant(words.type, 28))
-    return arith.sitofp(like(codes, operand), codes)
+    fields, top = reinterpret(words, bits), bits.width - 4
+    at_top = arith.shli(fields, constant(fields.type, top - shift))
+    codes = (arith.shrui if format.is_unsigned else arith.shrsi)(at_top, constant(fields.type, top))
+    return _widen(codes, FORMATS["s32"], instruction)
 
 
 def _table(format: Format, type: ir.VectorType) -> ir.Value:

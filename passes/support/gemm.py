@@ -22,7 +22,8 @@ from typing import Self
 
 from .formats import Format
 from .index import Index, Span, dim
-from .instructions import INSTRUCTIONS, Instruction, Tile
+from .instruction import Instruction, Tile
+from .instructions import INSTRUCTIONS
 from .layout import WORD_BITS, PackedLayout, nibble_shift
 from .mlir import (
     arith,
@@ -35,6 +36,7 @@ from .mlir import (
     read_attribute,
     refuse,
     replace,
+    scf,
     tensor,
     to_attribute,
     users,
@@ -66,10 +68,12 @@ PANELS = "gemmc.panels"  # on the loop over the panels of one cache block
 ROW_TILES = "gemmc.row_tiles"  # on the loop that reuses one panel of weights
 K_STEPS = "gemmc.k_steps"  # on a micro-kernel's main loop
 DECODES = "gemmc.decodes"  # on that loop, if decoding takes more instructions than loading does
+ON_TILES = "gemmc.on_tiles"  # on the region that holds a matrix unit's micro-kernel
 _PLAN = "gemmc.plan"
 
 M, N, K = range(3)
 _ROW_PADDING = 16  # elements; keeps the rows of a decoded block out of each other's cache sets
+_LINE_BITS = 512
 
 
 def is_contraction(op: ir.OpView) -> bool:
@@ -140,7 +144,7 @@ class Plan:
             case None:
                 return None
             case {"instruction": str(name), "tile": (int(rows), int(columns))} if (
-                name in INSTRUCTIONS and 0 < rows < 32 and columns > 0 and columns % INSTRUCTIONS[name].lanes == 0
+                name in INSTRUCTIONS and 0 < rows <= 64 and columns > 0 and columns % INSTRUCTIONS[name].lanes == 0
             ):
                 return cls(INSTRUCTIONS[name], (rows, columns))
         raise refuse(contraction, f"has a {_PLAN} that names no instruction and register tile")
@@ -188,6 +192,8 @@ class Gemm:
         """What blocks of M, N and K should be multiples of."""
         rows, columns = self.plan.tile if self.plan else (1, 1)
         columns, depth = (self.layout.columns, self.layout.group) if self.layout else (columns, 1)
+        if self.plan and not self.block:
+            depth = lcm(depth, self.plan.instruction.depth * self.plan.instruction.group if self.layout else 1)
         if self.rescale and self.block:
             # A scale that serves several blocks must not be cut, unless it serves them all.
             k = dim(self.contraction.operands[0], 1).upper_bound or inf
@@ -215,8 +221,13 @@ class Gemm:
         """A block of the activations, decoded here if they need it."""
         if self.lhs_decode is None:
             return extract(self.contraction.operands[0], [rows, depth])
-        buffer = scratch([rows.size, depth.size], element_of(self.lhs_decode.result), pad=_ROW_PADDING)
-        return tile(self.lhs_decode, [rows, depth], {1: buffer}).result
+        element, (height, width) = element_of(self.lhs_decode.result), (rows.size, depth.size.at_its_bound())
+        allocated = [height, width + _ROW_PADDING]
+        if self.plan and self.plan.instruction.on_tiles:
+            # A tile is always read whole. Its rows each start a cache line, an odd number of lines apart.
+            line = _LINE_BITS // element.width
+            allocated = [height.round_up(self.plan.instruction.rows), width.round_up(2 * line) + line]
+        return tile(self.lhs_decode, [rows, depth], {1: scratch([height, depth.size], element, allocated)}).result
 
     def rhs(self, columns: Span, depth: Span) -> ir.Value:
         """A block of the weights, packed or decoded here if they need it."""
@@ -274,6 +285,17 @@ class Gemm:
         stored = self.stored(rows, columns)
         parts = self.finish(sums, stored, destinations)
         return [insert(part, whole, stored) for part, whole in zip(parts, destinations, strict=True)]
+
+    def branch(self, condition: ir.Value) -> list[Self]:
+        """Replaces the GEMM by two copies: one for when `condition` holds, and one for when it does not."""
+        branch = scf.IfOp(condition, [value.type for value in self.destinations], has_else=True)
+        for block in branch.then_block, branch.else_block:
+            with ir.InsertionPoint(block):
+                rows, columns, depth = map(Span.whole, self.extents())
+                sums = self.decode_and_accumulate(rows, columns, depth, self.start(rows, columns, self.destinations))
+                scf.YieldOp(self.store(sums, rows, columns, self.destinations))
+        self.replace_with(branch.results)
+        return self.all_in(branch)
 
     def replace_with(self, results: Sequence[ir.Value]) -> None:
         """The rest of the old group is left dead."""

@@ -99,6 +99,9 @@ class Index:
             return math.gcd(*(Index(operand)._divisor() for operand in list(owner.operands)[-2:]))
         return 1
 
+    def at_its_bound(self) -> Index:
+        return self if self.upper_bound is None else Index(self.upper_bound)
+
     @property
     def upper_bound(self) -> int | None:
         """The most that this can be, if a limit is known at compile time."""

@@ -1,78 +1,10 @@
-"""The multiply-accumulate instructions, one record each."""
+"""The multiply-accumulate instructions, one record each. A target takes the first that it has and that fits."""
 
 import itertools
-from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from .formats import FORMATS, Format
-
-Tile = tuple[int, int]
-Pairs = frozenset[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """`sums[lane] += sum(a[i] * b[lane, i] for i in range(group))`: one output channel in each lane."""
-
-    name: str
-    operand: str  # the type that it multiplies; operands stored in another are decoded first
-    accepts: Pairs  # formats of the activations and the weights that decode to its operands exactly
-    lanes: int
-    group: int  # how many consecutive K it sums at once, and so how weights are packed
-    features: tuple[str, ...]
-    intrinsic: str | None  # None is `vector.fma`. Of an unsigned and a signed operand, the unsigned comes first
-    tiles: tuple[Tile, ...]  # register tiles worth trying, as rows x columns
-    chains: int = 8  # independent sums needed to hide its latency
-    unroll: int = 1  # K steps in one trip of a full tile's loop
-    fetch_slots: float = 0.18  # what loading a vector of weights from L2 costs, in issue slots
-    accumulator: str = "f32"
-    accumulates: bool = True  # otherwise it gives only the products, and an add follows
-    widening: str | None = None  # an intrinsic that, multiplying by ones, adds its 16-bit results in pairs
-    lookup: str | None = None  # an intrinsic that indexes a register of operands, and so decodes 4-bit codes
-
-    def __post_init__(self) -> None:
-        assert all(name in FORMATS for pair in self.accepts for name in pair)
-        assert all(columns % self.lanes == 0 for _, columns in self.tiles)
-
-    @property
-    def registers(self) -> int:
-        return 32 if self.lanes == 16 else 16
-
-    @property
-    def intrinsics(self) -> set[str]:
-        return {name for name in (self.intrinsic, self.widening, self.lookup) if name}
-
-    def decoded(self, format: Format) -> Format:
-        """What an operand in `format` is once it is ready to be multiplied."""
-        wide = [each for each in FORMATS.values() if each.type == self.operand]
-        return next((each for each in wide if each.is_unsigned == format.is_unsigned), wide[0])
-
-    def decode_steps(self, format: Format) -> float:
-        """About how many instructions make one vector of operands from weights in `format`."""
-        if format.type == self.operand:
-            return 0
-        if format.bits == 4:
-            return 1.5 if self.lookup or self.accumulator != "f32" else 3
-        if self.accumulator != "f32" or not format.is_code:
-            return 1
-        return (2 if format.is_integer else 5) * self.group + self.group - 1
-
-    def registers_for(self, tile: Tile, weights: Format) -> int:
-        """The sums, a row of weights, one broadcast activation, and what decoding and adding need."""
-        rows, vectors = tile[0], tile[1] // self.lanes
-        needed = (rows + 1) * vectors + 1 + (not self.accumulates) + bool(self.widening)
-        if weights.bits == 4:
-            return needed + vectors + 1  # the words, which outlive a step, and a mask or a table
-        return needed + (3 if weights.name == "fp8" else 0)
-
-    def chains_for(self, tile: Tile, weights: Format) -> int:
-        """How many copies of the tile's sums it takes to hide the latency. A long decode hides half of it."""
-        chains = self.chains // 2 if self.decode_steps(weights) >= 3 else self.chains
-        return max(chains // (tile[0] * tile[1] // self.lanes), 1)
-
-    def holds_totals(self, tile: Tile, weights: Format) -> bool:
-        """Whether a second set of sums fits, for the totals of rescaled blocks."""
-        partial = self.registers_for((tile[0] * self.chains_for(tile, weights), tile[1]), weights)
-        return partial + tile[0] * tile[1] // self.lanes <= self.registers
+from .instruction import Instruction, Pairs
 
 
 def _pairs(activations: str, weights: str) -> Pairs:
@@ -81,125 +13,88 @@ def _pairs(activations: str, weights: str) -> Pairs:
 
 _TO_BF16 = _pairs("bf16 fp8", "bf16 fp8 s8 u8 s4 u4")
 _TO_F32 = _pairs("f32 bf16 f16 fp8 s8 u8", "f32 bf16 f16 fp8") | _pairs("f32 bf16 f16 fp8", "s8 u8 s4 u4")
-_MIXED_SIGNS = _pairs("u8", "s8 u4") | _pairs("s8", "u8 u4")
 _TO_S16 = _pairs("u8 s8", "s8 u8 u4")
+_SIGNED, _UNSIGNED, _U8_BY_S8 = _pairs("s8", "s8 u4"), _pairs("u8", "u8 u4"), _pairs("u8", "s8 u4")
+_MIXED_SIGNS = _U8_BY_S8 | _pairs("s8", "u8 u4")
 _NIBBLES = _pairs("s8", "u4")  # with full bytes of weights, the 16-bit sum of two products would saturate
 
-_ZMM_TILES = ((6, 64), (8, 48), (5, 80), (12, 32), (8, 32), (8, 16))
-_YMM_TILES = ((6, 16), (8, 8))  # 4x24 would need all 16 registers, and LLVM then spills one
+_F32: dict[str, Any] = {"operand": "f32", "accepts": _TO_F32, "group": 1}
+_BF16: dict[str, Any] = {"operand": "bf16", "accepts": _TO_BF16}
+_I8: dict[str, Any] = {"operand": "i8", "accumulator": "i32"}
+_I16: dict[str, Any] = {"operand": "i16", "accepts": _TO_S16, "accumulator": "i32"}
+_VNNI: dict[str, Any] = {**_I8, "group": 4, "unsigned_first": True}
+_PMADDUBSW: dict[str, Any] = {**_VNNI, "accepts": _NIBBLES, "chains": 2, "accumulates": False}
+_PMADDWD: dict[str, Any] = {**_I16, "group": 2, "chains": 2, "accumulates": False}
 
-INSTRUCTIONS = {
-    instruction.name: instruction
-    for instruction in (
-        Instruction(
-            "vdpbf16ps.512",
-            operand="bf16",
-            accepts=_TO_BF16,
-            lanes=16,
-            group=2,
-            features=("avx512bf16",),
-            intrinsic="llvm.x86.avx512bf16.dpbf16ps.512",
-            tiles=_ZMM_TILES,
-            lookup="llvm.x86.avx512.permvar.hi.512",
-        ),
-        Instruction(
-            "vfmadd231ps.512",
-            operand="f32",
-            accepts=_TO_F32,
-            lanes=16,
-            group=1,
-            features=("avx512f",),
-            intrinsic=None,
-            tiles=_ZMM_TILES,
-            lookup="llvm.x86.avx512.permvar.sf.512",
-        ),
-        Instruction(
-            "vfmadd231ps.256",
-            operand="f32",
-            accepts=_TO_F32,
-            lanes=8,
-            group=1,
-            features=("fma",),
-            intrinsic=None,
-            tiles=_YMM_TILES,
-            unroll=4,  # twelve FMAs a step leave a 4-wide core no slots for the loop's own instructions
-        ),
-        Instruction(
-            "vpdpbusd.512",
-            operand="i8",
-            accepts=_MIXED_SIGNS,
-            lanes=16,
-            group=4,
-            features=("avx512vnni",),
-            intrinsic="llvm.x86.avx512.vpdpbusd.512",
-            tiles=_ZMM_TILES,
-            fetch_slots=0.5,  # its layers are quick enough that the weights often still come from L3
-            accumulator="i32",
-        ),
-        Instruction(
-            "vpdpbusd.256",
-            operand="i8",
-            accepts=_MIXED_SIGNS,
-            lanes=8,
-            group=4,
-            features=("avxvnni",),
-            intrinsic="llvm.x86.avx512.vpdpbusd.256",
-            tiles=_YMM_TILES,
-            accumulator="i32",
-        ),
-        Instruction(
-            "vpmaddubsw.512",
-            operand="i8",
-            accepts=_NIBBLES,
-            lanes=16,
-            group=4,
-            features=("avx512bw",),
-            intrinsic="llvm.x86.avx512.pmaddubs.w.512",
-            tiles=_ZMM_TILES,
-            chains=2,
-            accumulator="i32",
-            accumulates=False,
-            widening="llvm.x86.avx512.pmaddw.d.512",
-        ),
-        Instruction(
-            "vpmaddwd.512",
-            operand="i16",
-            accepts=_TO_S16,
-            lanes=16,
-            group=2,
-            features=("avx512bw",),
-            intrinsic="llvm.x86.avx512.pmaddw.d.512",
-            tiles=_ZMM_TILES,
-            chains=2,
-            accumulator="i32",
-            accumulates=False,
-        ),
-        Instruction(
-            "vpmaddubsw.256",
-            operand="i8",
-            accepts=_NIBBLES,
-            lanes=8,
-            group=4,
-            features=("avx2",),
-            intrinsic="llvm.x86.avx2.pmadd.ub.sw",
-            tiles=_YMM_TILES,
-            chains=2,
-            accumulator="i32",
-            accumulates=False,
-            widening="llvm.x86.avx2.pmadd.wd",
-        ),
-        Instruction(
-            "vpmaddwd.256",
-            operand="i16",
-            accepts=_TO_S16,
-            lanes=8,
-            group=2,
-            features=("avx2",),
-            intrinsic="llvm.x86.avx2.pmadd.wd",
-            tiles=_YMM_TILES,
-            chains=2,
-            accumulator="i32",
-            accumulates=False,
-        ),
-    )
-}
+_tmm = partial(Instruction, lanes=16, registers=8, rows=16, depth=16, tiles=((32, 32),))
+_zmm = partial(Instruction, lanes=16, registers=32, tiles=((6, 64), (8, 48), (5, 80), (12, 32), (8, 32), (8, 16)))
+# 4x24 would need all 16 registers, and LLVM then spills one.
+_ymm = partial(Instruction, lanes=8, registers=16, tiles=((6, 16), (8, 8)))
+_xmm = partial(Instruction, lanes=4, registers=16, tiles=((4, 8),))
+_neon = partial(Instruction, lanes=4, registers=32, reach=4, tiles=((5, 16), (7, 12), (8, 8)))
+# Two of these instructions, each on 2x2 sums, make one step of 2 rows by 4 lanes.
+_mmla = partial(Instruction, lanes=4, registers=32, rows=2, reach=2, tiles=((6, 16), (8, 8)))
+
+_AMX = (
+    _tmm("tdpbf16ps", **_BF16, group=2, features=("amx-bf16",), lookup="llvm.x86.avx512.permvar.hi.512"),
+    _tmm("tdpbusd", **_I8, accepts=_U8_BY_S8, group=4, features=("amx-int8",)),
+    _tmm("tdpbssd", **_I8, accepts=_SIGNED, group=4, features=("amx-int8",)),
+)
+
+_X86_FLOAT = (
+    _zmm(
+        "vdpbf16ps.512",
+        **_BF16,
+        group=2,
+        features=("avx512bf16",),
+        intrinsic="llvm.x86.avx512bf16.dpbf16ps.512",
+        lookup="llvm.x86.avx512.permvar.hi.512",
+    ),
+    _zmm("vfmadd231ps.512", **_F32, features=("avx512f",), lookup="llvm.x86.avx512.permvar.sf.512"),
+    # Twelve FMAs a step leave a 4-wide core no slots for the loop's own instructions.
+    _ymm("vfmadd231ps.256", **_F32, features=("fma",), unroll=4),
+    _xmm("mulps.128", **_F32, features=("sse2",), accumulates=False),
+)
+
+# Its layers are quick enough that the weights often still come from L3.
+_vpdpbusd_512 = partial(
+    _zmm, **_VNNI, features=("avx512vnni",), intrinsic="llvm.x86.avx512.vpdpbusd.512", fetch_slots=0.5
+)
+
+_X86_INTEGER = (
+    _vpdpbusd_512("vpdpbusd.512", accepts=_MIXED_SIGNS),
+    # For a few rows on weights that were packed for `tdpbssd`. It takes a second dot to undo the change of sign.
+    _vpdpbusd_512("vpdpbusd.512.signed", accepts=_pairs("s8", "s8")),
+    _ymm(
+        "vpdpbusd.256", **_VNNI, accepts=_MIXED_SIGNS, features=("avxvnni",), intrinsic="llvm.x86.avx512.vpdpbusd.256"
+    ),
+    _zmm(
+        "vpmaddubsw.512",
+        **_PMADDUBSW,
+        features=("avx512bw",),
+        intrinsic="llvm.x86.avx512.pmaddubs.w.512",
+        widening="llvm.x86.avx512.pmaddw.d.512",
+    ),
+    _zmm("vpmaddwd.512", **_PMADDWD, features=("avx512bw",), intrinsic="llvm.x86.avx512.pmaddw.d.512"),
+    _ymm(
+        "vpmaddubsw.256",
+        **_PMADDUBSW,
+        features=("avx2",),
+        intrinsic="llvm.x86.avx2.pmadd.ub.sw",
+        widening="llvm.x86.avx2.pmadd.wd",
+    ),
+    _ymm("vpmaddwd.256", **_PMADDWD, features=("avx2",), intrinsic="llvm.x86.avx2.pmadd.wd"),
+    _xmm("pmaddwd.128", **_PMADDWD, features=("sse2",), intrinsic="llvm.x86.sse2.pmadd.wd"),
+)
+
+_ARM = (
+    _mmla("bfmmla", **_BF16, group=4, features=("bf16",), intrinsic="llvm.aarch64.neon.bfmmla"),
+    _neon("fmla", **_F32, features=("neon",)),
+    _mmla("smmla", **_I8, accepts=_SIGNED, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.smmla"),
+    _mmla("usmmla", **_I8, accepts=_U8_BY_S8, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.usmmla"),
+    _neon("sdot", **_I8, accepts=_SIGNED, group=4, features=("dotprod",), intrinsic="llvm.aarch64.neon.sdot"),
+    _neon("udot", **_I8, accepts=_UNSIGNED, group=4, features=("dotprod",), intrinsic="llvm.aarch64.neon.udot"),
+    _neon("smlal", **_I16, group=1, features=("neon",)),
+)
+
+INSTRUCTIONS: dict[str, Instruction] = {each.name: each for each in (*_AMX, *_X86_FLOAT, *_X86_INTEGER, *_ARM)}

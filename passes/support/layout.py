@@ -5,7 +5,7 @@ from typing import Self
 
 from .formats import Format
 from .index import Index
-from .instructions import Instruction
+from .instruction import Instruction
 from .mlir import arith, integer_type, ir
 
 WORD_BITS = 32
@@ -44,5 +44,6 @@ class PackedLayout:
 
 def nibble_shift(k: Index, instruction: Instruction) -> ir.Value:
     """Where code `k` lies in its word: such that one shift puts a step's codes at the bottom of the operands."""
-    step, place = k % NIBBLES // instruction.group, k % instruction.group
-    return arith.index_cast(integer_type(WORD_BITS), (step * 4 + place * (WORD_BITS // instruction.group)).value)
+    group = instruction.word_group
+    step, place = k % NIBBLES // group, k % group
+    return arith.index_cast(integer_type(WORD_BITS), (step * 4 + place * (WORD_BITS // group)).value)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector
+from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector, x86
 from torch_mlir.passmanager import PassManager
 
 from .errors import Diagnostic, Refusal
@@ -24,6 +24,7 @@ __all__ = [
     "scf",
     "tensor",
     "vector",
+    "x86",
 ]
 
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
@@ -53,6 +54,13 @@ def find_all(root: Any, kind: type | None = None) -> list[Any]:
 
 def functions(module: ir.Module) -> list[func.FuncOp]:
     return [op for op in module.body.operations if isinstance(op, func.FuncOp) and not op.is_external]
+
+
+def private_function(name: str, arguments: Sequence[ir.Type], results: Sequence[ir.Type] = ()) -> func.FuncOp:
+    """One that the object file does not export."""
+    function = func.FuncOp(name, (list(arguments), list(results)), visibility="private")
+    function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+    return function
 
 
 def body_of(op: ir.OpView) -> ir.Block:

@@ -1,12 +1,14 @@
 """A rescale op on the vectors of one register tile. It knows nothing of the formula: it widens the op's body."""
 
+import itertools
+
 from .buffers import load_vector, merge_inner_axes
 from .gemm import M, N
-from .index import Index, values
+from .index import Index, IndexLike, values
 from .mlir import arith, body_of, clone, ir, memref, terminator, users, vector
 from .structured import axes_of, blocks_in, indexing_maps, indices_at
 
-Place = tuple[int, int]  # a row, and the first column of a vector
+Place = tuple[IndexLike, int]  # a row, and the first column of a vector
 
 
 class Rescaler:
@@ -32,6 +34,14 @@ class Rescaler:
     def starts(self, block: Index, places: list[Place]) -> list[ir.Value] | None:
         known: dict[object, ir.Value] = {}
         return None if self.addend is None else [self._vector(self.addend, block, place, known) for place in places]
+
+    def by_column(self, block: Index, columns: range) -> dict[object, ir.Value]:
+        """All that depends on the column alone, as the `known` of `apply`, so that a loop over rows can share it."""
+        known: dict[object, ir.Value] = {}
+        for scalar, column in itertools.product(self.loops, columns):
+            if self.loops[scalar] == {N}:
+                self._vector(scalar, block, (0, column), known)
+        return known
 
     def apply(
         self, block: Index, place: Place, sums: ir.Value, total: ir.Value, known: dict[object, ir.Value]

@@ -147,11 +147,9 @@ def empty(sizes: Sequence[IndexLike], element: ir.Type) -> ir.Value:
     return tensor.EmptyOp([size.value if size.static is None else size.static for size in known], element).result
 
 
-def scratch(sizes: Sequence[Index], element: ir.Type, pad: int = 0) -> ir.Value:
+def scratch(sizes: Sequence[Index], element: ir.Type, allocated: Sequence[Index] = ()) -> ir.Value:
     """A temporary. Its inner sizes are allocated at their static bounds, so that its strides are constants."""
-    bounds = [size if size.upper_bound is None else Index(size.upper_bound) for size in sizes]
-    allocated = [sizes[0], *bounds[1:]]
-    allocated[-1] += pad
+    allocated = allocated or [sizes[0], *(size.at_its_bound() for size in sizes[1:])]
     return extract(empty(allocated, element), [Span.whole(size) for size in sizes])
 
 

@@ -1,35 +1,60 @@
 """What the passes know about the machine. It travels in the IR, as the module attribute `gemmc.target`."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
 from .blocking import Budgets
 from .errors import Error, require_count
-from .instructions import INSTRUCTIONS, Instruction
+from .instruction import Instruction
+from .instructions import INSTRUCTIONS
 from .limits import MAX_DIMENSION, MAX_THREADS
 
 ATTRIBUTE = "gemmc.target"
 
-AVX2 = ("avx2", "fma", "f16c", "bmi2")
+# Features have LLVM's names. Each architecture has one that all its CPUs have.
+BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
+AVX2 = ("sse2", "avx2", "fma", "f16c", "bmi2")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-FEATURES = (*AVX512, "avxvnni", "avx512vnni", "avx512vbmi", "avx512bf16")
+AMX = ("amx-tile", "amx-int8", "amx-bf16")
+
+# What each is used only together with. Few rows on AMX take the vector instructions.
+_COMPANIONS = {
+    **dict.fromkeys(AVX512, AVX512),
+    **dict.fromkeys((*AVX2, "avxvnni"), AVX2),
+    **dict.fromkeys(("avx512vnni", "avx512vbmi", "avx512bf16"), AVX512),
+    **dict.fromkeys(AMX, (*AVX512, "avx512vnni", "avx512bf16", *AMX)),
+    **dict.fromkeys(("neon", "dotprod", "i8mm", "bf16"), ("neon",)),
+    "sse2": (),
+}
+
+
+def usable(features: Collection[str]) -> tuple[str, ...]:
+    """Those that gemmc has a use for, in a fixed order."""
+    return tuple(name for name, others in _COMPANIONS.items() if {name, *others} <= set(features))
+
+
+def architecture_of(features: Collection[str]) -> str:
+    return next(name for name, baseline in BASELINES.items() if baseline in features)
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    features: tuple[str, ...]
+    features: tuple[str, ...]  # that the machine code may use
     instructions: tuple[str, ...]  # best first
-    budgets: tuple[int, int, int]  # the fields of `blocking.Budgets`
+    budgets: tuple[int, int, int, int]  # the fields of `blocking.Budgets`
     threads: int
     decode_cost: int  # multiply-accumulate slots that one instruction of decoding takes away
+    emulated: tuple[str, ...] = ()  # those of the instructions for which plain code stands in
 
     def __post_init__(self) -> None:
-        if not set(AVX2) <= set(self.features) <= set(FEATURES):
-            raise Error(f"a target has the features {', '.join(AVX2)}, and none but {', '.join(FEATURES)}")
-        for name in self.instructions:
-            if name not in INSTRUCTIONS or not set(INSTRUCTIONS[name].features) <= set(self.features):
+        features = set(self.features)
+        if features != set(usable(features)) or len(features & set(BASELINES.values())) != 1:
+            raise Error(f"the features of the target {self.name!r} are not those of any CPU that gemmc knows")
+        for name in (*self.instructions, *self.emulated):
+            if name not in INSTRUCTIONS or not (name in self.emulated or set(INSTRUCTIONS[name].features) <= features):
                 raise Error(f"the target {self.name!r} has no instruction {name!r}")
         for budget in Budgets(*self.budgets):
             require_count("a cache budget", budget, MAX_DIMENSION)
@@ -37,13 +62,22 @@ class Target:
         require_count("one more than the decode cost", self.decode_cost + 1, 100)
 
     @property
+    def architecture(self) -> str:
+        return architecture_of(self.features)
+
+    @property
     def lanes(self) -> int:
         """How many f32 a vector register holds."""
-        return 16 if "avx512f" in self.features else 8
+        return max(each.lanes for each in INSTRUCTIONS.values() if set(each.features) <= set(self.features))
 
-    def instruction_for(self, lhs: str, *rhs: str) -> Instruction | None:
+    def as_run(self, instruction: Instruction) -> Instruction:
+        """What vector code is written from. Emulated tiles keep their lookup if the CPU has that."""
+        is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bw" in self.features)
+        return instruction.in_plain_code() if is_plain else instruction
+
+    def instruction_for(self, lhs: str, *rhs: str, tiles: bool = True) -> Instruction | None:
         """The best that multiplies activations in the format `lhs` by weights in any of the formats `rhs`."""
-        records = (INSTRUCTIONS[name] for name in self.instructions)
+        records = (INSTRUCTIONS[name] for name in self.instructions if tiles or not INSTRUCTIONS[name].on_tiles)
         return next((record for record in records if any((lhs, each) in record.accepts for each in rhs)), None)
 
     def to_fields(self) -> dict[str, Any]:

@@ -1,0 +1,72 @@
+"""`gemmc.export`: a layer as an object file, a C header and its packed weights."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .c_header import c_header
+from .compiler import Blocking, checked_target
+from .explain import describe_choices
+from .graph import Graph
+from .passes.support.errors import Error
+from .passes.support.signature import LAYER, WORKSPACE_SUFFIX
+from .passes.support.target import BASELINES
+from .program import Program
+from .targets import emulating
+from .weights_file import WeightsFile
+
+
+def export(
+    graph: Graph | str,
+    directory: str | os.PathLike[str],
+    name: str = "layer",
+    target: str = "host",
+    threads: int | None = None,
+    *,
+    blocking: Blocking | None = None,
+) -> None:
+    """Writes `name.o`, `name.h` and `name.weights`, which a C program needs only libc, libm and pthreads to run."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise Error(f"the name {name!r:.80} must be a C identifier: a letter, then up to 63 letters, digits or _")
+    folder = _checked_folder(directory)
+    chosen = checked_target("export", graph, target, threads, blocking)
+
+    from . import lowering
+    from .runtime.preparation import prepare_alone
+
+    source, constants = lowering.source_of(graph, chosen, (blocking or Blocking())._settings())
+    program, preparation, remarks = lowering.lower_apart(source, emulating(chosen))
+    packed = prepare_alone(preparation, constants) if preparation else constants
+    weights = WeightsFile(packed, [program.llvm_ir, *program.target.features])
+    header, code = c_header(name, program, weights, describe_choices(program, remarks)), _object_code(program, name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # A full disk leaves an earlier export as it was.
+        with tempfile.TemporaryDirectory(prefix=".gemmc-", dir=folder) as staging:
+            Path(staging, f"{name}.o").write_bytes(code)
+            Path(staging, f"{name}.h").write_text(header, encoding="ascii")
+            weights.write(Path(staging, f"{name}.weights"))
+            for path in list(Path(staging).iterdir()):
+                path.replace(folder / path.name)
+    except OSError as error:
+        raise Error(f"cannot export to {folder}: {error}") from None
+
+
+def _checked_folder(directory: Any) -> Path:
+    if not isinstance(directory, str | os.PathLike) or "\0" in os.fsdecode(directory):
+        raise Error(f"the directory must be a path, not {directory!r:.60}")
+    return Path(os.fsdecode(directory))
+
+
+def _object_code(program: Program, name: str) -> bytes:
+    from . import jit
+    from .runtime.native import runtime_source
+
+    architecture = program.target.architecture
+    runtime = runtime_source("pool", "memory", "standalone", architecture)
+    # The linker keeps one copy of the runtime for all of a program's layers, so it must run on any CPU.
+    runtime = re.sub(r"^(define .*) \{$", rf'\1 "target-features"="+{BASELINES[architecture]}" {{', runtime, flags=re.M)
+    renamed = {LAYER: f"{name}_kernel", LAYER + WORKSPACE_SUFFIX: f"{name}_workspace_bytes"}
+    return jit.standalone_object(program.llvm_ir, program.target.features, renamed, runtime)

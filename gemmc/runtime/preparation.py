@@ -1,0 +1,39 @@
+"""Runs `@layer_prepare`, which makes a layer's packed constants from the user's."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import jit
+from ..arrays import Array, aligned_empty
+from ..dtypes import numpy_dtype
+from ..passes.support.errors import Error
+from ..passes.support.signature import WORKSPACE_SUFFIX, Signature
+from ..program import Program
+from .arguments import concrete_shape
+from .native import native_symbols
+
+
+def prepare(library: Any, signature: Signature, constants: Sequence[Array]) -> list[Array]:
+    try:
+        outputs = [
+            aligned_empty(concrete_shape(o.shape, {}), numpy_dtype(o.dtype)) for o in signature.with_role("output")
+        ]
+        workspace = aligned_empty((call(library[signature.name + WORKSPACE_SUFFIX], []),), np.dtype(np.uint8))
+    except MemoryError as error:
+        raise Error(f"there is not enough memory to pack the weights: {error}") from None
+    addresses = [array.ctypes.data for array in (*constants, *outputs, workspace)]
+    call(library[signature.name], [*addresses, native_symbols()["gemmc_parallel_for"]])
+    return outputs
+
+
+def prepare_alone(program: Program, constants: Sequence[Array]) -> list[Array]:
+    """For a program whose only function is that one."""
+    code, name = jit.object_code(program.llvm_ir, program.target.features), program.layer.name
+    return prepare(jit.link(code, [name, name + WORKSPACE_SUFFIX]), program.layer, constants)
+
+
+def call(address: int, words: Sequence[int]) -> int:
+    return int(ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(words))(address)(*words))

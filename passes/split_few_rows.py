@@ -1,0 +1,73 @@
+"""Gives a GEMM that is planned for a matrix unit a vector kernel too, for when a thread has few rows.
+
+    %y = gemm(%x, %packed) {plan = tdpbusd, 32x32}
+
+    %y = scf.if (rows <= 4) {
+      gemm(%x, %packed) {plan = vpdpbusd.512, 4x32}
+    } else {
+      %a = linalg.generic {gemmc.decode} ins(%x)
+      gemm(%a, %packed) {plan = tdpbusd, 32x32}
+    }
+
+A tile costs the same for one row as for 16, and takes only decoded weights. Both kernels read the
+same packed ones. The matrix unit's branch copies its activations, if nothing does so yet: the later
+passes sink that copy to a block of rows, in a buffer that has room for whole tiles.
+"""
+
+from dataclasses import dataclass
+
+from .support.annotations import target_of
+from .support.base import Pass, option, remark
+from .support.gemm import DECODE, Gemm, Plan, formats_of
+from .support.index import dims
+from .support.mlir import before, erase_dead_ops, ir, mark, refuse
+from .support.scalars import element_of
+from .support.structured import empty, generic
+from .support.target import Target
+
+_FEW_ROWS = 4
+
+
+@dataclass(frozen=True)
+class SplitFewRows(Pass):
+    """Run few rows on a vector instruction, and only more on the matrix unit."""
+
+    needs_target = True
+
+    most: int | None = option(f"the most rows of a thread's block that count as few (default {_FEW_ROWS})")
+
+    def run(self, module: ir.Module) -> None:
+        for gemm in Gemm.all_in(module):
+            if gemm.require_plan().instruction.on_tiles:
+                _split(gemm, self.most or _FEW_ROWS, target_of(module))
+        erase_dead_ops(module)
+
+
+def _split(gemm: Gemm, most: int, target: Target) -> None:
+    rows = gemm.extents()[0]
+    few: Gemm | None
+    many: Gemm | None
+    if rows.upper_bound is not None and rows.upper_bound <= most:
+        few, many = gemm, None
+    elif rows.static is not None:
+        few, many = None, gemm
+    else:
+        with before(gemm.last):
+            few, many = gemm.branch(rows.at_most(most))
+    if few:
+        plan = _vector_plan(few, target)
+        plan.attach_to(few.contraction)
+        remark(gemm.id, "instruction", f"{plan.instruction.name}, for up to {most} rows a thread")
+    if many and not many.lhs_decode:
+        lhs, maps = many.contraction.operands[0], [ir.AffineMap.get_identity(2)] * 2
+        with before(many.contraction):
+            copy = generic([lhs], [empty(dims(lhs), element_of(lhs))], maps, lambda item, _: [item])
+        many.contraction.operands[0] = mark(copy, DECODE).result
+
+
+def _vector_plan(gemm: Gemm, target: Target) -> Plan:
+    plan, (lhs, rhs) = gemm.require_plan(), formats_of(gemm.contraction)
+    instruction = target.instruction_for(lhs.name, rhs.name, tiles=False)
+    if instruction is None or instruction.group != plan.instruction.group:
+        raise refuse(gemm.contraction, f"is packed for {plan.instruction.name}, which no vector instruction can read")
+    return Plan(instruction, (_FEW_ROWS, plan.tile[1]))

@@ -1,0 +1,99 @@
+"""What the passes know about a multiply-accumulate instruction. `instructions.py` has the table of them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from .formats import FORMATS, Format
+
+Tile = tuple[int, int]
+Pairs = frozenset[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`sums[row, lane] += sum(a[row, i] * b[lane, i] for i in range(group))`: one output channel in each lane."""
+
+    name: str
+    operand: str  # the type that it multiplies; operands stored in another are decoded first
+    accepts: Pairs  # formats of the activations and the weights that decode to its operands exactly
+    lanes: int
+    registers: int
+    group: int  # how many consecutive K it sums at once, and so how weights are packed
+    features: tuple[str, ...]
+    tiles: tuple[Tile, ...]  # register tiles worth trying, as rows x columns
+    intrinsic: str | None = None  # None is plain arithmetic, from which LLVM selects it
+    rows: int = 1  # of activations that it takes at once
+    depth: int = 1  # groups that it takes at once; only a matrix unit takes several
+    reach: int = 1  # groups of a row that one load brings, for an instruction that can pick one from a register
+    chains: int = 8  # independent sums needed to hide its latency
+    unroll: int = 1  # K steps in one trip of a full tile's loop
+    fetch_slots: float = 0.18  # what loading a vector of weights from L2 costs, in issue slots
+    accumulator: str = "f32"
+    accumulates: bool = True  # otherwise it gives only the products, and an add follows
+    unsigned_first: bool = False  # whether it wants an unsigned and a signed operand, in that order
+    widening: str | None = None  # an intrinsic that, multiplying by ones, adds its 16-bit results in pairs
+    lookup: str | None = None  # an intrinsic that indexes a register of operands, and so decodes 4-bit codes
+
+    def __post_init__(self) -> None:
+        assert all(name in FORMATS for pair in self.accepts for name in pair)
+        assert all(rows % self.rows == 0 and columns % self.lanes == 0 for rows, columns in self.tiles)
+
+    @property
+    def intrinsics(self) -> set[str]:
+        return {name for name in (self.intrinsic, self.widening, self.lookup) if name}
+
+    @property
+    def on_tiles(self) -> bool:
+        """Whether it is a matrix unit's, with operands that come from memory into tile registers."""
+        return self.depth > 1
+
+    @property
+    def word_group(self) -> int:
+        """How many of a group's operands fit in 32 bits."""
+        return min(self.group, 32 // self.decoded(FORMATS["s8"]).bits)
+
+    def in_plain_code(self) -> Self:
+        """The same sums from the same packed weights, for a CPU that lacks it."""
+        return replace(self, intrinsic=None, widening=None, lookup=None, rows=1, reach=1, unroll=1)
+
+    def decoded(self, format: Format) -> Format:
+        """What an operand in `format` is once it is ready to be multiplied."""
+        wide = [each for each in FORMATS.values() if each.type == self.operand]
+        return next((each for each in wide if each.is_unsigned == format.is_unsigned), wide[0])
+
+    def decode_steps(self, format: Format) -> float:
+        """About how many instructions make one vector of operands from weights in `format`."""
+        if format.type == self.operand:
+            return 0
+        if format.bits == 4 and (self.lookup or self.accumulator != "f32"):
+            return 1.5 if self.group == self.word_group else 4
+        if self.accumulator != "f32" or not format.is_code:
+            return 1
+        return (3 if format.bits == 4 else 2 if format.is_integer else 5) * self.group + self.group - 1
+
+    def sums_for(self, tile: Tile) -> int:
+        """The registers that hold one copy of the tile's sums."""
+        blocks = -(-tile[0] // self.rows) * (tile[1] // self.lanes)
+        return blocks if self.on_tiles else blocks * self.rows
+
+    def registers_for(self, tile: Tile, weights: Format) -> int:
+        """The sums, the operands, and what decoding and adding need."""
+        vectors = tile[1] // self.lanes
+        if self.on_tiles:
+            return self.sums_for(tile) + -(-tile[0] // self.rows) + vectors
+        # One side stays in registers while the other passes through: the weights, unless activations are picked.
+        operands = vectors + 1 if self.reach == 1 else tile[0] + 2
+        needed = self.sums_for(tile) + operands + (not self.accumulates) + bool(self.widening)
+        if weights.bits == 4:
+            return needed + vectors + 1  # the words, which outlive a step, and a mask or a table
+        return needed + (3 if weights.name == "fp8" else 0)
+
+    def chains_for(self, tile: Tile, weights: Format) -> int:
+        """How many copies of the tile's sums it takes to hide the latency. A long decode hides half of it."""
+        chains = self.chains // 2 if self.decode_steps(weights) >= 3 else self.chains
+        return max(chains // self.sums_for(tile), 1)
+
+    def holds_totals(self, tile: Tile, weights: Format) -> bool:
+        """Whether a second set of sums fits, for the totals of rescaled blocks."""
+        copies = self.chains_for(tile, weights)
+        return not self.on_tiles and self.registers_for(tile, weights) + copies * self.sums_for(tile) <= self.registers

@@ -1,0 +1,75 @@
+"""The targets that the tests run, how each is run on this machine, and which instruction each must use."""
+
+import re
+
+from exported import QEMU_CPUS, ExportedLayer
+
+import gemmc
+from gemmc.cpus import TARGETS
+from gemmc.host import host
+
+NATIVE = [name for name, features in TARGETS.items() if host().features.issuperset(features)]
+UNDER_QEMU = [name for name in QEMU_CPUS if name not in NATIVE]
+RUN_HERE = [name for name in TARGETS if name in (*NATIVE, "amx", *UNDER_QEMU)]
+
+# Those with a float instruction of their own, and those with an integer one.
+FLOAT_TARGETS = [name for name in RUN_HERE if name not in ("avx-vnni", "avx512-vnni", "neon-dot")]
+INTEGER_TARGETS = [name for name in RUN_HERE if name != "avx512-bf16"]
+
+BF16_DOTS = {"avx512-bf16": "vdpbf16ps", "amx": "tdpbf16ps", "neon-i8mm": "bfmmla"}
+# For u8 activations, for s8, and for s8 by int4. `vpmaddubsw` would saturate on anything but nibbles.
+_INTEGER_DOTS = {
+    "x86-64": ("pmaddwd",) * 3,
+    **dict.fromkeys(("avx2", "avx512"), ("vpmaddwd", "vpmaddwd", "vpmaddubsw")),
+    **dict.fromkeys(("avx-vnni", "avx512-vnni", "avx512-bf16"), ("vpdpbusd",) * 3),
+    "amx": ("tdpbusd", "tdpbssd", "tdpbssd"),
+    "neon": ("smlal",) * 3,
+    "neon-dot": ("udot", "sdot", "sdot"),
+    "neon-i8mm": ("usmmla", "smmla", "smmla"),
+}
+
+
+def compile_for(graph, target, threads=None, *, blocking=None):
+    """A layer that runs here: natively, with AMX emulated, or as a C program under qemu."""
+    if target in UNDER_QEMU:
+        return ExportedLayer(graph, target, threads, blocking=blocking)
+    return gemmc.compile(graph, target, threads, blocking=blocking, emulate=target == "amx" and "amx" not in NATIVE)
+
+
+def assert_instruction(layer, target, dtype):
+    plain = "fmla" if "neon" in target else "mulps" if target == "x86-64" else "vfmadd231ps"
+    _assert_runs(layer, target, BF16_DOTS.get(target, plain) if dtype == "bf16" else plain, BF16_DOTS.values())
+
+
+def assert_integer_instruction(layer, target, activations, bits=8):
+    """The target's best, and no float product in its place."""
+    wanted = _INTEGER_DOTS[target][0 if activations == "u8" else 1 if bits == 8 else 2]
+    _assert_runs(layer, target, wanted, {"vpmaddubsw", *BF16_DOTS.values()})
+
+
+def _assert_runs(layer, target, wanted, others):
+    explained = layer.explain()
+    assert f"instruction  {wanted}" in explained
+    if wanted.startswith("tdp"):
+        # A layer that can only ever have a few rows is all vector code.
+        tiled = (
+            wanted in layer.asm() if "emulated" not in explained else "x86.amx.tile_mul" in layer.ir("outline-tiles")
+        )
+        rows = re.search(r"M = (\w+)", explained)[1]
+        assert tiled or (rows.isdigit() and "for up to 4 rows" in explained)
+        return
+    if re.search(rf"emulated .*{wanted}", explained):  # AMX's vector code, on a CPU without AVX-512
+        return
+    asm = layer.asm()
+    register = (
+        "v"
+        if "neon" in target
+        else "%xmm"
+        if target == "x86-64"
+        else "%ymm"
+        if target in ("avx2", "avx-vnni")
+        else "%zmm"
+    )
+    assert re.search(rf"\s{wanted.replace('231', '...')}2?\t.*{register}", asm)
+    assert not any(other in asm for other in others if other != wanted)
+    assert ("zmm" in asm) == (register == "%zmm")

@@ -5,6 +5,8 @@ python -m benchmarks.compare [--modes f32 w4a8 ...] [--threads 1 2] [--shapes Mx
 
 import argparse
 import statistics
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tqdm import tqdm
 
@@ -42,9 +44,9 @@ def table(modes: list[str], shapes: list[str], results: dict[tuple[str, str], Me
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def main() -> None:
+def main(modes: Sequence[str] = tuple(MODES), left_out: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(modes))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--shapes", nargs="+", default=SHAPES)
     parser.add_argument("--rounds", type=int, default=7)
@@ -53,7 +55,9 @@ def main() -> None:
     results: dict[int, dict[tuple[str, str], Measurement]] = {threads: {} for threads in arguments.threads}
     for mode, shape in tqdm([(mode, shape) for mode in arguments.modes for shape in arguments.shapes], leave=False):
         for threads, cells in results.items():
-            cells[mode, shape] = run(MODES[mode], shape, threads, arguments.rounds)
+            measured = run(MODES[mode], shape, threads, arguments.rounds)
+            seconds = {name: time for name, time in measured.seconds.items() if name.partition("-")[0] not in left_out}
+            cells[mode, shape] = replace(measured, seconds=seconds)
     print(f"{host().model}. Each cell is the fastest peer's time over gemmc's, and that peer.")
     for threads, cells in results.items():
         print(f"\n{threads} thread{'s' * (threads > 1)}:\n\n{table(arguments.modes, arguments.shapes, cells)}")

@@ -15,7 +15,11 @@ from gemmc.cpus import CPUS, TARGETS
 
 from .inner_loops import DENSE, SCHEMES, Loop, assembly_and_loops, graph_of
 
-_MODELS = ("sapphirerapids", "znver3", "neoverse-v2")
+_MODELS = {
+    "sapphirerapids": ("x86-64", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"),
+    "znver3": ("x86-64", "avx2"),
+    "neoverse-v2": ("neon", "neon-dot", "neon-i8mm"),
+}
 _TRIPS = 200
 _LEAST_SHARE = 0.85
 # LLVM has no timings for AMX. These are the cycles between instructions that Intel's optimization manual gives.
@@ -63,14 +67,14 @@ def _rates(loop: Loop, cpu: str) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=[name for name in TARGETS if name != "x86-64"])
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     arguments = parser.parse_args()
     print("Modelled multiply-accumulates for each cycle, and their share of the instruction's peak\n")
     print(f"| Model | Target | {' | '.join(arguments.schemes)} | Spills |\n{'|---' * (len(arguments.schemes) + 3)}|")
     failures = []
-    for cpu in _MODELS:
-        for target in (name for name in arguments.targets if CPUS[cpu].features.issuperset(TARGETS[name])):
+    for cpu, targets in _MODELS.items():
+        for target in filter(arguments.targets.__contains__, targets):
             cells, spills = [], 0
             for name in arguments.schemes:
                 loops = assembly_and_loops(graph_of(SCHEMES[name], 3072, 768), target, cpu)[1]

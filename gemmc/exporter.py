@@ -12,7 +12,6 @@ from .explain import describe_choices
 from .graph import Graph
 from .passes.support.errors import Error
 from .passes.support.signature import LAYER, WORKSPACE_SUFFIX
-from .passes.support.target import BASELINES
 from .program import Program
 from .targets import emulating
 from .weights_file import WeightsFile
@@ -64,9 +63,6 @@ def _object_code(program: Program, name: str) -> bytes:
     from . import jit
     from .runtime.native import runtime_source
 
-    architecture = program.target.architecture
-    runtime = runtime_source("pool", "memory", "standalone", architecture)
-    # The linker keeps one copy of the runtime for all of a program's layers, so it must run on any CPU.
-    runtime = re.sub(r"^(define .*) \{$", rf'\1 "target-features"="+{BASELINES[architecture]}" {{', runtime, flags=re.M)
+    runtime = runtime_source("pool", "memory", "standalone", program.target.architecture)
     renamed = {LAYER: f"{name}_kernel", LAYER + WORKSPACE_SUFFIX: f"{name}_workspace_bytes"}
     return jit.standalone_object(program.llvm_ir, program.target.features, renamed, runtime)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,6 @@ from .host import host
 from .passes.support.errors import InternalError
 from .passes.support.target import BASELINES, architecture_of
 
-_TUNINGS = {"x86_64": "x86-64", "aarch64": "generic"}
 _library_numbers = itertools.count()
 
 
@@ -25,13 +25,20 @@ def _machine(features: Collection[str], effort: int) -> llvm.TargetMachine:
     """For this operating system, on the architecture that has `features`."""
     _initialize()
     architecture, system = architecture_of(features), llvm.get_process_triple().partition("-")[2]
+    # MMLA's loop is bound by dispatch, where LLVM's model of Neoverse V2 has a paired load as three single ones.
+    tuning = ["disable-ldp"] if "i8mm" in features else []
     return llvm.Target.from_triple(f"{architecture}-{system}").create_target_machine(
-        cpu=_TUNINGS[architecture],
-        features=",".join(f"+{feature}" for feature in features),
+        cpu="x86-64" if architecture == "x86_64" else "generic",
+        features=",".join(f"+{feature}" for feature in (*features, *tuning)),
         opt=effort,
         reloc="pic",
         codemodel="small",
     )
+
+
+def _with_attribute(source: str, key: str, value: str) -> str:
+    """On every function. llvmlite has no call for attributes that are strings."""
+    return re.sub(r"^(define .*) \{$", rf'\1 "{key}"="{value}" {{', source, flags=re.MULTILINE)
 
 
 def _baseline() -> list[str]:
@@ -40,6 +47,9 @@ def _baseline() -> list[str]:
 
 def _optimized(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     """The passes have done the loop and vector work; LLVM only has to clean up after the lowering."""
+    if machine.triple.startswith("aarch64"):
+        # The default is an in-order core, for which LLVM starts loads so early that the sums spill.
+        source = _with_attribute(source, "tune-cpu", "neoverse-v2")
     module = _parsed(source, machine, context)
     cleanup = llvm.create_new_module_pass_manager()
     cleanup.add_sroa_pass()
@@ -77,6 +87,8 @@ def standalone_object(source: str, features: Collection[str], exports: Mapping[s
     module = _optimized(source, machine, context)
     for old, new in exports.items():
         module.get_function(old).name = new
+    # The linker keeps one copy of the runtime for all of a program's layers, so it must run on any CPU.
+    runtime = _with_attribute(runtime, "target-features", f"+{BASELINES[architecture_of(features)]}")
     shared = _parsed(runtime, machine, context)
     for value in (*shared.functions, *shared.global_variables):
         if not value.is_declaration and value.linkage == llvm.Linkage.external:

@@ -67,7 +67,18 @@ def _read_decoded(gemm: Gemm) -> None:
     wide = plan.instruction.decoded(weights)
     if wide.name == "u8" and (activations.name, "s8") in plan.instruction.accepts:
         wide = wide.flipped  # a nibble is the same byte in either
-    replace(gemm.contraction, gemm.rebuild(operands, maps, (activations, wide)).results)
+    rebuilt = gemm.rebuild(operands, maps, (activations, wide))
+    _without_decoding(plan, weights, wide, bool(gemm.block)).attach_to(rebuilt)
+    replace(gemm.contraction, rebuilt.results)
+
+
+def _without_decoding(plan: Plan, weights: Format, wide: Format, is_blocked: bool) -> Plan:
+    """A tile that gave up rows to have registers for decoding gets them back."""
+    instruction, (rows, columns) = plan.instruction, plan.tile
+    for listed in (tile for tile in instruction.tiles if tile[1] == columns and tile[0] <= blocking.MAX_UNPADDED_ROWS):
+        if rows == instruction.tallest(listed, weights, is_blocked)[0]:
+            return Plan(instruction, instruction.tallest(listed, wide, is_blocked))
+    return plan
 
 
 def _decode(codes: ir.Value, format: Format, plan: Plan) -> ir.Value:

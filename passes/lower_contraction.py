@@ -187,6 +187,7 @@ class _MicroKernel(RegisterTile):
             vectors = list(enumerate(weights))
             order = ((row, column, each) for row in rows for column, each in vectors)
         else:
+            list(map(operand, rows))
             order = ((row, column, each) for column, each in enumerate(weights) for row in rows)
         for row, column, each in order:
             for side, b in enumerate(split_weights(instruction, each)):

@@ -5,7 +5,6 @@ linalg.generic ins(%x, %w : tensor<?x768xbf16>, tensor<3072x768xbf16>)
 linalg.generic {gemmc.plan = {instruction = "vdpbf16ps.512", tile = [6, 64]}} ins(%x, %w)
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -75,11 +74,8 @@ class SelectInstruction(Pass):
         needed = partial(instruction.registers_for, weights=formats[1])
         rows_are_padded = formats[0].type != instruction.operand or instruction.on_tiles
         usable = [tile for tile in instruction.tiles if rows_are_padded or tile[0] <= blocking.MAX_UNPADDED_ROWS]
-        # Decoding and rescaling take their registers from the sums.
-        spare, tallest = is_blocked and not instruction.on_tiles, partial(_tallest, step=instruction.rows)
-        usable = [tallest(tile, lambda each: needed(each) + spare <= instruction.registers) for tile in usable]
-        if spare:
-            usable += [tallest(tile, partial(instruction.holds_totals, weights=formats[1])) for tile in usable]
+        choices = (False, True) if is_blocked and not instruction.on_tiles else (False,)
+        usable = [instruction.tallest(tile, formats[1], is_blocked, totals) for totals in choices for tile in usable]
         tiles = [(self.mr or rows, self.nr or columns) for rows, columns in usable]
         fitting = [tile for tile in tiles if needed(tile) <= instruction.registers]
         if not fitting:
@@ -90,7 +86,3 @@ class SelectInstruction(Pass):
                 f"and {target.name} has {instruction.registers}; try {usable[0]}"
             )
         return fitting
-
-
-def _tallest(tile: Tile, fits: Callable[[Tile], bool], step: int) -> Tile:
-    return next(filter(fits, ((rows, tile[1]) for rows in range(tile[0], 0, -step))), (step, tile[1]))

@@ -57,7 +57,7 @@ class ExportedLayer:
             [(NUMPY[dtype], shape.split(", ") if shape else []) for kind, dtype, shape in found if kind == role]
             for role in ("in", "output")
         )
-        self.sizes = re.findall(r"^ \* dim\w+ +the size (\w+)", self.header, re.MULTILINE)
+        self.sizes = re.findall(r"^ \* dim\w+ +the size (\S+)", self.header, re.MULTILINE)
         tensors, sizes = [f"t[{i}]" for i in range(len(found))], [f"s[{i}]" for i in range(len(self.sizes))]
         lists = [f"-DTENSORS={','.join(tensors + sizes)}", f"-DSIZES={','.join(sizes)}"]
         trap = ["-DTRAP_TILES", "-O1", "-fwrapv", C_SOURCES / "trap_tiles.c"] * trap_tiles

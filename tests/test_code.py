@@ -4,37 +4,63 @@ import re
 
 import numpy as np
 import pytest
-from helpers import DTYPES, inner_loops, linear_graph
-from machines import assert_instruction
+from helpers import DTYPES, linear_graph
+from machines import assert_instruction, assert_integer_instruction
 
 import gemmc
+from benchmarks.inner_loops import SCHEMES, assembly_and_loops, graph_of
 from gemmc import ops
 from gemmc.cpus import TARGETS
 
+# Each instruction on a CPU that has it, and on both vendors' where that changes how weights are decoded.
+KERNELS = [
+    *(("avx2", cpu, scheme) for cpu in ("haswell", "znver3") for scheme in ("f32", "bf16", "s8 x s8", "w4", "w4a8")),
+    *(("avx-vnni", "alderlake", scheme) for scheme in ("u8 x s8", "w4a8")),
+    *(("avx512", "skylake-avx512", scheme) for scheme in ("f32", "f16", "s8 x s8", "w4", "w4a8")),
+    *(("avx512-bf16", "znver4", scheme) for scheme in ("bf16", "u8 x s8", "w8", "w4", "w4a8")),
+    *(("amx", "sapphirerapids", scheme) for scheme in ("bf16", "u8 x s8", "s8 x s8", "w8", "w4", "w4a8")),
+    *(("neon", "cortex-a72", scheme) for scheme in ("f32", "f16", "s8 x s8", "w4", "w4a8")),
+    *(("neon-dot", "neoverse-n1", scheme) for scheme in ("u8 x s8", "w4a8")),
+    *(("neon-i8mm", "neoverse-v2", scheme) for scheme in ("bf16", "u8 x s8", "s8 x s8", "w8", "w4", "w4a8")),
+]
+
+
+def calls(asm):
+    return set(re.findall(r"\t(?:callq?|bl)\t_?([a-z_]\w*)", asm)) - {"memcpy", "memset", "layer_tiles0"}
+
+
+@pytest.mark.parametrize(("target", "cpu", "scheme"), KERNELS)
+def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme):
+    asm, loops = assembly_and_loops(graph_of(SCHEMES[scheme], 192, 512), target, cpu)
+    assert loops and not any(loop.spills for loop in loops)
+    assert not calls(asm)
+
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_micro_kernel_has_its_instruction_and_no_spills(target, dtype):
-    layer = gemmc.compile(linear_graph(np.ones((256, 512), DTYPES[dtype]), dtype=dtype), target)
-    assert_instruction(layer, target, dtype)
-    loops = inner_loops(layer.asm())
-    assert len(loops) >= 6, "one for each height of the tile"
-    assert not any("%rsp" in body for body in loops)
+def test_each_target_has_its_instructions(target):
+    for dtype in "f32", "bf16":
+        graph = linear_graph(np.ones((32, 64), DTYPES[dtype]), dtype=dtype, rows=8)
+        assert_instruction(gemmc.compile(graph, target), target, dtype)
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", (8, 64), "u8"), np.ones((32, 64), np.int8)))
+    assert_integer_instruction(gemmc.compile(graph, target), target, "u8")
 
 
-@pytest.mark.parametrize("target", ["avx2", "avx512", "avx512-bf16"])
+@pytest.mark.parametrize("target", ["x86-64", "avx2", "avx512", "avx512-bf16", "neon", "neon-i8mm"])
 def test_epilogues_are_vectorized_and_call_no_library(target, dtype):
     graph = gemmc.Graph()
-    y = ops.linear(graph.input("x", ("M", 33), dtype), np.ones((67, 33), DTYPES[dtype]), np.ones(67, DTYPES[dtype]))
-    y = ops.tanh(ops.silu(ops.gelu(y))) * graph.input("scalar", (), dtype) * graph.input("column", ("M", 1), dtype)
-    graph.output(y + graph.input("r", ("M", 67), dtype) + ops.transpose(graph.input("t", (67, "M"), dtype)))
+    y = ops.linear(graph.input("x", (2, 33), dtype), np.ones((67, 33), DTYPES[dtype]), np.ones(67, DTYPES[dtype]))
+    y = ops.tanh(ops.silu(ops.gelu(y))) * graph.input("scalar", (), dtype) * graph.input("column", (2, 1), dtype)
+    y = y + graph.input("r", (2, 67), dtype) + ops.transpose(graph.input("t", (67, 2), dtype))
+    graph.output(y, ops.quantize(y, 0.1, 0, "s8"))
     asm = gemmc.compile(graph, target, threads=1).asm()
-    assert set(re.findall(r"\bcallq?\t(\S+)", asm)) <= {"memcpy@PLT"}
-    assert "vdivps" in asm and "vdivss" not in asm
+    assert not calls(asm)
+    assert re.search(r"divps|fdiv\tv", asm) and not re.search(r"divss|fdiv\ts", asm)
 
 
 def test_one_row_streams_several_steps_into_separate_sums():
-    [loop] = inner_loops(gemmc.compile(linear_graph(np.ones((64, 512), np.float32), rows=1), "avx512", 1).asm())
-    assert len(set(re.findall(r"vfmadd231ps\t.*(%zmm\d+)\n", loop))) == 8
+    [loop] = assembly_and_loops(linear_graph(np.ones((64, 512), np.float32), rows=1), "avx512", "znver4")[1]
+    assert len({line.split()[-1] for line in loop.lines if "vfmadd231ps" in line}) == 8
 
 
 def test_layers_of_one_shape_have_the_same_code(rng):

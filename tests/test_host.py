@@ -1,15 +1,18 @@
 """Thread counts, caches and targets, on made-up machines."""
 
 import os
+import re
 
 import numpy as np
 import pytest
-from helpers import linear_graph
+from helpers import assert_close, linear_graph, random
+from quantized import random_weights
 
 import gemmc
 from gemmc import targets
+from gemmc.cpus import CPUS, TARGETS
 from gemmc.host import Host, default_threads, read_caches
-from gemmc.targets import TARGETS, resolve_target
+from gemmc.targets import resolve_target
 
 
 def write_files(root, files):
@@ -23,6 +26,11 @@ def write_files(root, files):
 def big_host(monkeypatch):
     monkeypatch.delenv("GEMMC_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+
+
+@pytest.fixture(autouse=True)
+def no_cap(monkeypatch):
+    monkeypatch.delenv("GEMMC_TARGET", raising=False)
 
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs_"
@@ -73,7 +81,7 @@ def test_only_data_caches_are_read(tmp_path):
 
 
 def machine(vendor, target, l2=1 << 20):
-    return Host("made up", vendor, frozenset(TARGETS.get(target, ())), {2: l2})
+    return Host("made up", vendor, frozenset(TARGETS[target]), {2: l2})
 
 
 @pytest.mark.parametrize(
@@ -92,17 +100,79 @@ def test_the_host_uses_the_bf16_dot_only_where_it_is_faster(vendor, has, asked, 
 
 def test_budgets_follow_the_cache():
     small, large = (resolve_target("host", 1, machine("amd", "avx2", l2)).budgets for l2 in (1 << 19, 1 << 20))
-    assert [2 * budget for budget in small] == list(large)
+    assert [2 * budget for budget in small[:3]] == list(large[:3])
 
 
-def test_a_cpu_below_avx2_is_refused():
-    with pytest.raises(gemmc.Error, match="lacks avx2"):
-        resolve_target("host", 1, machine("other", "none"))
+def host_with(*features):
+    return resolve_target("host", 1, Host("sapphirerapids", "other", frozenset(features), {}))
 
 
-def test_any_target_compiles_but_only_what_the_cpu_has_runs(monkeypatch):
+def test_the_host_goes_by_features_and_not_by_its_name(monkeypatch):
+    monkeypatch.setattr(targets, "may_use_tiles", lambda: True)
+    assert host_with(*TARGETS["amx"]).instruction_for("bf16", "bf16").name == "tdpbf16ps"
+    assert host_with(*TARGETS["avx512-bf16"]).instruction_for("u8", "s8").name == "vpdpbusd.512"
+    assert host_with(*TARGETS["avx2"], "avx512f").features == TARGETS["avx2"], "as on a Xeon Phi"
+    assert host_with("sse2", "avx", "avx2").features == ("sse2",), "a virtual machine may hide FMA"
+    assert host_with("neon", "dotprod", "i8mm").instruction_for("bf16", "bf16").name == "fmla"
+
+
+def test_amx_needs_the_systems_permission(monkeypatch):
+    monkeypatch.setattr(targets, "may_use_tiles", lambda: False)
+    monkeypatch.setattr(targets, "host", lambda: machine("other", "amx"))
+    assert resolve_target("host", 1).features == TARGETS["avx512-bf16"]
+    with pytest.raises(gemmc.Error, match="the system refuses it amx-tile"):
+        gemmc.compile(linear_graph(np.ones((4, 4), np.float32)), "amx")(np.ones((1, 4), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("has", "cap", "gets"),
+    [
+        ("amx", "avx2", "avx2"),
+        ("avx2", "avx512", "avx2"),
+        ("avx512", " x86-64\n", "x86-64"),
+        ("avx512", "znver3", "avx2"),
+        ("avx512", "", "avx512"),
+        ("neon-i8mm", "neon-dot", "neon-dot"),
+    ],
+)
+def test_the_variable_caps_the_host_and_no_named_target(has, cap, gets, monkeypatch):
+    monkeypatch.setenv("GEMMC_TARGET", cap)
+    assert resolve_target("host", 1, machine("other", has)).features == TARGETS[gets]
+    assert resolve_target(has, 1, machine("other", has)).features == TARGETS[has]
+
+
+@pytest.mark.parametrize(("cap", "message"), [("AVX2", "did you mean avx2"), ("neon", "for another architecture")])
+def test_a_bad_cap_is_refused(cap, message, monkeypatch):
+    monkeypatch.setenv("GEMMC_TARGET", cap)
+    with pytest.raises(gemmc.Error, match=f"GEMMC_TARGET.*{message}"):
+        resolve_target("host", 1, machine("other", "avx2"))
+
+
+def test_a_cpus_name_gives_the_same_target_on_any_machine():
+    for name in CPUS:
+        assert resolve_target(name, 1, machine("amd", "avx512-bf16")) == resolve_target(name, 1, machine("arm", "neon"))
+    assert resolve_target("apple-m1", 1).features == TARGETS["neon-dot"]
+    assert resolve_target("znver4", 1).instruction_for("bf16", "bf16").name == "vdpbf16ps.512"
+    assert resolve_target("cooperlake", 1).instruction_for("bf16", "bf16").name == "vfmadd231ps.512"
+
+
+@pytest.mark.parametrize(("target", "missing"), [("avx512", "avx512f"), ("amx", "avx512f.*amx-tile"), ("neon", "neon")])
+def test_any_target_compiles_but_only_what_the_cpu_has_runs(target, missing, monkeypatch):
     monkeypatch.setattr(targets, "host", lambda: machine("other", "avx2"))
-    layer = gemmc.compile(linear_graph(np.ones((4, 4), np.float32)), "avx512")
-    assert "%zmm" in layer.asm() and "vfmadd231ps.512" in layer.explain()
-    with pytest.raises(gemmc.Error, match="cannot run code for avx512: it lacks avx512f"):
+    layer = gemmc.compile(linear_graph(np.ones((4, 4), np.float32)), target)
+    assert re.search("%zmm|fmla", layer.asm()) and "not known, since this CPU" in layer.explain()
+    with pytest.raises(gemmc.Error, match=f"cannot run code for {target}: it lacks {missing}"):
         layer(np.ones((1, 4), np.float32))
+
+
+@pytest.mark.parametrize("target", ["avx-vnni", "avx512-bf16", "amx", "neon-i8mm"])
+def test_any_target_can_be_emulated_on_the_least_cpu(target, monkeypatch, rng):
+    least = next(iter(targets.usable(targets.host().features)))
+    monkeypatch.setattr(targets, "host", lambda: Host("made up", "other", frozenset([least]), {}))
+    graph, w = gemmc.Graph(), random_weights(rng, 20, 70, 4, 32).quantized
+    x, a = graph.input("x", (6, 70), "bf16"), random(rng, (6, 70), "bf16")
+    graph.output(gemmc.ops.linear(x, w), gemmc.ops.linear(x, w, activations="int8"))
+    layer = gemmc.compile(graph, target, emulate=True)
+    assert "emulated" in layer.explain()
+    for actual, expected in zip(layer(a), gemmc.reference(graph, a), strict=True):
+        assert_close(actual, expected)

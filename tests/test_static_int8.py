@@ -96,7 +96,7 @@ def test_the_result_may_be_bf16(integer_target, rng):
     )
     layer = compile_for(graph, integer_target)
     assert np.array_equal(layer(x), (x.astype(np.float32) @ codes / 8).astype(ml_dtypes.bfloat16))
-    assert_integer_instruction(layer, integer_target, "u8")
+    assert_integer_instruction(layer, integer_target, "s8")
 
 
 def test_scales_for_each_row_and_weights_reshaped_into_groups(integer_target, rng):

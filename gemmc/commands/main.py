@@ -7,7 +7,8 @@ from pathlib import Path
 from .. import __version__, export
 from ..cpus import TARGETS
 from ..dtypes import FLOATS
-from .console import read_mlir, run_command
+from ..passes.support.errors import Refusal
+from .console import read_mlir, report, run_command
 
 _TARGET_HELP = f"host (the default), {', '.join(TARGETS)}, or LLVM's name for a CPU"
 
@@ -52,12 +53,21 @@ def _run(arguments: argparse.Namespace) -> int:
         print(describe_machine())
         return 0
     if arguments.command == "export":
-        export(read_mlir(arguments.file), arguments.output, arguments.name, arguments.target, arguments.threads)
-        print(f"wrote {Path(arguments.output, arguments.name)}.o, .h and .weights")
-        return 0
+        return _export(arguments)
     from .bench import bench
 
     return bench(arguments)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    try:
+        export(read_mlir(arguments.file), arguments.output, arguments.name, arguments.target, arguments.threads)
+    except Refusal as refusal:
+        for diagnostic in refusal.diagnostics:
+            report(diagnostic._replace(file=diagnostic.file or arguments.file), "gemmc")
+        return 1
+    print(f"wrote {Path(arguments.output, arguments.name)}.o, .h and .weights")
+    return 0
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -27,7 +27,7 @@ _MIN_RESIDENT_ROWS = 96
 _BUFFER_COST = 4
 # Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
 _TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
-_LEAST_SAVING = 0.1  # of the whole time; less is not worth a second micro-kernel
+_LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 
 
 def ceildiv(dividend: int, divisor: int) -> int:
@@ -47,7 +47,9 @@ def decode_cost(instruction: Instruction, weights: Format, slots_each: int) -> f
     """Multiply-accumulate slots lost to decoding one vector of weights in registers."""
     steps = instruction.decode_steps(weights)
     # A core with pipes to spare hides up to three instructions, and further ones land on the busy pipes.
-    return steps * slots_each or 0.1 * max(steps - 1, 0) + 0.6 * max(steps - 3, 0)
+    # No pipe is spare for widening by shifts and extensions, which is what is left where there is no lookup.
+    widens = steps and not instruction.lookup and instruction.operand != "i8" and weights.name != "f16"
+    return steps * slots_each or 0.1 * max(steps - 1, 0) + 0.6 * max(steps - 3, 0) + 0.35 * bool(widens)
 
 
 def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, block: int | None, tile: Tile) -> float:
@@ -55,7 +57,8 @@ def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, 
     vectors = tile[1] // instruction.lanes
     slots = vectors * decode_cost(instruction, weights, slots_each)
     if block and not instruction.holds_totals(tile, weights):
-        slots += tile[0] * vectors * _TOTAL_IN_L1[instruction.accumulator] * instruction.group / block
+        in_a_slot = 1 + (not instruction.accumulates) + bool(instruction.widening)  # instructions
+        slots += tile[0] * vectors * _TOTAL_IN_L1[instruction.accumulator] / in_a_slot * instruction.group / block
     return slots
 
 

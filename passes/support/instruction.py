@@ -84,9 +84,20 @@ class Instruction:
         # One side stays in registers while the other passes through: the weights, unless activations are picked.
         operands = vectors + 1 if self.reach == 1 else tile[0] + 2
         needed = self.sums_for(tile) + operands + (not self.accumulates) + bool(self.widening)
+        if self.reach > 1 and weights.is_code and weights.type != self.operand:
+            needed += 3  # LLVM decodes several vectors at a time
         if weights.bits == 4:
             return needed + vectors + 1  # the words, which outlive a step, and a mask or a table
         return needed + (3 if weights.name == "fp8" else 0)
+
+    def tallest(self, tile: Tile, weights: Format, is_blocked: bool = False, with_totals: bool = False) -> Tile:
+        """`tile`, less the rows whose registers go to decoding, to rescaling, and to resident totals."""
+        spare = is_blocked and not self.on_tiles
+        for rows in range(tile[0], self.rows, -self.rows):
+            fits = self.registers_for((rows, tile[1]), weights) + spare <= self.registers
+            if fits and (not with_totals or self.holds_totals((rows, tile[1]), weights)):
+                return rows, tile[1]
+        return self.rows, tile[1]
 
     def chains_for(self, tile: Tile, weights: Format) -> int:
         """How many copies of the tile's sums it takes to hide the latency. A long decode hides half of it."""

@@ -33,7 +33,7 @@ _ymm = partial(Instruction, lanes=8, registers=16, tiles=((6, 16), (8, 8)))
 _xmm = partial(Instruction, lanes=4, registers=16, tiles=((4, 8),))
 _neon = partial(Instruction, lanes=4, registers=32, reach=4, tiles=((5, 16), (7, 12), (8, 8)))
 # Two of these instructions, each on 2x2 sums, make one step of 2 rows by 4 lanes.
-_mmla = partial(Instruction, lanes=4, registers=32, rows=2, reach=2, tiles=((6, 16), (8, 8)))
+_mmla = partial(Instruction, lanes=4, registers=32, rows=2, reach=2, tiles=((6, 16),))
 
 _AMX = (
     _tmm("tdpbf16ps", **_BF16, group=2, features=("amx-bf16",), lookup="llvm.x86.avx512.permvar.hi.512"),

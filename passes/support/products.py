@@ -1,6 +1,6 @@
 """One multiply-accumulate instruction on vectors, and the activations in the form that it takes them."""
 
-from functools import reduce
+from functools import cache, reduce
 
 from .buffers import halves, load_vector, reinterpret, zip_words
 from .formats import Format
@@ -21,7 +21,7 @@ class Activations:
         """If the rows end after `present` elements, zeros stand for the rest."""
         self.lhs, self.instruction, self.height, self.start, self.present = lhs, instruction, height, start, present
         self.window = min(instruction.reach * instruction.group, length & -length)
-        self.loaded: dict[tuple[int, int], ir.Value] = {}
+        self._words, self._pairs = cache(self._load_words), cache(self._pair_rows)
 
     def operand(self, row: int, k: int) -> ir.Value:
         """The group at `k` in every lane or, for an instruction on two rows, that of `row` beside the next one's."""
@@ -30,24 +30,23 @@ class Activations:
             item = memref.load(self.lhs, values([row, self.start + k]))
             return vector.broadcast(ir.VectorType.get([instruction.lanes], element), item)
         first, place = k - k % self.window, k % self.window // instruction.group
+        if instruction.rows == 2:
+            return reinterpret(self._pairs(row, first)[place], element)
         words = self._words(row, first)
-        count = words.type.shape[0]
-        if instruction.rows == 2:  # an odd row at the end is paired with itself
-            below = self._words(min(row + 1, self.height - 1), first)
-            return reinterpret(vector.shuffle(words, below, [place, count + place]), element)
-        if count > 1:
+        if words.type.shape[0] > 1:
             return reinterpret(vector.shuffle(words, words, [place] * instruction.lanes), element)
         return reinterpret(vector.broadcast(ir.VectorType.get([instruction.lanes], element_of(words)), words), element)
 
-    def _words(self, row: int, k: int) -> ir.Value:
+    def _load_words(self, row: int, k: int) -> ir.Value:
         """A window, with each group as one element."""
-        if (row, k) not in self.loaded:
-            group = self.instruction.group
-            words = load_vector(self.lhs, [row, self.start + k], self.window, self.present)
-            self.loaded[row, k] = (
-                words if group == 1 else reinterpret(words, integer_type(group * element_of(words).width))
-            )
-        return self.loaded[row, k]
+        group, window = self.instruction.group, load_vector(self.lhs, [row, self.start + k], self.window, self.present)
+        return window if group == 1 else reinterpret(window, integer_type(group * element_of(window).width))
+
+    def _pair_rows(self, row: int, k: int) -> list[ir.Value]:
+        """All of a window's at once, so that they take the place of what was loaded. An odd row pairs with itself."""
+        above, below = self._words(row, k), self._words(min(row + 1, self.height - 1), k)
+        count = above.type.shape[0]
+        return [vector.shuffle(above, below, [place, count + place]) for place in range(count)]
 
 
 def multiply_accumulate(
@@ -62,6 +61,8 @@ def multiply_accumulate(
         a, total = arith.xori(a, top_bit), arith.subi(total, excess)
     elif instruction.unsigned_first and formats[0].name == "s8":
         a, b = b, a
+    elif instruction.reach > 1 and instruction.rows == 1:
+        a, b = b, a  # only its last operand can be picked from a register
     if instruction.accumulates:
         return call_intrinsic(instruction.intrinsic, total.type, total, a, b)
     if instruction.widening is None:

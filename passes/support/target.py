@@ -21,12 +21,11 @@ AMX = ("amx-tile", "amx-int8", "amx-bf16")
 
 # What each is used only together with. Few rows on AMX take the vector instructions.
 _COMPANIONS = {
-    **dict.fromkeys(AVX512, AVX512),
-    **dict.fromkeys((*AVX2, "avxvnni"), AVX2),
-    **dict.fromkeys(("avx512vnni", "avx512vbmi", "avx512bf16"), AVX512),
+    "sse2": (),
+    **dict.fromkeys((*AVX2[1:], "avxvnni"), AVX2),
+    **dict.fromkeys((*AVX512[len(AVX2) :], "avx512vnni", "avx512vbmi", "avx512bf16"), AVX512),
     **dict.fromkeys(AMX, (*AVX512, "avx512vnni", "avx512bf16", *AMX)),
     **dict.fromkeys(("neon", "dotprod", "i8mm", "bf16"), ("neon",)),
-    "sse2": (),
 }
 
 

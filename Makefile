@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint docs benchmarks peers
+.PHONY: demo test lint docs benchmarks model peers
 
 demo: $(READY)
 	$(BIN)/gemmc info
@@ -28,6 +28,10 @@ benchmarks: peers
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.overheads
+
+# Figures for CPUs that are not at hand. It needs llvm-mca; see benchmarks/model.py.
+model: $(READY)
+	$(BIN)/python -m benchmarks.model
 
 # Optional: with these, `gemmc bench` has more peers than NumPy, and the tests that need them run.
 peers: $(READY)

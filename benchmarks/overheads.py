@@ -20,6 +20,7 @@ from gemmc.commands.problem import Problem, random_array
 from gemmc.dtypes import numpy_dtype
 from gemmc.graph import constant_array
 from gemmc.host import host
+from gemmc.runtime.preparation import prepare
 
 F32 = numpy_dtype("f32")
 
@@ -83,7 +84,7 @@ def packing_cost() -> None:
         def pack(layer: gemmc.Layer = layer, graph: gemmc.Graph = graph) -> list[Array]:
             constants = [array for array in map(constant_array, graph._schedule()) if array is not None]
             assert layer._program.prepare is not None
-            return layer._executable._prepare(layer._program.prepare, constants)
+            return prepare(layer._executable._library, layer._program.prepare, constants)
 
         seconds, held = statistics.median(timeit.repeat(pack, number=1)), sum(array.nbytes for array in pack())
         print(

@@ -26,7 +26,6 @@ from .support.mlir import (
     functions,
     integer_type,
     ir,
-    math,
     memref,
     name_of,
     refuse,
@@ -37,8 +36,6 @@ from .support.mlir import (
 from .support.products import plain_dot
 from .support.scalars import add, element_of
 from .support.soft_float import widen_bf16
-
-_LEAST_NORMAL = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -113,5 +110,7 @@ def _row_of_result(op: ir.OpView, row: Index) -> ir.Value:
 
 
 def _flush(x: ir.Value) -> ir.Value:
-    is_denormal = arith.cmpf(arith.CmpFPredicate.OLT, math.absf(x), constant(x.type, _LEAST_NORMAL))
-    return arith.select(is_denormal, math.copysign(constant(x.type, 0), x), x)
+    bits = reinterpret(x, integer_type(32))
+    sign, exponent = (arith.andi(bits, constant(bits.type, mask)) for mask in (-(1 << 31), 0xFF << 23))
+    is_denormal = arith.cmpi(arith.CmpIPredicate.eq, exponent, constant(bits.type, 0))
+    return reinterpret(arith.select(is_denormal, sign, bits), element_of(x))

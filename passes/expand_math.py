@@ -4,6 +4,8 @@
     %h = arith.truncf %y to vector<16xbf16>  ->   integer rounding, if the CPU has no such instruction
     %z = arith.addf %h, %h                   ->   extf, addf in f32, truncf
 
+On plain x86-64 it also writes out multiply-adds, rounding to whole numbers, and conversions of f16.
+
 The coefficients are minimax fits in relative error. Evaluated in f32, `exp` is within 2e-7 and
 `erf` and `tanh` within 4e-7. NaN stays NaN, and `exp` underflows to zero without denormals.
 """

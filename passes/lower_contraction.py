@@ -12,7 +12,8 @@
 
 Each lane is one output channel, so no sum is ever reduced across lanes. Every height comes from
 the same generator. One to a few rows have too few sums to hide the instruction's latency, so they
-stream several steps of K at once into separate sums.
+stream several steps of K at once into separate sums. Where the instruction can pick a group from a
+register, as Arm's can, one load of each row serves several steps.
 
 If the contraction sums K in blocks, a loop over the blocks goes round that one, and applies the
 rescale to each block's sums while they are in registers. Their buffer is never used.

@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -20,15 +21,29 @@ settings.load_profile("gemmc")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A target that adds only a bf16 instruction repeats an earlier one in f32 and f16."""
+    """Thins out targets times variants, to keep a run short. GEMMC_TEST_EVERYTHING=1 keeps them all."""
+    variants, kept, dropped = defaultdict(dict), [], []
+    for item in items:
+        chosen = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        fixture = next((name for name in ("target", "integer_target") if name in chosen), None)
+        if fixture is None or os.environ.get("GEMMC_TEST_EVERYTHING") or _names_its_own(item, fixture):
+            kept.append(item)
+            continue
+        target, seen = chosen.pop(fixture), variants[item.path, item.originalname]
+        turn = (FLOAT_TARGETS if fixture == "target" else INTEGER_TARGETS).index(target)
+        number = seen.setdefault(repr(chosen), len(seen))
+        if target in BF16_DOTS and "dtype" in chosen and fixture == "target" and chosen["dtype"] in DTYPES:
+            is_kept = chosen["dtype"] == "bf16"  # in the others it repeats an earlier target
+        else:
+            # Known faults are tried everywhere. Elsewhere each target takes every other variant.
+            is_kept = item.path.name.startswith("test_known") or not chosen or (number + turn) % 2 == 0
+        (kept if is_kept else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
-    def is_repeat(item):
-        chosen = getattr(getattr(item, "callspec", None), "params", {})
-        return chosen.get("target") in BF16_DOTS and chosen.get("dtype") in ("f32", "f16")
 
-    if not os.environ.get("GEMMC_TEST_EVERYTHING"):
-        config.hook.pytest_deselected(items=list(filter(is_repeat, items)))
-        items[:] = [item for item in items if not is_repeat(item)]
+def _names_its_own(item, fixture):
+    return any(fixture in mark.args[0] for mark in item.iter_markers("parametrize"))
 
 
 @pytest.fixture

@@ -110,11 +110,10 @@ def test_users_names_stay_text_in_the_header(rng):
     graph = gemmc.Graph()
     names = ["*/ #error /*", "int", "b\\", "??/", "größe", "*\\", "$name", "0"]
     graph.output(sum((graph.input(name, ("Ω", "t")) for name in names[1:]), graph.input(names[0], ("Ω", "t"))))
-    layer = ExportedLayer(graph, "host")
+    layer, inputs = ExportedLayer(graph, "host"), [random(rng, (2, 3)) for _ in names]
+    assert_close(layer(*inputs), sum(inputs))
     (layer.folder / "user.c").write_text('#include "layer.h"\n#include "layer.h"\nint main(void) { return 0; }\n')
     build(layer.folder, "host", "-std=c11", "-pedantic", "user.c")
-    inputs = [random(rng, (2, 3)) for _ in names]
-    assert_close(layer(*inputs), sum(inputs))
 
 
 @pytest.mark.parametrize(
@@ -158,3 +157,12 @@ def test_the_command_names_the_file_and_line_of_a_fault(tmp_path, capsys):
     (tmp_path / "f.mlir").write_text(MATMUL.replace("linalg.matmul", "linalg.matmull"))
     assert main(["export", str(tmp_path / "f.mlir"), "-o", str(tmp_path / "out")]) == 1
     assert f"{tmp_path / 'f.mlir'}:4:" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_layer_and_the_runtime_compile_for_macos(tmp_path, monkeypatch):
+    monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: "arm64-apple-darwin24.0.0")
+    graph = gemmc.Graph()  # with no constants, since nothing in that format could run here to pack them
+    graph.output(ops.linear(graph.input("x", ("M", 512)), graph.input("w", (256, 512))))
+    gemmc.export(graph, tmp_path, target="apple-m2", threads=4)
+    code = (tmp_path / "layer.o").read_bytes()
+    assert code[:8] == bytes.fromhex("cffaedfe0c000001") and b"_layer_kernel" in code and b"_gemmc_parallel_for" in code

@@ -149,7 +149,7 @@ def test_a_bad_graph_is_refused(message):
 
 
 BAD_OPTIONS = {
-    "unknown target 'sse2'; choose from host, avx2": lambda: {"target": "sse2"},
+    "unknown target 'sse2'; choose from host, x86-64, avx2": lambda: {"target": "sse2"},
     "threads must be a whole number from 1 to 1024, not 0": lambda: {"threads": 0},
     "no autotuner": lambda: {"tune": True},
     "not 2.0": lambda: {"threads": 2.0},

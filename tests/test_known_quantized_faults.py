@@ -61,6 +61,12 @@ def test_int4_with_several_column_tiles_in_a_cache_block(target, dtype, rng):
     assert_is_quantized_product(layer(x), x, weights)
 
 
+def test_a_cache_block_does_not_cut_a_word_of_codes(target, rng):
+    weights, x = random_weights(rng, 8, 64, 4), random(rng, (130, 64), "bf16")
+    layer = compiled(weights.quantized, target, "bf16", blocking=Blocking((1, 1, 1), cache=(64, 8, 3)))
+    assert_is_quantized_product(layer(x), x, weights)
+
+
 def test_a_group_longer_than_a_cache_block(target, dtype):
     w = QuantizedWeight(np.full((3, 1024), 5, np.uint8), 0.25, 3, bits=4, group_size=512)
     assert (

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from helpers import random
-from machines import FLOAT_TARGETS, NATIVE
 
 import gemmc
 from gemmc import Blocking, ops
@@ -59,34 +58,38 @@ def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, caps
     assert text == layer.ir(after="lower-to-llvm")
 
 
+def assert_every_stage_runs(layer, save, capsys):
+    """Each pass reads the text that the last one printed. One that changes nothing is not run again."""
+    text = layer.ir()
+    for name in PASSES:
+        assert main([save(text), f"--{name}"]) == 0
+        if text != (text := capsys.readouterr().out):
+            assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
+            assert "the numbers agree" in capsys.readouterr().err
+    assert text == layer.ir(after=PIPELINE[-1].name)
+
+
 @pytest.mark.parametrize(
     ("dtype", "target", "blocking"),
     [
         ("f32", "host", None),
-        ("bf16", [name for name in FLOAT_TARGETS if name in NATIVE][-1], Blocking(threads=(2, 2, 1))),
+        ("bf16", "amx", Blocking(threads=(2, 2, 1))),
         ("f16", "avx2", Blocking((2, 1, 2), (12, 32, 16))),
     ],
 )
 def test_every_stage_runs_and_gives_the_same_numbers(dtype, target, blocking, save, rng, capsys):
-    path = save(gemmc.compile(network(rng, dtype), target, blocking=blocking).ir())
-    for step in PIPELINE:
-        assert main([path, f"--gemmc-pipeline=until={step}", "--run"]) == 0, step
-        assert "the numbers agree" in capsys.readouterr().err
+    assert_every_stage_runs(gemmc.compile(network(rng, dtype), target, blocking=blocking, emulate=True), save, capsys)
 
 
-@pytest.mark.parametrize(("bits", "activations"), [(4, None), (4, "int8-block"), (8, "int8")])
-def test_every_stage_of_a_quantized_layer_runs(bits, activations, save, rng, capsys):
+@pytest.mark.parametrize(
+    ("bits", "activations", "target"), [(4, None, "avx2"), (4, "int8-block", "amx"), (8, "int8", "host")]
+)
+def test_every_stage_of_a_quantized_layer_runs(bits, activations, target, save, rng, capsys):
     graph = gemmc.Graph()
     w = gemmc.quantize_weight(rng.standard_normal((19, 70)), bits, 32, symmetric=bool(activations))
     graph.output(ops.relu(ops.linear(graph.input("x", ("M", 70), "f32"), w, activations=activations)))
-    layer = gemmc.compile(graph, "avx2" if bits == 4 else "host", blocking=Blocking((1, 2, 2), (64, 16, 32)))
-    text = layer.ir()
-    for name in PASSES:
-        assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
-        capsys.readouterr()
-        assert main([save(text), f"--{name}"]) == 0
-        text = capsys.readouterr().out
-    assert text == layer.ir(after="lower-to-llvm")
+    blocking = Blocking((1, 2, 2), (64, 16, 32), (2, 16) if target != "amx" else None)
+    assert_every_stage_runs(gemmc.compile(graph, target, blocking=blocking, emulate=True), save, capsys)
 
 
 def test_run_catches_a_pass_that_changes_the_numbers(save, rng, capsys, monkeypatch):

@@ -28,7 +28,7 @@ def test_mlir_is_imported_in_one_module():
     assert {path.name for path in sources if "torch_mlir" in path.read_text()} == {"mlir.py"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/quantization.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/quantization.md", "docs/targets.md"])
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -10,12 +10,13 @@ from ..passes.support.errors import Error
 from ..passes.support.limits import MAX_NESTING
 from ..passes.support.mlir import ir
 from ..passes.support.target import ATTRIBUTE
-from ..targets import resolve_target
+from ..targets import emulating, resolve_target
 
 WHOLE_PIPELINE = "gemmc-pipeline"
 TARGET_OPTIONS = {
     "target": "host, or a named target (default: the module's own, else host)",
     "threads": "the most threads to use (default: the module's own, else this process's CPUs)",
+    "emulate": "true puts plain code in place of AMX, and of any instruction that this CPU lacks",
 }
 PIPELINE_OPTIONS = TARGET_OPTIONS | {"until": "stop after this pass"}
 
@@ -26,17 +27,23 @@ class SetTarget(Pass):
 
     target: str | None = None
     threads: int | None = None
+    emulate: str | None = None
 
     def __post_init__(self) -> None:
         resolve_target("avx2" if self.target is None else self.target, self.threads)
+        if self.emulate not in (None, "true", "false"):
+            raise Error(f"the option emulate must be true or false, not {self.emulate!r:.60}")
 
     def run(self, module: ir.Module) -> None:
         if ATTRIBUTE not in module.operation.attributes:
-            set_target(module, resolve_target(self.target or "host", self.threads))
+            chosen = resolve_target(self.target or "host", self.threads)
         elif self.settings():
             own = target_of(module)
             threads = self.threads or own.threads
-            set_target(module, resolve_target(self.target, threads) if self.target else replace(own, threads=threads))
+            chosen = resolve_target(self.target, threads) if self.target else replace(own, threads=threads)
+        else:
+            return
+        set_target(module, emulating(chosen) if self.emulate == "true" else chosen)
 
 
 def passes_for(name: str, options: str) -> list[Pass]:

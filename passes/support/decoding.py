@@ -47,25 +47,31 @@ def _widen(stored: ir.Value, format: Format, instruction: Instruction) -> ir.Val
 
 
 def _nibbles(words: ir.Value, shift: int, format: Format, instruction: Instruction) -> ir.Value:
-    operand = ir.Type.parse(instruction.operand)
-    bits = integer_type(WORD_BITS // instruction.word_group)
-    if instruction.lookup or not isinstance(operand, ir.FloatType):
-        codes = reinterpret(arith.shrui(words, constant(words.type, shift)) if shift else words, bits)
-        if not instruction.lookup:
-            codes = codes if bits == operand else arith.trunci(like(codes, operand), codes)
-            return arith.andi(codes, constant(codes.type, 15))
-        table = _table(format, codes.type)
+    operand, field = ir.Type.parse(instruction.operand), integer_type(WORD_BITS // instruction.word_group)
+    if isinstance(operand, ir.FloatType) and not instruction.lookup:
+        fields, top = reinterpret(words, field), field.width - 4
+        at_top = arith.shli(fields, constant(fields.type, top - shift))
+        codes = (arith.shrui if format.is_unsigned else arith.shrsi)(at_top, constant(fields.type, top))
+        return _widen(codes, FORMATS["s32"], instruction)
+    codes = reinterpret(arith.shrui(words, constant(words.type, shift)) if shift else words, field)
+    if not instruction.lookup:
+        codes = codes if field == operand else arith.trunci(like(codes, operand), codes)
+        return arith.andi(codes, constant(codes.type, 15))
+    if field.width == operand.width:
+        table = _table(format, codes.type, 32 - field.width)
         table = reinterpret(table, operand) if operand.width == 32 else table
         return reinterpret(call_intrinsic(instruction.lookup, table.type, table, codes), operand)
-    fields, top = reinterpret(words, bits), bits.width - 4
-    at_top = arith.shli(fields, constant(fields.type, top - shift))
-    codes = (arith.shrui if format.is_unsigned else arith.shrsi)(at_top, constant(fields.type, top))
-    return _widen(codes, FORMATS["s32"], instruction)
+    # A lookup of bytes reads all of its index, and takes a table for each half of a bf16.
+    codes = arith.andi(codes, constant(codes.type, 15))
+    low, high = (
+        call_intrinsic(instruction.lookup, codes.type, _table(format, codes.type, at), codes) for at in (16, 24)
+    )
+    return reinterpret(zip_words(low, high, field.width), operand)
 
 
-def _table(format: Format, type: ir.VectorType) -> ir.Value:
-    """The float bits of each code. It repeats, since a lookup may read a fifth bit of the index."""
+def _table(format: Format, type: ir.VectorType, lowest_bit: int) -> ir.Value:
+    """A field of each code's bits as an f32. It repeats, since a lookup may read a fifth bit of the index."""
     codes = ((index - format.low) % 16 + format.low for index in range(type.shape[0]))
-    bits = (struct.unpack("<i", struct.pack("<f", code))[0] >> 32 - type.element_type.width for code in codes)
-    entries = [ir.IntegerAttr.get(type.element_type, each) for each in bits]
+    fields = (struct.pack("<f", code)[lowest_bit // 8 :][: type.element_type.width // 8] for code in codes)
+    entries = [ir.IntegerAttr.get(type.element_type, int.from_bytes(each, "little", signed=True)) for each in fields]
     return arith.constant(type, ir.DenseElementsAttr.get(entries, type))

@@ -192,8 +192,10 @@ class Gemm:
         """What blocks of M, N and K should be multiples of."""
         rows, columns = self.plan.tile if self.plan else (1, 1)
         columns, depth = (self.layout.columns, self.layout.group) if self.layout else (columns, 1)
-        if self.plan and not self.block:
-            depth = lcm(depth, self.plan.instruction.depth * self.plan.instruction.group if self.layout else 1)
+        if self.rhs_decode:  # a word of codes that decodes to several steps must not be cut
+            depth *= lcm(*(size for _, size in blocks_in(indexing_maps(self.rhs_decode)[0])))
+        if self.plan and self.layout and not self.block:
+            depth = lcm(depth, self.plan.instruction.depth * self.plan.instruction.group)
         if self.rescale and self.block:
             # A scale that serves several blocks must not be cut, unless it serves them all.
             k = dim(self.contraction.operands[0], 1).upper_bound or inf

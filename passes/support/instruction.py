@@ -32,7 +32,9 @@ class Instruction:
     accumulates: bool = True  # otherwise it gives only the products, and an add follows
     unsigned_first: bool = False  # whether it wants an unsigned and a signed operand, in that order
     widening: str | None = None  # an intrinsic that, multiplying by ones, adds its 16-bit results in pairs
-    lookup: str | None = None  # an intrinsic that indexes a register of operands, and so decodes 4-bit codes
+    lookup: str | None = (
+        None  # an intrinsic that indexes a register of operands or of their bytes, and so decodes 4-bit codes
+    )
 
     def __post_init__(self) -> None:
         assert all(name in FORMATS for pair in self.accepts for name in pair)
@@ -49,8 +51,8 @@ class Instruction:
 
     @property
     def word_group(self) -> int:
-        """How many of a group's operands fit in 32 bits."""
-        return min(self.group, 32 // self.decoded(FORMATS["s8"]).bits)
+        """How many of a group's 4-bit codes one shift of their word brings into place: at most one for each byte."""
+        return min(self.group, 4)
 
     def in_plain_code(self) -> Self:
         """The same sums from the same packed weights, for a CPU that lacks it."""
@@ -66,7 +68,7 @@ class Instruction:
         if format.type == self.operand:
             return 0
         if format.bits == 4 and (self.lookup or self.accumulator != "f32"):
-            return 1.5 if self.group == self.word_group else 4
+            return 1.5 if self.group * self.decoded(format).bits == 32 else 4
         if self.accumulator != "f32" or not format.is_code:
             return 1
         return (3 if format.bits == 4 else 2 if format.is_integer else 5) * self.group + self.group - 1

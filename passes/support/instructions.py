@@ -88,7 +88,14 @@ _X86_INTEGER = (
 )
 
 _ARM = (
-    _mmla("bfmmla", **_BF16, group=4, features=("bf16",), intrinsic="llvm.aarch64.neon.bfmmla"),
+    _mmla(
+        "bfmmla",
+        **_BF16,
+        group=4,
+        features=("bf16",),
+        intrinsic="llvm.aarch64.neon.bfmmla",
+        lookup="llvm.aarch64.neon.tbl1",
+    ),
     _neon("fmla", **_F32, features=("neon",)),
     _mmla("smmla", **_I8, accepts=_SIGNED, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.smmla"),
     _mmla("usmmla", **_I8, accepts=_U8_BY_S8, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.usmmla"),

@@ -75,13 +75,16 @@ def _round_to_f16(x: ir.Value) -> ir.Value:
 
 def _round_to_even(x: ir.Value) -> ir.Value:
     magic = constant(x.type, _WHOLE_FROM)
-    return _unless_whole(x, arith.subf(arith.addf(math.absf(x), magic), magic))
+    return _by_size(x, lambda size: arith.subf(arith.addf(size, magic), magic))
 
 
 def _truncate(x: ir.Value) -> ir.Value:
-    return _unless_whole(x, arith.sitofp(x.type, arith.fptosi(like(x, integer_type(32)), x)))
+    return _by_size(x, lambda size: arith.sitofp(x.type, arith.fptosi(like(x, integer_type(32)), size)))
 
 
-def _unless_whole(x: ir.Value, rounded: ir.Value) -> ir.Value:
-    may_have_fraction = arith.cmpf(_Compare.OLT, math.absf(x), constant(x.type, _WHOLE_FROM))
-    return arith.select(may_have_fraction, math.copysign(rounded, x), x)
+def _by_size(x: ir.Value, round: Expansion) -> ir.Value:
+    """Rounds what may have a fraction, and keeps the sign."""
+    size, i32 = math.absf(x), like(x, integer_type(32))
+    sign = arith.xori(arith.bitcast(i32, x), arith.bitcast(i32, size))
+    rounded = arith.bitcast(x.type, arith.ori(arith.bitcast(i32, round(size)), sign))
+    return arith.select(arith.cmpf(_Compare.OLT, size, constant(x.type, _WHOLE_FROM)), rounded, x)

@@ -33,13 +33,21 @@ def describe(measured: Measurement) -> str:
     return f"{measured.speedup:.2f} {fastest}"
 
 
+def _on_the_same_weights(measured: Measurement) -> float:
+    """Leaves out the peers that were given weights widened beforehand, if that leaves any."""
+    alike = {name: time for name, time in measured.seconds.items() if not name.endswith(("-f32", "-float"))}
+    return (replace(measured, seconds=alike) if len(alike) > 1 else measured).speedup
+
+
 def table(modes: list[str], shapes: list[str], results: dict[tuple[str, str], Measurement]) -> str:
     means = (statistics.geometric_mean(results[mode, shape].speedup for shape in shapes) for mode in modes)
+    alike = (statistics.geometric_mean(_on_the_same_weights(results[mode, each]) for each in shapes) for mode in modes)
     rows = [
         ["M x N x K", *modes],
         ["---"] * (len(modes) + 1),
         *([shape, *(describe(results[mode, shape]) for mode in modes)] for shape in shapes),
         ["**geometric mean**", *(f"**{mean:.2f}**" for mean in means)],
+        ["the same, of peers on the same weights", *(f"{mean:.2f}" for mean in alike)],
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

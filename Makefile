@@ -26,6 +26,7 @@ benchmarks: peers
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.avx2
 	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.overheads
 

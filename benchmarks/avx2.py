@@ -2,7 +2,7 @@
 
     python -m benchmarks.avx2 [the options of compare]
 
-GGML_LIB, if it is set, must name a build with GGML_NATIVE=OFF and GGML_AVX2, GGML_FMA and GGML_F16C on.
+llama.cpp takes part if GGML_AVX2_LIB names a build with GGML_NATIVE=OFF, and GGML_AVX2, GGML_FMA and GGML_F16C on.
 """
 
 import os
@@ -24,5 +24,8 @@ _HELD = {
 if __name__ == "__main__":
     if not _HELD.items() <= os.environ.items():  # the libraries read them as they load
         os.execve(sys.executable, [sys.executable, "-m", "benchmarks.avx2", *sys.argv[1:]], os.environ | _HELD)
+    os.environ.pop("GGML_LIB", None)
+    if "GGML_AVX2_LIB" in os.environ:
+        os.environ["GGML_LIB"] = os.environ["GGML_AVX2_LIB"]
     has_more = bool(host().features & {"avx512f", "avxvnni"})
     compare.main(modes=["f32", "w4", "w4a8"], left_out=["onnxruntime"] * has_more)

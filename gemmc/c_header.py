@@ -8,9 +8,9 @@ from string import Template
 from typing import get_args
 
 from .features import ARM, TILE_PERMISSION, X86
-from .passes.support.limits import MAX_DIMENSION
+from .passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from .passes.support.signature import Argument, Role, Signature
-from .passes.support.sizes import spell
+from .passes.support.sizes import factors, product, spell
 from .passes.support.target import Target
 from .program import Program
 from .weights_file import ALIGNMENT, WeightsFile
@@ -45,20 +45,28 @@ def c_header(name: str, program: Program, weights: WeightsFile, explanation: Seq
         cpu_checks=_code(_arm_checks(target) if target.architecture == "aarch64" else _x86_checks(target)),
         alignment=ALIGNMENT,
         weights_bytes=weights.size,
+        digest=weights.digest,
         stamp=weights.stamp,
         stamp_bytes=len(weights.stamp),
         tensors=_comment(_describe(given, dict(zip(sizes, signature.sizes, strict=True)))),
         size_parameters=", ".join(size_parameters) or "void",
         size_arguments=", ".join(sizes),
-        size_checks=_code(
-            f'if ({size} < 0 || {size} > {MAX_DIMENSION}) return "{size} must be from 0 to {MAX_DIMENSION}";'
-            for size in sizes
-        ),
+        size_checks=_code(_size_checks(given, dict(zip(signature.sizes, sizes, strict=True)))),
         run_parameters=", ".join([*_declarations(given), *size_parameters]),
         run_arguments=", ".join([*given, *sizes]),
         kernel_parameters=", ".join([*_declarations(in_order), *size_parameters, "void *, gemmc_parallel_for_t *"]),
         kernel_arguments=", ".join([*passed, *sizes, "workspace, parallel_for"]),
     )
+
+
+def _size_checks(tensors: dict[str, Argument], sizes: dict[str, str]) -> Iterator[str]:
+    for size in sizes.values():
+        yield f'if ({size} < 0 || {size} > {MAX_DIMENSION}) return "{size} must be from 0 to {MAX_DIMENSION}";'
+    for name, argument in tensors.items():
+        factor, names = factors(product(argument.shape))
+        if factor * MAX_DIMENSION ** len(names) > MAX_ELEMENTS:
+            elements = " * ".join([f"{factor}.0", *map(sizes.__getitem__, names)])
+            yield f'if ({elements} > {MAX_ELEMENTS}.0) return "{name} is past the limit of 2^40 elements";'
 
 
 def _identifier(prefix: str, name: str, position: int) -> str:

@@ -39,7 +39,10 @@ def export(
     program, preparation, remarks = lowering.lower_apart(source, emulating(chosen))
     packed = prepare_alone(preparation, constants) if preparation else constants
     weights = WeightsFile(packed, [program.llvm_ir, *program.target.features])
-    header, code = c_header(name, program, weights, describe_choices(program, remarks)), _object_code(program, name)
+    header, code = (
+        c_header(name, program, weights, describe_choices(program, remarks)),
+        _object_code(program, name, weights.digest),
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # A full disk leaves an earlier export as it was.
@@ -47,10 +50,13 @@ def export(
             Path(staging, f"{name}.o").write_bytes(code)
             Path(staging, f"{name}.h").write_text(header, encoding="ascii")
             weights.write(Path(staging, f"{name}.weights"))
-            for path in list(Path(staging).iterdir()):
-                path.replace(folder / path.name)
-    except OSError as error:
-        raise Error(f"cannot export to {folder}: {error}") from None
+            moves = {path: folder / path.name for path in Path(staging).iterdir()}
+            for obstacle in filter(Path.is_dir, moves.values()):
+                raise Error(f"cannot export to {folder}: {obstacle.name} is a directory")
+            for path, destination in moves.items():
+                path.replace(destination)
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot export to {str(folder)!r}: {error}") from None
 
 
 def _checked_folder(directory: Any) -> Path:
@@ -59,10 +65,10 @@ def _checked_folder(directory: Any) -> Path:
     return Path(os.fsdecode(directory))
 
 
-def _object_code(program: Program, name: str) -> bytes:
+def _object_code(program: Program, name: str, digest: str) -> bytes:
     from . import jit
     from .runtime.native import runtime_source
 
     runtime = runtime_source("pool", "memory", "standalone", program.target.architecture)
-    renamed = {LAYER: f"{name}_kernel", LAYER + WORKSPACE_SUFFIX: f"{name}_workspace_bytes"}
+    renamed = {LAYER: f"{name}_kernel_{digest}", LAYER + WORKSPACE_SUFFIX: f"{name}_workspace_{digest}"}
     return jit.standalone_object(program.llvm_ir, program.target.features, renamed, runtime)

@@ -15,9 +15,10 @@ ALIGNMENT = 128
 
 class WeightsFile:
     def __init__(self, constants: Sequence[Array], code: Sequence[str]) -> None:
-        """`code` is what packed the constants and what will read them. Its hash is the stamp."""
+        """`code` is what will read the constants. Its hash is the stamp."""
         self.constants = constants
-        self.stamp = f"gemmc weights {hashlib.sha256(repr(code).encode()).hexdigest()[:32]}"
+        self.digest = hashlib.sha256(repr(code).encode()).hexdigest()[:16]
+        self.stamp = f"gemmc weights {self.digest}"
         rooms = (round_up(constant.nbytes, ALIGNMENT) for constant in constants)
         *self.offsets, self.size = itertools.accumulate(rooms, initial=ALIGNMENT)
 

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from helpers import DTYPES
 from hypothesis import HealthCheck, Phase, settings
-from machines import BF16_DOTS, FLOAT_TARGETS, INTEGER_TARGETS, NATIVE, RUN_HERE
+from machines import BF16_DOTS, FLOAT_TARGETS, INTEGER_TARGETS, NATIVE
+
+from gemmc.cpus import TARGETS
 
 # Seeded, so that a run is repeatable. Most run on each target; GEMMC_TEST_EXAMPLES=100 searches for longer.
 settings.register_profile(
@@ -62,7 +64,7 @@ def native_target(request):
     return request.param
 
 
-@pytest.fixture(params=RUN_HERE)
+@pytest.fixture(params=TARGETS)
 def any_target(request):
     return request.param
 

@@ -10,11 +10,10 @@ from gemmc.host import host
 
 NATIVE = [name for name, features in TARGETS.items() if host().features.issuperset(features)]
 UNDER_QEMU = [name for name in QEMU_CPUS if name not in NATIVE]
-RUN_HERE = [name for name in TARGETS if name in (*NATIVE, "amx", *UNDER_QEMU)]
 
 # Those with a float instruction of their own, and those with an integer one.
-FLOAT_TARGETS = [name for name in RUN_HERE if name not in ("avx-vnni", "avx512-vnni", "neon-dot")]
-INTEGER_TARGETS = [name for name in RUN_HERE if name != "avx512-bf16"]
+FLOAT_TARGETS = [name for name in TARGETS if name not in ("avx-vnni", "avx512-vnni", "neon-dot")]
+INTEGER_TARGETS = [name for name in TARGETS if name != "avx512-bf16"]
 
 BF16_DOTS = {"avx512-bf16": "vdpbf16ps", "amx": "tdpbf16ps", "neon-i8mm": "bfmmla"}
 # For u8 activations, for s8, and for s8 by int4. `vpmaddubsw` would saturate on anything but nibbles.
@@ -30,10 +29,10 @@ _INTEGER_DOTS = {
 
 
 def compile_for(graph, target, threads=None, *, blocking=None):
-    """A layer that runs here: natively, with AMX emulated, or as a C program under qemu."""
+    """A layer that runs here: natively, as a C program under qemu, or with the instructions that it lacks emulated."""
     if target in UNDER_QEMU:
         return ExportedLayer(graph, target, threads, blocking=blocking)
-    return gemmc.compile(graph, target, threads, blocking=blocking, emulate=target == "amx" and "amx" not in NATIVE)
+    return gemmc.compile(graph, target, threads, blocking=blocking, emulate=target not in NATIVE)
 
 
 def assert_instruction(layer, target, dtype):
@@ -58,7 +57,7 @@ def _assert_runs(layer, target, wanted, others):
         rows = re.search(r"M = (\w+)", explained)[1]
         assert tiled or (rows.isdigit() and "for up to 4 rows" in explained)
         return
-    if re.search(rf"emulated .*{wanted}", explained):  # AMX's vector code, on a CPU without AVX-512
+    if re.search(rf"emulated .*{wanted}", explained):  # test_code.py checks the real code
         return
     asm = layer.asm()
     register = (

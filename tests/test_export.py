@@ -106,6 +106,13 @@ def test_only_whole_weights_of_the_same_layer_are_loaded(tmp_path):
         assert said in run([*program, file], tmp_path)
 
 
+def test_a_header_links_only_with_its_own_object(tmp_path):
+    gemmc.export(linear_graph(ONES), tmp_path, threads=1)
+    gemmc.export(linear_graph(ONES), tmp_path / "newer", threads=2)
+    assert "layer_kernel_" in run([tool("gcc"), "-I.", EXAMPLE / "main.c", "newer/layer.o"], tmp_path)
+    assert not (tmp_path / "a.out").exists()
+
+
 def test_users_names_stay_text_in_the_header(rng):
     graph = gemmc.Graph()
     names = ["*/ #error /*", "int", "b\\", "??/", "größe", "*\\", "$name", "0"]
@@ -123,6 +130,7 @@ def test_users_names_stay_text_in_the_header(rng):
         ({"directory": None}, "the directory must be a path"),
         ({"directory": "a\0"}, "the directory must be a path"),
         ({"directory": os.devnull}, "cannot export to"),
+        ({"directory": os.devnull + "\ud800"}, "cannot export to"),
         ({"target": "neon-dt"}, "did you mean neon-dot"),
         ({"graph": ONES}, "export takes a gemmc.Graph"),
     ],
@@ -131,6 +139,13 @@ def test_a_bad_argument_is_refused_and_nothing_is_written(options, message, tmp_
     with pytest.raises(gemmc.Error, match=message):
         gemmc.export(**{"graph": MATMUL, "directory": tmp_path / "out", **options})
     assert not list(tmp_path.iterdir())
+
+
+def test_a_directory_in_the_way_stops_the_whole_export(tmp_path):
+    (tmp_path / "layer.o").mkdir()
+    with pytest.raises(gemmc.Error, match=r"layer\.o is a directory"):
+        gemmc.export(MATMUL, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["layer.o"]
 
 
 def test_a_failed_export_leaves_the_earlier_one(tmp_path, monkeypatch):

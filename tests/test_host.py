@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from helpers import assert_close, linear_graph, random
+from machines import NATIVE
 from quantized import random_weights
 
 import gemmc
@@ -166,9 +167,9 @@ def test_any_target_compiles_but_only_what_the_cpu_has_runs(target, missing, mon
 
 
 @pytest.mark.parametrize("target", ["avx-vnni", "avx512-bf16", "amx", "neon-i8mm"])
-def test_any_target_can_be_emulated_on_the_least_cpu(target, monkeypatch, rng):
-    least = next(iter(targets.usable(targets.host().features)))
-    monkeypatch.setattr(targets, "host", lambda: Host("made up", "other", frozenset([least]), {}))
+@pytest.mark.parametrize("has", [name for name in ("x86-64", "avx2", "avx512", "neon") if name in NATIVE])
+def test_any_target_can_be_emulated_on_a_lesser_cpu(target, has, monkeypatch, rng):
+    monkeypatch.setattr(targets, "host", lambda: machine("other", has))
     graph, w = gemmc.Graph(), random_weights(rng, 20, 70, 4, 32).quantized
     x, a = graph.input("x", (6, 70), "bf16"), random(rng, (6, 70), "bf16")
     graph.output(gemmc.ops.linear(x, w), gemmc.ops.linear(x, w, activations="int8"))

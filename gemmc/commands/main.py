@@ -66,7 +66,7 @@ def _export(arguments: argparse.Namespace) -> int:
         for diagnostic in refusal.diagnostics:
             report(diagnostic._replace(file=diagnostic.file or arguments.file), "gemmc")
         return 1
-    print(f"wrote {Path(arguments.output, arguments.name)}.o, .h and .weights")
+    print(f"wrote {Path(arguments.output, arguments.name)}.o, .h and .weights, for the target {arguments.target}")
     return 0
 
 

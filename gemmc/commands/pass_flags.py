@@ -40,7 +40,8 @@ class SetTarget(Pass):
         elif self.settings():
             own = target_of(module)
             threads = self.threads or own.threads
-            chosen = resolve_target(self.target, threads) if self.target else replace(own, threads=threads)
+            name = self.target or (own.name if own.emulated and self.emulate == "false" else None)
+            chosen = resolve_target(name, threads) if name else replace(own, threads=threads)
         else:
             return
         set_target(module, emulating(chosen) if self.emulate == "true" else chosen)

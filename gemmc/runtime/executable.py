@@ -36,4 +36,4 @@ class Executable:
         return call(self._library[self._layer.name + WORKSPACE_SUFFIX], sizes)
 
     def _refuse(self, *_: Any) -> None:
-        raise Error(f"{self.refusal}; compile with target='host', or with emulate=True to check its numbers")
+        raise Error(f"{self.refusal}; choose the target host, or compile it with emulation to check its numbers")

@@ -1,6 +1,8 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=amx threads=1 emulate=true until=emulate-amx" --run --split-input-file \
 // RUN:   | FileCheck %s
 // RUN: gemmc-opt %s --gemmc-pipeline="target=amx threads=1 until=emulate-amx" | FileCheck %s --check-prefix=REAL
+// RUN: gemmc-opt %s --set-target="target=amx emulate=true" --gemmc-pipeline="emulate=false until=emulate-amx" \
+// RUN:   | FileCheck %s --check-prefix=REAL
 
 // CHECK-NOT: x86.amx
 // CHECK:     memref.alloca() : memref<16x16xf32>

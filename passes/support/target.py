@@ -70,8 +70,8 @@ class Target:
         return max(each.lanes for each in INSTRUCTIONS.values() if set(each.features) <= set(self.features))
 
     def as_run(self, instruction: Instruction) -> Instruction:
-        """What vector code is written from. Emulated tiles keep their lookup if the CPU has that."""
-        is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bw" in self.features)
+        """What vector code is written from. Emulated tiles keep their lookup if the CPU has AMX's vector instructions."""
+        is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features)
         return instruction.in_plain_code() if is_plain else instruction
 
     def instruction_for(self, lhs: str, *rhs: str, tiles: bool = True) -> Instruction | None:

@@ -25,6 +25,7 @@ int main(void) {
     int status;
     assert(!ones_load("ones.weights", &ones) && !twos_load("twos.weights", &twos));
     assert(ones_run(ones, NULL, NULL, -1) && ones_run(NULL, NULL, NULL, 0) && !ones_run(ones, NULL, NULL, 0));
+    assert(!strcmp(twos_run(twos, NULL, NULL, 1LL << 31), "dim_M must be from 0 to 2147483647"));
     for (size_t i = 0; i < 8; i++) assert(!pthread_create(callers + i, NULL, call, (void *)i));
     for (size_t i = 0; i < 8; i++) pthread_join(callers[i], NULL);
 

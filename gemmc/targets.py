@@ -62,13 +62,7 @@ def why_not_runnable(target: Target) -> str | None:
 def _named_features(name: Any, what: str) -> tuple[str, ...]:
     if isinstance(name, str) and (name in TARGETS or name in CPUS):
         return usable(TARGETS.get(name) or CPUS[name].features)
-    similar = difflib.get_close_matches(
-        f"{name!s:.60}".lower(),
-        [
-            *TARGETS,
-        ],
-        n=1,
-    )
+    similar = difflib.get_close_matches(f"{name!s:.60}".lower(), TARGETS, n=1)
     raise Error(
         f"unknown {what} {name!r:.60}; choose from host, {', '.join(TARGETS)}, or LLVM's name for a CPU"
         + (f" (did you mean {similar[0]}?)" if similar else ", such as znver4")

@@ -70,7 +70,7 @@ class Target:
         return max(each.lanes for each in INSTRUCTIONS.values() if set(each.features) <= set(self.features))
 
     def as_run(self, instruction: Instruction) -> Instruction:
-        """What vector code is written from. Emulated tiles keep their lookup if the CPU has AMX's vector instructions."""
+        """What vector code is written from. Emulated tiles keep their lookup where the vector kernels are real."""
         is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features)
         return instruction.in_plain_code() if is_plain else instruction
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import DTYPES, assert_close, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from machines import assert_instruction, assert_integer_instruction, compile_for
+from machines import NATIVE, assert_instruction, assert_integer_instruction, compile_for
 from quantized import (
     assert_is_quantized_product,
     random_codes,
@@ -95,7 +95,8 @@ def test_decoding_panels_gives_the_same_numbers(target, vendor, bits, group, rng
     plain, dynamic = (layer_for(weights.quantized, target, "bf16", mode, threads=1) for mode in (None, "int8-block"))
     assert_is_quantized_product(plain(x), x, weights)
     assert_is_quantized_product(dynamic(x), rounded_by_blocks(x)[0], weights)
-    assert vendor == "amd" or "once for each panel" in plain.explain()
+    is_tuned_for_amd = vendor == "amd" if target in NATIVE else target == "avx512-bf16"
+    assert is_tuned_for_amd or "once for each panel" in plain.explain()
 
 
 @pytest.mark.parametrize("group", [None, 48])

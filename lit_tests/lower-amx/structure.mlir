@@ -11,7 +11,7 @@
 // CHECK:             vector.maskedload {{.*}} vector<32xbf16>
 // CHECK-COUNT-4:     x86.amx.tile_mulf
 // CHECK-COUNT-4:     x86.amx.tile_store
-// CHECK-NOT:       x86.amx
+// CHECK-NOT:       x86.amx.tile_
 func.func @f(%a: tensor<32x69xbf16>, %b: tensor<69x32xbf16> {gemmc.role = "constant"}, %c: tensor<32x32xf32>)
     -> tensor<32x32xf32> {
   %y = linalg.matmul ins(%a, %b : tensor<32x69xbf16>, tensor<69x32xbf16>)

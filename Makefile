@@ -10,6 +10,7 @@ demo: $(READY)
 	$(BIN)/gemmc bench 1x3072x768 32x3072x768 384x3072x768
 
 test: $(READY)
+	$(BIN)/python -m compileall -q gemmc passes gemmc/passes
 	$(BIN)/lit --verbose --succinct lit_tests
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 -rs
 
@@ -28,15 +29,17 @@ benchmarks: peers
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.avx2
 	$(BIN)/python -m benchmarks.schemes
+	$(BIN)/python -m benchmarks.graphs
+	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.overheads
 
 # Figures for CPUs that are not at hand. It needs llvm-mca; see benchmarks/model.py.
 model: $(READY)
 	$(BIN)/python -m benchmarks.model
 
-# Optional: with these, `gemmc bench` has more peers than NumPy, and the tests that need them run.
+# Optional: with these, `gemmc bench` has more peers than NumPy, the Ray example runs, and so do their tests.
 peers: $(READY)
-	$(BIN)/pip install --quiet torch==2.13.0 onnx onnxruntime
+	$(BIN)/pip install --quiet torch==2.13.0 onnx onnxruntime ray
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from gemmc.commands.measure import Measurement
 from gemmc.host import host
 
+from . import without_cache
 from .modes import MODES, run
 
 PANELS = {"1x14336x4096": "One token", "128x4096x4096": "128 tokens"}
@@ -47,6 +48,7 @@ def draw(axes: Any, shape: str, rows: dict[str, Measurement]) -> None:
 
 
 def main() -> None:
+    without_cache()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--output", default="docs/speed.svg")

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from gemmc.commands.measure import Measurement
 from gemmc.host import host
 
+from . import without_cache
 from .modes import MODES, run
 
 SHAPES = (
@@ -53,6 +54,7 @@ def table(modes: list[str], shapes: list[str], results: dict[tuple[str, str], Me
 
 
 def main(modes: Sequence[str] = tuple(MODES), left_out: Sequence[str] = ()) -> None:
+    without_cache()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(modes))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])

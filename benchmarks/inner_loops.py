@@ -82,7 +82,8 @@ def graph_of(scheme: Scheme, n: int, k: int) -> gemmc.Graph:
 def assembly_and_loops(graph: gemmc.Graph, target: str, cpu: str) -> tuple[str, list[Loop]]:
     """As `target` is compiled on `cpu`. The loops are the innermost ones that have the selected instruction."""
     chosen = resolve_target(target, 1, CPUS[cpu])
-    program, remarks = lowering.lower(lowering.source_of(graph, chosen, {})[0])
+    kernel = lowering.build(lowering.source_of(graph, chosen, {}))
+    program, remarks = kernel.program, kernel.remarks
     asm = jit.assembly(program.llvm_ir, chosen.features)
     selected = [_mnemonic(re.split(r"[.,]", each.text)[0]) for each in remarks if each.topic == "instruction"]
     blocks = re.finditer(r"^(\.?LBB\w+):\n((?:\t(?!j|b[.\t]|[ct]bn?z).*\n)+\t\S+\t(?:.*, )?\1)\n", asm, re.MULTILINE)

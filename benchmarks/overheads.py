@@ -1,11 +1,13 @@
-"""What gemmc costs besides arithmetic: a cold compile, a call on a tiny layer, a fused epilogue, packing.
+"""What gemmc costs besides arithmetic: a cold and a warm compile, a call on a tiny layer, a fused epilogue, packing.
 
 python -m benchmarks.overheads
 """
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +23,8 @@ from gemmc.dtypes import numpy_dtype
 from gemmc.graph import constant_array
 from gemmc.host import host
 from gemmc.runtime.preparation import prepare
+
+from . import without_cache
 
 F32 = numpy_dtype("f32")
 
@@ -40,11 +44,35 @@ for _ in range(2):
     start = time.perf_counter()
 """
 
+WARM_COMPILE = """
+import time
+import numpy as np
+start = time.perf_counter()
+import gemmc
+print(time.perf_counter() - start)
+graph = gemmc.Graph()
+graph.output(gemmc.ops.linear(graph.input("x", ("M", 768), "f32"), np.ones((768, 768), np.float32)))
+start = time.perf_counter()
+gemmc.compile(graph)
+print(time.perf_counter() - start)
+"""
+
+
+def _medians(script: str, **variables: str) -> list[float]:
+    """Of each time that it prints. The first run fills any cache, Python's own too."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables
+    runs = [subprocess.check_output([sys.executable, "-c", script], env=environment).split() for _ in range(10)]
+    return [statistics.median(map(float, times)) for times in zip(*runs[1:], strict=True)]
+
 
 def compile_times() -> None:
-    runs = [subprocess.check_output([sys.executable, "-c", COLD_COMPILE]).split() for _ in range(7)]
-    first, second = (statistics.median(map(float, times)) for times in zip(*runs, strict=True))
+    first, second = _medians(COLD_COMPILE)
     print(f"compile of linear + bias + GELU, dynamic M: {first:.2f} s with all imports, {second:.2f} s after that")
+    with tempfile.TemporaryDirectory() as folder:
+        importing, compiling = _medians(WARM_COMPILE, GEMMC_CACHE="1", GEMMC_CACHE_DIR=folder)
+    print(
+        f"768x768 from the cache: compile takes {1e3 * compiling:.0f} ms, after {1e3 * importing:.0f} to import gemmc"
+    )
 
 
 def call_times() -> None:
@@ -82,7 +110,7 @@ def packing_cost() -> None:
         layer = gemmc.compile(graph)
 
         def pack(layer: gemmc.Layer = layer, graph: gemmc.Graph = graph) -> list[Array]:
-            constants = [array for array in map(constant_array, graph._schedule()) if array is not None]
+            constants = list(map(constant_array, graph._constants()))
             assert layer._program.prepare is not None
             return prepare(layer._executable._library, layer._program.prepare, constants)
 
@@ -93,6 +121,7 @@ def packing_cost() -> None:
 
 
 if __name__ == "__main__":
+    without_cache()
     print(host().model)
     compile_times()
     call_times()

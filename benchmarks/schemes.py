@@ -8,12 +8,13 @@ from functools import partial
 import numpy as np
 
 import gemmc
-from gemmc.commands.accuracy import relative_error
+from gemmc.accuracy import relative_error
 from gemmc.commands.measure import race
 from gemmc.commands.problem import Problem, random_array
 from gemmc.dtypes import numpy_dtype
 from gemmc.host import host
 
+from . import without_cache
 from .modes import MODES, float_weights, problem_for
 
 N, K = 14336, 4096
@@ -21,6 +22,7 @@ ROWS = (1, 128)
 
 
 def main() -> None:
+    without_cache()
     problems = {name: problem_for(mode, f"{ROWS[-1]}x{N}x{K}") for name, mode in MODES.items()}
     layers = {name: gemmc.compile(problem.graph(), threads=2) for name, problem in problems.items()}
     exact = Problem(random_array((ROWS[-1], K), numpy_dtype("f32")), float_weights(N, K), None).exact()

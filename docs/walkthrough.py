@@ -37,7 +37,7 @@ def render() -> str:
     blocking = gemmc.Blocking(threads=(2, 1, 1), cache=(4, 16, 8), register=(2, 8))
     # A made-up machine, so that the page is the same wherever it is generated.
     target = resolve_target("avx2", 2, Host("any", "amd", frozenset(TARGETS["avx2"]), {2: 1 << 20}))
-    source, _ = lowering.source_of(graph, target, blocking._settings())
+    source = lowering.source_of(graph, target, blocking._settings())
 
     previous = lowering.print_after(source, None).splitlines()
     sections = [INTRODUCTION, section("The front end's output", "This is `layer.ir()`.", "mlir", previous)]

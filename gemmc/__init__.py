@@ -7,11 +7,12 @@ layer = gemmc.compile(graph)
 """
 
 from . import ops
-from .compiler import Blocking, compile
+from .compiler import compile
 from .evaluate import reference
 from .exporter import export
 from .graph import Graph, Value
 from .layer import Layer
+from .options import Blocking
 from .passes.support.errors import Error
 from .rounding import quantize_weight
 from .weights import QuantizedWeight

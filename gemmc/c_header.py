@@ -10,7 +10,7 @@ from typing import get_args
 from .features import ARM, TILE_PERMISSION, X86
 from .passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from .passes.support.signature import Argument, Role, Signature
-from .passes.support.sizes import factors, product, spell
+from .passes.support.sizes import Size, factors, product, spell
 from .passes.support.target import Target
 from .program import Program
 from .weights_file import ALIGNMENT, WeightsFile
@@ -62,11 +62,17 @@ def c_header(name: str, program: Program, weights: WeightsFile, explanation: Seq
 def _size_checks(tensors: dict[str, Argument], sizes: dict[str, str]) -> Iterator[str]:
     for size in sizes.values():
         yield f'if ({size} < 0 || {size} > {MAX_DIMENSION}) return "{size} must be from 0 to {MAX_DIMENSION}";'
+
+    def at_most(size: Size, most: int, otherwise: str) -> Iterator[str]:
+        factor, names = factors(size)
+        if factor * MAX_DIMENSION ** len(names) > most:
+            value = " * ".join([f"{factor}.0", *map(sizes.__getitem__, names)])
+            yield f'if ({value} > {most}.0) return "{otherwise}";'
+
     for name, argument in tensors.items():
-        factor, names = factors(product(argument.shape))
-        if factor * MAX_DIMENSION ** len(names) > MAX_ELEMENTS:
-            elements = " * ".join([f"{factor}.0", *map(sizes.__getitem__, names)])
-            yield f'if ({elements} > {MAX_ELEMENTS}.0) return "{name} is past the limit of 2^40 elements";'
+        yield from at_most(product(argument.shape), MAX_ELEMENTS, f"{name} is past the limit of 2^40 elements")
+        for depth, most in argument.limits:
+            yield from at_most(depth, most, f"a sum of over {most} products of 8-bit codes could overflow s32")
 
 
 def _identifier(prefix: str, name: str, position: int) -> str:

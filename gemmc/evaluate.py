@@ -98,8 +98,8 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                 case (("constant" | "codes"), _):
                     result = constant_array(value)
                 case "weight", (codes, *operands):
-                    weight, *names = value._parameters
-                    parameters = (by_element(exact[each], weight.group_size, weight.shape[1]) for each in operands)
+                    _, group_size, *names = value._parameters
+                    parameters = (by_element(exact[each], group_size, exact[codes].shape[1]) for each in operands)
                     result = _dequantize(exact[codes], **dict(zip(names, parameters, strict=True)))
                 case "quantize", operands:
                     result = _quantize(value.dtype, *(exact[each].astype(np.float32) for each in operands))
@@ -107,6 +107,8 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                     result = _on_the_fly(rounded(x).astype(np.float32), *value._parameters)
                 case "linear", (x, w):
                     result = rounded(x).astype(np.float64) @ rounded(w).astype(np.float64).T
+                case "matmul", (a, b):
+                    result = rounded(a).astype(np.float64) @ rounded(b).astype(np.float64)
                 case "cast", (x,):
                     result = rounded(x, value.dtype)
                 case "reshape", (x,):

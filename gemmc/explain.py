@@ -1,19 +1,14 @@
 """The text of `layer.explain()`, from the remarks that the passes left."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from .dtypes import numpy_dtype
+from .passes.support.remarks import Remark
 from .program import Program
 from .runtime.arguments import concrete_shape
+from .runtime.executable import Executable
 
-if TYPE_CHECKING:
-    from .passes.support.base import Remark
-    from .runtime.executable import Executable
-
-_TOPICS = ("scheme", "instruction", "decoding", "threads", "caches", "registers", "fused")
+_TOPICS = ("grouped", "scheme", "instruction", "decoding", "threads", "caches", "registers", "fused", "tuning")
 _EXAMPLE_SIZES = (1, 256)
 
 

@@ -6,14 +6,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from . import jit
 from .c_header import c_header
-from .compiler import Blocking, checked_target
+from .compiler import key_of, require_graph
 from .explain import describe_choices
-from .graph import Graph
+from .graph import Graph, constant_array
+from .options import Blocking, Options
 from .passes.support.errors import Error
 from .passes.support.signature import LAYER, WORKSPACE_SUFFIX
 from .program import Program
+from .runtime.native import runtime_source
+from .runtime.preparation import prepare_alone
 from .targets import emulating
+from .tuning.lookup import results_for
 from .weights_file import WeightsFile
 
 
@@ -30,13 +35,15 @@ def export(
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise Error(f"the name {name!r:.80} must be a C identifier: a letter, then up to 63 letters, digits or _")
     folder = _checked_folder(directory)
-    chosen = checked_target("export", graph, target, threads, blocking)
+    require_graph("export", graph)
+    options = Options.checked(target, threads, blocking)
 
     from . import lowering
-    from .runtime.preparation import prepare_alone
 
-    source, constants = lowering.source_of(graph, chosen, (blocking or Blocking())._settings())
-    program, preparation, remarks = lowering.lower_apart(source, emulating(chosen))
+    tuned = results_for(graph, key_of(graph), options, None, ()).schedules
+    source = lowering.source_of(graph, options.target, options.settings, tuned)
+    constants = list(map(constant_array, graph._constants())) if isinstance(graph, Graph) else []
+    program, preparation, remarks = lowering.lower_apart(source, emulating(options.target))
     packed = prepare_alone(preparation, constants) if preparation else constants
     weights = WeightsFile(packed, [program.llvm_ir, *program.target.features])
     header, code = (
@@ -66,9 +73,6 @@ def _checked_folder(directory: Any) -> Path:
 
 
 def _object_code(program: Program, name: str, digest: str) -> bytes:
-    from . import jit
-    from .runtime.native import runtime_source
-
     runtime = runtime_source("pool", "memory", "standalone", program.target.architecture)
     renamed = {LAYER: f"{name}_kernel_{digest}", LAYER + WORKSPACE_SUFFIX: f"{name}_workspace_{digest}"}
     return jit.standalone_object(program.llvm_ir, program.target.features, renamed, runtime)

@@ -4,8 +4,7 @@ import math as real
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from .arrays import Array
-from .graph import Graph, Value, constant_array
+from .graph import Graph, Value
 from .passes.support.annotations import Notes, retype, shape_note
 from .passes.support.formats import FORMATS, format_of_type
 from .passes.support.gemm import contract
@@ -70,10 +69,8 @@ _BODIES: dict[str, Callable[..., ir.Value]] = {
 }
 
 
-def to_mlir(graph: Graph) -> tuple[ir.Module, list[Array]]:
-    """The module, and the arrays for its constant arguments."""
-    schedule = graph._schedule()
-    constants = {value: array for value in schedule if (array := constant_array(value)) is not None}
+def to_mlir(graph: Graph) -> ir.Module:
+    schedule, constants = graph._schedule(), graph._constants()
     arguments = [*graph._inputs.values(), *constants]
     notes = [
         {"name": name} | (shape_note(value.shape) if any(isinstance(size, Dynamic) for size in value.shape) else {})
@@ -94,7 +91,7 @@ def to_mlir(graph: Graph) -> tuple[ir.Module, list[Array]]:
         func.ReturnOp([emitter.rounded(value) for value in graph._outputs])
     placeholder.erase()
     retype(function, notes, [_sign_note(value) for value in graph._outputs])
-    return module, list(constants.values())
+    return module
 
 
 def _sign_note(value: Value) -> Notes:
@@ -124,8 +121,8 @@ class _Emitter:
         match value._op, value._operands:
             case "number", _:
                 return constant(f32, *value._parameters)
-            case "linear", (x, w):
-                return self._linear(x, w, value)
+            case (("linear" | "matmul"), (a, b)):
+                return self._product(a, b, value)
             case "cast", (x,):
                 return self._cast(x, value.dtype)
             case "dequantize", (x, *parameters):
@@ -189,12 +186,12 @@ class _Emitter:
         return {"scale": self._read(scale, result), "zero_point": self._read(rest[0], result, to) if rest else None}
 
     def _weight(self, value: Value) -> ir.Value:
-        (codes, *parameters), (weight, *names) = value._operands, value._parameters
-        format = FORMATS["s4" if weight.bits == 4 else codes.dtype]
+        (codes, *parameters), (bits, group_size, *names) = value._operands, value._parameters
+        format = FORMATS["s4" if bits == 4 else codes.dtype]
         reads: dict[str, Read | None] = {"zero_point": None}
         reads["codes"] = Read(self.held[codes], [0, 1], format, "s32" if format.is_integer else "f32")
         for name, each in zip(names, parameters, strict=True):
-            axes = [None if each.shape[0] == 1 else 0, None if each.shape[1] == 1 else Blocked(1, weight.group_size)]
+            axes = [None if each.shape[0] == 1 else 0, None if each.shape[1] == 1 else Blocked(1, group_size)]
             reads[name] = Read(self.held[each], axes, FORMATS[each.dtype], "s32" if name == "zero_point" else "f32")
         return elementwise(self.shapes, value.shape, "f32", reads, dequantize)
 
@@ -207,12 +204,16 @@ class _Emitter:
                 self._quantized[x, mode] = quantize_on_the_fly(self.shapes, read, by_blocks=mode == "int8-block")
         return self._quantized[x, mode]
 
-    def _linear(self, x: Value, w: Value, result: Value) -> ir.Value:
+    def _product(self, a: Value, b: Value, result: Value) -> ir.Value:
         *leading, n, k = range(len(result.shape) + 1)
-        operands = [self.rounded(x), self.rounded(w)]
+        axes: list[Sequence[int | None]] = [[*leading, k], [n, k]]
+        if result._op == "matmul":
+            a_batch, b_batch = (_broadcast_axes(each.shape[:-2], result.shape[:-2]) for each in (a, b))
+            axes = [[*a_batch, leading[-1], k], [*b_batch, k, n]]
+        operands = [self.rounded(a), self.rounded(b)]
         start = zeros(self.shapes.empty(result.shape, type_of("s32" if result.dtype == "s32" else "f32")))
-        maps = [projection(k + 1, axes) for axes in ([*leading, k], [n, k], [*leading, n])]
-        op = contract([*operands, start], maps, (FORMATS[x.dtype], FORMATS[w.dtype]))
+        maps = [projection(k + 1, each) for each in (*axes, [*leading, n])]
+        op = contract([*operands, start], maps, (FORMATS[a.dtype], FORMATS[b.dtype]))
         return self.shapes.record(op.result, result.shape)
 
 

@@ -16,6 +16,8 @@ from .passes.support.errors import Error
 from .passes.support.limits import MAX_RANK, MAX_VALUES
 from .passes.support.sizes import Dynamic, Shape, Size, check_shape, parse_size, sources, spell
 
+CONSTANTS = ("constant", "codes")  # the ops that hold an array
+
 _creation_order = itertools.count()
 
 
@@ -37,6 +39,9 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<gemmc.Value {self._op}: {self.dtype}{spell(self.shape)}>"
+
+    def __reduce__(self) -> Any:
+        raise Error("a graph value cannot be pickled or copied by itself; pickle its graph, after graph.output(...)")
 
     def __add__(self, other: Any) -> Value:
         return _apply("add", self, other)
@@ -72,11 +77,9 @@ class Value:
         return _apply("matmul", other, self)
 
 
-def constant_array(value: Value) -> Array | None:
+def constant_array(value: Value) -> Array:
     """A weight's codes stay packed in the graph, and are unpacked only for the moment."""
-    if value._op == "codes":
-        return value._parameters[0]._centred_codes()
-    return value._parameters[0] if value._op == "constant" else None
+    return value._parameters[0]._centred_codes() if value._op == "codes" else value._parameters[0]
 
 
 def _apply(op: str, left: Any, right: Any) -> Value:
@@ -87,6 +90,8 @@ def _apply(op: str, left: Any, right: Any) -> Value:
 
 class Graph:
     """Declare inputs, apply `gemmc.ops` to them, and name the outputs."""
+
+    __module__ = "gemmc"  # which is all that a pickle names
 
     def __init__(self) -> None:
         self._inputs: dict[str, Value] = {}
@@ -119,6 +124,23 @@ class Graph:
             raise Error("the graph has no output; call graph.output(y)")
         sources(value.shape for value in self._inputs.values())
         return _reachable(self._outputs)
+
+    def _values(self) -> list[Value]:
+        """Every input, used or not, and then the rest of the schedule."""
+        return [*self._inputs.values(), *(value for value in _reachable(self._outputs) if value._op != "input")]
+
+    def _constants(self) -> list[Value]:
+        return [value for value in _reachable(self._outputs) if value._op in CONSTANTS]
+
+    def __getstate__(self) -> dict[str, Any]:
+        from .outline import outline_of, store_graph  # which imports this module
+
+        return store_graph(outline_of(self), map(constant_array, self._constants()))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from .outline import load_graph
+
+        self.__dict__ = load_graph(state).__dict__
 
 
 def _reachable(outputs: Iterable[Value]) -> list[Value]:

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import llvmlite.binding as llvm
+
 from .features import ARM, TILE_PERMISSION
 from .passes.support.errors import Error, require_count
 from .passes.support.limits import MAX_THREADS
@@ -22,8 +24,6 @@ class Host:
 
 @functools.cache
 def host() -> Host:
-    import llvmlite.binding as llvm
-
     lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).split("\n\n")[0].splitlines())
     cpuinfo = {key.strip(): value.strip() for key, _, value in lines}
     name, architecture = llvm.get_host_cpu_name(), llvm.get_process_triple().partition("-")[0]

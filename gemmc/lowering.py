@@ -1,21 +1,30 @@
 """Drives the passes. This is the part of `compile` that needs MLIR, and it is imported on first use."""
 
-from .arrays import Array
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from . import jit
 from .frontend import to_mlir
 from .graph import Graph
+from .options import Settings
+from .packing_trace import unpackings_of
 from .passes.hoist_constants import HoistConstants
 from .passes.lower_to_llvm import require_llvm_dialect
-from .passes.pipeline import PIPELINE, passes_until, run_passes
+from .passes.pipeline import PIPELINE, internal_error, passes_until, run_passes
 from .passes.support.annotations import argument_notes, result_notes, retype, set_target, signature_of, target_of
-from .passes.support.base import Remark, collect_remarks
+from .passes.support.base import Pass, collect_remarks
+from .passes.support.choices import TUNED, Schedule
+from .passes.support.errors import InternalError
 from .passes.support.instructions import INSTRUCTIONS
 from .passes.support.mlir import context, find_all, functions, ir, llvm, refuse, to_attribute
 from .passes.support.parsing import parse
+from .passes.support.remarks import Remark
 from .passes.support.signature import LAYER, PREPARE
 from .passes.support.target import Target
-from .program import Program
+from .program import Kernel, Program
+from .unpacking import Unpacking
 
-Settings = dict[str, dict[str, int]]  # options, by pass
+Schedules = Mapping[int, Schedule]  # by the number of each GEMM
 
 _TILE_INTRINSICS = {
     f"llvm.x86.{name}.internal"
@@ -23,16 +32,22 @@ _TILE_INTRINSICS = {
 }
 
 
-def source_of(graph: Graph | str, target: Target, settings: Settings) -> tuple[str, list[Array]]:
-    """The pipeline's input, which holds all that shapes the code, and the arrays for its constant arguments."""
+def source_of(graph: Graph | str, target: Target, settings: Settings, schedules: Schedules | None = None) -> str:
+    """The pipeline's input, which holds all that shapes the code."""
     with context():
-        module, constants = to_mlir(graph) if isinstance(graph, Graph) else (_parse_users(graph), [])
-        for name in list(module.operation.attributes):
-            del module.operation.attributes[name]
-        set_target(module, target)
-        for name, options in settings.items():
-            module.operation.attributes[f"gemmc.{name}"] = to_attribute(options)
-        return module.operation.get_asm(enable_debug_info=True), constants
+        module = to_mlir(graph) if isinstance(graph, Graph) else _parse_users(graph)
+        configure(module, target, settings, schedules or {})
+        return module.operation.get_asm(enable_debug_info=True)
+
+
+def configure(module: ir.Module, target: Target, settings: Settings, schedules: Schedules) -> None:
+    for name in list(module.operation.attributes):
+        del module.operation.attributes[name]
+    set_target(module, target)
+    for name, options in settings.items():
+        module.operation.attributes[f"gemmc.{name}"] = to_attribute(options)
+    if tuned := {str(gemm): fields for gemm, each in schedules.items() if (fields := each.to_fields())}:
+        module.operation.attributes[TUNED] = to_attribute(tuned)
 
 
 def _parse_users(text: str) -> ir.Module:
@@ -48,11 +63,23 @@ def _parse_users(text: str) -> ir.Module:
     return module
 
 
-def lower(source: str) -> tuple[Program, list[Remark]]:
+def build(source: str) -> Kernel:
+    unpackings: dict[int, Unpacking] = {}
+
+    @contextmanager
+    def tracing(step: Pass) -> Iterator[None]:
+        yield
+        if isinstance(step, HoistConstants) and (first := functions(module)[0]).sym_name.value == PREPARE:
+            unpackings.update(unpackings_of(first))
+
     with context(), collect_remarks() as remarks:
         module = ir.Module.parse(source)
-        run_passes(module, PIPELINE)
-        return program_of(module), remarks
+        run_passes(module, PIPELINE, tracing)
+        program = program_of(module)
+    try:
+        return Kernel(source, program, jit.object_code(program.llvm_ir, program.target.features), remarks, unpackings)
+    except InternalError as fault:
+        raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--run"]) from fault
 
 
 def lower_apart(source: str, preparing: Target) -> tuple[Program, Program | None, list[Remark]]:

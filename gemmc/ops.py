@@ -63,19 +63,23 @@ def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) 
 
 
 def matmul(a: Any, b: Any) -> Value:
-    """`a @ b`, for a of shape `[..., K]` and b of shape `[K, N]` or `[K]`. 8-bit integers give exact s32."""
+    """`a @ b` by NumPy's rules, batches and their broadcasting included. 8-bit integers give exact s32."""
     a, b = _value(a, "matmul's a"), _value(b, "matmul's b")
-    if len(b.shape) > 2:
+    if not b.shape or a.shape[-1:] != b.shape[-2:][:1]:
         raise Error(
-            f"matmul's b has shape {spell(b.shape)}; batches of matrices are not supported, so it must be [K, N]"
-        )
-    if not b.shape or a.shape[-1:] != b.shape[:1]:
-        raise Error(
-            f"matmul takes a of shape [..., K] and b of shape [K, N], not {spell(a.shape)} and {spell(b.shape)}"
+            f"matmul takes a of shape [..., K] and b of shape [K, N], or batches of them, "
+            f"not {spell(a.shape)} and {spell(b.shape)}"
         )
     if len(b.shape) == 1:
         return reshape(matmul(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
-    return _product(a, transpose(b), promote(a.dtype, b.dtype))
+    if len(b.shape) == 2:
+        return _product(a, transpose(b), promote(a.dtype, b.dtype))
+    if len(a.shape) == 1:
+        return reshape(matmul(reshape(a, (1, *a.shape)), b), (*b.shape[:-2], b.shape[-1]))
+    if (batch := _broadcast(a.shape[:-2], b.shape[:-2])) is None:
+        raise Error(f"matmul's batches, of {spell(a.shape)} and {spell(b.shape)}, do not broadcast")
+    dtype = _dtype_of_product(a, b, promote(a.dtype, b.dtype))
+    return Value((*batch, a.shape[-2], b.shape[-1]), dtype, "matmul", (a, b))
 
 
 def cast(x: Any, dtype: Any) -> Value:
@@ -167,21 +171,25 @@ def transpose(x: Any, axes: Iterable[int] | None = None) -> Value:
 
 
 def _product(x: Value, w: Value, dtype: str) -> Value:
-    if any(factors(size)[1] for size in w.shape):
-        raise Error(f"a matrix product needs a static N and K, not N = {w.shape[0]} and K = {w.shape[1]}")
-    if {x.dtype, w.dtype} <= {"u8", "s8"}:
-        dtype = "s32"
-    elif not {x.dtype, w.dtype} <= set(FLOATS):
+    return Value((*x.shape[:-1], w.shape[0]), _dtype_of_product(x, w, dtype), "linear", (x, w))
+
+
+def _dtype_of_product(a: Value, b: Value, of_floats: str) -> str:
+    if {a.dtype, b.dtype} <= {"u8", "s8"}:
+        return "s32"
+    if not {a.dtype, b.dtype} <= set(FLOATS):
         raise Error(
-            f"a matrix product takes two floats or two 8-bit integers, not {x.dtype} and {w.dtype}; "
+            f"a matrix product takes two floats or two 8-bit integers, not {a.dtype} and {b.dtype}; "
             "give codes their scale with ops.dequantize or gemmc.QuantizedWeight"
         )
-    return Value((*x.shape[:-1], w.shape[0]), dtype, "linear", (x, w))
+    return of_floats
 
 
 def _on_the_fly(x: Value, w: Value, mode: Any) -> Value:
     if not isinstance(mode, str) or mode not in ("int8", "int8-block"):
         raise Error(f"linear's activations must be None, 'int8' or 'int8-block', not {mode!r:.60}")
+    if any(factors(size)[1] for size in w.shape):
+        raise Error(f"activations={mode!r} needs a static N and K, not N = {w.shape[0]} and K = {w.shape[1]}")
     while w._op in ("reshape", "transpose"):
         [w] = w._operands
     if w._op not in ("weight", "dequantize") or w._operands[0].dtype not in ("u8", "s8"):
@@ -257,7 +265,8 @@ def _value(x: Any, what: str) -> Value:
     if isinstance(x, QuantizedWeight):
         parameters = x._centred_parameters()
         codes = Value(x.shape, "s8" if x._format.is_integer else "fp8", "codes", _parameters=(x,))
-        return Value(x.shape, "f32", "weight", (codes, *map(_constant, parameters.values())), (x, *parameters))
+        operands = codes, *map(_constant, parameters.values())
+        return Value(x.shape, "f32", "weight", operands, (x.bits, x.group_size, *parameters))
     array = as_constant(x, what)
     try:
         return _constant(array)

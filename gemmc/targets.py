@@ -59,6 +59,11 @@ def why_not_runnable(target: Target) -> str | None:
     return None
 
 
+def is_allowed_here(name: str) -> bool:
+    """Whether this CPU has the target's features, within what `GEMMC_TARGET` leaves it."""
+    return name == "host" or set(_named_features(name, "target")) <= set(_host_features(host()))
+
+
 def _named_features(name: Any, what: str) -> tuple[str, ...]:
     if isinstance(name, str) and (name in TARGETS or name in CPUS):
         return usable(TARGETS.get(name) or CPUS[name].features)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +16,9 @@ from .passes.support.errors import Error, require_count
 from .passes.support.formats import FORMATS, Format
 from .passes.support.limits import MAX_DIMENSION
 from .passes.support.sizes import check_shape, spell
+from .stored import FORMAT, State, load_array, reading, store_array
 
+_PARAMETERS = ("scale", "zero_point", "offset")
 _CODE_TYPES = {"int8": "s", "uint8": "u", "float8_e4m3fn": "fp"}
 
 
@@ -24,6 +27,8 @@ class QuantizedWeight:
 
     It copies what it is given and never changes. 4-bit codes are kept two to a byte.
     """
+
+    __module__ = "gemmc"  # which is all that a pickle names
 
     def __init__(
         self,
@@ -37,7 +42,7 @@ class QuantizedWeight:
         codes = as_constant(codes, "QuantizedWeight's codes")
         self._format = _format_of(codes, bits)
         self._shape: tuple[int, int] = codes.shape
-        given = {"scale": scale, "zero_point": zero_point, "offset": offset}
+        given = dict(zip(_PARAMETERS, (scale, zero_point, offset), strict=True))
         reals = {
             name: as_reals(value, f"QuantizedWeight's {name}")
             for name, value in given.items()
@@ -149,12 +154,20 @@ class QuantizedWeight:
             name: each for name, each in [("zero_point", whole), ("offset", offset)] if each.any()
         }
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Through the public constructor, which every release will keep."""
-        scale, zero_point, offset = map(self._parameters.get, ("scale", "zero_point", "offset"))
-        if scale is not None and scale.shape[1] == 1 and self._group_size < self._shape[1]:
-            scale = scale.reshape(()) if scale.size == 1 else self.scale  # one column for many groups is refused
-        return QuantizedWeight, (self.codes, scale, zero_point, offset, self.bits, self._group_size)
+    def __getstate__(self) -> State:
+        arrays = {name: store_array(array) for name, array in {"codes": self._stored, **self._parameters}.items()}
+        return {"format": FORMAT, "kind": self._format.name, "shape": self._shape, "group": self._group_size, **arrays}
+
+    def __setstate__(self, state: State) -> None:
+        with reading(state, "the pickled QuantizedWeight"):
+            self._format, self._shape, self._group_size = FORMATS[state["kind"]], state["shape"], state["group"]
+            self._stored = load_array(state["codes"])
+            self._parameters = {name: load_array(state[name]) for name in _PARAMETERS if name in state}
+            n, k = self._shape
+            fitting = itertools.product((1, n), (1, ceildiv(k, self._group_size)))
+            shapes = {each.shape for each in (self._parameters["scale"], *self._parameters.values())}
+            if self._stored.shape != (n, ceildiv(k * self.bits, 8)) or not shapes.issubset(fitting):
+                raise Error(f"its arrays do not fit its shape, {spell(self._shape)}")
 
     def __repr__(self) -> str:
         return (

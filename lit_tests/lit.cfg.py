@@ -12,5 +12,6 @@ config.suffixes = [".mlir"]
 config.test_source_root = os.path.dirname(__file__)
 config.test_exec_root = os.path.join(config.test_source_root, "..", "build", "lit")
 config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), config.environment["PATH"]])
+config.environment["GEMMC_CACHE_DIR"] = os.path.join(config.test_exec_root, "cache")
 config.available_features |= host().features
 config.substitutions.append((r"\bFileCheck\b", "filecheck"))

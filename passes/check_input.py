@@ -30,7 +30,8 @@ _SHAPE_OPS = {
 }
 _LINALG_OPS = _named(
     "linalg",
-    "matmul contract matvec vecmat dot generic map elementwise fill copy transpose broadcast "
+    "matmul contract matvec vecmat dot batch_matmul batch_matvec batch_vecmat batch_reduce_matmul "
+    "generic map elementwise fill copy transpose broadcast "
     "add sub mul div max min abs negf exp erf tanh sqrt rsqrt reciprocal square floor ceil",
 )
 _STORED = ("f32", "bf16", "f16", "f8E4M3FN", "i8", "i32")
@@ -86,7 +87,7 @@ def _is_tensor(type: ir.Type) -> bool:
 def _check_op(op: ir.OpView) -> None:
     name = name_of(op)
     if name not in _LINALG_OPS | _SHAPE_OPS | _SCALAR_OPS:
-        raise refuse(op, "is not supported: gemmc compiles 2-D contractions, elementwise ops, reshapes and transposes")
+        raise refuse(op, "is not supported: gemmc compiles contractions, elementwise ops, reshapes and transposes")
     _check_types(op, op)
     if isinstance(op, tensor.ExtractOp) and (len(op.indices) or not isinstance(op.tensor.owner, ir.Block)):
         raise refuse(op, "is supported only on an argument of rank 0")

@@ -8,35 +8,47 @@
 The micro-kernel broadcasts activations one by one, so converting them there would cost an
 instruction each time. The tiling passes sink this op to one block of rows. Weights are loaded as
 whole vectors and stay narrow in memory, so the micro-kernel converts those itself.
+
+Activations that are stored K x M are turned into rows by the same op.
 """
 
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.gemm import DECODE, Gemm, formats_of
+from .support.gemm import DECODE, Gemm, K, formats_of
+from .support.groups import Group
+from .support.index import dim
 from .support.mlir import before, ir, mark, replace
 from .support.scalars import type_of, widen
-from .support.structured import empty, generic, indexing_maps
+from .support.structured import axes_of, empty, generic, indexing_maps, projection
 
 
 @dataclass(frozen=True)
 class DecodeActivations(Pass):
-    """Widen activations that the chosen instruction cannot multiply as they are stored."""
+    """Widen or transpose activations that the chosen instruction cannot multiply as they are stored."""
 
     def run(self, module: ir.Module) -> None:
-        for gemm in Gemm.all_in(module):
-            with before(gemm.contraction):
-                _decode(gemm)
+        for group in Group.all_in(module):
+            decoded: dict[object, ir.Value] = {}
+            for gemm in group.members:
+                with before(gemm.contraction):
+                    _read_decoded(gemm, decoded)
 
 
-def _decode(gemm: Gemm) -> None:
+def _read_decoded(gemm: Gemm, decoded: dict[object, ir.Value]) -> None:
     stored, weights = formats_of(gemm.contraction)
     wanted = gemm.require_plan().instruction.decoded(stored)
-    if wanted == stored:
+    if wanted == stored and gemm.lhs_axes[-1] == K:
         return
-    activations, *others = gemm.contraction.operands
-    (m, _, k), element = gemm.extents(), type_of(wanted)
-    maps = [ir.AffineMap.get_identity(2)] * 2
-    decode = generic([activations], [empty([m, k], element)], maps, lambda item, _: [widen(item, stored, element)])
-    operands = [mark(decode, DECODE).result, *others]
-    replace(gemm.contraction, gemm.rebuild(operands, indexing_maps(gemm.contraction), (wanted, weights)).results)
+    (activations, *others), (lhs_map, *other_maps) = gemm.contraction.operands, indexing_maps(gemm.contraction)
+    # The result has the axes of the batch first, then M and K.
+    walked = [axis for axis in axes_of(lhs_map) if axis is not None]
+    loops = sorted(walked)
+    key = activations, stored, wanted
+    if key not in decoded:
+        buffer = empty([dim(activations, walked.index(loop)) for loop in loops], element := type_of(wanted))
+        maps = [projection(len(loops), list(map(loops.index, walked))), ir.AffineMap.get_identity(len(loops))]
+        decode = generic([activations], [buffer], maps, lambda item, _: [widen(item, stored, element)])
+        decoded[key] = mark(decode, DECODE).result
+    maps = [projection(lhs_map.n_dims, loops), *other_maps]
+    replace(gemm.contraction, gemm.rebuild([decoded[key], *others], maps, (wanted, weights)).results)

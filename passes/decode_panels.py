@@ -2,11 +2,11 @@
 
     %y = gemm(%x, %codes)
 
-    %y = scf.if (rows >= 48) {
+    %y = scf.if (rows < 48) {
+      gemm(%x, %codes)
+    } else {
       %wide = linalg.generic {gemmc.decode} ins(%codes : tensor<4x96x64x1xi32>) -> tensor<4x384x64x2xbf16>
       gemm(%x, %wide)
-    } else {
-      gemm(%x, %codes)
     }
 
 The later tiling passes sink the decode to one panel, so the buffer stays in cache. Only the codes
@@ -21,11 +21,13 @@ from .support.annotations import target_of
 from .support.base import Pass, option, remark
 from .support.formats import Format
 from .support.gemm import DECODE, Gemm, K, N, Plan, formats_of
+from .support.groups import Group
 from .support.index import Index, dims
 from .support.layout import PackedLayout, nibble_shift
 from .support.mlir import arith, before, erase_dead_ops, ir, linalg, mark, replace
 from .support.scalars import type_of, widen
 from .support.structured import Blocked, empty, generic, indexing_maps, projection
+from .support.target import Target
 
 
 @dataclass(frozen=True)
@@ -38,25 +40,36 @@ class DecodePanels(Pass):
 
     def run(self, module: ir.Module) -> None:
         target = target_of(module)
-        for gemm in Gemm.all_in(module):
-            plan, weights = gemm.require_plan(), formats_of(gemm.contraction)[1]
-            steps = plan.instruction.decode_steps(weights)
-            if gemm.layout is None or not steps or (gemm.rhs_decode and not plan.instruction.on_tiles):
-                continue
-            cost = blocking.decode_cost(plan.instruction, weights, target.decode_cost)
-            least = self.from_rows or blocking.rows_to_decode_panels(steps, cost, plan.tile[0])
-            least = 0 if plan.instruction.on_tiles else least
-            rows = gemm.extents()[0]
-            if least is None or (rows.upper_bound or least) < least:
-                remark(gemm.id, "decoding", "in registers")
-                continue
-            when = f"in registers, and from {least} rows a thread" if least else "for tiles, into L1,"
-            remark(gemm.id, "decoding", f"{when} once for each panel")
-            with before(gemm.last):
-                many_rows = gemm.branch(Index(least).at_most(rows))[0] if rows.static is None and least else gemm
-            with before(many_rows.contraction):
-                _read_decoded(many_rows)
+        for group in Group.all_in(module):
+            wanted = {gemm.id: self._from_rows(gemm, target) for gemm in group.members if _needs_decoding(gemm)}
+            # A group has one branch, so that its code does not double with each member.
+            least = min((rows for rows in wanted.values() if rows is not None), default=None)
+            with before(group.last):
+                many_rows = None if least is None else group.split_rows(least - 1)[1]
+            for gemm in (gemm for gemm in (many_rows or group).members if gemm.id in wanted):
+                if not many_rows or not wanted[gemm.id]:
+                    remark(gemm.id, "decoding", "in registers")
+                    continue
+                on_tiles = gemm.require_plan().instruction.on_tiles
+                when = "for tiles, into L1," if on_tiles else f"in registers, and from {least} rows a thread"
+                remark(gemm.id, "decoding", f"{when} once for each panel")
+                with before(gemm.contraction):
+                    _read_decoded(gemm)
         erase_dead_ops(module)
+
+    def _from_rows(self, gemm: Gemm, target: Target) -> int | None:
+        plan, weights = gemm.require_plan(), formats_of(gemm.contraction)[1]
+        if plan.instruction.on_tiles:
+            return 1
+        steps = plan.instruction.decode_steps(weights)
+        cost = blocking.decode_cost(plan.instruction, weights, target.decode_cost)
+        return self.from_rows or blocking.rows_to_decode_panels(steps, cost, plan.tile[0])
+
+
+def _needs_decoding(gemm: Gemm) -> bool:
+    instruction = gemm.require_plan().instruction
+    is_narrow = instruction.decode_steps(formats_of(gemm.contraction)[1])
+    return bool(gemm.layout and is_narrow and (instruction.on_tiles or not gemm.rhs_decode))
 
 
 def _read_decoded(gemm: Gemm) -> None:

@@ -14,16 +14,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .support.annotations import target_of
+from .support.annotations import limit_size, target_of
 from .support.base import Pass, remark
 from .support.code_product import CodeProduct, SharedSums
 from .support.corrections import real_product
-from .support.gemm import Gemm, K, formats_of
-from .support.mlir import before, erase_dead_ops, functions, ir, refuse, replace
-from .support.quantized import Quantized, recognize
+from .support.gemm import Gemm, K, N, formats_of
+from .support.mlir import before, erase_dead_ops, func, functions, ir, refuse, replace
+from .support.quantized import Quantized, is_dequantized, recognize
 from .support.schemes import Scheme, activations_objection, weights_objection
 from .support.shapes import Shapes, cast_tensor
-from .support.structured import axes_of, indexing_maps
 
 
 @dataclass(frozen=True)
@@ -41,16 +40,34 @@ class FactorScales(Pass):
                 if gemm.rescale or gemm.layout or not gemm.starts_at_zero:
                     raise refuse(gemm.contraction, "is not as normalize-contractions leaves it; run that just before")
                 with before(gemm.contraction):
-                    k_axis = axes_of(indexing_maps(gemm.contraction)[1]).index(K)
-                    if scheme := _scheme(gemm, k_axis, shapes):
-                        sums = real_product(CodeProduct(gemm, scheme, k_axis, target, shapes, shared))
+                    if not gemm.is_one_fixed_matrix:
+                        _leave_as_given(gemm, function, shapes)
+                    elif scheme := _scheme(gemm, shapes):
+                        sums = real_product(CodeProduct(gemm, scheme, target, shapes, shared))
                         replace(gemm.contraction, [shapes.record(cast_tensor(sums, gemm.init.type), shapes.of(sums))])
         erase_dead_ops(module)
 
 
-def _scheme(gemm: Gemm, k_axis: int, shapes: Shapes) -> Scheme | None:
-    lhs, rhs, _ = gemm.contraction.operands
-    as_given = Scheme(*map(Quantized, (lhs, rhs), formats_of(gemm.contraction)))
+def _as_given(gemm: Gemm) -> Scheme:
+    return Scheme(*map(Quantized, list(gemm.contraction.operands)[:2], formats_of(gemm.contraction)))
+
+
+def _leave_as_given(gemm: Gemm, function: func.FuncOp, shapes: Shapes) -> None:
+    """Every target has an exact instruction for any two kinds of byte, though for some pairs not its fastest."""
+    scheme = _as_given(gemm)
+    for name, operand in ("activations", scheme.activations), ("weights", scheme.weights):
+        if is_dequantized(operand.codes):
+            remark(gemm.id, "scheme", f"the {name} are dequantized to f32: there is a batch, or a dynamic N or K")
+    if scheme.is_integer:
+        remark(gemm.id, "scheme", "integer")
+        if isinstance(k := shapes.of(scheme.activations.codes)[gemm.lhs_axes.index(K)], int):
+            _require_exact(gemm, scheme, k)
+        else:
+            limit_size(function, k, scheme.longest_exact_sum)
+
+
+def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
+    (lhs, rhs, _), as_given = gemm.contraction.operands, _as_given(gemm)
 
     def accepted(
         name: str, found: Quantized | str | None, objection: Callable[[Quantized], str | None]
@@ -59,20 +76,25 @@ def _scheme(gemm: Gemm, k_axis: int, shapes: Shapes) -> Scheme | None:
             remark(gemm.id, "scheme", f"the {name} are dequantized to f32: {reason}")
         return found if isinstance(found, Quantized) and not reason else None
 
-    weights = accepted("weights", recognize(rhs, k_axis, shapes), weights_objection) or as_given.weights
-    activations = accepted("activations", recognize(lhs, 1, shapes), partial(activations_objection, weights=weights))
+    found = recognize(rhs, gemm.rhs_axes.index(K), shapes)
+    weights = accepted("weights", found, weights_objection) or as_given.weights
+    found = recognize(lhs, gemm.lhs_axes.index(K), shapes)
+    activations = accepted("activations", found, partial(activations_objection, weights=weights))
     scheme = Scheme(activations or as_given.activations, weights)
     if not scheme.activations.format.is_code and not weights.format.is_code:
         return None
-
-    n, k = shapes.of(gemm.init)[1], shapes.of(lhs)[1]
-    if not isinstance(n, int) or not isinstance(k, int):
-        raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
-    if scheme.is_integer and (depth := scheme.block or k) > scheme.longest_exact_sum:
-        raise refuse(
-            gemm.contraction,
-            f"adds {depth} products of {scheme.activations.format} and {weights.format} codes, which could overflow "
-            f"s32; at most {scheme.longest_exact_sum} fit, so split K, or give the weights scales for shorter groups",
-        )
+    n, k = (size or 0 for size in gemm.shape[N:])
+    if scheme.is_integer:
+        _require_exact(gemm, scheme, scheme.block or k)
     remark(gemm.id, "scheme", scheme.describe(n, k))
     return scheme
+
+
+def _require_exact(gemm: Gemm, scheme: Scheme, depth: int) -> None:
+    if depth > scheme.longest_exact_sum:
+        raise refuse(
+            gemm.contraction,
+            f"adds {depth} products of {scheme.activations.format} and {scheme.weights.format} codes, which could "
+            f"overflow s32; at most {scheme.longest_exact_sum} fit, so split K, or give the weights scales for "
+            "shorter groups",
+        )

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from .support.base import Pass, remark
 from .support.fusion_groups import Group, Node, Read, fusion_groups, varying_axes
-from .support.gemm import EPILOGUE
+from .support.gemm import EPILOGUE, Gemm, M
 from .support.index import Index
 from .support.mlir import (
     body_of,
@@ -26,7 +26,6 @@ from .support.mlir import (
     clone,
     constant,
     erase_dead_ops,
-    func,
     functions,
     ir,
     linalg,
@@ -36,6 +35,7 @@ from .support.mlir import (
     tensor,
     terminator,
 )
+from .support.ordering import sink_early_readers
 from .support.scalars import element_of
 from .support.shapes import Shapes, behind_reshapes, cast_tensor
 from .support.sizes import Shape, product
@@ -56,7 +56,8 @@ class Fuse(Pass):
             kernels = [_Kernel(group, shapes) for group in groups]
             for kernel in kernels:
                 kernel.take_over()
-            _restore_dominance(function)
+            # A kernel stands where its last op stood, which may be after a reader of its first.
+            sink_early_readers(function)
         erase_dead_ops(module)
 
 
@@ -68,7 +69,7 @@ class _Kernel:
         self.sums = group.gemm.summing.result if group.gemm else None
         self.nodes = [node for node in group.members if not group.gemm or node.op != group.gemm.summing]
         self.own = {result for node in group.members for result in node.op.results}
-        self.space = _matrix(group) if self.sums is None else shapes.of(self.sums)
+        self.space = _matrix(group) if group.gemm is None else _matrix_of_sums(group.gemm, shapes)
         self.inputs: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
         self.fetchers: dict[ir.Value, Callable[[], ir.Value]] = {}
         self.scalars: dict[ir.Value, ir.Value] = {}
@@ -85,6 +86,7 @@ class _Kernel:
             outputs = [shapes.empty(self.space, element_of(value)) for value in group.outputs]
             maps = [projection(2, axes) for _, axes in self.inputs] + [projection(2, [ROW, COLUMN])] * len(outputs)
             self.op = generic(list(self.inputs.values()), outputs, maps, self._body)
+            self.sums_reader = self.op if not group.gemm or not group.gemm.is_batched else self.op.inputs[0].owner
             self.results = [
                 cast_tensor(shapes.reshape(shapes.record(result, self.space), shapes.of(old)), old.type)
                 for result, old in zip(self.op.results, group.outputs, strict=True)
@@ -97,7 +99,8 @@ class _Kernel:
         if self.group.gemm is None:
             self.op.operation.location = ir.Location.name(names, self.op.location)
             return
-        mark(self.op, EPILOGUE).operands[0] = self.sums
+        mark(self.op, EPILOGUE)
+        self.sums_reader.operands[0] = self.sums
         remark(self.group.gemm.id, "fused", names or "nothing")
 
     def _body(self, *arguments: ir.Value) -> list[ir.Value]:
@@ -194,24 +197,14 @@ class _Kernel:
         return fetch
 
 
+def _matrix_of_sums(gemm: Gemm, shapes: Shapes) -> Shape:
+    shape, rows = shapes.of(gemm.summing.result), gemm.sums_axes.index(M) + 1
+    return product(shape[:rows]), product(shape[rows:])
+
+
 def _matrix(group: Group) -> Shape:
     shape = group.members[-1].shape
     if len(shape) == 2 and any(is_blockwise(read.source.owner) for node in group.members for read in node.reads):
         return shape  # it keeps the rows of the reduction before it, so that `tile-rows` can run the two together
     last = max(varying_axes(shape), default=0)
     return product(shape[:last]), product(shape[last:])
-
-
-def _restore_dominance(function: func.FuncOp) -> None:
-    """A kernel stands where its last op stood, which may be after a reader of its first. Sinks such readers."""
-    end = terminator(function)
-    placed: set[ir.Value] = set(function.arguments)
-    pending = list(reversed(list(function.entry_block.operations)[:-1]))
-    while pending:
-        op = pending[-1]
-        missing = [value.owner for value in (*op.operands, *captured_values(op)) if value not in placed]
-        if missing:
-            pending.extend(reversed(missing))
-        elif not placed.issuperset(pending.pop().results):
-            op.move_before(end)
-            placed.update(op.results)

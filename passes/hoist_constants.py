@@ -15,9 +15,7 @@ from dataclasses import dataclass
 from .support.annotations import argument_notes, result_notes, retype
 from .support.base import Pass
 from .support.mlir import (
-    DYNAMIC,
     arith,
-    captured_values,
     clone,
     erase_dead_ops,
     func,
@@ -28,6 +26,7 @@ from .support.mlir import (
     tensor,
     users,
 )
+from .support.ordering import constant_values
 from .support.signature import LAYER, PREPARE
 
 
@@ -46,7 +45,8 @@ class HoistConstants(Pass):
 def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
     notes = argument_notes(layer)
     given = [value for value, note in zip(layer.arguments, notes, strict=True) if note.get("role") == "constant"]
-    hoisted = _constant_ops(layer, given)
+    known = constant_values(layer)
+    hoisted = dict.fromkeys(op for op in list(layer.entry_block.operations)[:-1] if known.issuperset(op.results))
     candidates = [*given, *(result for op in hoisted if not _is_free(op) for result in op.results)]
     kept = [value for value in candidates if any(_stays(user, hoisted) for user in users(value))]
     if not given and not kept:
@@ -72,17 +72,6 @@ def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
         layer.entry_block.erase_argument(value.arg_number)
     retype(layer, notes + [{"role": "constant"}] * len(kept), result_notes(layer))
     erase_dead_ops(module)
-
-
-def _constant_ops(layer: func.FuncOp, given: list[ir.Value]) -> dict[ir.OpView, None]:
-    known = set(given)
-    ops: dict[ir.OpView, None] = {}
-    for op in list(layer.entry_block.operations)[:-1]:
-        is_static = all(DYNAMIC not in getattr(result.type, "shape", ()) for result in op.results)
-        if is_static and known.issuperset((*op.operands, *captured_values(op))):
-            ops[op] = None
-            known.update(op.results)
-    return ops
 
 
 def _is_free(op: ir.OpView) -> bool:

@@ -8,16 +8,17 @@
 Weights stored K x N need no transpose: the rows of a group are interleaved.
 """
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from .support.annotations import target_of
 from .support.base import Pass
-from .support.buffers import load_vector, merge_inner_axes, reinterpret, require_buffers
-from .support.index import Index, blocks, dims, loop, values
+from .support.buffers import interleave, load_vector, merge_inner_axes, reinterpret, require_buffers
+from .support.index import Index, blocks, dim, loop, values
 from .support.layout import PackedLayout
 from .support.mlir import before, find_all, integer_type, ir, linalg, memref, users, vector
 from .support.scalars import element_of
-from .support.structured import axes_of, indexing_maps, is_copy
+from .support.structured import axes_of, indexing_maps, indices_at, is_copy
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,11 @@ class LowerPack(Pass):
         for op in find_all(module, linalg.GenericOp):
             if is_copy(op) and (layout := PackedLayout.of(op.outputs[0], indexing_maps(op)[1])):
                 require_buffers(op)
-                for fill in (user for user in users(op.outputs[0]) if isinstance(user, linalg.FillOp)):
-                    with before(fill):  # its innermost axis would be one group, far short of a vector
-                        fill.operands[1] = merge_inner_axes(op.outputs[0])
                 with before(op):
-                    _Packer(op, layout, lanes).emit()
+                    packer = _Packer(op, layout, lanes)
+                    for fill in (user for user in users(op.outputs[0]) if isinstance(user, linalg.FillOp)):
+                        packer.fill_if_padded(fill)
+                    packer.emit()
                 op.erase()
 
 
@@ -43,10 +44,26 @@ class _Packer:
     def __init__(self, op: linalg.GenericOp, layout: PackedLayout, lanes: int) -> None:
         self.source, self.packed, self.layout = op.inputs[0], merge_inner_axes(op.outputs[0]), layout
         self.lanes = lanes if layout.columns % lanes == 0 else layout.columns & -layout.columns
-        self.is_k_major = axes_of(indexing_maps(op)[0]) == [0, 1]
+        self.source_map = indexing_maps(op)[0]
+        axes = axes_of(self.source_map)
+        *self.batch_extents, self.n, self.k = (dim(self.source, axes.index(loop)) for loop in range(len(axes)))
+        self.is_k_major = axes[-1] == len(axes) - 1
+
+    def fill_if_padded(self, fill: linalg.FillOp) -> None:
+        """Nothing reads the buffer between the two ops. The fill's innermost axis was far short of a vector."""
+        spare = Index(0)
+        for extent, axis, size in (self.n, -3, self.layout.columns), (self.k, -2, self.layout.group):
+            spare += dim(fill.outputs[0], self.packed.type.rank + axis) * size - extent
+        with loop(0, spare.min(1)):
+            linalg.fill(fill.inputs[0], outs=[self.packed])
+        fill.erase()
 
     def emit(self) -> None:
-        n, k = dims(self.source) if self.is_k_major else reversed(dims(self.source))
+        with ExitStack() as nest:
+            self.batch = [nest.enter_context(loop(0, extent)).index for extent in self.batch_extents]
+            self._emit_matrix(self.n, self.k)
+
+    def _emit_matrix(self, n: Index, k: Index) -> None:
         k_step = self.layout.group * (self.lanes if self.is_k_major else 1)
         n_whole, k_whole = n.round_down(self.lanes), k.round_down(k_step)
         if self.is_k_major:
@@ -65,37 +82,30 @@ class _Packer:
         if not n.is_multiple_of(self.lanes):
             self._copy_scalars(n_whole, n, Index(0), k)
 
+    def _origin(self, n: Index, k: Index) -> list[Index]:
+        return indices_at(self.source_map, [*self.batch, n, k])
+
     def _place(self, n: Index, step: Index) -> list[Index]:
-        return [n // self.layout.columns, step, n % self.layout.columns * self.layout.group]
+        return [*self.batch, n // self.layout.columns, step, n % self.layout.columns * self.layout.group]
 
     def _transpose_block(self, n: Index, k: Index) -> None:
         group, element = self.layout.group, element_of(self.source)
         word = integer_type(element.width * group)
-        rows = [reinterpret(load_vector(self.source, [n + i, k], self.lanes * group), word) for i in range(self.lanes)]
-        panel, step, column = self._place(n, k // group)
-        for offset, row in enumerate(_interleave(rows)):
-            vector.store(reinterpret(row, element), self.packed, values([panel, step + offset, column]))
+        loads = (load_vector(self.source, self._origin(n + i, k), self.lanes * group) for i in range(self.lanes))
+        *panel, step, column = self._place(n, k // group)
+        for offset, row in enumerate(interleave([reinterpret(row, word) for row in loads])):
+            vector.store(reinterpret(row, element), self.packed, values([*panel, step + offset, column]))
 
     def _interleave_rows(self, n: Index, k: Index) -> None:
         group, element = self.layout.group, element_of(self.source)
         word = integer_type(element.width)
-        rows = [reinterpret(load_vector(self.source, [k + i, n], self.lanes), word) for i in range(group)]
-        panel, step, column = self._place(n, k // group)
-        for offset, part in enumerate(_interleave(rows)):
-            vector.store(reinterpret(part, element), self.packed, values([panel, step, column + offset * self.lanes]))
+        rows = [reinterpret(load_vector(self.source, self._origin(n, k + i), self.lanes), word) for i in range(group)]
+        *step, column = self._place(n, k // group)
+        for offset, part in enumerate(interleave(rows)):
+            vector.store(reinterpret(part, element), self.packed, values([*step, column + offset * self.lanes]))
 
     def _copy_scalars(self, n_start: Index, n_stop: Index, k_start: Index, k_stop: Index) -> None:
         with loop(n_start, n_stop) as n, loop(k_start, k_stop) as k:
-            item = memref.load(self.source, values([n.index, k.index] if self.is_k_major else [k.index, n.index]))
-            panel, step, column = self._place(n.index, k.index // self.layout.group)
-            memref.store(item, self.packed, values([panel, step, column + k.index % self.layout.group]))
-
-
-def _interleave(rows: list[ir.Value]) -> list[ir.Value]:
-    """Element 0 of every row, then element 1 of every row, and so on: for a square, its transpose."""
-    lanes, half = rows[0].type.shape[0], len(rows) // 2
-    zipped = [lane + side * lanes for lane in range(lanes) for side in (0, 1)]
-    masks = zipped[:lanes], zipped[lanes:]
-    for _ in range(len(rows).bit_length() - 1):
-        rows = [vector.shuffle(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
-    return rows
+            item = memref.load(self.source, values(self._origin(n.index, k.index)))
+            *step, column = self._place(n.index, k.index // self.layout.group)
+            memref.store(item, self.packed, values([*step, column + k.index % self.layout.group]))

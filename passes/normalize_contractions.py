@@ -1,4 +1,4 @@
-"""Gives every contraction one form: M x N x K, summing from zero in f32 or i32.
+"""Gives every contraction one form: M x N x K, perhaps in a batch, summing from zero in f32 or i32.
 
     %y = linalg.generic (b, s, n, k) ins(%x, %w) outs(%c : tensor<?x?x4xbf16>)
 
@@ -6,16 +6,19 @@
     %sums = linalg.generic (m, n, k) ins(%rows, %w) outs(%zeros : tensor<?x4xf32>)
     %y    = linalg.generic ins(expand_shape %sums, %c) { truncf(sum + extf(c)) }
 
-What is split off is elementwise, and `fuse` puts it in the epilogue. Transposed weights are read
-in place, since they are about to be packed anyway. Reductions of rows stay as they are.
+What is split off is elementwise, and `fuse` puts it in the epilogue. Transposes go into the
+contraction's indexing maps: those of its operands, and one that moves the batch of its result.
+Reductions of rows stay as they are.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections import Counter
 from dataclasses import dataclass
 
 from .support.base import Pass
+from .support.folding import Folding
 from .support.formats import Format
-from .support.gemm import ID, K, M, N, contract
+from .support.gemm import ID
 from .support.mlir import (
     arith,
     before,
@@ -30,10 +33,12 @@ from .support.mlir import (
     tensor,
     terminator,
     to_attribute,
+    users,
 )
-from .support.scalars import add, convert, element_of, is_integer, type_of, unwiden
+from .support.ordering import constant_values
+from .support.scalars import add, convert, element_of, is_integer, unwiden
 from .support.shapes import Shapes, behind_reshapes, cast_tensor
-from .support.sizes import Shape, Size, product
+from .support.sizes import product
 from .support.structured import (
     axes_of,
     blocks_in,
@@ -41,14 +46,13 @@ from .support.structured import (
     generic,
     indexing_maps,
     is_blockwise,
-    is_copy,
     is_structured,
+    is_transpose,
     maps_attribute,
     projection,
     zeros,
 )
-
-Axes = list[int | None]
+from .support.views import View, extents_of, in_memory, varying
 
 
 @dataclass(frozen=True)
@@ -65,10 +69,10 @@ class NormalizeContractions(Pass):
                         _turn_inputs(op, shapes)
                         if op in reductions:
                             _start_from_fills(op, shapes)
+            constants = constant_values(function)
             for number, op in enumerate([op for op in reductions if not _reduces_rows(op)]):
                 with before(op):
-                    result = _normalize(op, number, shapes)
-                    replace(op, [shapes.record(cast_tensor(result, op.result.type), shapes.of(result))])
+                    _normalize(op, number, shapes, constants)
         erase_dead_ops(module)
 
 
@@ -96,7 +100,7 @@ def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
         if map.n_dims - 1 in axes[:-1]:
             order = sorted(range(len(axes)), key=lambda axis: axes[axis] == map.n_dims - 1)
             places = [order.index(axis) for axis in range(len(axes))]
-            op.operands[position] = shapes.copy(source, places, _pick(shapes.of(source), order))
+            op.operands[position] = shapes.copy(source, places, extents_of(shapes.of(source), order))
             maps[position] = ir.AffineMap.get(map.n_dims, 0, [map.results[axis] for axis in order])
     op.attributes["indexing_maps"] = maps_attribute(maps)
 
@@ -109,79 +113,72 @@ def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
             op.operands[position] = shapes.record(fill, shapes.of(start))
 
 
-def _normalize(op: ir.OpView, number: int, shapes: Shapes) -> ir.Value:
+def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Value]) -> None:
     if len(op.operands) != 3 or len(op.results) != 1 or (formats := _factors(op)) is None:
         raise refuse(
             op,
             "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed, "
             "unless it reduces the rows of a matrix into f32 or integers by addf, addi, maxsi or maxui",
         )
-    lhs, rhs, init = op.operands
+    *factors, init = op.operands
     if str(element_of(init)) not in ("f32", "bf16", "f16", "i32") or any(f.is_integer and f.bits > 8 for f in formats):
         raise refuse(op, "must multiply floats or 8-bit integers, and sum them in f32, bf16, f16 or i32")
-    lhs_axes, rhs_axes, out_axes = (axes_of(map) for map in indexing_maps(op))
-    loops = shapes.loops(op)
-    if not _is_static(loops, rhs_axes) and _is_static(loops, lhs_axes):  # the weights are on the left
-        lhs, rhs, lhs_axes, rhs_axes, formats = rhs, lhs, rhs_axes, lhs_axes, formats[::-1]
-    rows = [axis for axis in out_axes if axis in lhs_axes and axis not in rhs_axes]
-    columns = [axis for axis in out_axes if axis in rhs_axes and axis not in lhs_axes]
-    depth = [axis for axis in lhs_axes if axis in rhs_axes and axis not in out_axes]
-    if None in lhs_axes + rhs_axes + out_axes or len(rows + columns + depth) != len(loops):
-        raise refuse(op, "has a batch loop, or one that only one operand uses; only M, N and K loops are supported")
-    m, n, k = (product(_pick(loops, axes)) for axes in (rows, columns, depth))
-    if not isinstance(n, int) or not isinstance(k, int):
-        raise refuse(op, f"has N = {n} and K = {k}; both must be static")
+    loops, maps = shapes.loops(op), indexing_maps(op)
+    *orders, result = (varying(loops, map) for map in maps)
+    for operand, order in zip(op.operands, (*orders, result), strict=True):
+        if product(shapes.of(operand)) != product(extents_of(loops, order)):
+            raise refuse(op, "must walk the whole of each operand, with one loop for each axis")
+    if any(count == 1 for count in Counter(itertools.chain(*orders, result)).values()):
+        raise refuse(op, "has a loop that only one operand uses; only batch, M, N and K loops are supported")
 
-    def matrix(value: ir.Value, axes: Axes, order: Axes, shape: tuple[Size, Size]) -> ir.Value:
-        value, axes = _behind_transposes(value, axes)
-        if axes != order:
-            value = shapes.copy(value, [order.index(axis) for axis in axes], _pick(loops, order))
-        return shapes.reshape(value, shape)
+    is_constant = [factor in constants for factor in factors]
+    lhs, rhs = (in_memory(View(*each), loops, shapes) for each in zip(factors, orders, strict=True))
+    has_batch = any(loop in lhs.order and loop in rhs.order for loop in result)
+    is_static = [isinstance(product(extents_of(loops, order)), int) for order in orders]
+    if not has_batch and is_static == [True, False] and (is_constant[0] or set(result[-1:]) <= set(lhs.order)):
+        lhs, rhs, formats, is_constant = rhs, lhs, formats[::-1], is_constant[::-1]  # the weights were on the left
 
-    activations = matrix(lhs, lhs_axes, rows + depth, (m, k))
-    if _behind_transposes(rhs, rhs_axes)[1] == depth + columns:
-        weights, weight_axes = matrix(rhs, rhs_axes, depth + columns, (k, n)), [K, N]
-    else:
-        weights, weight_axes = matrix(rhs, rhs_axes, columns + depth, (n, k)), [N, K]
-
-    start = zeros(shapes.empty((m, n), type_of("s32" if is_integer(init) else "f32")))
-    maps = [projection(3, axes) for axes in ([M, K], weight_axes, [M, N])]
-    contraction = contract([activations, weights, start], maps, formats)
+    last, result_axes = op, axes_of(maps[2])
+    if has_batch and _is_zero(init) and (transpose := _transpose_of_batch(op)):
+        source_axes, turned_axes = map(axes_of, indexing_maps(transpose))
+        last, result_axes = transpose, [result_axes[source_axes.index(axis)] for axis in turned_axes]
+        result = varying(loops, projection(len(loops), result_axes))
+    folding = Folding(lhs, rhs, result, loops, shapes, is_constant[1])
+    contraction, sums = folding.sums(formats, "s32" if is_integer(init) else "f32")
     contraction.attributes[ID] = to_attribute(number)
-    sums = shapes.reshape(shapes.record(contraction.result, (m, n)), _pick(loops, rows + columns))
-    return _add_and_round(sums, [out_axes.index(axis) for axis in rows + columns], init, shapes)
+
+    shape, addend = shapes.of(last.result), None if _is_zero(init) else init
+    if addend is None and sums.order == result and element_of(init) == element_of(sums.tensor):
+        value = shapes.reshape(sums.tensor, shape)
+    else:
+        unfolded = shapes.reshape(sums.tensor, extents_of(loops, sums.order))
+        value = _add_and_round(unfolded, list(map(result_axes.index, sums.order)), addend, last.result, shapes)
+    value = shapes.record(cast_tensor(value, last.result.type), shape)
+    if last.result in constants:
+        constants.add(value)
+    replace(last, [value])
+    if last is not op:
+        op.erase()
 
 
-def _add_and_round(sums: ir.Value, axes: list[int], init: ir.Value, shapes: Shapes) -> ir.Value:
-    """The original result: the sums in its order of axes, plus what it started from, in its type."""
-    addends = [] if _is_zero(init) else [init]
-    if not addends and axes == sorted(axes) and element_of(init) == element_of(sums):
-        return sums
+def _transpose_of_batch(op: ir.OpView) -> ir.OpView | None:
+    """One that alone reads the result and leaves its last axis last, so that the products can write in its order."""
+    match users(op.result):
+        case [reader] if is_transpose(reader) and reader.inputs[0] == op.result:
+            return reader if len({axes_of(map)[-1] for map in indexing_maps(reader)}) == 1 else None
+    return None
+
+
+def _add_and_round(sums: ir.Value, axes: list[int], addend: ir.Value | None, old: ir.Value, shapes: Shapes) -> ir.Value:
+    """The `old` result: the sums in its order of axes, plus what it started from, in its type."""
+    shape, addends = shapes.of(old), [] if addend is None else [addend]
 
     def body(total: ir.Value, *rest: ir.Value) -> list[ir.Value]:
         total = add(total, convert(rest[0], total.type)) if addends else total
-        return [convert(total, element_of(init))]
+        return [convert(total, element_of(old))]
 
-    maps = [projection(len(axes), axes), *[ir.AffineMap.get_identity(len(axes))] * (len(addends) + 1)]
-    result = generic([sums, *addends], [shapes.empty(shapes.of(init), element_of(init))], maps, body).result
-    return shapes.record(result, shapes.of(init))
-
-
-def _pick(loops: Shape, axes: Sequence[int | None]) -> Shape:
-    return tuple(loops[axis] for axis in axes if axis is not None)
-
-
-def _is_static(loops: Shape, axes: Axes) -> bool:
-    return isinstance(product(_pick(loops, axes)), int)
-
-
-def _behind_transposes(value: ir.Value, axes: Axes) -> tuple[ir.Value, Axes]:
-    while is_copy(value.owner) and all(map.is_permutation for map in indexing_maps(value.owner)):
-        source_axes, result_axes = (axes_of(map) for map in indexing_maps(value.owner))
-        if not source_axes:
-            break
-        value, axes = value.owner.operands[0], [axes[result_axes.index(axis)] for axis in source_axes]
-    return value, axes
+    maps = [projection(len(shape), axes), *[ir.AffineMap.get_identity(len(shape))] * (len(addends) + 1)]
+    return shapes.record(generic([sums, *addends], [shapes.empty(shape, element_of(old))], maps, body).result, shape)
 
 
 def _factors(op: ir.OpView) -> list[Format] | None:

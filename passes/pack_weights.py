@@ -12,14 +12,15 @@ Both ops index `%packed` by `(n floordiv 32, k floordiv 2, n mod 32, k mod 2)`, 
 4-bit codes are first gathered eight to a word. A rescale's scales are cut into the same panels.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.formats import FORMATS
-from .support.gemm import DECODE, Gemm, K, N, Plan, formats_of
-from .support.index import Index, Span, dim
-from .support.layout import NIBBLES, WORD_BITS, PackedLayout, nibble_shift
-from .support.mlir import arith, before, erase_dead_ops, integer_type, ir, linalg, mark, refuse, replace
+from .support.gemm import DECODE, Gemm, K, N, Plan, contractions, formats_of
+from .support.index import Index, Span, dim, dims
+from .support.layout import NIBBLES, SHIFTS, WORD_BITS, PackedLayout, nibble_position, nibble_shift
+from .support.mlir import arith, before, erase_dead_ops, integer_type, ir, linalg, mark, refuse, replace, to_attribute
 from .support.scalars import element_of, widen
 from .support.structured import (
     Blocked,
@@ -40,7 +41,7 @@ class PackWeights(Pass):
     """Pack each contraction's weights for its instruction and register tile."""
 
     def run(self, module: ir.Module) -> None:
-        for gemm in Gemm.all_in(module):
+        for gemm in map(Gemm, contractions(module)):
             if gemm.layout is None:
                 with before(gemm.summing):
                     _pack(gemm)
@@ -55,34 +56,36 @@ def _pack(gemm: Gemm) -> None:
         raise refuse(gemm.contraction, "is a named op; run generalize first")
     formats = formats_of(gemm.contraction)
     layout = PackedLayout.for_weights(formats[1], plan.instruction, columns=plan.tile[1])
-    (m, n, k), (lhs, weights, init) = gemm.extents(), gemm.contraction.operands
+    (_, n, k), (lhs, weights, init) = gemm.extents(), gemm.contraction.operands
     lhs_map, weights_map, sums_map = indexing_maps(gemm.contraction)
-    is_k_last = axes_of(weights_map) == [N, K]
-    is_aligned = is_k_last and k.is_multiple_of(layout.group) and (gemm.block or 0) % layout.group == 0
+    is_aligned = gemm.rhs_axes == [N, K] and k.is_multiple_of(layout.group) and (gemm.block or 0) % layout.group == 0
     if (layout.in_words or gemm.block) and not is_aligned:
         raise refuse(gemm.contraction, f"needs N x K weights in whole steps of {layout.group}; run factor-scales first")
 
+    walked = [axis for axis in axes_of(weights_map) if axis is not None]
+    *batch, n_loop, k_loop = loops = sorted(walked)
     if layout.in_words:
         packed = _panels(_words(weights, plan), PackedLayout(layout.columns, 1))
     else:
-        packed = mark(_panels(weights, layout, is_k_last).owner, DECODE).result
-    shape = [m, n.round_up(layout.columns)]
-    start = zeros(empty([dim(init, 0), *shape] if gemm.block else shape, element_of(init)))
-    sums = gemm.rebuild([lhs, packed, start], [lhs_map, layout.map(3, N, K), sums_map], formats).result
+        packed = mark(_panels(weights, layout, list(map(loops.index, walked))).owner, DECODE).result
+    start = zeros(empty([*dims(init)[:-1], n.round_up(layout.columns)], element_of(init)))
+    maps = [lhs_map, layout.map(lhs_map.n_dims, n_loop, k_loop, batch), sums_map]
+    sums = gemm.rebuild([lhs, packed, start], maps, formats).result
     if gemm.rescale:
-        sums = _rescale_panels(gemm.rescale, sums, zeros(empty(shape, element_of(gemm.init))), layout.columns)
-    replace(gemm.summing, [extract(sums, [Span.whole(m), Span.whole(n)])])
+        sums = _rescale_panels(gemm.rescale, sums, zeros(empty(dims(start)[1:], element_of(gemm.init))), layout.columns)
+    replace(gemm.summing, [extract(sums, list(map(Span.whole, [*dims(sums)[:-1], n])))])
 
 
-def _panels(matrix: ir.Value, layout: PackedLayout, is_k_last: bool = True) -> ir.Value:
-    axes = [0, 1] if is_k_last else [1, 0]
-    n, k = (dim(matrix, axis) for axis in axes)
-    buffer = empty(
-        [n.ceildiv(layout.columns), k.ceildiv(layout.group), layout.columns, layout.group], element_of(matrix)
-    )
+def _panels(matrices: ir.Value, layout: PackedLayout, axes: Sequence[int] = (0, 1)) -> ir.Value:
+    """`axes` has the loop of each axis, of the loops (b..., n, k)."""
+    rank = len(axes)
+    *batch, n, k = (dim(matrices, axes.index(loop)) for loop in range(rank))
+    shape = [*batch, n.ceildiv(layout.columns), k.ceildiv(layout.group), layout.columns, layout.group]
+    buffer = empty(shape, element_of(matrices))
     if not (n.is_multiple_of(layout.columns) and k.is_multiple_of(layout.group)):
         buffer = zeros(buffer)
-    return generic([matrix], [buffer], [projection(2, axes), layout.map(2, 0, 1)], lambda item, _: [item]).result
+    maps = [projection(rank, axes), layout.map(rank, rank - 2, rank - 1, range(rank - 2))]
+    return generic([matrices], [buffer], maps, lambda item, _: [item]).result
 
 
 def _words(codes: ir.Value, plan: Plan) -> ir.Value:
@@ -91,9 +94,9 @@ def _words(codes: ir.Value, plan: Plan) -> ir.Value:
         return [arith.addi(word, arith.shli(widen(code, FORMATS["u4"], word.type), shift))]
 
     start = zeros(empty([dim(codes, 0), dim(codes, 1) // NIBBLES], integer_type(WORD_BITS)))
-    return generic(
-        [codes], [start], [projection(2, [0, 1]), projection(2, [0, Blocked(1, NIBBLES)])], body, reduced=1
-    ).result
+    op = generic([codes], [start], [projection(2, [0, 1]), projection(2, [0, Blocked(1, NIBBLES)])], body, reduced=1)
+    op.attributes[SHIFTS] = to_attribute([nibble_position(Index(k), plan.instruction).static for k in range(NIBBLES)])
+    return op.result
 
 
 def _rescale_panels(rescale: ir.OpView, partial: ir.Value, start: ir.Value, columns: int) -> ir.Value:

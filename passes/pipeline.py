@@ -17,6 +17,7 @@ from .expand_math import ExpandMath
 from .factor_scales import FactorScales
 from .fuse import Fuse
 from .generalize import Generalize
+from .group_gemms import GroupGemms
 from .hoist_constants import HoistConstants
 from .infer_signature import InferSignature
 from .lower_amx import LowerAmx
@@ -24,6 +25,7 @@ from .lower_contraction import LowerContraction
 from .lower_decode import LowerDecode
 from .lower_pack import LowerPack
 from .lower_to_llvm import LowerToLLVM
+from .lower_transpose import LowerTranspose
 from .normalize_contractions import NormalizeContractions
 from .outline_threads import OutlineThreads
 from .outline_tiles import OutlineTiles
@@ -33,10 +35,12 @@ from .plan_workspace import PlanWorkspace
 from .prefetch_weights import PrefetchWeights
 from .select_instruction import SelectInstruction
 from .split_few_rows import SplitFewRows
+from .split_row_classes import SplitRowClasses
 from .support.base import Pass
 from .support.errors import Error, InternalError
 from .support.mlir import PassManager, ir
 from .support.parsing import as_refusal
+from .take_turns import TakeTurns
 from .tile_cache import TileCache
 from .tile_registers import TileRegisters
 from .tile_rows import TileRows
@@ -51,6 +55,7 @@ PIPELINE: tuple[Pass, ...] = (
     NormalizeContractions(),
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue
     Fuse(),
+    GroupGemms(),
     # The instruction fixes the layout, and the layout fixes what can be done ahead of time.
     SelectInstruction(),
     PackWeights(),
@@ -59,18 +64,21 @@ PIPELINE: tuple[Pass, ...] = (
     PassDestinations(),  # before any loop hides which op computes a result
     # Outermost first: each level sizes its blocks by what the one above left it.
     TileRows(),
+    SplitRowClasses(),
     TileThreads(),
     SplitFewRows(),
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),
     TileRegisters(),
     Bufferize(),
+    TakeTurns(),
     # From linalg to vectors.
     LowerAmx(),
     LowerContraction(),
     PrefetchWeights(),
     LowerDecode(),
     LowerPack(),
+    LowerTranspose(),
     Vectorize(),
     ExpandFp8(),
     ExpandMath(),  # after everything that converts between float types

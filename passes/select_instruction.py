@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from .support import blocking
-from .support.annotations import target_of
+from .support.annotations import schedule_of, target_of
 from .support.base import Pass, option, remark
+from .support.choices import Schedule
 from .support.errors import Error
 from .support.formats import Format
 from .support.gemm import Gemm, Plan, formats_of
 from .support.instruction import Instruction, Tile
-from .support.mlir import DYNAMIC, ir, refuse
+from .support.instructions import INSTRUCTIONS
+from .support.mlir import ir, refuse
 from .support.scalars import element_of
 from .support.target import Target
 
@@ -33,30 +35,28 @@ class SelectInstruction(Pass):
         target = target_of(module)
         for gemm in Gemm.all_in(module):
             (lhs, rhs), sums = formats_of(gemm.contraction), str(element_of(gemm.contraction.result))
-            (m, n), k = gemm.init.type.shape, gemm.contraction.operands[0].type.shape[1]
             instruction = target.instruction_for(lhs.name, rhs.name)
             if instruction is None or sums != instruction.accumulator:
                 hint = "; run factor-scales first" if lhs.is_integer and rhs.is_integer else ""
                 raise refuse(
                     gemm.contraction, f"sums {lhs} x {rhs} in {sums}; {target.name} has no instruction for that{hint}"
                 )
-            if DYNAMIC in (n, k):
-                raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
             if gemm.layout:
                 raise refuse(gemm.contraction, "already has packed weights")
+            plan, why = _tuned(gemm, schedule_of(module, gemm.id), target), "as tuned"
+            if plan is None or self.settings():
+                plan, why = self._by_the_rules(gemm, plan.instruction if plan else instruction, target)
+            plan.attach_to(gemm.contraction)
+            _explain(gemm, plan, why)
 
-            tiles = self._candidates(instruction, target, (lhs, rhs), is_blocked=bool(gemm.block))
-            extra_slots = partial(blocking.quantized_slots, instruction, rhs, target.decode_cost, gemm.block)
-            rows = None if m == DYNAMIC else m
-            tile = blocking.register_tile(instruction, tiles, rows, n, target.threads, extra_slots)
-            Plan(instruction, tile).attach_to(gemm.contraction)
-
-            converted = f"; {lhs} x {rhs} is widened to it" if {lhs.type, rhs.type} != {instruction.operand} else ""
-            why = "as asked" if self.mr or self.nr else f"the least padding and loads for N = {n}"
-            remark(gemm.id, "shape", f"M = {'dynamic' if rows is None else rows}, N = {n}, K = {k}")
-            remark(gemm.id, "instruction", f"{instruction.name}, on {instruction.operand} with {sums} sums{converted}")
-            used = f"{instruction.registers_for(tile, rhs)} of {instruction.registers} registers"
-            remark(gemm.id, "registers", f"{tile[0]}x{tile[1]} in {used}: {why}")
+    def _by_the_rules(self, gemm: Gemm, instruction: Instruction, target: Target) -> tuple[Plan, str]:
+        (m, n, _), formats = gemm.shape, formats_of(gemm.contraction)
+        tiles = self._candidates(instruction, target, formats, is_blocked=bool(gemm.block))
+        extra_slots = partial(blocking.quantized_slots, instruction, formats[1], target.decode_cost, gemm.block)
+        threads = target.threads if gemm.is_one_fixed_matrix else 1
+        tile = blocking.register_tile(instruction, tiles, m, n or blocking.TYPICAL_SIZE, threads, extra_slots)
+        why = f"the least padding and loads for N = {n}" if n else "the fewest loads"
+        return Plan(instruction, tile), "as asked" if self.settings() else why
 
     def _candidates(
         self, instruction: Instruction, target: Target, formats: tuple[Format, Format], is_blocked: bool
@@ -86,3 +86,25 @@ class SelectInstruction(Pass):
                 f"and {target.name} has {instruction.registers}; try {usable[0]}"
             )
         return fitting
+
+
+def _tuned(gemm: Gemm, schedule: Schedule, target: Target) -> Plan | None:
+    if schedule.instruction is None or schedule.tile is None:
+        return None
+    lhs, rhs = formats_of(gemm.contraction)
+    record = INSTRUCTIONS[schedule.instruction] if schedule.instruction in target.instructions else None
+    if not record or (lhs.name, rhs.name) not in record.accepts or not record.can_run(schedule.tile, rhs):
+        asked = f"{schedule.instruction!r:.40} in {schedule.tile}"
+        raise refuse(gemm.contraction, f"is tuned to {asked}, which {target.name} cannot run on it")
+    return Plan(record, schedule.tile)
+
+
+def _explain(gemm: Gemm, plan: Plan, why: str) -> None:
+    (lhs, rhs), instruction, (rows, columns) = formats_of(gemm.contraction), plan.instruction, plan.tile
+    sizes = (f"{name} = {size or 'dynamic'}" for name, size in zip("MNK", gemm.shape, strict=True))
+    remark(gemm.id, "shape", "a batch of " * gemm.is_batched + ", ".join(sizes))
+    converted = f"; {lhs} x {rhs} is widened to it" if {lhs.type, rhs.type} != {instruction.operand} else ""
+    kind = f"{instruction.name}, on {instruction.operand} with {instruction.accumulator} sums"
+    remark(gemm.id, "instruction", kind + converted)
+    used = f"{instruction.registers_for(plan.tile, rhs)} of {instruction.registers} registers"
+    remark(gemm.id, "registers", f"{rows}x{columns} in {used}: {why}")

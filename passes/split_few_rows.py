@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from .support.annotations import target_of
 from .support.base import Pass, option, remark
 from .support.gemm import DECODE, Gemm, Plan, formats_of
+from .support.groups import Group
 from .support.index import dims
 from .support.mlir import before, erase_dead_ops, ir, mark, refuse
 from .support.scalars import element_of
@@ -37,32 +38,31 @@ class SplitFewRows(Pass):
     most: int | None = option(f"the most rows of a thread's block that count as few (default {_FEW_ROWS})")
 
     def run(self, module: ir.Module) -> None:
-        for gemm in Gemm.all_in(module):
-            if gemm.require_plan().instruction.on_tiles:
-                _split(gemm, self.most or _FEW_ROWS, target_of(module))
+        for group in Group.all_in(module):
+            if _on_tiles(group):
+                _split(group, self.most or _FEW_ROWS, target_of(module))
         erase_dead_ops(module)
 
 
-def _split(gemm: Gemm, most: int, target: Target) -> None:
-    rows = gemm.extents()[0]
-    few: Gemm | None
-    many: Gemm | None
-    if rows.upper_bound is not None and rows.upper_bound <= most:
-        few, many = gemm, None
-    elif rows.static is not None:
-        few, many = None, gemm
-    else:
-        with before(gemm.last):
-            few, many = gemm.branch(rows.at_most(most))
-    if few:
-        plan = _vector_plan(few, target)
-        plan.attach_to(few.contraction)
+def _on_tiles(group: Group | None) -> list[Gemm]:
+    return [gemm for gemm in group.members if gemm.require_plan().instruction.on_tiles] if group else []
+
+
+def _split(group: Group, most: int, target: Target) -> None:
+    with before(group.last):
+        few, many = group.split_rows(most)
+    for gemm in _on_tiles(few):
+        plan = _vector_plan(gemm, target)
+        plan.attach_to(gemm.contraction)
         remark(gemm.id, "instruction", f"{plan.instruction.name}, for up to {most} rows a thread")
-    if many and not many.lhs_decode:
-        lhs, maps = many.contraction.operands[0], [ir.AffineMap.get_identity(2)] * 2
-        with before(many.contraction):
-            copy = generic([lhs], [empty(dims(lhs), element_of(lhs))], maps, lambda item, _: [item])
-        many.contraction.operands[0] = mark(copy, DECODE).result
+    copies: dict[ir.Value, ir.Value] = {}
+    for gemm in (gemm for gemm in _on_tiles(many) if not gemm.lhs_decode):
+        lhs, maps = gemm.contraction.operands[0], [ir.AffineMap.get_identity(2)] * 2
+        if lhs not in copies:
+            with before(gemm.contraction):
+                copy = generic([lhs], [empty(dims(lhs), element_of(lhs))], maps, lambda item, _: [item])
+            copies[lhs] = mark(copy, DECODE).result
+        gemm.contraction.operands[0] = copies[lhs]
 
 
 def _vector_plan(gemm: Gemm, target: Target) -> Plan:

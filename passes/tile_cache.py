@@ -11,19 +11,25 @@
     }
 
 With K whole there is no innermost loop, and the epilogue stays with its contraction all the way
-down to the register tile. Rows are divided evenly, so Mc is an upper bound.
+down to the register tile; a dynamic K gets a nest of each kind. Rows are divided evenly, so Mc is an
+upper bound. The GEMMs of a group share the loop over rows, and a chain the loop over columns too.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from .support import blocking
-from .support.annotations import target_of
+from .support.annotations import choice_of, target_of
 from .support.base import Pass, option, remark
 from .support.blocking import Budgets, CacheBlocks
-from .support.gemm import DECODE, Gemm, formats_of
+from .support.gemm import DECODE, Gemm, K, formats_of
+from .support.groups import Group, Homes
 from .support.index import Index, Span, blocks, loop
-from .support.mlir import ancestors, before, erase_dead_ops, ir, refuse, scf
+from .support.mlir import ancestors, before, erase_dead_ops, ir, scf
+from .support.parallel import inserted
 from .support.structured import extract
+
+Chosen = dict[int | None, CacheBlocks]  # by the number of each GEMM
 
 
 @dataclass(frozen=True)
@@ -38,47 +44,66 @@ class TileCache(Pass):
 
     def run(self, module: ir.Module) -> None:
         budgets = Budgets(*target_of(module).budgets)
-        for gemm in Gemm.all_in(module):
-            with before(gemm.last):
-                _tile(gemm, self._choose(gemm, budgets))
+        for group in Group.all_in(module):
+            with before(group.last):
+                chosen = {gemm.id: self._choose(gemm, budgets) for gemm in group.members}
+                is_bounded = group.leader.extents()[K].upper_bound is not None
+                cases = [group] if is_bounded else group.branch(K, chosen[group.leader.id].kc)
+            for case in cases:
+                with before(case.last):
+                    _tile(case, chosen)
         erase_dead_ops(module)
 
     def _choose(self, gemm: Gemm, budgets: Budgets) -> CacheBlocks:
+        gemm.require_rows()
         _, n, k = (extent.upper_bound for extent in gemm.extents())
-        if n is None or k is None:
-            raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
         lhs_bits, rhs_bits = (format.bits for format in formats_of(gemm.contraction))
         _, nr, group = gemm.granules
         on_tiles = bool(gemm.plan and gemm.plan.instruction.on_tiles)
         rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, bool(gemm.rhs_decode), on_tiles)
+        if tuned := choice_of(gemm.contraction).cache:
+            rule = CacheBlocks(*tuned, reason="as tuned")
+        nc, kc = self.nc or rule.nc, self.kc or rule.kc
         chosen = CacheBlocks(
             mc=self.mc or rule.mc,
-            nc=blocking.round_up(min(self.nc or rule.nc, n), nr),
-            kc=blocking.round_up(min(self.kc or rule.kc, k), group),
+            nc=blocking.round_up(min(nc, n or nc), nr),
+            kc=blocking.round_up(min(kc, k or kc), group),
             reason="as asked" if self.settings() else rule.reason,
         )
         remark(gemm.id, "caches", f"{chosen.mc}x{chosen.nc}x{chosen.kc} (Mc x Nc x Kc): {chosen.reason}")
         return chosen
 
 
-def _tile(gemm: Gemm, block: CacheBlocks) -> None:
-    m, n, k = gemm.extents()
-    count = m.ceildiv(block.mc)
-    height = m.ceildiv(count.max(1)).round_up(gemm.granules[0]).min(block.mc)
-    with loop(0, count, carried=gemm.destinations) as row_loop:
+def _tile(group: Group, chosen: Chosen) -> None:
+    m, _, k = group.leader.extents()
+    mc = min(block.mc for block in chosen.values())
+    count = m.ceildiv(mc)
+    height = m.ceildiv(count.max(1)).round_up(group.leader.granules[0]).min(mc)
+    with loop(0, count, carried=group.destinations) as row_loop:
         # Threads that share rows start at different ones, so that one's misses are the others' hits.
-        turn = (row_loop.index + _thread_of(gemm)) % count
+        turn = (row_loop.index + _thread_of(group.leader)) % count
         rows = Span(turn * height, height).within(m)
-        lhs = gemm.lhs(rows, Span.whole(k))
-        if gemm.lhs_decode:
-            del lhs.owner.attributes[DECODE]  # it stays here, where every column reuses it
-        with blocks(n, block.nc, row_loop.carried) as (columns, column_loop):
-            with blocks(k, block.kc, [gemm.start(rows, columns, column_loop.carried)]) as (depth, depth_loop):
-                part, [sums] = extract(lhs, [Span.whole(rows.size), depth]), depth_loop.carried
-                depth_loop.carried = [gemm.accumulate([rows, columns, depth], part, gemm.rhs(columns, depth), sums)]
-            column_loop.carried = gemm.store(depth_loop.carried[0], rows, columns, column_loop.carried)
-        row_loop.carried = column_loop.carried
-    gemm.replace_with(row_loop.carried)
+        lhs = group.activations(rows, Span.whole(k))
+        for decoded in {block for gemm, block in lhs.items() if gemm.lhs_decode}:
+            del decoded.owner.attributes[DECODE]  # it stays here, where every column reuses it
+        results = []
+        for chain, outputs in group.with_chains(row_loop.carried):
+            nc = min(chosen[gemm.id].nc for gemm in chain.members)
+            with blocks(chain.width, nc, outputs) as (columns, column_loop):
+                parts = chain.compute(rows, columns, column_loop.carried, partial(_sum, lhs, rows, k, chosen))
+                column_loop.carried = inserted(parts, column_loop.carried)
+            results += column_loop.carried
+        row_loop.carried = results
+    group.replace_with(row_loop.carried)
+
+
+def _sum(
+    lhs: dict[Gemm, ir.Value], rows: Span, k: Index, chosen: Chosen, gemm: Gemm, columns: Span, homes: Homes
+) -> ir.Value:
+    with blocks(k, chosen[gemm.id].kc, [gemm.start(rows, columns, homes)]) as (depth, depth_loop):
+        part, [sums] = extract(lhs[gemm], [Span.whole(rows.size), depth]), depth_loop.carried
+        depth_loop.carried = [gemm.accumulate([rows, columns, depth], part, gemm.rhs(columns, depth), sums)]
+    return depth_loop.carried[0]
 
 
 def _thread_of(gemm: Gemm) -> Index:

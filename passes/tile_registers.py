@@ -14,10 +14,10 @@ A panel of weights is reused for all the rows before the next is touched. Rows a
 from dataclasses import dataclass
 
 from .support.base import Pass
-from .support.gemm import PANELS, ROW_TILES, Gemm
+from .support.gemm import PANELS, ROW_TILES, Gemm, contractions
 from .support.index import Span, blocks, loop
-from .support.mlir import before, erase_dead_ops, ir, mark
-from .support.structured import extract
+from .support.mlir import before, erase_dead_ops, ir, mark, replace
+from .support.structured import extract, insert
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class TileRegisters(Pass):
     """Tile each contraction down to the register tile that select-instruction chose."""
 
     def run(self, module: ir.Module) -> None:
-        for gemm in Gemm.all_in(module):
+        for contraction in contractions(module):
+            gemm = Gemm(contraction)
             with before(gemm.last):
                 _tile(gemm)
         erase_dead_ops(module)
@@ -46,10 +47,14 @@ def _tile(gemm: Gemm) -> None:
             rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
             start = gemm.start(rows, columns, row_loop.carried)
             sums = gemm.accumulate([rows, columns, depth], extract(lhs, [rows, depth]), panel, start)
-            row_loop.carried = gemm.store(sums, rows, columns, row_loop.carried)
+            stored = gemm.stored(rows, columns)
+            parts = gemm.finish(sums, stored, row_loop.carried, {})
+            row_loop.carried = [
+                insert(part, whole, stored) for part, whole in zip(parts, row_loop.carried, strict=True)
+            ]
         if row_loop.op:
             mark(row_loop.op, ROW_TILES)
         column_loop.carried = row_loop.carried
     if column_loop.op:
         mark(column_loop.op, PANELS)
-    gemm.replace_with(column_loop.carried)
+    replace(gemm.last, column_loop.carried)

@@ -15,6 +15,7 @@ from .support.annotations import target_of
 from .support.base import Pass, remark
 from .support.gemm import DECODE, EPILOGUE
 from .support.index import Index, Span, blocks, dim
+from .support.limits import MAX_DIMENSION
 from .support.mlir import (
     before,
     captured_values,
@@ -27,7 +28,7 @@ from .support.mlir import (
     replace,
     source_name,
 )
-from .support.parallel import forall, part_of
+from .support.parallel import part_of, tasks
 from .support.signature import PREPARE
 from .support.structured import axes_of, blocks_in, extract, indexing_maps, insert, is_zero_fill, tile, zeros
 
@@ -90,12 +91,12 @@ def _tile(run: Run, threads: int) -> None:
     if count.static == 1:
         results = _in_turn(run, Span.whole(height), width, outputs)
     else:
-        with forall(count, outputs) as (parallel, parts):
-            rows = part_of(Index(parallel.induction_variables[0]), count, height.ceildiv(count), height)
+        with tasks(count, outputs) as task:
+            rows = part_of(task.number, count, height.ceildiv(count), height)
             mine = [_spans(whole, 0, rows) for whole in outputs]
-            shares = list(map(extract, parallel.inner_iter_args, mine))
-            parts += zip(_in_turn(run, rows, width, shares), mine, strict=True)
-        results = list(parallel.results)
+            shares = list(map(extract, task.outputs, mine))
+            task.parts += zip(_in_turn(run, rows, width, shares), mine, strict=True)
+        results = task.outputs
     for op in reversed(run):
         replace(op, [results.pop() for _ in op.results][::-1])
 
@@ -107,14 +108,14 @@ def _width(run: Run) -> Index:
         for operand, map in zip(op.operands, indexing_maps(op), strict=True)
         if 1 in axes_of(map)
     )
-    return max(widths, key=lambda width: width.static or 0)
+    return max(widths, key=lambda width: width.static or MAX_DIMENSION)
 
 
 def _in_turn(run: Run, rows: Span, width: Index, outputs: list[ir.Value]) -> list[ir.Value]:
     """`outputs` are the parts that hold `rows`."""
     if len(run) == 1:
         return _on_rows(run, rows, outputs)
-    with blocks(rows.size, blocking.rows_in_l1(width.static or 1), outputs) as (few, state):
+    with blocks(rows.size, blocking.rows_in_l1(width.static or blocking.TYPICAL_SIZE), outputs) as (few, state):
         spans = [_spans(whole, 0, few) for whole in outputs]
         parts = _on_rows(run, Span(rows.offset + few.offset, few.size), list(map(extract, state.carried, spans)))
         state.carried = list(map(insert, parts, state.carried, spans))

@@ -1,4 +1,4 @@
-"""Divides each GEMM between threads.
+"""Divides each group of GEMMs between threads.
 
     %y = gemm(%x, %w)
 
@@ -10,36 +10,35 @@
 A dynamic M falls into one of a few classes, each with a grid of its own. They share one loop nest,
 whose bounds are selected at run time. When K is sliced, each slice sums into its own rows of a
 buffer; a second `scf.forall` adds the slices in order and applies the epilogue once.
+
+A batch becomes a list of tasks, of which each thread takes a run. Its products are cut only where
+they would not divide evenly. For a batch, or a dynamic N or K, the call itself weighs the grids.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .support import blocking
-from .support.annotations import target_of
+from .support.annotations import choice_of, target_of
 from .support.base import Pass, option, remark
+from .support.batches import one_product, products_in
 from .support.blocking import Grid
+from .support.division import Blocks, Division
 from .support.errors import Error
-from .support.gemm import Gemm
-from .support.index import Index, Span, loop, select
+from .support.gemm import Gemm, N
+from .support.groups import Group, Homes
+from .support.index import Index, Span, loop
 from .support.limits import MAX_THREADS
-from .support.mlir import (
-    before,
-    erase_dead_ops,
-    ir,
-    refuse,
-    scf,
-)
-from .support.parallel import forall, part_of
+from .support.mlir import before, erase_dead_ops, ir, scf
+from .support.parallel import Task, part_of, tasks
 from .support.scalars import add, element_of
 from .support.structured import empty, extract, generic, zeros
-
-Classes = dict[int, Grid]  # by the least M of each
 
 
 @dataclass(frozen=True)
 class TileThreads(Pass):
-    """Divide M, N and, if threads would idle, K between the target's threads."""
+    """Divide a batch, M, N and, if threads would idle, K between the target's threads."""
 
     needs_target = True
 
@@ -50,29 +49,39 @@ class TileThreads(Pass):
 
     def run(self, module: ir.Module) -> None:
         threads = target_of(module).threads
-        for gemm in Gemm.all_in(module):
-            with before(gemm.last):
-                _split(gemm, self._classes(gemm, threads))
+        for group in Group.all_in(module):
+            with before(group.last):
+                _split(group, self._division(group, threads))
         erase_dead_ops(module)
 
-    def _classes(self, gemm: Gemm, threads: int) -> Classes:
-        m, n, k = gemm.extents()
-        if n.static is None or k.static is None:
-            raise refuse(gemm.contraction, "has a dynamic N or K; both must be static")
+    def _division(self, group: Group, threads: int) -> Division:
+        gemm, tuned = group.leader, choice_of(group.leader.contraction).threads
         if self.m or self.n or self.k:
             grid = Grid(self.m or 1, self.n or 1, self.k or 1)
             if grid.threads > MAX_THREADS:
-                raise Error(f"a grid of {grid.m}x{grid.n}x{grid.k} threads is past the limit of {MAX_THREADS}")
-            remark(gemm.id, "threads", f"{grid.m}x{grid.n}x{grid.k} (M x N x K): as asked")
-            return {1: grid}
-        mr, nr, _ = gemm.granules
-        classes: Classes = {}
+                raise Error(f"a grid of {grid} threads is past the limit of {MAX_THREADS}")
+            remark(gemm.id, "threads", f"{grid} (M x N x K): as asked")
+            return Division.by_rows(group, {1: grid})
+        if tuned:
+            remark(gemm.id, "threads", f"{tuned} (M x N x K): as tuned")
+            return Division(tuned, [], Index(threads) if gemm.is_batched else None)
+        if gemm.is_one_fixed_matrix:
+            return Division.by_rows(group, self._classes(group, threads))
+        division = Division.by_cost(group, threads)
+        remark(gemm.id, "threads", _describe(division, gemm.is_batched))
+        return division
+
+    def _classes(self, group: Group, threads: int) -> dict[int, Grid]:
+        gemm = group.leader
+        (m, _, k), (mr, nr, _) = gemm.extents(), gemm.granules
+        n, most = sum(member.shape[N] or 0 for member in group.members), m.upper_bound
+        classes: dict[int, Grid] = {}
         for rows in blocking.row_classes(mr) if m.static is None else [m.static]:
-            grid = blocking.thread_grid(rows, n.static, k.static, (mr, nr), threads, self.max_k_slices or 16)
-            if not classes or grid != classes[max(classes)]:
+            grid = blocking.thread_grid(rows, n, k.static or 0, (mr, nr), threads, self.max_k_slices or 16)
+            if not classes or (grid != classes[max(classes)] and rows <= (most or rows)):
                 classes[rows] = grid
                 scope = f"from M = {rows}, " if m.static is None else ""
-                remark(gemm.id, "threads", f"{scope}{grid.m}x{grid.n}x{grid.k} (M x N x K): {_why(grid, threads)}")
+                remark(gemm.id, "threads", f"{scope}{grid} (M x N x K): {_why(grid, threads)}")
         return classes
 
 
@@ -84,85 +93,102 @@ def _why(grid: Grid, threads: int) -> str:
     return "the squarest blocks that keep K whole" if threads > 1 else "one thread"
 
 
-def _split(gemm: Gemm, classes: Classes) -> None:
-    if all(grid.threads == 1 for grid in classes.values()):
+def _describe(division: Division, is_batched: bool) -> str:
+    threads = division.threads and division.threads.static
+    if threads == 1:
+        return "one thread"
+    grid = "the grid that each call finds best" if division.later else f"{division.first} (M x N x K)"
+    return f"{threads or 'they'} share the batch first, with each product cut by {grid}" if is_batched else grid
+
+
+def _split(group: Group, division: Division) -> None:
+    if not group.leader.is_batched and all(grid.threads == 1 for grid in division.grids):
         return
-    nest = _Nest(gemm, classes)
-    sliced = [grid.k > 1 for grid in classes.values()]
+    nest = _Nest(group, division)
+    sliced = [grid.k > 1 for grid in division.grids]
     if all(sliced) or not any(sliced):
-        gemm.replace_with(nest.with_k_sliced() if all(sliced) else nest.with_k_whole())
+        group.replace_with(nest.with_k_sliced() if all(sliced) else nest.with_k_whole())
         return
-    branch = scf.IfOp(nest.k_parts.at_most(1), [value.type for value in gemm.destinations], has_else=True)
+    branch = scf.IfOp(nest.blocks.k_parts.at_most(1), [value.type for value in group.destinations], has_else=True)
     for block, emit in (branch.then_block, nest.with_k_whole), (branch.else_block, nest.with_k_sliced):
         with ir.InsertionPoint(block):
             scf.YieldOp(emit())
-    gemm.replace_with(branch.results)
+    group.replace_with(branch.results)
+
+
+@dataclass
+class _Share:
+    """What one task works on."""
+
+    task: Task
+    group: Group  # of plain GEMMs
+    product: Index
+    slice: Index
+    rows: Span
+    columns: list[Span]  # for each chain
 
 
 class _Nest:
-    def __init__(self, gemm: Gemm, classes: Classes) -> None:
-        self.gemm = gemm
-        self.m, self.n, self.k = gemm.extents()
-        _, nr, group = gemm.granules
-        n, k = self.n.static, self.k.static
-        assert n is not None and k is not None
-        first, *later = classes.items()
-        conditions = [(Index(least).at_most(self.m), grid) for least, grid in later]
+    def __init__(self, group: Group, division: Division) -> None:
+        self.group, self.blocks, self.products = group, Blocks(group, division), products_in(group.leader)
+        self.count = self.products * self.blocks.count
+        self.threads = division.threads
+        if self.threads and self.threads.static != 1:
+            self.threads = self.threads.min(self.count).max(1)
+        self.slices_stored = division.of_grid(lambda grid: grid.k if grid.k > 1 else 0)
 
-        def by_class(property: Callable[[Grid], int]) -> Index:
-            chosen = Index(property(first[1]))
-            for condition, grid in conditions:
-                chosen = select(condition, property(grid), chosen)
-            return chosen
-
-        self.count = by_class(lambda grid: grid.threads)
-        self.m_parts = by_class(lambda grid: grid.m)
-        self.n_parts = by_class(lambda grid: grid.n)
-        self.k_parts = by_class(lambda grid: grid.k)
-        self.n_share = by_class(lambda grid: blocking.share(n, grid.n, nr))
-        self.k_share = by_class(lambda grid: blocking.share(k, grid.k, group))
-        self.slices_stored = by_class(lambda grid: grid.k if grid.k > 1 else 0)
+    @contextmanager
+    def _shares(self, outputs: Sequence[ir.Value], slices: Index) -> Iterator[_Share]:
+        group, blocks = self.group, self.blocks
+        with tasks(self.count, outputs, self.threads) as task:
+            product, place = Index(0), task.number
+            if group.leader.is_batched:
+                product, place = place // blocks.count, place % blocks.count
+                group = Group([one_product(group.leader, product)])
+            rows = blocks.rows(block := place // slices)
+            rows = Span(rows.offset, rows.size * task.present)
+            yield _Share(task, group, product, place % slices, rows, blocks.columns(block))
 
     def with_k_whole(self) -> list[ir.Value]:
-        gemm = self.gemm
-        with forall(self.count, gemm.destinations) as (op, parts):
-            thread, outputs = Index(op.induction_variables[0]), list(op.inner_iter_args)
-            rows, columns = self._block(thread)
-            sums = gemm.decode_and_accumulate(rows, columns, Span.whole(self.k), gemm.start(rows, columns, outputs))
-            stored = gemm.stored(rows, columns)
-            parts += [(part, stored) for part in gemm.finish(sums, stored, outputs)]
-        return list(op.results)
+        with self._shares(self.group.destinations, Index(1)) as share:
+            share.task.parts += share.group.compute(
+                share.rows, share.columns, Span.whole(self.blocks.k), share.task.outputs
+            )
+        return share.task.outputs
 
     def with_k_sliced(self) -> list[ir.Value]:
-        gemm = self.gemm
-        buffer = empty([self.slices_stored * self.m, self.n], element_of(gemm.init))
-        with forall(self.count, [buffer]) as (op, parts):
-            thread = Index(op.induction_variables[0])
-            slice = thread % self.k_parts
-            rows, columns = self._block(thread // self.k_parts)
-            depth = part_of(slice, self.k_parts, self.k_share, self.k)
-            stored = [Span(slice * self.m + rows.offset, rows.size), columns]
-            start = zeros(extract(op.inner_iter_args[0], stored))
-            parts.append((gemm.decode_and_accumulate(rows, columns, depth, start), stored))
-        return self._reduce(op.results[0])
+        height = self.products * self.slices_stored * self.blocks.m
+        buffers = [empty([height, gemm.extents()[N]], element_of(gemm.init)) for gemm in _in_order(self.group)]
+        with self._shares(buffers, self.blocks.k_parts) as share:
+            depth, homes = self.blocks.depth(share.slice), iter(share.task.outputs)
+            lhs = share.group.activations(share.rows, depth)
+            for chain, columns in zip(share.group.chains, share.columns, strict=True):
+                stored = [self._in_buffer(share.product, share.slice, share.rows), columns]
+                for gemm in chain.members:
+                    operands = lhs[gemm], gemm.rhs(columns, depth), zeros(extract(next(homes), stored))
+                    share.task.parts.append((gemm.accumulate([share.rows, columns, depth], *operands), stored))
+        return self._reduce(share.task.outputs)
 
-    def _reduce(self, slices: ir.Value) -> list[ir.Value]:
+    def _reduce(self, buffers: list[ir.Value]) -> list[ir.Value]:
         """The threads that sliced a block share its reduction, by rows."""
-        gemm = self.gemm
-        identity = ir.AffineMap.get_identity(2)
-        with forall(self.count, gemm.destinations) as (op, parts):
-            thread = Index(op.induction_variables[0])
-            block_rows, columns = self._block(thread // self.k_parts)
-            mine = part_of(thread % self.k_parts, self.k_parts, block_rows.size.ceildiv(self.k_parts), block_rows.size)
-            rows = Span(block_rows.offset + mine.offset, mine.size)
-            outputs = list(op.inner_iter_args)
-            with loop(0, self.k_parts, carried=[gemm.start(rows, columns, outputs)]) as slice:
-                addend = extract(slices, [Span(slice.index * self.m + rows.offset, rows.size), columns])
-                slice.carried = generic([addend], slice.carried, [identity] * 2, lambda a, b: [add(b, a)]).results
-            stored = gemm.stored(rows, columns)
-            parts += [(part, stored) for part in gemm.finish(slice.carried[0], stored, outputs)]
-        return list(op.results)
+        slices, identity = self.blocks.k_parts, ir.AffineMap.get_identity(2)
+        with self._shares(self.group.destinations, slices) as share:
+            mine = part_of(share.slice, slices, share.rows.size.ceildiv(slices), share.rows.size)
+            rows = Span(share.rows.offset + mine.offset, mine.size)
+            sliced = dict(zip(_in_order(share.group), buffers, strict=True))
 
-    def _block(self, number: Index) -> tuple[Span, Span]:
-        rows = part_of(number // self.n_parts, self.m_parts, self.m.ceildiv(self.m_parts), self.m)
-        return rows, part_of(number % self.n_parts, self.n_parts, self.n_share, self.n)
+            def summation(gemm: Gemm, columns: Span, homes: Homes) -> ir.Value:
+                with loop(0, slices, carried=[gemm.start(rows, columns, homes)]) as slice:
+                    addend = extract(sliced[gemm], [self._in_buffer(share.product, slice.index, rows), columns])
+                    slice.carried = generic([addend], slice.carried, [identity] * 2, lambda a, b: [add(b, a)]).results
+                return slice.carried[0]
+
+            share.task.parts += share.group.finish(rows, share.columns, share.task.outputs, summation)
+        return share.task.outputs
+
+    def _in_buffer(self, product: Index, slice: Index, rows: Span) -> Span:
+        return Span((product * self.blocks.k_parts + slice) * self.blocks.m + rows.offset, rows.size)
+
+
+def _in_order(group: Group) -> list[Gemm]:
+    return [gemm for chain in group.chains for gemm in chain.members]

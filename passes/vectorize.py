@@ -161,6 +161,20 @@ class _Body:
             elif users(scalar) and scalar.arg_number < len(op.inputs):
                 is_buffer = isinstance(operand.type, ir.MemRefType)
                 self.uniform[scalar] = memref.load(operand, values(indices_at(map, first))) if is_buffer else operand
+        self.by_element = [inner for inner in list(body_of(op).operations)[:-1] if not self._hoisted(inner)]
+
+    def _hoisted(self, op: ir.OpView) -> bool:
+        """Computes an index that does not change along the row. Its divisions would outlast the vector work."""
+        if isinstance(op, linalg.IndexOp):
+            if op.dim.value < len(self.first) - 1:
+                self.uniform[op.result] = self.first[op.dim.value].value
+        elif isinstance(op.result.type, ir.IndexType) and all(map(self._is_uniform, op.operands)):
+            clone(op, self.uniform)
+        return op.result in self.uniform
+
+    def _is_uniform(self, value: ir.Value) -> bool:
+        block = value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
+        return value in self.uniform or block != body_of(self.op)
 
     def emit(self, column: Index, totals: list[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
         """Stores the results or, in a reduction, returns the next `totals`."""
@@ -173,7 +187,7 @@ class _Body:
         outputs = list(body_of(self.op).arguments)[len(self.op.inputs) :]
         self.vectors = {scalar: self._load(*place) for scalar, place in places.items() if users(scalar)}
         self.vectors.update(zip(outputs, totals, strict=False))
-        for inner in list(body_of(self.op).operations)[:-1]:
+        for inner in self.by_element:
             self._translate(inner)
         results = [self._vector(result) for result in terminator(self.op).operands]
         if totals:
@@ -188,9 +202,8 @@ class _Body:
 
     def _translate(self, op: ir.OpView) -> None:
         if isinstance(op, linalg.IndexOp):
-            self.scalars[op.result] = self.position[op.dim.value].value
-            if op.dim.value == len(self.position) - 1:
-                self.counting.add(op.result)
+            self.scalars[op.result] = self.position[-1].value
+            self.counting.add(op.result)
             return
         changing = [value for value in op.operands if value in self.counting or not self._has_scalar(value)]
         counts_up = len(changing) == 1 and changing[0] in self.counting

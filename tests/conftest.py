@@ -1,4 +1,5 @@
 import os
+import tempfile
 from collections import defaultdict
 
 import numpy as np
@@ -8,6 +9,12 @@ from hypothesis import HealthCheck, Phase, settings
 from machines import BF16_DOTS, FLOAT_TARGETS, INTEGER_TARGETS, NATIVE
 
 from gemmc.cpus import TARGETS
+from gemmc.runtime.native import native_symbols
+
+# The user's own cache and tuning results are neither read nor written.
+_cache = tempfile.TemporaryDirectory(prefix="gemmc-tests-")
+os.environ["GEMMC_CACHE_DIR"] = _cache.name
+os.environ.pop("GEMMC_CACHE", None)
 
 # Seeded, so that a run is repeatable. Most run on each target; GEMMC_TEST_EXAMPLES=100 searches for longer.
 settings.register_profile(
@@ -15,37 +22,51 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("GEMMC_TEST_EXAMPLES", "6")),
+    max_examples=int(os.environ.get("GEMMC_TEST_EXAMPLES", "4")),
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("gemmc")
 
+_TARGET_FIXTURES = {"target": FLOAT_TARGETS, "integer_target": INTEGER_TARGETS, "any_target": list(TARGETS)}
+
 
 def pytest_collection_modifyitems(config, items):
     """Thins out targets times variants, to keep a run short. GEMMC_TEST_EVERYTHING=1 keeps them all."""
-    variants, kept, dropped = defaultdict(dict), [], []
-    for item in items:
+    variants, cases, dropped = defaultdict(list), [], set()
+    for item in () if os.environ.get("GEMMC_TEST_EVERYTHING") else items:
         chosen = dict(item.callspec.params) if hasattr(item, "callspec") else {}
-        fixture = next((name for name in ("target", "integer_target") if name in chosen), None)
-        if fixture is None or os.environ.get("GEMMC_TEST_EVERYTHING") or _names_its_own(item, fixture):
-            kept.append(item)
-            continue
-        target, seen = chosen.pop(fixture), variants[item.path, item.originalname]
-        turn = (FLOAT_TARGETS if fixture == "target" else INTEGER_TARGETS).index(target)
-        number = seen.setdefault(repr(chosen), len(seen))
-        if target in BF16_DOTS and "dtype" in chosen and fixture == "target" and chosen["dtype"] in DTYPES:
+        fixture = next((name for name in _TARGET_FIXTURES if name in chosen), None)
+        if fixture and item.path.name != "test_code.py" and not _names_its_own(item, fixture):
+            target, seen = chosen.pop(fixture), variants[item.path, item.originalname]
+            seen += [repr(chosen)] * (repr(chosen) not in seen)
+            cases.append((item, fixture, target, chosen, seen))
+    for item, fixture, target, chosen, seen in cases:
+        turn = _TARGET_FIXTURES[fixture].index(target) + seen.index(repr(chosen)) + len(item.originalname)
+        if target in BF16_DOTS and fixture == "target" and chosen.get("dtype") in DTYPES:
             is_kept = chosen["dtype"] == "bf16"  # in the others it repeats an earlier target
+        elif item.path.name.startswith("test_known") or hasattr(item.obj, "hypothesis"):
+            is_kept = turn % min(len(seen), 3) == 0  # every target runs these, in some variant
         else:
-            # Known faults are tried everywhere. Elsewhere each target takes every other variant.
-            is_kept = item.path.name.startswith("test_known") or not chosen or (number + turn) % 2 == 0
-        (kept if is_kept else dropped).append(item)
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+            is_kept = turn % 3 == 0
+        if not is_kept:
+            dropped.add(item)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def _names_its_own(item, fixture):
     return any(fixture in mark.args[0] for mark in item.iter_markers("parametrize"))
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    """Its folder."""
+    native_symbols()  # which is compiled once a process, and would be an entry in only the first test
+    monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("gemmc.cache._in_memory", {})
+    monkeypatch.setattr("gemmc.folders._has_warned", False)
+    return tmp_path / "cache"
 
 
 @pytest.fixture

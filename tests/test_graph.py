@@ -91,7 +91,7 @@ def test_building_a_graph_loads_no_heavy_library():
 import sys, numpy, gemmc
 graph = gemmc.Graph()
 graph.output(gemmc.ops.linear(graph.input("x", ("M", 8)), numpy.ones((4, 8), "float32")))
-heavy = {"torch_mlir", "llvmlite", "ml_dtypes", "sympy", "torch", "safetensors", "huggingface_hub"}
+heavy = {"torch_mlir", "ml_dtypes", "sympy", "torch", "safetensors", "huggingface_hub"}
 print(sorted(heavy & set(sys.modules)))
 """
     assert run_python(script) == "[]\n"
@@ -123,8 +123,9 @@ REFUSED = {
     "must be a NumPy array": lambda g, x: ops.linear(x, [[1.0] * 8]),
     r"not \[M, 8\] and \[8, 4\]": lambda g, x: ops.linear(x, W.T),
     r"bias has shape \[8\]; expected \[4\]": lambda g, x: ops.linear(x, W, W[0]),
-    "static N and K": lambda g, x: ops.linear(W, x),
-    "batches of matrices": lambda g, x: x @ np.ones((2, 8, 4), np.float32),
+    "needs a static N and K": lambda g, x: ops.linear(W, x, activations="int8"),
+    r"or batches of them, not \[M, 8\] and \[2, 4, 8\]": lambda g, x: x @ np.ones((2, 4, 8), np.float32),
+    r"batches, of \[B, 1, 8\] and \[2, 8, 4\]": lambda g, x: g.input("y", ("B", 1, 8)) @ np.ones((2, 8, 4), "f4"),
     "do not broadcast": lambda g, x: x + W,
     "cannot reshape": lambda g, x: ops.reshape(x, (-1, 16)),
     "each of the 2 axes": lambda g, x: ops.transpose(x, (0, 0)),
@@ -151,7 +152,10 @@ def test_a_bad_graph_is_refused(message):
 BAD_OPTIONS = {
     "unknown target 'sse2'; choose from host, x86-64, avx2": lambda: {"target": "sse2"},
     "threads must be a whole number from 1 to 1024, not 0": lambda: {"threads": 0},
-    "no autotuner": lambda: {"tune": True},
+    "positive number of seconds, not 0": lambda: {"tune": 0},
+    "positive number of seconds, not nan": lambda: {"tune": float("nan")},
+    "positive number of seconds, not 'yes'": lambda: {"tune": "yes"},
+    "emulated code's speed means nothing": lambda: {"tune": True, "emulate": True},
     "not 2.0": lambda: {"threads": 2.0},
     "not True": lambda: {"threads": True},
     "not 1000000": lambda: {"threads": 10**6},

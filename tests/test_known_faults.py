@@ -133,7 +133,7 @@ def test_linear_reshape_transpose_add(target, dtype, rng):
 def test_every_thread_count(target, n):
     """M rises far enough for all the threads to be worth using."""
     graph = linear_graph(np.ones((n, 256), np.float32))
-    is_thorough = (target, n) == (FLOAT_TARGETS[1], 200) or os.environ.get("GEMMC_TEST_EVERYTHING")
+    is_thorough = target == FLOAT_TARGETS[1] or os.environ.get("GEMMC_TEST_EVERYTHING")
     for threads in range(1, 65) if is_thorough else (2, 7, 64):
         layer = compile_for(graph, target, threads)
         for m in 1, 7, 100, 300 if target in UNDER_QEMU else 5000:

@@ -149,7 +149,6 @@ REFUSED = {
     "must have a body": "func.func private @f(tensor<2xf32>) -> tensor<2xf32>",
     "returns nothing": "func.func @f() { return }",
     "<mlir>:2:8: 'linalg.matmul' works on tensor<\\?x8xf64>": MATMUL.replace("f32", "f64"),
-    "<mlir>:2:8: 'linalg.matmul' has N = d1 and K = 8; both must be static": MATMUL.replace("x5x", "x?x"),
     "reads index 0 of a dynamic axis": """func.func @f(%x: tensor<?x4xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
       %z = linalg.generic {indexing_maps = [affine_map<(i) -> (0, i)>, affine_map<(i) -> (i)>],
                            iterator_types = ["parallel"]} ins(%x : tensor<?x4xf32>) outs(%y : tensor<4xf32>) {
@@ -160,8 +159,8 @@ REFUSED = {
     "<mlir>:3:.* is not UTF-8": MATMUL.replace("%y : tensor<?x5xf32>", '%y : tensor<?x5xf32> loc("\\FF")'),
     "transpose of rank 0": """func.func @f(%x: tensor<f32>) -> tensor<f32> {
       %y = linalg.transpose ins(%x : tensor<f32>) outs(%x : tensor<f32>) permutation = [] return %y : tensor<f32> }""",
-    "<mlir>:2:6: 'linalg.contract' has a batch loop": contraction(
-        "linalg.contract", ["bmk", "bkn", "bmn"], [[2] * 3] * 3
+    "<mlir>:2:6: 'linalg.contract' has a loop that only one operand uses": contraction(
+        "linalg.contract", ["jmk", "kn", "mn"], [[2] * 3, [2] * 2, [2] * 2]
     ),
     "'linalg.generic' is a reduction but not a contraction": contraction(
         "linalg.generic", ["mk", "kn", "mn"], [[2, 2]] * 3

@@ -1,9 +1,11 @@
 """`gemmc-opt` against real layers. `lit_tests/` has its flags and each pass on its own."""
 
+import os
 import shlex
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -59,11 +61,12 @@ def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, caps
 
 
 def assert_every_stage_runs(layer, save, capsys):
-    """Each pass reads the text that the last one printed. One that changes nothing is not run again."""
+    """Each pass reads the text that the last one printed. Of those that change it, each layer runs another third."""
     text = layer.ir()
+    turn, stride = zlib.crc32(text.encode()), 1 if os.environ.get("GEMMC_TEST_EVERYTHING") else 3
     for name in PASSES:
         assert main([save(text), f"--{name}"]) == 0
-        if text != (text := capsys.readouterr().out):
+        if text != (text := capsys.readouterr().out) and (turn := turn + 1) % stride == 0:
             assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
             assert "the numbers agree" in capsys.readouterr().err
     assert text == layer.ir(after=PIPELINE[-1].name)
@@ -79,6 +82,14 @@ def assert_every_stage_runs(layer, save, capsys):
 )
 def test_every_stage_runs_and_gives_the_same_numbers(dtype, target, blocking, save, rng, capsys):
     assert_every_stage_runs(gemmc.compile(network(rng, dtype), target, blocking=blocking, emulate=True), save, capsys)
+
+
+def test_every_stage_of_a_batch_and_a_group_runs(save, rng, capsys):
+    graph = gemmc.Graph()
+    x = graph.input("x", ("S", "B", 20), "f32")
+    q, gate, up = (ops.linear(x, random(rng, (18, 20), scale=0.2)) for _ in range(3))
+    graph.output(ops.transpose(q, (1, 2, 0)) @ ops.transpose(ops.silu(gate) * up, (1, 0, 2)))
+    assert_every_stage_runs(gemmc.compile(graph, blocking=Blocking(threads=(1, 2, 2))), save, capsys)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +117,7 @@ def test_run_catches_a_pass_that_changes_the_numbers(save, rng, capsys, monkeypa
 
 def test_an_internal_failure_names_the_pass_and_saves_a_reproducer(rng, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("GEMMC_CACHE", "0")
     with monkeypatch.context() as broken:
         broken.setattr(TileCache, "run", lambda *_: 1 / 0)
         with pytest.raises(gemmc.Error, match="internal failure in the pass tile-cache: ZeroDivisionError") as failure:

@@ -117,6 +117,8 @@ class RandomGraph:
         steps = [
             self.linear,
             self.linear,
+            self.gated,
+            self.matmul,
             self.unary,
             self.unary,
             self.binary,
@@ -145,6 +147,19 @@ class RandomGraph:
         n = self.pick([1, 4, 12, 32, 70])
         w = self.pick([lambda: self.operand((n, k), k**-0.5), lambda: self.input((n, k)) * k**-0.5])()
         return ops.linear(x, w, self.pick([None, self.operand((n,))]))
+
+    def gated(self, x):
+        a, b = self.linear(x), self.linear(x)
+        self.values += [a, b]
+        return ops.silu(a) * b if a.shape == b.shape else a
+
+    def matmul(self, x):
+        if len(x.shape) < 2:
+            return self.unary(x)
+        batch = [self.pick([size, size, 1]) for size in x.shape[self.rng.integers(len(x.shape) - 1) : -2]]
+        shape = *batch, x.shape[-1], self.pick([1, 5, 20, *(size for size in x.shape if size in ("M", "S"))])
+        order = self.rng.permutation(len(shape))
+        return x @ ops.transpose(self.operand(tuple(shape[axis] for axis in order)), np.argsort(order)) * 0.2
 
     def unary(self, x):
         return self.pick(UNARY)(x)

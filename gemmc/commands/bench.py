@@ -2,56 +2,35 @@
 
 import argparse
 import json
-import os
-import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
-from .. import QuantizedWeight, compile, quantize_weight
+from .. import QuantizedWeight, compile
+from ..accuracy import relative_error
 from ..arrays import Array
-from ..dtypes import dtype_name, numpy_dtype
+from ..dtypes import dtype_name
 from ..host import host
-from ..passes.support.errors import Error, require_count
+from ..passes.support.errors import require_count
 from ..passes.support.limits import MAX_DIMENSION
 from ..targets import resolve_target
-from .accuracy import relative_error
 from .measure import measure
-from .models import distinct_linears
 from .problem import Problem, random_array
-
-_BITS: dict[str, int | str] = {"int8": 8, "int4": 4, "fp8": "fp8"}
-_INT4_GROUP = 32
-_BYTES_AN_ELEMENT = 32  # the float64 reference, and a copy for each contender
-
-
-@dataclass(frozen=True)
-class _Case:
-    name: str
-    count: int
-    rows: Sequence[int]
-    n: int
-    k: int
-    load: Callable[[], tuple[Array, Array | None]]
+from .subjects import Case, cases_of
 
 
 def bench(arguments: argparse.Namespace) -> int:
-    _check_scheme(arguments)
     threads = resolve_target(arguments.target, arguments.threads).threads
     rows = [require_count("--rows", m, MAX_DIMENSION) for m in arguments.rows]
-    cases = [case for subject in arguments.subjects for case in _cases(subject, rows)]
-    for case in cases:
-        _check_memory(max(case.rows), case.n, case.k)
+    cases = [(case, [case.m] if case.m else rows) for case in cases_of(arguments, rows)]
 
     results = []
-    with tqdm(total=sum(len(case.rows) for case in cases), unit="shape", leave=False) as progress:
-        for case in cases:
+    with tqdm(total=sum(len(sizes) for _, sizes in cases), unit="shape", leave=False) as progress:
+        for case, sizes in cases:
             progress.set_description(case.name)
-            for result in _run(case, arguments, threads):
+            for result in _run(case, sizes, arguments, threads):
                 results.append(result)
                 progress.update()
     report = {"cpu": host().model, "target": arguments.target, "threads": threads}
@@ -60,47 +39,11 @@ def bench(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check_scheme(arguments: argparse.Namespace) -> None:
-    if arguments.activations and arguments.weights not in ("int8", "int4"):
-        raise Error("--activations needs --weights int8 or int4")
-    if arguments.group is not None and not arguments.weights:
-        raise Error("--group needs --weights")
-    if arguments.group is not None and not 16 <= arguments.group <= MAX_DIMENSION:
-        raise Error(f"--group must be from 16 to {MAX_DIMENSION}; K or more gives one scale for each channel")
-
-
-def _cases(subject: str, rows: Sequence[int]) -> list[_Case]:
-    if not re.fullmatch(r"[-0-9.,]*([xX\u00d7*][-0-9.,]*)+|[0-9]+", subject) or os.path.exists(subject):
-        return [_Case(each.name, each.count, rows, each.n, each.k, each.load) for each in distinct_linears(subject)]
-    found = re.fullmatch(r"([0-9]{1,18})x([0-9]{1,18})x([0-9]{1,18})", subject.lower().replace("\u00d7", "x"))
-    if found is None:
-        raise Error(f"{subject!r:.60} is not a shape; write it as MxNxK, such as 384x3072x768")
-    m, n, k = (require_count(name, int(size), MAX_DIMENSION) for name, size in zip("MNK", found.groups(), strict=True))
-    return [_Case("random", 1, [m], n, k, lambda: (random_array((n, k), numpy_dtype("f32"), k**-0.5, seed=1), None))]
-
-
-def _check_memory(m: int, n: int, k: int) -> None:
-    needed, present = (
-        (m * k + n * k + m * n) * _BYTES_AN_ELEMENT,
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
-    )
-    if needed > present:
-        raise Error(f"checking and timing {m}x{n}x{k} needs about {needed >> 30} GiB; this machine has {present >> 30}")
-
-
-def _run(case: _Case, arguments: argparse.Namespace, threads: int) -> Iterator[dict[str, Any]]:
-    w, bias = case.load()
-    dtype = arguments.dtype or dtype_name(w.dtype)
-    with np.errstate(over="ignore"):
-        w, bias = w.astype(numpy_dtype(dtype), order="C"), None if bias is None else bias.astype(numpy_dtype(dtype))
-    group = arguments.group or (_INT4_GROUP if arguments.weights == "int4" else None)
-    try:
-        weights = quantize_weight(w, _BITS[arguments.weights], group) if arguments.weights else w
-    except Error as error:
-        raise Error(f"cannot quantize {case.name!r}: {error}") from None
-    problems = [Problem(random_array((m, case.k), w.dtype), weights, bias, arguments.activations) for m in case.rows]
+def _run(case: Case, rows: Sequence[int], arguments: argparse.Namespace, threads: int) -> Iterator[dict[str, Any]]:
+    w, weights, bias = case.in_scheme(arguments)
+    problems = [Problem(random_array((m, case.k), w.dtype), weights, bias, arguments.activations) for m in rows]
     layer = compile(problems[0].graph(), arguments.target, threads)
-    for m, problem in zip(case.rows, problems, strict=True):
+    for m, problem in zip(rows, problems, strict=True):
         measured = measure(layer, problem, threads)
         yield {
             "layer": case.name,
@@ -108,7 +51,7 @@ def _run(case: _Case, arguments: argparse.Namespace, threads: int) -> Iterator[d
             "m": m,
             "n": case.n,
             "k": case.k,
-            "dtype": dtype,
+            "dtype": dtype_name(w.dtype),
             "error": measured.error,
             "seconds": measured.seconds,
             "gflops": 2e-9 * m * case.n * case.k / measured.seconds["gemmc"],

@@ -8,6 +8,8 @@ from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 
+from .. import jit
+from ..accuracy import TOLERANCES, relative_error, summation_error
 from ..arrays import Array
 from ..dtypes import DTYPES, dtype_name, numpy_dtype
 from ..passes.support.errors import Error
@@ -20,7 +22,6 @@ from ..passes.support.structured import axes_of, indexing_maps
 from ..program import Program
 from ..runtime.arguments import Sizes, concrete_shape
 from ..runtime.executable import Executable
-from .accuracy import TOLERANCES, relative_error, summation_error
 from .generic_lowering import apply_description, infer_description, lower_generically, runnable_copy
 
 _FIRST_SIZES = (0, 1, 7, 67)  # nothing, a streamed row, a ragged tile, many tiles
@@ -83,7 +84,10 @@ def _interface(program: Program) -> list[list[object]]:
 def _compare(original: Program, transformed: Program, tolerance: float) -> float:
     rng = np.random.default_rng(0)
     constants = [_random(rng, argument, {}, may_be_weights=True) for argument in _constants(original)]
-    executables = [Executable(program, [array.copy() for array in constants]) for program in (original, transformed)]
+    executables = [
+        Executable(each, jit.object_code(each.llvm_ir, each.target.features), [array.copy() for array in constants])
+        for each in (original, transformed)
+    ]
     worst = 0.0
     for sizes in _sizes_to_try(list(original.layer.sizes)):
         inputs = [

@@ -17,26 +17,37 @@ def counts(text: str) -> list[int]:
     return [int(count) for count in text.split(",")]
 
 
+def _add_layers(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "subjects",
+        nargs="+",
+        metavar="SHAPE|MODEL",
+        help="MxNxK such as 384x3072x768; a .safetensors file or a folder of them; or a Hugging Face model's name",
+    )
+    command.add_argument("--dtype", choices=FLOATS, help="default: f32 for a shape, and a model's own")
+    command.add_argument("--weights", choices=("int8", "int4", "fp8"), help="quantize the weights first")
+    command.add_argument("--group", type=int, help="weights for each scale (default: 32 for int4, else a channel)")
+    command.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
+    command.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
+    command.add_argument("--target", default="host", help=_TARGET_HELP)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("gemmc", description="A compiler for GEMM layers.")
     parser.add_argument("--version", action="version", version=f"gemmc {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the CPU, its caches and the chosen target")
     bench = commands.add_parser("bench", help="time linear layers beside NumPy and whichever peers are installed")
-    bench.add_argument(
-        "subjects",
-        nargs="+",
-        metavar="SHAPE|MODEL",
-        help="MxNxK such as 384x3072x768; a .safetensors file or a folder of them; or a Hugging Face model's name",
-    )
-    bench.add_argument("--dtype", choices=FLOATS, help="default: f32 for a shape, and a model's own")
-    bench.add_argument("--weights", choices=("int8", "int4", "fp8"), help="quantize the weights first")
-    bench.add_argument("--group", type=int, help="weights for each scale (default: 32 for int4, else a whole channel)")
-    bench.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
+    _add_layers(bench)
     bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
-    bench.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
-    bench.add_argument("--target", default="host", help=_TARGET_HELP)
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    tune = commands.add_parser("tune", help="find the fastest kernels for linear layers, for later compiles to use")
+    _add_layers(tune)
+    tune.add_argument("--seconds", type=float, help="the most to spend on each layer (default: 30)")
+    cache = commands.add_parser("cache", help="show or empty the cache").add_subparsers(dest="action", required=True)
+    cache.add_parser("info", help="show where it is and what it holds")
+    clear = cache.add_parser("clear", help="remove the compiled code")
+    clear.add_argument("--tuning", action="store_true", help="remove the tuning results too")
     export = commands.add_parser("export", help="compile MLIR to an object file, a C header and packed weights")
     export.add_argument("file", metavar="FILE.mlir", help="one func.func of linalg on tensors, or - for standard input")
     export.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: the current one")
@@ -54,6 +65,15 @@ def _run(arguments: argparse.Namespace) -> int:
         return 0
     if arguments.command == "export":
         return _export(arguments)
+    if arguments.command == "cache":
+        from .cache import clear_cache, describe_cache
+
+        print(describe_cache() if arguments.action == "info" else clear_cache(arguments.tuning))
+        return 0
+    if arguments.command == "tune":
+        from .tune import tune
+
+        return tune(arguments)
     from .bench import bench
 
     return bench(arguments)

@@ -1,4 +1,4 @@
-"""ONNX Runtime on a graph of one node, bound to fixed buffers. Its results are f32."""
+"""ONNX Runtime bound to fixed buffers. Its results are f32."""
 
 from typing import Any
 
@@ -39,16 +39,20 @@ def onnxruntime_peer(problem: Problem, threads: int) -> Run | None:
 def _session(op: str, x: Array, constants: list[Array | None], n: int, threads: int, **attributes: Any) -> Run:
     """A constant that is None is an optional input left out."""
     names = ["" if array is None else f"constant{position}" for position, array in enumerate(constants)]
+    node = onnx.helper.make_node(op, ["x", *names], ["y"], domain="" if op == "Gemm" else "com.microsoft", **attributes)
+    present = {name: array for name, array in zip(names, constants, strict=True) if array is not None}
+    return bound_session([node], present, x, n, threads)
+
+
+def bound_session(nodes: list[Any], constants: dict[str, Array], x: Array, n: int, threads: int) -> Run:
+    """The nodes compute "y", of n columns, from "x"."""
     y = np.empty((len(x), n), np.float32)
     inputs, outputs = (
         [onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)]
         for name, array in (("x", x), ("y", y))
     )
-    node = onnx.helper.make_node(op, ["x", *names], ["y"], domain="" if op == "Gemm" else "com.microsoft", **attributes)
-    initializers = [
-        onnx.numpy_helper.from_array(array, name) for name, array in zip(names, constants, strict=True) if name
-    ]
-    graph = onnx.helper.make_graph([node], "linear", inputs, outputs, initializers)
+    initializers = [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()]
+    graph = onnx.helper.make_graph(nodes, "layer", inputs, outputs, initializers)
     versions = [onnx.helper.make_opsetid("", 19), onnx.helper.make_opsetid("com.microsoft", 1)]
     model = onnx.helper.make_model(graph, ir_version=9, opset_imports=versions)
 

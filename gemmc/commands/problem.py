@@ -35,10 +35,10 @@ class Problem(NamedTuple):
         y = self.real_x().astype(np.float64) @ self.real_w().astype(np.float64).T
         return y if self.bias is None else y + self.bias.astype(np.float64)
 
-    def graph(self) -> Graph:
+    def graph(self, rows: int | str = "M") -> Graph:
         """With M left dynamic, as a server would have it."""
         graph = Graph()
-        x = graph.input("x", ("M", self.x.shape[1]), self.x.dtype)
+        x = graph.input("x", (rows, self.x.shape[1]), self.x.dtype)
         x = ops.dequantize(x, STATIC_SCALE, STATIC_ZERO_POINT) if self.is_static else x
         graph.output(ops.linear(x, self.w, self.bias, activations=self.activations))
         return graph

@@ -42,6 +42,9 @@ def bind_inputs(
     for name, size in sizes.items():
         if size > MAX_DIMENSION:
             raise Error(f"the size {name} = {size} is past the limit of {MAX_DIMENSION}")
+    for depth, most in (limit for argument in expected for limit in argument.limits):
+        if (count := concrete_shape((depth,), sizes)[0]) > most:
+            raise Error(f"{depth} = {count} products of 8-bit codes could overflow s32; at most {most} fit, so split K")
     return arrays, sizes
 
 

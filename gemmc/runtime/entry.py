@@ -17,6 +17,7 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from .. import jit
 from ..arrays import capsule_pointer
+from ..cache import cached
 from ..dtypes import numpy_dtype
 from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from ..passes.support.signature import WORKSPACE_SUFFIX, Argument, Signature
@@ -58,7 +59,8 @@ def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object
         "None": id(None),
         "PyArray_Empty": numpy_api[_PYARRAY_EMPTY_SLOT],
     }
-    library = jit.link(jit.glue_code(_Entry(signature).emit()), ["enter"], imports)
+    code = cached(("entry", signature), lambda: jit.glue_code(_Entry(signature).emit()))
+    library = jit.link(code, ["enter"], imports)
     definition = _MethodDef(b"enter", library["enter"], _METH_FASTCALL, None)
     # The builtin reads its definition as it dies, which is before it lets go of its `self`.
     return _new_builtin(ctypes.addressof(definition), (definition, library, keep_alive), None)
@@ -92,6 +94,8 @@ class _Entry:
         for name, (position, axis, factor) in self.signature.sizes.items():
             self.sizes[name] = b.udiv(self._extent(arrays[position], axis), _I64(factor))
             self._require(b.icmp_unsigned("<=", self.sizes[name], _I64(MAX_DIMENSION)))
+        for size, most in (limit for argument in self.inputs for limit in argument.limits):
+            self._require(b.icmp_unsigned("<=", self._size(size), _I64(most)))
         read = [self._require_shape(array, argument) for array, argument in zip(arrays, self.inputs, strict=True)]
 
         with b.if_then(b.icmp_unsigned("!=", out, self._symbol("None"))):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import jit
 from ..arrays import Array
 from ..passes.support.errors import Error
 from ..passes.support.signature import WORKSPACE_SUFFIX
@@ -11,23 +10,21 @@ from ..program import Program
 from ..targets import why_not_runnable
 from .entry import make_entry
 from .native import native_symbols
-from .preparation import call, prepare
+from .preparation import call, load, prepare
 
 
 class Executable:
     enter: Callable[..., Any]  # see `entry.py`
 
-    def __init__(self, program: Program, constants: Sequence[Array]) -> None:
-        code = jit.object_code(program.llvm_ir, program.target.features)
+    def __init__(self, program: Program, code: bytes, constants: Sequence[Array]) -> None:
         self.code_bytes, self._layer = len(code), program.layer
         self.refusal = why_not_runnable(program.target)
         if self.refusal:
             self.enter = self._refuse
             return
-        functions = [signature.name for signature in (program.layer, program.prepare) if signature]
-        self._library = jit.link(code, [name + suffix for name in functions for suffix in ("", WORKSPACE_SUFFIX)])
+        self._library = load(program, code)
         held = prepare(self._library, program.prepare, constants) if program.prepare else list(constants)
-        name = program.layer.name
+        self.constants, name = held, program.layer.name
         symbols = {symbol: self._library[symbol] for symbol in (name, name + WORKSPACE_SUFFIX)}
         symbols |= {f"constant{position}": array.ctypes.data for position, array in enumerate(held)}
         self.enter = make_entry(program.layer, symbols | native_symbols(), keep_alive=(self._library, held))

@@ -6,6 +6,7 @@ import os
 from importlib import resources
 
 from .. import jit
+from ..cache import cached
 from ..host import host
 from ..passes.support.limits import MAX_THREADS
 from ..passes.support.target import architecture_of
@@ -21,7 +22,7 @@ def runtime_source(*names: str) -> str:
 @functools.cache
 def native_symbols() -> dict[str, int]:
     source = runtime_source("pool", "memory", architecture_of(host().features))
-    library = jit.link(jit.glue_code(source), [*_FUNCTIONS, "gemmc_mailboxes"])
+    library = jit.link(cached(("runtime", source), lambda: jit.glue_code(source)), [*_FUNCTIONS, "gemmc_mailboxes"])
     # Workers run this code until the process ends, so it must outlive the interpreter's shutdown.
     library.detach()
     mailboxes = library["gemmc_mailboxes"]

@@ -16,6 +16,11 @@ from .arguments import concrete_shape
 from .native import native_symbols
 
 
+def load(program: Program, code: bytes) -> Any:
+    functions = [signature.name for signature in (program.layer, program.prepare) if signature]
+    return jit.link(code, [name + suffix for name in functions for suffix in ("", WORKSPACE_SUFFIX)])
+
+
 def prepare(library: Any, signature: Signature, constants: Sequence[Array]) -> list[Array]:
     try:
         outputs = [
@@ -31,8 +36,7 @@ def prepare(library: Any, signature: Signature, constants: Sequence[Array]) -> l
 
 def prepare_alone(program: Program, constants: Sequence[Array]) -> list[Array]:
     """For a program whose only function is that one."""
-    code, name = jit.object_code(program.llvm_ir, program.target.features), program.layer.name
-    return prepare(jit.link(code, [name, name + WORKSPACE_SUFFIX]), program.layer, constants)
+    return prepare(load(program, jit.object_code(program.llvm_ir, program.target.features)), program.layer, constants)
 
 
 def call(address: int, words: Sequence[int]) -> int:

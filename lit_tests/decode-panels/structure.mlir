@@ -3,11 +3,11 @@
 
 // CHECK-LABEL: func.func @layer(
 // CHECK:         scf.if
-// CHECK:           %[[WIDE:.*]] = linalg.generic {{.*}} tensor<1x8x16x1xi32>) outs(%{{.*}} : tensor<1x64x16x1xf32>) {{.*}}gemmc.decode
-// CHECK:           linalg.generic {{.*}} ins(%{{.*}}, %[[WIDE]]
+// CHECK-NOT:       gemmc.decode
 // CHECK:           gemmc.rescale
 // CHECK:         } else {
-// CHECK-NOT:       gemmc.decode
+// CHECK:           %[[WIDE:.*]] = linalg.generic {{.*}} tensor<1x8x16x1xi32>) outs(%{{.*}} : tensor<1x64x16x1xf32>) {{.*}}gemmc.decode
+// CHECK:           linalg.generic {{.*}} ins(%{{.*}}, %[[WIDE]]
 // CHECK:           gemmc.rescale
 module attributes {"gemmc.decode-panels" = {"from-rows" = 10}} {
 func.func @f(%x: tensor<?x64xf32>, %q: tensor<16x64xi8> {gemmc.role = "constant"},

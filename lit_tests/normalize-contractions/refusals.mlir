@@ -1,10 +1,17 @@
 // RUN: gemmc-opt %s --normalize-contractions --split-input-file --verify-diagnostics
 
-func.func @dynamic_k(%a: tensor<4x?xf32>, %b: tensor<?x16xf32>, %c: tensor<4x16xf32>)
-    -> tensor<4x16xf32> {
-  // expected-error @below {{has N = 16 and K = d0; both must be static}}
-  %y = linalg.matmul ins(%a, %b : tensor<4x?xf32>, tensor<?x16xf32>) outs(%c : tensor<4x16xf32>) -> tensor<4x16xf32>
-  return %y : tensor<4x16xf32>
+func.func @first_row(%a: tensor<4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<1x16xf32>) -> tensor<1x16xf32> {
+  // expected-error @below {{must walk the whole of each operand}}
+  %y = linalg.generic {indexing_maps = [affine_map<(b, n, k) -> (0, k)>, affine_map<(b, n, k) -> (k, n)>,
+                                        affine_map<(b, n, k) -> (b, n)>],
+                       iterator_types = ["parallel", "parallel", "reduction"]}
+      ins(%a, %b : tensor<4x8xf32>, tensor<8x16xf32>) outs(%c : tensor<1x16xf32>) {
+  ^bb0(%p: f32, %q: f32, %sum: f32):
+    %product = arith.mulf %p, %q : f32
+    %next = arith.addf %sum, %product : f32
+    linalg.yield %next : f32
+  } -> tensor<1x16xf32>
+  return %y : tensor<1x16xf32>
 }
 
 // -----
@@ -17,9 +24,17 @@ func.func @row_sums(%x: tensor<4x8xf32>, %c: tensor<4xf32>) -> tensor<4xf32> {
 
 // -----
 
-!t = tensor<2x4x4xf32>
-func.func @batch(%a: !t, %b: !t, %c: !t) -> !t {
-  // expected-error @below {{has a batch loop}}
-  %y = linalg.batch_matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
-  return %y : !t
+func.func @lonely(%a: tensor<2x4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<4x16xf32>) -> tensor<4x16xf32> {
+  // expected-error @below {{has a loop that only one operand uses}}
+  %y = linalg.generic {
+      indexing_maps = [affine_map<(m, n, j, k) -> (j, m, k)>, affine_map<(m, n, j, k) -> (k, n)>,
+                       affine_map<(m, n, j, k) -> (m, n)>],
+      iterator_types = ["parallel", "parallel", "reduction", "reduction"]}
+      ins(%a, %b : tensor<2x4x8xf32>, tensor<8x16xf32>) outs(%c : tensor<4x16xf32>) {
+  ^bb0(%x: f32, %w: f32, %sum: f32):
+    %product = arith.mulf %x, %w : f32
+    %total = arith.addf %sum, %product : f32
+    linalg.yield %total : f32
+  } -> tensor<4x16xf32>
+  return %y : tensor<4x16xf32>
 }

@@ -28,3 +28,24 @@ func.func @f(%x: tensor<3x8xf32>, %w: tensor<4x8xf32>, %c: tensor<3x4xf32>) -> t
   %y = linalg.matmul ins(%x, %t : tensor<3x8xf32>, tensor<8x4xf32>) outs(%c : tensor<3x4xf32>) -> tensor<3x4xf32>
   return %y : tensor<3x4xf32>
 }
+
+// -----
+
+// Attention's second product: V is read, and the result written, with the heads between the rows and the columns.
+// CHECK-LABEL: func.func @layer
+// CHECK-NOT:     linalg.generic
+// CHECK:         linalg.fill
+// CHECK-NEXT:    %[[SUMS:.*]] = linalg.generic {indexing_maps = [{{.*}} -> (d0, d1, d3)>, {{.*}} -> (d3, d0, d2)>, {{.*}} -> (d1, d0, d2)>]
+// CHECK-SAME:      ins(%arg0, %arg1 :
+// CHECK-NOT:     linalg.generic
+// CHECK:         return %[[SUMS]]
+func.func @f(%p: tensor<3x5x7xf32>, %v: tensor<7x3x4xf32>) -> tensor<5x3x4xf32> {
+  %by_head = tensor.empty() : tensor<3x7x4xf32>
+  %heads = linalg.transpose ins(%v : tensor<7x3x4xf32>) outs(%by_head : tensor<3x7x4xf32>) permutation = [1, 0, 2]
+  %zeros = arith.constant dense<0.0> : tensor<3x5x4xf32>
+  %y = linalg.batch_matmul ins(%p, %heads : tensor<3x5x7xf32>, tensor<3x7x4xf32>) outs(%zeros : tensor<3x5x4xf32>)
+      -> tensor<3x5x4xf32>
+  %by_row = tensor.empty() : tensor<5x3x4xf32>
+  %z = linalg.transpose ins(%y : tensor<3x5x4xf32>) outs(%by_row : tensor<5x3x4xf32>) permutation = [1, 0, 2]
+  return %z : tensor<5x3x4xf32>
+}

@@ -9,11 +9,13 @@ func.func @doubles(%a: tensor<4x8xf64>, %b: tensor<8x16xf64>, %c: tensor<4x16xf6
 
 // -----
 
-func.func @dynamic_n(%a: tensor<4x8xf32>, %b: tensor<8x?xf32>, %c: tensor<4x?xf32>)
-    -> tensor<4x?xf32> {
-  // expected-error @below {{has a dynamic N or K}}
-  %y = linalg.matmul ins(%a, %b : tensor<4x8xf32>, tensor<8x?xf32>) outs(%c : tensor<4x?xf32>) -> tensor<4x?xf32>
-  return %y : tensor<4x?xf32>
+module attributes {gemmc.tuned = {"0" = {instruction = "vfmadd231ps.512", tile = [6, 64]}}} {
+func.func @tuned_elsewhere(%a: tensor<4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<4x16xf32>) -> tensor<4x16xf32> {
+  // expected-error @below {{is tuned to 'vfmadd231ps.512' in (6, 64), which avx2 cannot run on it}}
+  %y = linalg.matmul {gemmc.id = 0} ins(%a, %b : tensor<4x8xf32>, tensor<8x16xf32>) outs(%c : tensor<4x16xf32>)
+      -> tensor<4x16xf32>
+  return %y : tensor<4x16xf32>
+}
 }
 
 // -----

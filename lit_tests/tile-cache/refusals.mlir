@@ -1,10 +1,10 @@
 // RUN: gemmc-opt %s --tile-cache --split-input-file --verify-diagnostics
 
-func.func @f(%a: tensor<4x?xf32>, %b: tensor<?x16xf32>, %c: tensor<4x16xf32>)
-    -> tensor<4x16xf32> {
-  // expected-error @below {{has a dynamic N or K}}
-  %y = linalg.matmul ins(%a, %b : tensor<4x?xf32>, tensor<?x16xf32>) outs(%c : tensor<4x16xf32>) -> tensor<4x16xf32>
-  return %y : tensor<4x16xf32>
+!t = tensor<2x4x4xf32>
+func.func @batch(%a: !t, %b: !t, %c: !t) -> !t {
+  // expected-error @below {{has a batch loop; run tile-threads first}}
+  %y = linalg.batch_matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
+  return %y : !t
 }
 
 // -----

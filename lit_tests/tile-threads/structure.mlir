@@ -44,3 +44,18 @@ func.func @f(%a: tensor<1x64xf32>, %b: tensor<64x64xf32>, %c: tensor<1x64xf32>)
   %y = linalg.matmul ins(%a, %b : tensor<1x64xf32>, tensor<64x64xf32>) outs(%c : tensor<1x64xf32>) -> tensor<1x64xf32>
   return %y : tensor<1x64xf32>
 }
+
+// -----
+
+// Each thread takes three whole products of the batch.
+// CHECK-LABEL: func.func @layer(
+// CHECK:         scf.forall (%{{.*}}, %{{.*}}) in (2, 3)
+// CHECK:           linalg.generic {{.*}} outs(%{{.*}} : tensor<48x64xf32>) {{.*}}gemmc.plan
+// CHECK:           tensor.parallel_insert_slice {{.*}} [48, 64] [1, 1] : tensor<48x64xf32> into tensor<288x64xf32>
+!a = tensor<6x48x32xf32>
+!b = tensor<6x32x64xf32>
+!c = tensor<6x48x64xf32>
+func.func @f(%a: !a, %b: !b, %c: !c) -> !c {
+  %y = linalg.batch_matmul ins(%a, %b : !a, !b) outs(%c : !c) -> !c
+  return %y : !c
+}

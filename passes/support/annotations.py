@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from . import target
+from .choices import CHOICE, TUNED, Choice, Schedule
 from .errors import Error
 from .formats import format_of_type
 from .mlir import DYNAMIC, find_all, from_attribute, func, ir, read_attribute, refuse, to_attribute
 from .signature import Argument, Role, Signature
-from .sizes import Shape, factors, parse_size
+from .sizes import Shape, Size, factors, parse_size
 
 Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
 _PREFIX = "gemmc."
@@ -26,6 +27,17 @@ def target_of(module: ir.Module) -> target.Target:
 
 def set_target(module: ir.Module, chosen: target.Target) -> None:
     module.operation.attributes[target.ATTRIBUTE] = to_attribute(chosen.to_fields())
+
+
+def schedule_of(module: ir.Module, gemm: int | None) -> Schedule:
+    tuned = read_attribute(module.operation, TUNED, {})
+    if not isinstance(tuned, dict):
+        raise Error(f"the attribute {TUNED} must be a dictionary, by the number of each GEMM")
+    return Schedule.from_fields(tuned.get(str(gemm), {}))
+
+
+def choice_of(contraction: ir.OpView) -> Choice:
+    return Choice.from_fields(read_attribute(contraction, CHOICE, {}))
 
 
 def _notes(function: ir.OpView, attribute: str, count: int) -> list[Notes]:
@@ -56,6 +68,14 @@ def retype(function: func.FuncOp, arguments: Sequence[Notes], results: Sequence[
             function.attributes[attribute] = to_attribute(entries)
         elif attribute in function.attributes:
             del function.attributes[attribute]
+
+
+def limit_size(function: func.FuncOp, size: Size, most: int) -> None:
+    """Has every call check that the dynamic `size` is no more than `most`. The first input carries the note."""
+    notes = argument_notes(function)
+    limits = next(each for each in notes if "name" in each).setdefault("limits", {})
+    limits[str(size)] = min(most, limits.get(str(size), most))
+    retype(function, notes, result_notes(function))
 
 
 def shape_note(shape: Shape) -> Notes:
@@ -90,7 +110,8 @@ def signature_of(function: ir.OpView) -> Signature:
         if shape is None or dtype is None or role not in get_args(Role):
             raise refuse(function, f"has no valid shape or role on argument {position}; run infer-signature first")
         name = str(notes.get("name", f"{role}{position}"))
-        arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ()))))
+        limits = tuple((parse_size(size), most) for size, most in notes.get("limits", {}).items())
+        arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ())), limits))
     signature = Signature(str(function.attributes["sym_name"].value), tuple(arguments))
     for size in (size for argument in arguments for size in argument.shape):
         if not signature.sizes.keys() >= set(factors(size)[1]):

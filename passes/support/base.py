@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from .errors import Error, require_count
 from .limits import MAX_DIMENSION
 from .mlir import ir, read_attribute
+from .remarks import Remark
 
 
 def option(help: str, most: int = MAX_DIMENSION) -> Any:
@@ -63,14 +64,6 @@ class Pass:
     def __str__(self) -> str:
         settings = " ".join(f"{key}={value}" for key, value in self.settings().items())
         return f"{self.name}{{{settings}}}" if settings else self.name
-
-
-class Remark(NamedTuple):
-    """A decision and its reason, for `explain()`. No pass reads one."""
-
-    gemm: int | None
-    topic: str
-    text: str
 
 
 _remarks: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)

@@ -11,14 +11,15 @@ from .instruction import Instruction, Tile
 # More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
 MAX_UNPADDED_ROWS = 8
 # Loading a row or a column of an operand into a core's cache costs about this many multiply-accumulates an element.
-_EDGE_COST = 6
+EDGE_COST = 6
 # A thread must have this many multiply-accumulates (a few microseconds) to be worth its hand-off.
 THREAD_GRAIN = 1 << 18
 ELEMENTWISE_GRAIN = 1 << 14
 _L1_ELEMENTS = 1 << 12
 # Below this many rows the time goes into reading the weights, not into arithmetic.
-_STREAMING_ROWS = 3
+STREAMING_ROWS = 3
 MIN_K_SLICE = 256
+TYPICAL_SIZE = 768  # stands for a dynamic N where a choice must be made at compile time
 # Storing and reloading the sums costs under 1% at this depth; more only crowds out rows.
 _MAX_KC = 2048
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
@@ -68,6 +69,14 @@ def rows_to_decode_panels(steps: float, cost: float, tile_rows: int) -> int | No
     return math.ceil((steps + _BUFFER_COST) / saved_by_a_row) if saved_by_a_row > _LEAST_SAVING else None
 
 
+def step_slots(instruction: Instruction, tile: Tile) -> float:
+    """The issue slots of one step of K."""
+    height, vectors = tile[0], tile[1] // instruction.lanes
+    loads = 0.1 * height + instruction.fetch_slots * vectors  # a broadcast comes mostly from L1
+    # Bound by arithmetic, by latency or, if the tile is narrow, by the load ports.
+    return max(height * vectors, instruction.chains, 1.25 * (height + vectors)) + loads
+
+
 def register_tile(
     instruction: Instruction,
     tiles: Iterable[Tile],
@@ -79,15 +88,11 @@ def register_tile(
     """The tile that wastes the fewest issue slots on padding, loads, `extra_slots`, latency and idle threads."""
 
     def cost(tile: Tile) -> float:
-        height, vectors = min(tile[0], rows or tile[0]), tile[1] // instruction.lanes
-        loads = 0.1 * height + instruction.fetch_slots * vectors  # a broadcast comes mostly from L1
-        # Bound by arithmetic, by latency or, if the tile is narrow, by the load ports.
-        slots = max(height * vectors, instruction.chains, 1.25 * (height + vectors))
-        slots += loads + extra_slots((height, tile[1]))
+        used = min(tile[0], rows or tile[0]), tile[1]
         panels = ceildiv(n, tile[1])
         # Few rows can be shared between threads by panel only; weigh that case lightly.
         imbalance = round_up(panels, threads) / panels if panels > threads else 1
-        return slots / height * panels * (1 + 0.1 * (imbalance - 1))
+        return (step_slots(instruction, used) + extra_slots(used)) / used[0] * panels * (1 + 0.1 * (imbalance - 1))
 
     return min(tiles, key=cost)
 
@@ -108,17 +113,20 @@ class Grid(NamedTuple):
     def threads(self) -> int:
         return self.m * self.n * self.k
 
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
 
 def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: int) -> Grid:
     """Occupies every thread with K whole if it can, else slices K as little as possible, else leaves threads idle."""
     row_tiles, panels = ceildiv(m, tile[0]), ceildiv(n, tile[1])
     slices = max(min(max_k_slices, k // MIN_K_SLICE), 1)
-    worthwhile = max(m, _STREAMING_ROWS) * n * k // THREAD_GRAIN
+    worthwhile = max(m, STREAMING_ROWS) * n * k // THREAD_GRAIN
 
     def cost(grid: Grid) -> int:
         """Among blocks of equal area, the squarest is cheapest."""
         rows, columns = ceildiv(m, grid.m), share(n, grid.n, tile[1])
-        return rows * columns + _EDGE_COST * (rows + columns)
+        return rows * columns + EDGE_COST * (rows + columns)
 
     for count in range(min(threads, worthwhile, row_tiles * panels * slices), 1, -1):
         divisors = [divisor for divisor in range(1, count + 1) if count % divisor == 0]
@@ -127,6 +135,13 @@ def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: 
             if fitting := [grid for grid in grids if grid.m <= row_tiles and grid.n <= panels]:
                 return min(fitting, key=cost)
     return Grid(1, 1, 1)
+
+
+def grids_to_weigh(threads: int, row_tiles: int, panels: int) -> list[Grid]:
+    """The ways to cut one product that a call chooses from, with the fewest pieces first."""
+    counts = sorted({threads, *(1 << power for power in range(threads.bit_length()))})
+    grids = (Grid(tall, count // tall, 1) for count in counts for tall in range(1, count + 1) if count % tall == 0)
+    return [grid for grid in grids if grid.m <= row_tiles and grid.n <= panels]
 
 
 def row_classes(tile_rows: int) -> list[int]:
@@ -152,7 +167,7 @@ class Budgets(NamedTuple):
 
 
 def cache_blocks(
-    k: int,
+    k: int | None,
     granules: tuple[int, int, int],
     lhs_bits: int,
     rhs_bits: int,
@@ -160,11 +175,12 @@ def cache_blocks(
     repacks: bool,
     on_tiles: bool = False,
 ) -> CacheBlocks:
-    """For a thread whose share of K is `k`. If it `repacks`, each block of rows packs the weights again."""
+    """For a thread whose share of K is `k`, if known. If it `repacks`, each block of rows packs the weights again."""
     mr, nr, group = granules
     lhs_bytes = lhs_bits // 8
     budget, level = (budgets.tiles, "L1") if on_tiles else (budgets.weights, "L2")
     deepest = max(min(8 * budget // (nr * rhs_bits), _MAX_KC * max(2 // lhs_bytes, 1)), group)
+    k = k or 2 * (deepest := deepest // group * group)
     kc = share(k, ceildiv(k, deepest), group)
     depth = (
         f"a panel's whole K fits its share of {level}" if kc >= k else f"Kc x Nr of weights fills its share of {level}"

@@ -68,6 +68,16 @@ def zip_words(one: ir.Value, other: ir.Value, bits: int) -> ir.Value:
     return vector.shuffle(one, other, order)
 
 
+def interleave(rows: list[ir.Value]) -> list[ir.Value]:
+    """Element 0 of every row, then element 1 of every row, and so on: for a square, its transpose."""
+    lanes, half = rows[0].type.shape[0], len(rows) // 2
+    zipped = [lane + side * lanes for lane in range(lanes) for side in (0, 1)]
+    masks = zipped[:lanes], zipped[lanes:]
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [vector.shuffle(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
+    return rows
+
+
 def pointer_type() -> ir.Type:
     return llvm.PointerType.get()
 

@@ -9,20 +9,18 @@ from .mlir import arith, constant, ir, refuse, to_attribute
 from .scalars import add, element_of, multiply, type_of
 from .schemes import Scheme
 from .shapes import Shapes, behind_reshapes
-from .sizes import Shape, factors
+from .sizes import Shape
 from .structured import Axis, Blocked, generic, projection, zeros
 from .target import Target
 
-SharedSums = dict[object, ir.Value]  # of activations, kept for the other contractions that read the same ones
+SharedSums = dict[object, ir.Value]  # or padded copies, of activations, for the contractions that read the same ones
 
 
 class CodeProduct:
-    def __init__(
-        self, gemm: Gemm, scheme: Scheme, k_axis: int, target: Target, shapes: Shapes, shared: SharedSums
-    ) -> None:
+    def __init__(self, gemm: Gemm, scheme: Scheme, target: Target, shapes: Shapes, shared: SharedSums) -> None:
         self.gemm, self.scheme, self.shapes, self.shared, self.block = gemm, scheme, shapes, shared, scheme.block
         self.m, self.n = shapes.of(gemm.init)
-        self.k = factors(shapes.of(scheme.activations.codes)[1])[0]
+        self.k = gemm.shape[K] or 0
         self.sum_format = FORMATS["s32" if scheme.is_integer else "f32"]
 
         lhs, rhs = scheme.activations.format, scheme.weights.format
@@ -34,8 +32,11 @@ class CodeProduct:
         self.stored = rhs if (lhs.name, rhs.name) in instruction.accepts else rhs.flipped
         self.shift = self.stored.low - rhs.low
 
-        self.weights, self.k_axis = scheme.weights.codes, k_axis
-        if k_axis == 0 and (self.block or rhs.bits == 4):
+        self.activations = scheme.activations.codes
+        if gemm.lhs_axes == [K, M]:
+            self.activations = shapes.copy(self.activations, [1, 0], (self.m, self.k))
+        self.weights, self.k_axis = scheme.weights.codes, gemm.rhs_axes.index(K)
+        if self.k_axis == 0 and (self.block or rhs.bits == 4):
             self.weights, self.k_axis = shapes.copy(self.weights, [1, 0], (self.n, self.k)), 1
 
     def sums(self) -> ir.Value:
@@ -51,7 +52,8 @@ class CodeProduct:
         if self.block:
             shape, axes = (ceildiv(self.k, self.block), *shape), [Blocked(K, round_up(self.block, self.step)), *axes]
         activations, start = self.scheme.activations, zeros(self.shapes.empty(shape, type_of(self.sum_format)))
-        operands = self._aligned(activations.codes), self._aligned(weights), start
+        key = "aligned", behind_reshapes(self.activations), self.k, self.block, self.step
+        operands = self.shared.setdefault(key, self._aligned(self.activations)), self._aligned(weights), start
         maps = [projection(3, each) for each in ([M, K], [N, K] if self.k_axis else [K, N], axes)]
         contraction = contract(operands, maps, (activations.format, self.stored))
         contraction.attributes[ID] = to_attribute(self.gemm.id or 0)
@@ -60,13 +62,13 @@ class CodeProduct:
     def activation_sums(self, times: int = 1) -> ir.Value:
         """`[M, blocks]`."""
         activations, format = self.scheme.activations, self.sum_format
-        key = behind_reshapes(activations.codes), activations.format, self.k, self.block, format, times
+        key = behind_reshapes(self.activations), activations.format, self.k, self.block, format, times
         if key in self.shared:
             return self.shared[key]
         shape = self.m, ceildiv(self.k, self.block or self.k)
         with ir.Location.name("sum the activations", self.gemm.contraction.location):
             if times == 1:
-                reads = {"p": Read(activations.codes, [0, 1], activations.format, format.name)}
+                reads = {"p": Read(self.activations, [0, 1], activations.format, format.name)}
                 axes = [0, Blocked(1, self.block) if self.block else None]
                 sums = reduction(self.shapes, shape, format, axes, reads, lambda total, p: add(total, p))
             else:

@@ -13,9 +13,11 @@ If scales change along K, the contraction sums each block of K apart, and a resc
 
 Each tiling pass puts loops round such a group and emits the same group inside, on slices. The
 contraction covers N padded to whole panels; the epilogue covers only the real columns.
+
+Until `tile-threads`, a contraction may have the loops of a batch outside its three: see `batches.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf, lcm
 from typing import Self
@@ -26,6 +28,7 @@ from .instruction import Instruction, Tile
 from .instructions import INSTRUCTIONS
 from .layout import WORD_BITS, PackedLayout, nibble_shift
 from .mlir import (
+    DYNAMIC,
     arith,
     body_of,
     find_all,
@@ -35,8 +38,6 @@ from .mlir import (
     math,
     read_attribute,
     refuse,
-    replace,
-    scf,
     tensor,
     to_attribute,
     users,
@@ -51,7 +52,7 @@ from .structured import (
     footprint,
     generic,
     indexing_maps,
-    insert,
+    inner_axes,
     is_structured,
     is_zero_fill,
     projection,
@@ -157,10 +158,16 @@ class Gemm:
         lhs, rhs, _ = contraction.operands
         lhs_map, rhs_map, sums_map = indexing_maps(contraction)
         self.layout = PackedLayout.of(rhs, rhs_map)
-        is_plain = axes_of(rhs_map) in ([N, K], [K, N])
         self.block = block_of(contraction)
-        has_sums = sums_map == projection(3, [Blocked(K, self.block), M, N] if self.block else [M, N])
-        if axes_of(lhs_map) != [M, K] or not has_sums or not (is_plain or self.layout):
+        self.is_batched = lhs_map.n_dims > 3
+        self.lhs_axes, self.rhs_axes = inner_axes(lhs_map, 3), inner_axes(rhs_map, 3)
+        self.sums_axes: list[int | None] = [M, N] if self.block else inner_axes(sums_map, 3)
+        has_sums = (
+            sums_map == projection(3, [Blocked(K, self.block), M, N])
+            if self.block
+            else _is_matrix(self.sums_axes, M, N) and self.sums_axes[-1] == N
+        )
+        if not (has_sums and _is_matrix(self.lhs_axes, M, K) and (self.layout or _is_matrix(self.rhs_axes, N, K))):
             raise refuse(contraction, "is not a plain M x N x K product; run normalize-contractions first")
         if not contraction.results:
             raise refuse(contraction, "is on memrefs; this pass runs before bufferize")
@@ -175,8 +182,9 @@ class Gemm:
         self.starts_at_zero = is_zero_fill(self.init.owner)
         self.lhs_decode = lhs.owner if is_marked(lhs.owner, DECODE) else None
         self.rhs_decode = rhs.owner if is_marked(rhs.owner, DECODE) else None
-        self.epilogue = _epilogue_of(self.summing.result) if self.starts_at_zero else None
+        self.epilogue, self.unpadded = _epilogue_of(self.summing.result) if self.starts_at_zero else (None, None)
         self.last = self.epilogue or self.summing
+        self.corner = Index(0), Index(0)  # where its sums lie among the epilogue's
 
     @classmethod
     def all_in(cls, root: ir.OpView | ir.Module) -> list[Self]:
@@ -186,6 +194,13 @@ class Gemm:
         if self.plan is None:
             raise refuse(self.contraction, "has no instruction yet; run select-instruction first")
         return self.plan
+
+    def require_rows(self) -> None:
+        """For the passes that cut the activations into blocks of rows."""
+        if self.is_batched:
+            raise refuse(self.contraction, "has a batch loop; run tile-threads first")
+        if self.lhs_axes != [M, K]:
+            raise refuse(self.contraction, "has transposed activations; run decode-activations first")
 
     @property
     def granules(self) -> tuple[int, int, int]:
@@ -198,13 +213,29 @@ class Gemm:
             depth = lcm(depth, self.plan.instruction.depth * self.plan.instruction.group)
         if self.rescale and self.block:
             # A scale that serves several blocks must not be cut, unless it serves them all.
-            k = dim(self.contraction.operands[0], 1).upper_bound or inf
+            k = self.extents()[K].upper_bound or inf
             sizes = (self.block * size for loop, size in blocks_in(*indexing_maps(self.rescale)) if loop == K)
             depth = lcm(depth, self.block, *(size for size in sizes if size < k))
         return rows, columns, depth
 
     def extents(self) -> tuple[Index, Index, Index]:
-        return dim(self.init, 0), dim(self.init, 1), dim(self.contraction.operands[0], 1)
+        m, n, k = (dim(tensor, axis) for tensor, axis in self._sources_of_extents())
+        return m, n, k
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """M, N and K, or None for one that is dynamic."""
+        sizes = (tensor.type.shape[axis] for tensor, axis in self._sources_of_extents())
+        return tuple(None if size == DYNAMIC else size for size in sizes)
+
+    @property
+    def is_one_fixed_matrix(self) -> bool:
+        """Whether its weights are, as a linear layer's are."""
+        return not self.is_batched and None not in self.shape[N:]
+
+    def _sources_of_extents(self) -> list[tuple[ir.Value, int]]:
+        lhs = self.contraction.operands[0]
+        return [*((self.init, self.sums_axes.index(loop)) for loop in (M, N)), (lhs, self.lhs_axes.index(K))]
 
     @property
     def destinations(self) -> list[ir.Value]:
@@ -215,12 +246,13 @@ class Gemm:
 
     def stored(self, rows: Span, columns: Span) -> list[Span]:
         """The part of the destinations that a block of sums ends up in: its padding left out."""
-        if self.epilogue is None or self.epilogue.inputs[0] == self.summing.result:
-            return [rows, columns]
-        return [rows, columns.within(dim(self.epilogue.inputs[0], 1))]
+        if self.unpadded is not None:
+            columns = columns.within(dim(self.unpadded, self.unpadded.type.rank - 1))
+        return [Span(start + span.offset, span.size) for start, span in zip(self.corner, (rows, columns), strict=True)]
 
     def lhs(self, rows: Span, depth: Span) -> ir.Value:
         """A block of the activations, decoded here if they need it."""
+        self.require_rows()
         if self.lhs_decode is None:
             return extract(self.contraction.operands[0], [rows, depth])
         element, (height, width) = element_of(self.lhs_decode.result), (rows.size, depth.size.at_its_bound())
@@ -245,7 +277,7 @@ class Gemm:
             columns = columns.within(dim(source, axes_of(indexing_maps(self.rhs_decode)[0]).index(0)))
         return tile(self.rhs_decode, [columns, depth], {1: buffer}).result
 
-    def start(self, rows: Span, columns: Span, destinations: Sequence[ir.Value]) -> ir.Value:
+    def start(self, rows: Span, columns: Span, destinations: Sequence[ir.Value | None]) -> ir.Value:
         """The sums of a block before any of K."""
         if self.epilogue:
             return zeros(scratch([rows.size, columns.size], element_of(self.init)))
@@ -261,9 +293,6 @@ class Gemm:
         partial = tile(self.contraction, spans, {0: lhs, 1: rhs, 2: start}).result
         return tile(self.rescale, [rows, columns, blocks], {0: partial, len(self.rescale.inputs): sums}).result
 
-    def decode_and_accumulate(self, rows: Span, columns: Span, depth: Span, sums: ir.Value) -> ir.Value:
-        return self.accumulate([rows, columns, depth], self.lhs(rows, depth), self.rhs(columns, depth), sums)
-
     def rebuild(
         self, operands: Sequence[ir.Value], maps: Sequence[ir.AffineMap], formats: Sequence[Format]
     ) -> ir.OpView:
@@ -273,41 +302,43 @@ class Gemm:
             rebuilt.attributes[name] = self.contraction.attributes[name]
         return rebuilt
 
-    def finish(self, sums: ir.Value, stored: Sequence[Span], destinations: Sequence[ir.Value]) -> list[ir.Value]:
-        """The `stored` part of each destination, from complete sums."""
+    def finish(
+        self,
+        sums: ir.Value,
+        stored: Sequence[Span],
+        destinations: Sequence[ir.Value | None],
+        at_hand: Mapping[ir.Value, ir.Value],
+    ) -> list[ir.Value]:
+        """The `stored` part of each result, from complete sums. One with no destination gets a temporary.
+
+        `at_hand` has that same part of any operands of the epilogue that were computed just now.
+        """
         if self.epilogue is None:
             return [sums]
-        given = {0: extract(sums, [Span.whole(span.size) for span in stored])}
-        first_output = len(self.epilogue.inputs)
-        given.update(enumerate((extract(whole, stored) for whole in destinations), first_output))
+        sizes = [span.size for span in stored]
+        given = {0: extract(sums, list(map(Span.whole, sizes)))}
+        given |= {position: at_hand[each] for position, each in enumerate(self.epilogue.inputs) if each in at_hand}
+        outputs = (
+            scratch(sizes, element_of(result)) if whole is None else extract(whole, stored)
+            for result, whole in zip(self.epilogue.results, destinations, strict=True)
+        )
+        given.update(enumerate(outputs, len(self.epilogue.inputs)))
         return list(tile(self.epilogue, stored, given).results)
 
-    def store(self, sums: ir.Value, rows: Span, columns: Span, destinations: Sequence[ir.Value]) -> list[ir.Value]:
-        """The destinations, with the finished block in them."""
-        stored = self.stored(rows, columns)
-        parts = self.finish(sums, stored, destinations)
-        return [insert(part, whole, stored) for part, whole in zip(parts, destinations, strict=True)]
 
-    def branch(self, condition: ir.Value) -> list[Self]:
-        """Replaces the GEMM by two copies: one for when `condition` holds, and one for when it does not."""
-        branch = scf.IfOp(condition, [value.type for value in self.destinations], has_else=True)
-        for block in branch.then_block, branch.else_block:
-            with ir.InsertionPoint(block):
-                rows, columns, depth = map(Span.whole, self.extents())
-                sums = self.decode_and_accumulate(rows, columns, depth, self.start(rows, columns, self.destinations))
-                scf.YieldOp(self.store(sums, rows, columns, self.destinations))
-        self.replace_with(branch.results)
-        return self.all_in(branch)
-
-    def replace_with(self, results: Sequence[ir.Value]) -> None:
-        """The rest of the old group is left dead."""
-        replace(self.last, results)
+def _is_matrix(axes: list[int | None], *loops: int) -> bool:
+    """Whether an operand has those two axes, one of them last, and no others but a batch's."""
+    own = [axis for axis in axes if axis is None or axis >= 0]
+    return len(own) == 2 and set(own) == set(loops) and axes[-1] in loops
 
 
-def _epilogue_of(sums: ir.Value) -> linalg.GenericOp | None:
+def _epilogue_of(sums: ir.Value) -> tuple[linalg.GenericOp | None, ir.Value | None]:
+    """With it, the slice that takes the padding off the sums on their way there, if there is one."""
+    unpadded = None
+    for kind in tensor.ExtractSliceOp, tensor.CollapseShapeOp:
+        if len(readers := users(sums)) == 1 and isinstance(readers[0], kind):
+            sums = readers[0].result
+            unpadded = sums if kind is tensor.ExtractSliceOp else unpadded
     readers = users(sums)
-    if len(readers) == 1 and isinstance(readers[0], tensor.ExtractSliceOp):
-        sums = readers[0].result
-        readers = users(sums)
     is_epilogue = len(readers) == 1 and is_marked(readers[0], EPILOGUE) and readers[0].inputs[0] == sums
-    return readers[0] if is_epilogue else None
+    return (readers[0], unpadded) if is_epilogue else (None, None)

@@ -92,6 +92,10 @@ class Instruction:
             return needed + vectors + 1  # the words, which outlive a step, and a mask or a table
         return needed + (3 if weights.name == "fp8" else 0)
 
+    def can_run(self, tile: Tile, weights: Format) -> bool:
+        is_whole = tile[0] % self.rows == tile[1] % self.lanes == 0
+        return is_whole and self.registers_for(tile, weights) <= self.registers
+
     def tallest(self, tile: Tile, weights: Format, is_blocked: bool = False, with_totals: bool = False) -> Tile:
         """`tile`, less the rows whose registers go to decoding, to rescaling, and to resident totals."""
         spare = is_blocked and not self.on_tiles

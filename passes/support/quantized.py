@@ -50,10 +50,7 @@ def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str
 
     It emits what gives the parameters their form, which is dead if the caller then has no use for it.
     """
-    root = behind_reshapes(operand)
-    if not _is_pointwise(root.owner) or not isinstance(element_of(root), ir.F32Type):
-        return None
-    if (formula := _formula(_Scalar(root.owner, terminator(root.owner).operands[0]))) is None:
+    if (formula := _formula_of(root := behind_reshapes(operand))) is None:
         return None
     codes, *leaves = formula
     assert codes is not None
@@ -64,6 +61,16 @@ def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str
     if leaves[1] and not _may_be_in_range(leaves[1].source, codes.format):
         return "their zero point is outside the codes' range"
     return Quantized(shapes.reshape(codes.source, shapes.of(operand)), codes.format, *parameters)
+
+
+def is_dequantized(operand: ir.Value) -> bool:
+    return _formula_of(behind_reshapes(operand)) is not None
+
+
+def _formula_of(tensor: ir.Value) -> list[_Leaf | None] | None:
+    if not _is_pointwise(tensor.owner) or not isinstance(element_of(tensor), ir.F32Type):
+        return None
+    return _formula(_Scalar(tensor.owner, terminator(tensor.owner).operands[0]))
 
 
 def _may_be_in_range(zero_point: ir.Value, format: Format) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from .sizes import Shape, sources, spell
+from .sizes import Shape, Size, sources, spell
 
 LAYER = "layer"
 PREPARE = "layer_prepare"  # computes the layer's constants from the user's, once
@@ -20,6 +20,7 @@ class Argument:
     dtype: str
     shape: Shape
     in_place: tuple[str, ...] = ()  # for an output, the inputs that may be the very same memory
+    limits: tuple[tuple[Size, int], ...] = ()  # depths of integer products, each with the most that cannot overflow
 
     def __str__(self) -> str:
         return f"{self.name}: " * (self.role == "input") + f"{self.dtype}{spell(self.shape)}"

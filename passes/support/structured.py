@@ -35,6 +35,11 @@ def axes_of(map: ir.AffineMap) -> list[int | None]:
     return [result.position if isinstance(result, ir.AffineDimExpr) else None for result in results_of(map)]
 
 
+def inner_axes(map: ir.AffineMap, count: int) -> list[int | None]:
+    """As `axes_of`, but numbered from the first of the `count` innermost loops. A batch's loops are negative."""
+    return [axis if axis is None else axis + count - map.n_dims for axis in axes_of(map)]
+
+
 def results_of(map: ir.AffineMap) -> list[ir.AffineExpr]:
     return [result.maybe_downcast() for result in map.results]
 
@@ -96,18 +101,22 @@ def generic(
     reduced: int | None = None,
 ) -> linalg.GenericOp:
     """A `linalg.generic`, all of whose loops but `reduced` are parallel."""
-    kinds = ["reduction" if axis == reduced else "parallel" for axis in range(maps[0].n_dims)]
     op = linalg.GenericOp(
         [output.type for output in outputs if isinstance(output.type, ir.RankedTensorType)],
         inputs,
         outputs,
         maps_attribute(maps),
-        ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]),
+        iterators(maps[0].n_dims, reduced),
     )
     block = op.regions[0].blocks.append(*(element_of(value) for value in (*inputs, *outputs)))
     with ir.InsertionPoint(block):
         linalg.YieldOp(list(body(*block.arguments)))
     return op
+
+
+def iterators(count: int, reduced: int | None = None) -> ir.ArrayAttr:
+    kinds = ("reduction" if axis == reduced else "parallel" for axis in range(count))
+    return ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds])
 
 
 def is_elementwise(op: object) -> bool:
@@ -140,6 +149,10 @@ def is_copy(op: object) -> bool:
     if not isinstance(op, linalg.GenericOp) or not is_elementwise(op) or len(op.operands) != 2:
         return False
     return bool(terminator(op).operands[0] == body_of(op).arguments[0])
+
+
+def is_transpose(op: ir.OpView) -> bool:
+    return is_copy(op) and all(map.is_permutation and map.n_dims for map in indexing_maps(op))
 
 
 def empty(sizes: Sequence[IndexLike], element: ir.Type) -> ir.Value:

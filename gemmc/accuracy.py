@@ -1,10 +1,10 @@
-"""How the commands judge a result."""
+"""How the commands and the autotuner judge a result."""
 
 import math
 
 import numpy as np
 
-from ..arrays import Array
+from .arrays import Array
 
 # In relative Frobenius error: a few roundings to the dtype, or f32 sums taken in another order.
 TOLERANCES = {"f32": 1e-5, "bf16": 5e-3, "f16": 1e-3}

@@ -1,0 +1,81 @@
+"""The layers that `gemmc bench` and `gemmc tune` are asked about: shapes and models, in a scheme."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import QuantizedWeight, quantize_weight
+from ..arrays import Array
+from ..dtypes import dtype_name, numpy_dtype
+from ..passes.support.errors import Error, require_count
+from ..passes.support.limits import MAX_DIMENSION
+from .models import distinct_linears
+from .problem import random_array
+
+_BITS: dict[str, int | str] = {"int8": 8, "int4": 4, "fp8": "fp8"}
+_INT4_GROUP = 32
+_BYTES_AN_ELEMENT = 32  # the float64 reference, and a copy for each contender
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    count: int
+    m: int | None  # for a shape that gives it
+    n: int
+    k: int
+    load: Callable[[], tuple[Array, Array | None]]
+
+    def in_scheme(self, arguments: argparse.Namespace) -> tuple[Array, Array | QuantizedWeight, Array | None]:
+        """The weights as floats, the same as the layer takes them, and the bias."""
+        w, bias = self.load()
+        dtype = numpy_dtype(arguments.dtype or dtype_name(w.dtype))
+        with np.errstate(over="ignore"):
+            w, bias = w.astype(dtype, order="C"), None if bias is None else bias.astype(dtype)
+        group = arguments.group or (_INT4_GROUP if arguments.weights == "int4" else None)
+        try:
+            return w, quantize_weight(w, _BITS[arguments.weights], group) if arguments.weights else w, bias
+        except Error as error:
+            raise Error(f"cannot quantize {self.name!r}: {error}") from None
+
+
+def cases_of(arguments: argparse.Namespace, rows: Sequence[int]) -> list[Case]:
+    """`rows` are the values of M for those that give none."""
+    _check_scheme(arguments)
+    cases = [case for subject in arguments.subjects for case in _cases(subject)]
+    for case in cases:
+        _check_memory(case.m or max(rows), case.n, case.k)
+    return cases
+
+
+def _check_scheme(arguments: argparse.Namespace) -> None:
+    if arguments.activations and arguments.weights not in ("int8", "int4"):
+        raise Error("--activations needs --weights int8 or int4")
+    if arguments.group is not None and not arguments.weights:
+        raise Error("--group needs --weights")
+    if arguments.group is not None and not 16 <= arguments.group <= MAX_DIMENSION:
+        raise Error(f"--group must be from 16 to {MAX_DIMENSION}; K or more gives one scale for each channel")
+
+
+def _cases(subject: str) -> list[Case]:
+    if not re.fullmatch(r"([-0-9.,]*|[mM])([xX\u00d7*][-0-9.,]*)+|[0-9]+", subject) or os.path.exists(subject):
+        return [Case(each.name, each.count, None, each.n, each.k, each.load) for each in distinct_linears(subject)]
+    found = re.fullmatch(r"([0-9]{1,18}|m)x([0-9]{1,18})x([0-9]{1,18})", subject.lower().replace("\u00d7", "x"))
+    if found is None:
+        raise Error(f"{subject!r:.60} is not a shape; write it as MxNxK, such as 384x3072x768")
+    m = None if found[1] == "m" else require_count("M", int(found[1]), MAX_DIMENSION)
+    n, k = (require_count(name, int(size), MAX_DIMENSION) for name, size in zip("NK", found.groups()[1:], strict=True))
+    return [Case("random", 1, m, n, k, lambda: (random_array((n, k), numpy_dtype("f32"), k**-0.5, seed=1), None))]
+
+
+def _check_memory(m: int, n: int, k: int) -> None:
+    needed, present = (
+        (m * k + n * k + m * n) * _BYTES_AN_ELEMENT,
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
+    )
+    if needed > present:
+        raise Error(f"checking and timing {m}x{n}x{k} needs about {needed >> 30} GiB; this machine has {present >> 30}")

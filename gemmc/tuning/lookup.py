@@ -1,0 +1,108 @@
+"""Finds the tuning results for a graph's GEMMs, and has those tuned that lack them, if that is asked for."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+from ..cache import cached
+from ..folders import is_caching
+from ..graph import Graph
+from ..options import Options
+from ..passes.support.choices import Schedule
+from ..passes.support.errors import Error
+from ..passes.support.remarks import Remark
+from ..targets import why_not_runnable
+from . import records
+from .candidates import describe, is_legal
+from .problem import Problem, Site
+from .records import Record, Subject
+
+_SECONDS_EACH = 30.0  # for each problem, with `tune=True`
+
+
+class Budget(NamedTuple):
+    total: float | None  # seconds for the whole graph
+
+    @classmethod
+    def checked(cls, tune: Any) -> Self | None:
+        if isinstance(tune, bool):
+            return cls(None) if tune else None
+        if not isinstance(tune, Real) or not 0 < tune < 1e9:  # type: ignore[operator]
+            raise Error(f"tune must be True, False or a positive number of seconds, not {tune!r:.60}")
+        return cls(float(tune))
+
+
+@dataclass
+class Tuning:
+    found: list[tuple[tuple[int, ...], Problem | None, Record | None]] = field(default_factory=list)  # for each group
+    was_interrupted: bool = False
+
+    @property
+    def records(self) -> list[Record]:
+        return list({id(record): record for *_, record in self.found if record}.values())
+
+    @property
+    def schedules(self) -> dict[int, Schedule]:
+        tuned = ((gemms, record.schedule) for gemms, _, record in self.found if record)
+        return {gemm: schedule for gemms, schedule in tuned if schedule != Schedule() for gemm in gemms}
+
+    def remarks(self) -> Iterator[Remark]:
+        for (gemm, *_), problem, record in self.found:
+            if problem is None or record is None:
+                yield Remark(gemm, "tuning", "none: more than M is dynamic, so there is no size to time")
+                continue
+            unfinished = "" if record.is_complete else ", with more left to try"
+            summary = f"tried {len(record.trials)} in {record.seconds:.0f} s{unfinished}; each time, then the default's"
+            lines = [f"kept {describe(problem, record.schedule)}", summary, *map(str, record.trials)]
+            yield Remark(gemm, "tuning", "\n".join(lines))
+
+
+def results_for(
+    graph: Graph | str, key: object, options: Options, budget: Budget | None, carried: Sequence[Record]
+) -> Tuning:
+    """`key` stands for the graph in the cache."""
+    if options.emulate or why_not_runnable(options.target):
+        if budget:
+            reason = "emulated code's speed means nothing" if options.emulate else why_not_runnable(options.target)
+            raise Error(f"tuning times the code, but {reason}; leave tune at False")
+        return Tuning()
+    if not (budget or carried or (is_caching() and os.path.isdir(records.tuning_folder()))):
+        return Tuning()
+
+    def find_sites() -> list[Site]:
+        from .extraction import sites_of
+
+        return sites_of(graph, options)
+
+    sites = cached(("sites", key, options.target, options.settings), find_sites)
+    distinct = {str(site.problem): (site.problem, site.probe) for site in sites if site.problem}
+    known = {name: _known(problem, options, carried) for name, (problem, _) in distinct.items()}
+    tuning = Tuning()
+    if budget and distinct:
+        each = _SECONDS_EACH if budget.total is None else budget.total / len(distinct)
+        known = {name: known[name] or Record(Subject.of(problem, options)) for name, (problem, _) in distinct.items()}
+        unfinished = [
+            (*distinct[name], record)
+            for name, record in known.items()
+            if record and not record.is_complete and record.seconds < each
+        ]
+        if unfinished:
+            from .search import tune_all
+
+            tuning.was_interrupted = not tune_all(unfinished, options, each)
+    for gemms, problem, _ in sites:
+        if (record := known.get(str(problem))) or budget:
+            tuning.found.append((gemms, problem, record))
+    return tuning
+
+
+def _known(problem: Problem, options: Options, carried: Sequence[Record]) -> Record | None:
+    subject = Subject.of(problem, options)
+    record = next((each for each in carried if each.subject == subject), None) or records.load(subject)
+    if record and not is_legal(problem, options.target, record.schedule):
+        warnings.warn(f"the tuning result {subject.path} cannot run on this target. It is ignored.", stacklevel=2)
+        return None
+    return record

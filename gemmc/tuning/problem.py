@@ -1,0 +1,74 @@
+"""What is tuned: a group of GEMMs, without their epilogues, so that one result serves every layer of that shape."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..passes.support.instruction import Tile
+
+FEW_ROWS = 64  # up to here a model's time goes into reading its weights from memory
+
+
+class RowClass(NamedTuple):
+    least: int
+    most: int | None
+    samples: tuple[int, ...]  # the values of M that are timed: a typical one first
+
+    def __str__(self) -> str:
+        if self.most is None:
+            return f"M from {self.least}"
+        return f"M = {self.least}" + f" to {self.most}" * (self.most > self.least)
+
+
+_CLASSES = (
+    RowClass(1, 1, (1,)),
+    RowClass(2, 4, (3, 2, 4)),
+    RowClass(5, 16, (8, 5, 16)),
+    RowClass(17, FEW_ROWS, (32, 17, FEW_ROWS)),
+    RowClass(FEW_ROWS + 1, 256, (128, FEW_ROWS + 1, 256)),
+    RowClass(257, None, (384, 257, 512)),
+)
+
+
+class Weights(NamedTuple):
+    """Of one GEMM of the group."""
+
+    n: int
+    format: str
+    block: int | None  # how much of K one scale covers, if not all
+    given_as: str  # "N x K" or "K x N" for an input, and empty for a constant
+    instruction: str  # with the tile, what the rules choose
+    tile: Tile
+
+
+@dataclass(frozen=True)
+class Problem:
+    products: int
+    m: int | None
+    k: int
+    activations: str
+    is_transposed: bool
+    members: tuple[Weights, ...]
+
+    @property
+    def classes(self) -> tuple[RowClass, ...]:
+        return _CLASSES if self.m is None else (RowClass(self.m, self.m, (self.m,)),)
+
+    def __str__(self) -> str:
+        """Stored results are found by this text, so it is part of their format."""
+        weights = dict.fromkeys(each[1:4] for each in self.members)
+        kinds = [each[1:4] for each in self.members] if len(weights) > 1 else weights
+        spelled = (
+            format + f" in blocks of {block}" * bool(block) + f" given as {given_as}" * bool(given_as)
+            for format, block, given_as in kinds
+        )
+        shape = f"{self.m or 'M'}x{'+'.join(str(each.n) for each in self.members)}x{self.k}"
+        batch, turned = f"{self.products} of " * (self.products > 1), " transposed" * self.is_transposed
+        return f"{batch}{shape}, {self.activations}{turned} by {' and '.join(spelled)}"
+
+
+class Site(NamedTuple):
+    """A group in a graph."""
+
+    gemms: tuple[int, ...]
+    problem: Problem | None  # None if more than M is dynamic, so that there is no size to time it at
+    probe: str  # MLIR of the problem alone

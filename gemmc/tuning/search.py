@@ -1,0 +1,167 @@
+"""The search: the best few candidates of each kind, one after another, each raced against the best so far."""
+
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm
+
+from ..options import Options
+from ..passes.support.choices import Choice, Schedule
+from ..passes.support.errors import Error
+from . import records
+from .candidates import Candidates, choice_for, spell, with_choice
+from .problem import FEW_ROWS, Problem, RowClass
+from .records import Record, Timing, Trial
+from .timing import Bench, Contender, Sample
+
+_BEST_FEW = 4
+_FOR_KERNELS = 0.35  # of the time, at most
+# A candidate gets a few rounds to show promise. Only fresh ones count after that, or luck would be selected for.
+_FIRST_ROUNDS, _ROUNDS = 5, 15
+# Of the time of the best so far.
+_PROMISING, _CLEARLY_FASTER, _NO_SLOWER = 0.98, 0.96, 1.01
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def tune_all(unfinished: Sequence[tuple[Problem, str, Record]], options: Options, seconds_each: float) -> bool:
+    """Brings each record up to date, and saves it as it goes. False if Ctrl-C ended that early."""
+    total = sum(seconds_each - record.seconds for *_, record in unfinished)
+    shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of at most {total:.0f} s{postfix}"
+    try:
+        with tqdm(total=total, bar_format=shape, leave=False) as progress:
+            for problem, probe, record in unfinished:
+                progress.set_description_str(f"tuning {problem}")
+                _Search(problem, options, record, progress).run(probe, seconds_each)
+    except KeyboardInterrupt:
+        tqdm.write("gemmc: tuning was interrupted; what it had found is kept", file=sys.stderr)
+        return False
+    except MemoryError as error:
+        raise Error(f"there is not enough memory to tune {problem}: {error}") from None
+    return True
+
+
+class _Search:
+    def __init__(self, problem: Problem, options: Options, record: Record, progress: Any) -> None:
+        self.problem, self.options, self.record, self.progress = problem, options, record, progress
+        self.candidates = Candidates(problem, options.target, options.blocking)
+        self.tried = {(trial.scope, trial.candidate) for trial in record.trials}
+        self.clock = time.perf_counter()
+
+    def run(self, probe: str, seconds: float) -> None:
+        try:
+            self.bench, self.limit = Bench(self.problem, probe, self.options), seconds * _FOR_KERNELS
+            has_all_kernels = self._try_all(self._kernels())
+            self.limit = seconds
+            has_all_blocks = self._try_all(self._blocks())
+            if has_all_blocks and not has_all_kernels:  # a kernel that wins now starts the blocks afresh
+                has_all_kernels = self._try_all(self._kernels())
+                has_all_blocks = has_all_kernels and self._try_all(self._blocks())
+            self.record.is_complete = has_all_kernels and has_all_blocks
+        finally:
+            self._save()
+
+    def _kernels(self) -> Iterator[tuple[RowClass | None, Schedule, Choice]]:
+        return ((None, kernel, Choice()) for kernel in self.candidates.kernels()[:_BEST_FEW])
+
+    def _blocks(self) -> Iterator[tuple[RowClass | None, Schedule, Choice]]:
+        """Every class gets its most hopeful candidates before any gets its next."""
+        for rank in range(_BEST_FEW):
+            for rows in self.problem.classes:
+                for kind in range(3):
+                    for choice in self.candidates.for_class(self.record.schedule, rows)[kind][rank:][:1]:
+                        yield rows, replace(self.record.schedule, classes=()), choice
+
+    def _try_all(self, candidates: Iterator[tuple[RowClass | None, Schedule, Choice]]) -> bool:
+        """False if the time ran out."""
+        try:
+            for rows, kernel, choice in candidates:
+                scope = str(rows or (self.problem.classes[0] if self.problem.m else "every M"))
+                if (scope, name := spell(kernel, choice)) not in self.tried:
+                    self._check_time()
+                    self._conclude(scope, name, rows, kernel, choice)
+        except _OutOfTime:
+            return False
+        return True
+
+    def _conclude(self, scope: str, name: str, rows: RowClass | None, kernel: Schedule, choice: Choice) -> None:
+        best = self.record.schedule
+        challenger = replace(kernel, classes=((1, choice),)) if rows else kernel
+        if rows:  # without the other classes it compiles faster, and may have been compiled for one of them
+            current = choice_for(best, rows)
+            incumbent = replace(best, classes=((1, current),) if current != Choice() else ())
+            typical, others = rows.samples[:1], rows.samples[1:]
+        else:
+            incumbent, typical = best, tuple(each.samples[0] for each in self.problem.classes)
+            others = tuple(each.samples[-1] for each in self.problem.classes if len(each.samples) > 1)
+        verdict, timings = self._judge(challenger, incumbent, typical, others)
+        if verdict == "faster":
+            self.record.schedule = with_choice(self.problem, best, rows, choice) if rows else kernel
+        self.record.trials.append(Trial(scope, name, verdict, timings))
+        self.tried.add((scope, name))
+        self._save()
+
+    def _judge(
+        self, challenger: Schedule, incumbent: Schedule, typical: Sequence[int], others: Sequence[int]
+    ) -> tuple[str, list[Timing]]:
+        """It must be clearly faster over the samples together, and no slower at any."""
+        try:
+            contenders = [self.bench.contender(each) for each in (challenger, incumbent, Schedule())]
+        except Error as error:
+            warnings.warn(f"a candidate for {self.problem} does not compile: {error}", stacklevel=2)
+            return "does not compile", []
+        self.bench.keep_weights_of(contenders)
+        timings: dict[Sample, Timing] = {}
+        for sizes, rounds, needed in (
+            (typical, _FIRST_ROUNDS, _PROMISING),
+            ((*typical, *others), _ROUNDS, _CLEARLY_FASTER),
+        ):
+            ratios = []
+            for m in sizes:
+                is_few = m <= FEW_ROWS and not all(each.given_as for each in self.problem.members)
+                if Sample(m, is_few) not in timings and (wrong := self.bench.error_of(contenders[0], m)):
+                    warnings.warn(f"a candidate for {self.problem} is wrong; this is a bug in gemmc", stacklevel=2)
+                    return f"wrong at M = {m}, by {wrong:.1e}", []
+                # What wins from memory must not lose where the weights do stay in cache.
+                for sample in dict.fromkeys([Sample(m, is_few), Sample(m, is_few and rounds == _FIRST_ROUNDS)]):
+                    ratio, worst, timings[sample] = self._race(contenders, sample, rounds)
+                    ratios += [ratio] * (sample.from_memory == is_few)
+                    if worst > (_NO_SLOWER if rounds == _ROUNDS else 2 * _NO_SLOWER - _PROMISING):
+                        return "slower" if worst > 1 / _CLEARLY_FASTER else "not clearly faster", list(timings.values())
+            if statistics.geometric_mean(ratios) > needed:
+                return "not clearly faster", list(timings.values())
+        return "faster", list(timings.values())
+
+    def _race(self, contenders: list[Contender], sample: Sample, rounds: int) -> tuple[float, float, Timing]:
+        """The challenger's time over the incumbent's, over the quicker of that and the default, and as measured."""
+        times: dict[Contender, list[float]] = {each: [] for each in contenders}
+        for turn in range(rounds):
+            self._check_time()
+            for each in list(times)[:: -1 if turn % 2 else 1]:
+                times[each].append(self.bench.seconds(each, sample))
+        ours, *theirs = (times[each] for each in contenders)
+        ratios = [statistics.median(a / b for a, b in zip(ours, other, strict=True)) for other in theirs]
+        return ratios[0], max(ratios), Timing(*sample, statistics.median(ours), statistics.median(theirs[-1]))
+
+    def _tick(self) -> None:
+        elapsed = (now := time.perf_counter()) - self.clock
+        self.clock, self.record.seconds = now, self.record.seconds + elapsed
+        self.progress.update(min(elapsed, max(self.progress.total - self.progress.n, 0)))
+
+    def _check_time(self) -> None:
+        self._tick()
+        if self.record.seconds >= self.limit:
+            raise _OutOfTime
+
+    def _save(self) -> None:
+        self._tick()
+        faster = sum(trial.verdict == "faster" for trial in self.record.trials)
+        self.progress.set_postfix_str(f"{len(self.record.trials)} tried, {faster} faster", refresh=False)
+        records.save(self.record)

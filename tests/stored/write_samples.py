@@ -1,0 +1,72 @@
+"""Writes a sample of each stored format. Run it once for each new version, and never over an old one.
+
+python tests/stored/write_samples.py
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import gemmc
+from gemmc import ops
+from gemmc.passes.support.blocking import Grid
+from gemmc.passes.support.choices import Choice, Schedule
+from gemmc.stored import FORMAT
+
+
+def every_op(rng):
+    def floats(*shape, dtype=np.float32):
+        return (rng.standard_normal(shape) / 4).astype(dtype)
+
+    graph = gemmc.Graph()
+    x, codes = graph.input("x", ("B", "S", 32), "f32"), graph.input("codes", ("B*S", 32), "u8")
+    y = ops.linear(x, gemmc.quantize_weight(floats(6, 32), 4, 16, symmetric=False), floats(6), activations="int8-block")
+    y = ops.linear(y, floats(6, 6, dtype=ml_dtypes.bfloat16)) + ops.linear(
+        x, gemmc.quantize_weight(floats(6, 32), "fp8")
+    )
+    for function in ops.relu, ops.gelu, ops.silu, ops.sigmoid, ops.tanh, ops.hardswish, ops.hardsigmoid, ops.leaky_relu:
+        y = function(y) - y / 2
+    y = ops.clamp(ops.gelu(y, "tanh") * 3, low=-1)
+    z = ops.linear(ops.dequantize(codes, 1 / 64, 128), gemmc.quantize_weight(floats(4, 32), 8))
+    graph.output(y @ ops.transpose(y, (0, 2, 1)), ops.cast(ops.quantize(ops.reshape(z, -1), 0.25, 1, "s8"), "f16"))
+    return graph, [floats(2, 3, 32) * 4, rng.integers(0, 256, (6, 32), np.uint8)]
+
+
+TEXT = """func.func @f(%x: tensor<?x2xf32>) -> tensor<?x2xf32> {
+  %y = arith.mulf %x, %x : tensor<?x2xf32>
+  return %y : tensor<?x2xf32>
+}"""
+
+
+def main():
+    folder, rng = Path(__file__).parent / f"format{FORMAT}", np.random.default_rng(0)
+    folder.mkdir()
+    graph, inputs = every_op(rng)
+    weight = gemmc.QuantizedWeight(
+        np.arange(15, dtype=np.uint8).reshape(3, 5), [[0.5, 2]] * np.ones((3, 1)), 3, 0.25, 4, 3
+    )
+    plain = gemmc.Graph()
+    plain.output(ops.linear(plain.input("x", ("M", 512)), np.ones((16, 512), np.float32)))
+    tuned = gemmc.compile(plain, "x86-64", threads=2, tune=4)
+    [record] = tuned._tuning.records
+    # Whatever won on this machine, the sample is to have every kind of choice.
+    classes = (1, Choice(threads=Grid(1, 1, 2))), (2, Choice()), (65, Choice(mr=2, cache=(48, 8, 256)))
+    record.schedule = Schedule("mulps.128", (8, 4), classes)
+    samples = {
+        "weight": weight,
+        "graph": graph,
+        "layer": gemmc.compile(graph, "avx512", 3, blocking=gemmc.Blocking(register=(2, 64), max_k_slices=1)),
+        "text_layer": gemmc.compile(TEXT),
+        "tuned_layer": tuned,
+    }
+    for name, sample in samples.items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample, 5))
+    np.savez(folder / "numbers.npz", *inputs, *gemmc.reference(graph, *inputs))
+    (folder / record.subject.path.name).write_text(json.dumps(record.to_state(), indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

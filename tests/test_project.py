@@ -13,6 +13,7 @@ import pytest
 from helpers import run_python
 
 ROOT = Path(__file__).parents[1]
+PAGES_WITH_EXAMPLES = "interface", "quantization", "storage", "targets", "tuning"
 
 
 def test_passes_import_nothing_from_the_rest_of_gemmc():
@@ -25,11 +26,11 @@ def test_passes_import_nothing_from_the_rest_of_gemmc():
 
 def test_mlir_is_imported_in_one_module():
     sources = [path for folder in ("gemmc", "passes") for path in (ROOT / folder).rglob("*.py")]
-    assert {path.name for path in sources if "torch_mlir" in path.read_text()} == {"mlir.py"}
+    assert {path.name for path in sources if re.search("(from|import) torch_mlir", path.read_text())} == {"mlir.py"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/quantization.md", "docs/targets.md"])
-def test_the_examples_in_the_docs_run(page):
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_WITH_EXAMPLES)])
+def test_the_examples_in_the_docs_run(page, empty_cache):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

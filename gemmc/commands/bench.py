@@ -15,6 +15,7 @@ from ..dtypes import dtype_name
 from ..host import host
 from ..passes.support.errors import require_count
 from ..passes.support.limits import MAX_DIMENSION
+from ..tables import aligned
 from ..targets import resolve_target
 from .measure import measure
 from .problem import Problem, random_array
@@ -81,24 +82,21 @@ def _table(report: dict[str, Any]) -> str:
     for result in results:
         times = {name: f"{1e6 * time:.1f}" for name, time in result["seconds"].items()}
         times |= dict.fromkeys(result["wrong_peers"], "wrong")
-        name = "".join(c if c.isprintable() else "?" for c in result["layer"])
         rows.append(
             [
-                name + (f" and {result['count'] - 1} more" if result["count"] > 1 else ""),
+                result["layer"] + (f" and {result['count'] - 1} more" if result["count"] > 1 else ""),
                 *("{m}x{n}x{k}".format(**result), result["dtype"], f"{result['error']:.0e}"),
                 *(cell.format(**result) for cell in quantized.values()),
                 *(times.get(name, "-") for name in contenders),
                 *(f"{result['gflops']:.0f}", f"{result['speedup']:.2f}x"),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     mean = statistics.geometric_mean(result["speedup"] for result in results)
     scheme = "".join(f", {report[part]} {part}" for part in ("weights", "activations") if report[part])
     return "\n".join(
         [
             f"{report['cpu']}, target {report['target']}, threads {report['threads']}{scheme}; times in microseconds",
-            *lines,
+            *aligned(rows, "<".ljust(len(rows[0]), ">")),
             f"Speedup is over each row's fastest peer; its geometric mean is {mean:.2f}x.",
             *(["Quant error is the result's distance from that of the unquantized layer."] if quantized else []),
         ]

@@ -32,6 +32,7 @@ from .outline_tiles import OutlineTiles
 from .pack_weights import PackWeights
 from .pass_destinations import PassDestinations
 from .plan_workspace import PlanWorkspace
+from .prefetch_outputs import PrefetchOutputs
 from .prefetch_weights import PrefetchWeights
 from .select_instruction import SelectInstruction
 from .split_few_rows import SplitFewRows
@@ -72,6 +73,7 @@ PIPELINE: tuple[Pass, ...] = (
     TileRegisters(),
     Bufferize(),
     TakeTurns(),
+    PrefetchOutputs(),
     # From linalg to vectors.
     LowerAmx(),
     LowerContraction(),

@@ -1,0 +1,54 @@
+"""Asks for the lines that a register tile will be stored to, before its sums are computed.
+
+    contraction ins(%x, %panel) outs(%sums)            scf.for %row { memref.prefetch %y[%row], write }
+    epilogue ins(%sums) outs(%y)                 ->    contraction ins(%x, %panel) outs(%sums)
+                                                       epilogue ins(%sums) outs(%y)
+
+Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows.
+Where K is short, as in attention's scores, the stores would wait as long as the sums took.
+"""
+
+from dataclasses import dataclass
+
+from .support.base import Pass
+from .support.buffers import require_buffers
+from .support.gemm import EPILOGUE, contractions
+from .support.index import dim, loop, values
+from .support.mlir import before, bytes_of, ir, is_marked, memref
+from .support.scalars import element_of
+
+_LINE = 64
+_INTO_L1 = 3
+_WIDEST_TILE = 512  # bytes
+
+
+@dataclass(frozen=True)
+class PrefetchOutputs(Pass):
+    """Prefetch each register tile's part of the output ahead of its micro-kernel."""
+
+    def run(self, module: ir.Module) -> None:
+        for contraction in contractions(module):
+            require_buffers(contraction)
+            block = list(contraction.operation.block.operations)
+            later = block[block.index(contraction) + 1 :]
+            epilogue = next((op for op in later if is_marked(op, EPILOGUE)), None)
+            for output in epilogue.outputs if epilogue else ():
+                _move_up(output, contraction, set(later))
+                with before(contraction):
+                    _ask_for(output)
+
+
+def _move_up(view: ir.Value, anchor: ir.OpView, later: set[ir.OpView]) -> None:
+    if isinstance(op := view.owner, ir.OpView) and op in later:
+        later.remove(op)
+        for operand in op.operands:
+            _move_up(operand, anchor, later)
+        op.move_before(anchor)
+
+
+def _ask_for(tile: ir.Value) -> None:
+    size = bytes_of(element_of(tile))
+    width = min(dim(tile, 1).upper_bound or _WIDEST_TILE, _WIDEST_TILE // size)
+    with loop(0, dim(tile, 0)) as row:
+        for column in range(0, width, _LINE // size):
+            memref.prefetch(tile, values([row.index, column]), True, _INTO_L1, True)

@@ -65,6 +65,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "clamp": np.clip,
     "dequantize": _dequantize,
     "transpose": np.transpose,
+    "gather": lambda x, order: x[..., order.astype(np.intp)],
 }
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from .graph import Graph, Value
 from .passes.support.annotations import Notes, retype, shape_note
 from .passes.support.formats import FORMATS, format_of_type
+from .passes.support.gather import gather_columns
 from .passes.support.gemm import contract
 from .passes.support.kernels import Read, elementwise
 from .passes.support.mlir import arith, constant, func, ir, math
@@ -137,6 +138,11 @@ class _Emitter:
                 return self._weight(value)
             case "on_the_fly", (x,):
                 return self.shapes.reshape(self._on_the_fly(x, *value._parameters), value.shape)
+            case "gather", (x, order):
+                shape = product(x.shape[:-1]), x.shape[-1]
+                matrix = self.shapes.reshape(self.held[x], shape)
+                gathered = gather_columns(matrix, self.held[order], self.shapes.empty(shape, element_of(matrix)))
+                return self.shapes.reshape(self.shapes.record(gathered, shape), x.shape)
             case "reshape", (x,):
                 return self.shapes.reshape(self.held[x], value.shape)
             case "transpose", (x,):

@@ -14,7 +14,7 @@ import numpy as np
 
 from .arrays import Array, as_constant, as_number, as_reals, is_number
 from .dtypes import CODES, FLOATS, dtype_name, numpy_dtype, promote
-from .graph import Value, as_shape
+from .graph import Value, as_shape, constant_array
 from .passes.support.errors import Error
 from .passes.support.formats import FORMATS
 from .passes.support.sizes import Shape, check_shape, factors, product, quotient, spell
@@ -51,6 +51,9 @@ def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) 
         raise Error(
             f"linear takes x of shape [..., K] and w of shape [N, K], not {spell(x.shape)} and {spell(w.shape)}"
         )
+    if w._op == "gather":  # the weights lie sorted by group, so it is x that is put in their order
+        w, places = w._operands
+        x = _gather(x, np.argsort(constant_array(places)))
     y = _product(x if activations is None else _on_the_fly(x, w, activations), w, x.dtype)
     if bias is None:
         return y
@@ -225,6 +228,10 @@ def _scale_and_zero_point(op: str, x: Value, dtype: str, scale: Any, zero_point:
     return list(given.values())
 
 
+def _gather(x: Value, columns: Array) -> Value:
+    return Value(x.shape, x.dtype, "gather", (x, _constant(columns.astype(np.int32))))
+
+
 def _unary(op: str, x: Any, *parameters: float) -> Value:
     x = _real(x, f"{op}'s x")
     return Value(x.shape, x.dtype, op, (x,), parameters)
@@ -266,7 +273,8 @@ def _value(x: Any, what: str) -> Value:
         parameters = x._centred_parameters()
         codes = Value(x.shape, "s8" if x._format.is_integer else "fp8", "codes", _parameters=(x,))
         operands = codes, *map(_constant, parameters.values())
-        return Value(x.shape, "f32", "weight", operands, (x.bits, x.group_size, *parameters))
+        weight = Value(x.shape, "f32", "weight", operands, (x.bits, x.group_size, *parameters))
+        return weight if x._places is None else _gather(weight, x._places)
     array = as_constant(x, what)
     try:
         return _constant(array)

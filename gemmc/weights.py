@@ -25,6 +25,7 @@ _CODE_TYPES = {"int8": "s", "uint8": "u", "float8_e4m3fn": "fp"}
 class QuantizedWeight:
     """`(codes - zero_point) * scale + offset`, for `[N, K]` codes and parameters that broadcast to `[N, groups]`.
 
+    `group_index` gives each of the K columns its group, where they are not neighbours, as in GPTQ's act-order.
     It copies what it is given and never changes. 4-bit codes are kept two to a byte.
     """
 
@@ -38,6 +39,8 @@ class QuantizedWeight:
         offset: Any = None,
         bits: int = 8,
         group_size: int | None = None,
+        *,
+        group_index: Any = None,
     ) -> None:
         codes = as_constant(codes, "QuantizedWeight's codes")
         self._format = _format_of(codes, bits)
@@ -52,6 +55,9 @@ class QuantizedWeight:
         if "zero_point" in parameters:
             _check_zero_point(parameters["zero_point"], self._format)
         self._parameters = {name: _narrowed(values, name) for name, values in parameters.items()}
+        # The codes are stored sorted by group. This is where each column went, if any moved.
+        self._places = None if group_index is None else _places_of(group_index, codes.shape[1], self._group_size)
+        codes = codes if self._places is None else codes[:, np.argsort(self._places)]
         self._stored = nibbles.pack(codes) if bits == 4 else np.array(codes, order="C")
 
     @classmethod
@@ -102,14 +108,17 @@ class QuantizedWeight:
     @property
     def nbytes(self) -> int:
         """What the codes and their parameters take up."""
-        return sum(array.nbytes for array in (self._stored, *self._parameters.values()))
+        return sum(array.nbytes for array in self._arrays().values())
 
     @property
     def codes(self) -> Array:
         """A new `[N, K]` array, one code to an element."""
-        if self.bits == 8:
-            return self._stored.copy()
-        return nibbles.unpack(self._stored, signed=not self._format.is_unsigned)[:, : self._shape[1]]
+        return self._as_given(self._sorted_codes())
+
+    @property
+    def group_index(self) -> Array | None:
+        """The group of each column; None if the groups are runs of neighbours."""
+        return None if self._places is None else self._places // self._group_size
 
     @property
     def scale(self) -> Array:
@@ -126,12 +135,23 @@ class QuantizedWeight:
 
     def dequantize(self) -> Array:
         """The weights, in f32."""
-        weights = self.codes.astype(np.float32)
+        weights = self._sorted_codes().astype(np.float32)
         with np.errstate(over="ignore", under="ignore"):
             for name, apply in ("zero_point", np.subtract), ("scale", np.multiply), ("offset", np.add):
                 if name in self._parameters:
                     apply(weights, by_element(self._parameters[name], self._group_size, self._shape[1]), out=weights)
-        return weights
+        return self._as_given(weights)
+
+    def _sorted_codes(self) -> Array:
+        if self.bits == 8:
+            return self._stored.copy()
+        return nibbles.unpack(self._stored, signed=not self._format.is_unsigned)[:, : self._shape[1]]
+
+    def _as_given(self, matrix: Array) -> Array:
+        return matrix if self._places is None else matrix.take(self._places, axis=1)
+
+    def _arrays(self) -> dict[str, Array]:
+        return {"codes": self._stored, **self._parameters} | ({} if self._places is None else {"places": self._places})
 
     def _for_each_group(self, values: Array) -> Array:
         n, k = self._shape
@@ -140,8 +160,8 @@ class QuantizedWeight:
     def _centred_codes(self) -> Array:
         """As signed numbers, which makes the usual zero point, the middle of the range, vanish."""
         if not self._format.is_unsigned:
-            return np.ascontiguousarray(self.codes)
-        return (self.codes - np.uint8(1 << self.bits - 1)).view(np.int8)
+            return np.ascontiguousarray(self._sorted_codes())
+        return (self._sorted_codes() - np.uint8(1 << self.bits - 1)).view(np.int8)
 
     def _centred_parameters(self) -> dict[str, Array]:
         """Those that go with `_centred_codes`, less any that change nothing."""
@@ -155,7 +175,7 @@ class QuantizedWeight:
         }
 
     def __getstate__(self) -> State:
-        arrays = {name: store_array(array) for name, array in {"codes": self._stored, **self._parameters}.items()}
+        arrays = {name: store_array(array) for name, array in self._arrays().items()}
         return {"format": FORMAT, "kind": self._format.name, "shape": self._shape, "group": self._group_size, **arrays}
 
     def __setstate__(self, state: State) -> None:
@@ -163,6 +183,7 @@ class QuantizedWeight:
             self._format, self._shape, self._group_size = FORMATS[state["kind"]], state["shape"], state["group"]
             self._stored = load_array(state["codes"])
             self._parameters = {name: load_array(state[name]) for name in _PARAMETERS if name in state}
+            self._places = load_array(state["places"]) if "places" in state else None
             n, k = self._shape
             fitting = itertools.product((1, n), (1, ceildiv(k, self._group_size)))
             shapes = {each.shape for each in (self._parameters["scale"], *self._parameters.values())}
@@ -227,6 +248,16 @@ def _fit_to_groups(given: dict[str, Array], n: int, k: int, group_size: Any) -> 
                 f"expected {spell((n, groups))} for N = {n}, K = {k} and groups of {group_size}"
             )
     return group_size, matrices
+
+
+def _places_of(group_index: Any, k: int, group_size: int) -> Array | None:
+    groups, in_order = as_constant(group_index, "QuantizedWeight's group_index"), np.arange(k) // group_size
+    if groups.shape != (k,) or groups.dtype.kind not in "iu" or (np.sort(groups) != in_order).any():
+        raise Error(
+            f"QuantizedWeight's group_index must be {k} integers that put {group_size} columns in each group "
+            f"from 0 to {in_order[-1]}, of which only the last may be short"
+        )
+    return None if (groups == in_order).all() else np.argsort(np.argsort(groups, stable=True)).astype(np.int32)
 
 
 def _check_zero_point(values: Array, format: Format) -> None:

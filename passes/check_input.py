@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.errors import Error
+from .support.gather import is_gather, stays_in_bounds
 from .support.limits import MAX_OPS, MAX_SCALAR_OPS, MAX_TENSORS
 from .support.mlir import arith, find_all, func, ir, name_of, refuse, tensor
 from .support.scalars import WIDENINGS, element_of
@@ -135,6 +136,8 @@ def _check_structured(op: ir.OpView) -> None:
             raise refuse(op, f"reads index 0 of a dynamic axis of {operand.type}, which may be empty")
     if blocks_in(*indexing_maps(op)) and any(str(element_of(result)) == "i1" for result in op.results):
         raise refuse(op, "makes a mask that would have to be stored; compare where you select")
+    if is_gather(op) and stays_in_bounds(op):
+        return
     has_own_body = name_of(op).endswith(("generic", "map"))
     for inner in list(op.regions[0].blocks[0].operations)[:-1]:
         if name_of(inner) not in _SCALAR_OPS:

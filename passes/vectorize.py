@@ -240,10 +240,12 @@ class _Body:
         return vector.maskedload(type, buffer, indices, self.mask, constant(type, 0))
 
     def _load_indexed(self, op: memref.LoadOp, is_contiguous: bool) -> ir.Value:
-        if len(op.indices) != 1:
-            raise refuse(op, "must read a buffer of rank 1 to be vectorized")
+        *outer, last = op.indices
+        if any(index in self.counting or not self._has_scalar(index) for index in outer):
+            raise refuse(op, "must stay within one row of its buffer to be vectorized")
+        row = [self.scalars.get(index, index) for index in outer]
         if is_contiguous:
-            return self._load(op.memref, [self.scalars[op.indices[0]]])
+            return self._load(op.memref, [*row, self.scalars[last]])
         type = self._type(op.result.type)
         mask = constant(self._type(integer_type(1)), 1) if self.mask is None else self.mask
-        return vector.gather(type, op.memref, values([0]), self._vector(op.indices[0]), mask, constant(type, 0))
+        return vector.gather(type, op.memref, values([*row, 0]), self._vector(last), mask, constant(type, 0))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_is_product, linear_graph, random
+from helpers import assert_close, assert_is_product, linear_graph, optional, random
 from machines import NATIVE, assert_instruction
 from quantized import random_codes, random_weights
 from test_properties import RandomGraph
@@ -122,8 +122,7 @@ def test_a_pool_of_processes_runs_a_layer(method, rng):
 
 
 def test_the_ray_example_runs():
-    if not os.environ.get("GEMMC_TEST_NO_SKIPS"):
-        pytest.importorskip("ray")
+    optional("ray")
     example, quiet = Path(__file__).parents[1] / "examples" / "ray_batch.py", {"RAY_USAGE_STATS_ENABLED": "0"}
     done = subprocess.run(
         [sys.executable, example], capture_output=True, text=True, timeout=300, env=os.environ | quiet
@@ -175,6 +174,8 @@ def test_the_sample_pickles_open_whole(folder):
     assert "at most 3" in loaded["layer"].explain()
     assert (loaded["text_layer"](np.full((3, 2), 3, np.float32)) == 9).all()
     assert (loaded["tuned_layer"](np.ones((3, 512), np.float32)) == 512).all()
+    weight, layer = loaded["group_index"]
+    assert weight.dequantize().tolist() == layer(np.eye(3, dtype=np.float32)).T.tolist() == [[1, 20, 3]]
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)

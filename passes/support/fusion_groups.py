@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from .gather import is_gather
 from .gemm import Gemm
 from .mlir import body_of, func, ir, linalg, refuse
 from .shapes import Shapes, behind_reshapes, is_reshape
@@ -49,7 +50,7 @@ def fusion_groups(function: func.FuncOp, shapes: Shapes) -> list[Group]:
 
     # Forwards: an op joins the last GEMM that it depends on, if it reads that GEMM's group only in order.
     for op in function.entry_block.operations:
-        if op not in gemms and (is_blockwise(op) or not is_elementwise(op)):
+        if op not in gemms and (is_blockwise(op) or is_gather(op) or not is_elementwise(op)):
             for operand in [] if is_reshape(op) or op.operation.name == "tensor.dim" else op.operands:
                 readers[behind_reshapes(operand)].append((None, False))
             if is_structured(op):

@@ -39,7 +39,7 @@ model: $(READY)
 
 # Optional: with these, `gemmc bench` has more peers than NumPy, the Ray example runs, and so do their tests.
 peers: $(READY)
-	$(BIN)/pip install --quiet torch==2.13.0 onnx onnxruntime ray
+	$(BIN)/pip install --quiet torch==2.13.0 onnx onnxruntime ray transformers accelerate gguf
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,7 @@ from .options import Blocking, Options
 from .outline import Outline, outline_of
 from .passes.support.errors import Error
 from .program import Kernel
+from .runtime.executable import Embedding
 from .tuning.lookup import Budget, results_for
 from .tuning.records import Record
 
@@ -43,7 +44,11 @@ def key_of(graph: Graph | str) -> Outline | str:
 
 
 def build_layer(
-    graph: Graph | str, options: Options, budget: Budget | None = None, carried: Sequence[Record] = ()
+    graph: Graph | str,
+    options: Options,
+    budget: Budget | None = None,
+    carried: Sequence[Record] = (),
+    embedding: Embedding | None = None,
 ) -> Layer:
     """`carried` are tuning results that came in a pickle."""
     outline = key_of(graph)
@@ -56,4 +61,4 @@ def build_layer(
         return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
 
     kernel = cached(("kernel", outline, options.target, options.settings, schedules), build)
-    return Layer(kernel, outline, graph._constants() if isinstance(graph, Graph) else [], options, tuning)
+    return Layer(kernel, outline, graph._constants() if isinstance(graph, Graph) else [], options, tuning, embedding)

@@ -11,7 +11,7 @@ from .outline import Outline, load_graph, store_graph
 from .passes.support.errors import Error
 from .program import Kernel
 from .runtime.arguments import call_with_any_arrays, concrete_shape, in_order
-from .runtime.executable import Executable
+from .runtime.executable import Embedding, Executable
 from .stored import FORMAT, State, reading
 from .tuning.lookup import Tuning
 from .tuning.records import Record
@@ -23,11 +23,17 @@ class Layer:
     __module__ = "gemmc"  # which is all that a pickle names
 
     def __init__(
-        self, kernel: Kernel, outline: Outline | str, constants: list[Value], options: Options, tuning: Tuning
+        self,
+        kernel: Kernel,
+        outline: Outline | str,
+        constants: list[Value],
+        options: Options,
+        tuning: Tuning,
+        embedding: Embedding | None,
     ) -> None:
         self._kernel, self._program = kernel, kernel.program
         self._outline, self._options, self._tuning = outline, options, tuning
-        self._executable = Executable(kernel.program, kernel.code, list(map(constant_array, constants)))
+        self._executable = Executable(kernel.program, kernel.code, list(map(constant_array, constants)), embedding)
         self._enter = self._executable.enter
         self._input_names = [argument.name for argument in kernel.program.layer.with_role("input")]
         is_packed = not self._executable.refusal

@@ -1,11 +1,13 @@
 """`quantize_weight`: floats to codes, with a search for each group's scale."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .arrays import Array, as_constant
 from .dtypes import numpy_dtype
+from .host import default_threads
 from .passes.support.errors import Error, require_count
 from .passes.support.formats import FORMATS, FP8_MAX, Format
 from .passes.support.limits import MAX_DIMENSION
@@ -35,6 +37,13 @@ def quantize_weight(w: Any, bits: int | str, group_size: int | None = None, symm
 
     Each group gets the scale, and unless `symmetric` the offset, with the least squared error that the search finds.
     """
+    return quantize_with_error(w, bits, group_size, symmetric)[0]
+
+
+def quantize_with_error(
+    w: Any, bits: int | str, group_size: int | None, symmetric: bool = True
+) -> tuple[QuantizedWeight, float]:
+    """With the result's relative distance from `w`."""
     w = as_constant(w, "quantize_weight's w")
     if w.ndim != 2 or w.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
         raise Error(f"quantize_weight takes an [N, K] matrix of floats, not {spell(w.shape)} {w.dtype.name}")
@@ -43,21 +52,27 @@ def quantize_weight(w: Any, bits: int | str, group_size: int | None = None, symm
     size = w.shape[1] if group_size is None else min(require_count("group_size", group_size, MAX_DIMENSION), w.shape[1])
     step = max(_CHUNK // w.shape[1], 1)
     chunks = [slice(start, start + step) for start in range(0, len(w), step)]
-    with np.errstate(all="ignore"):
-        scale, offset = map(np.vstack, zip(*(_search_rows(w[rows], size, format) for rows in chunks), strict=True))
-        codes = np.empty(w.shape, numpy_dtype(format.name.replace("4", "8")))
+    codes = np.empty(w.shape, numpy_dtype(format.name.replace("4", "8")))
+    with ThreadPoolExecutor(default_threads(), initializer=lambda: np.seterr(all="ignore")) as pool:
+        fits = pool.map(lambda rows: _search_rows(w[rows], size, format), chunks)
+        scale, offset = map(np.vstack, zip(*fits, strict=True))
 
-        def round_all(scale: Array, offset: Array) -> float:
-            return sum(_round_rows(w[rows], scale[rows], offset[rows], size, format, codes[rows]) for rows in chunks)
+        def round_all(scale: Array, offset: Array) -> Array:
+            sums = pool.map(
+                lambda rows: _round_rows(w[rows], scale[rows], offset[rows], size, format, codes[rows]), chunks
+            )
+            return np.sum(list(sums), axis=0)
 
-        allowed = _ALLOWED_GROWTH * round_all(scale, offset)
+        error, whole = round_all(scale, offset)
         if size < w.shape[1]:
-            halves = scale.astype(np.float16), offset.astype(np.float16)
-            if round_all(*halves) <= allowed:
-                scale, offset = halves
+            with np.errstate(all="ignore"):
+                halves = scale.astype(np.float16), offset.astype(np.float16)
+            if (coarser := round_all(*halves)[0]) <= _ALLOWED_GROWTH * error:
+                (scale, offset), error = halves, coarser
             else:
                 round_all(scale, offset)
-    return QuantizedWeight(codes, scale, offset=None if symmetric else offset, bits=format.bits, group_size=size)
+    weights = QuantizedWeight(codes, scale, offset=None if symmetric else offset, bits=format.bits, group_size=size)
+    return weights, float(np.sqrt(error / (whole or 1)))
 
 
 def _format(bits: Any, symmetric: Any) -> Format:
@@ -120,9 +135,9 @@ def _nearest(exact: Array, format: Format) -> Array:
     return exact.clip(-FP8_MAX, FP8_MAX).astype(numpy_dtype("fp8")).astype(np.float32)
 
 
-def _round_rows(w: Array, scale: Array, offset: Array, size: int, format: Format, codes: Array) -> float:
-    """Fills in `codes`, and returns the squared error."""
+def _round_rows(w: Array, scale: Array, offset: Array, size: int, format: Format, codes: Array) -> list[float]:
+    """Fills in `codes`, and returns the sums of the squares of the errors and of the weights."""
     scale, offset = (by_element(each, size, w.shape[1]) for each in (scale, offset))
     shifted = w.astype(np.float32) - offset
     codes[...] = nearest = _nearest(np.where(scale == 0, 0, shifted / scale), format)
-    return float(np.square(shifted - nearest * scale, dtype=np.float64).sum())
+    return [float(np.square(each, dtype=np.float64).sum()) for each in (shifted - nearest * scale, shifted + offset)]

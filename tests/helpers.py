@@ -1,12 +1,15 @@
 """What the tests share. References here are float64 NumPy, and use nothing of gemmc's."""
 
 import ctypes
+import importlib
 import mmap
+import os
 import subprocess
 import sys
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import gemmc
 from gemmc import ops
@@ -64,3 +67,8 @@ def run_python(script, *arguments, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def optional(name):
+    """A library that only an extra installs. CI has them all, and fails where it would skip."""
+    return importlib.import_module(name) if os.environ.get("GEMMC_TEST_NO_SKIPS") else pytest.importorskip(name)

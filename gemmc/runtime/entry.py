@@ -4,6 +4,8 @@ It takes contiguous, aligned NumPy arrays of exactly the right dtypes and shapes
 outputs if `out` is None, and runs the kernel without the GIL. For anything else it returns None
 and has done nothing; `arguments.py` then explains or mends the call. Checking in Python would take
 several times as long as a small layer does.
+
+A caller that has tensors of its own gets `enter(*addresses, *sizes)` instead, which checks nothing.
 """
 
 import ctypes
@@ -34,6 +36,7 @@ _METH_FASTCALL = 0x80
 
 _PYTHON_API = (
     *("Py_IncRef", "Py_DecRef", "PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyLong_AsVoidPtr", "PyLong_AsLongLong"),
     *("PyTuple_New", "PyTuple_Size", "PyTuple_GetItem", "PyTuple_SetItem"),
 )
 
@@ -47,7 +50,9 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 )
 
 
-def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object) -> Callable[..., Any]:
+def make_entry(
+    signature: Signature, symbols: dict[str, int], keep_alive: object, by_address: bool
+) -> Callable[..., Any]:
     """`symbols` has the addresses of the kernel, of the native runtime, and of `constant0`, `constant1` and so on."""
     numpy_api = ctypes.cast(capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
     imports = {
@@ -59,7 +64,8 @@ def make_entry(signature: Signature, symbols: dict[str, int], keep_alive: object
         "None": id(None),
         "PyArray_Empty": numpy_api[_PYARRAY_EMPTY_SLOT],
     }
-    code = cached(("entry", signature), lambda: jit.glue_code(_Entry(signature).emit()))
+    emit = _Entry.emit_by_address if by_address else _Entry.emit
+    code = cached(("entry", signature, by_address), lambda: jit.glue_code(emit(_Entry(signature))))
     library = jit.link(code, ["enter"], imports)
     definition = _MethodDef(b"enter", library["enter"], _METH_FASTCALL, None)
     # The builtin reads its definition as it dies, which is before it lets go of its `self`.
@@ -101,8 +107,18 @@ class _Entry:
         with b.if_then(b.icmp_unsigned("!=", out, self._symbol("None"))):
             given = self._unpack(out)
             self._require_outputs(given, read, ranges)
-            self._run(arrays, given, self._new_reference(out))
-        self._run(arrays, *self._allocate(shape_buffer))
+            self._run([self._field(array, _DATA) for array in (*arrays, *given)], self._new_reference(out))
+        made, result = self._allocate(shape_buffer)
+        self._run([self._field(array, _DATA) for array in (*arrays, *made)], result)
+        return str(self.module)
+
+    def emit_by_address(self) -> str:
+        tensors, arguments = len(self.inputs) + len(self.outputs), self.function.args[1]
+        words = [self._field(arguments, 8 * position) for position in range(tensors + len(self.signature.sizes))]
+        for name, word in zip(self.signature.sizes, words[tensors:], strict=True):
+            self.sizes[name] = self._call("PyLong_AsLongLong", _I64, word)
+        addresses = [self._call("PyLong_AsVoidPtr", _POINTER, word) for word in words[:tensors]]
+        self._run(addresses, self._new_reference(self._symbol("None")))
         return str(self.module)
 
     def _symbol(self, name: str) -> ir.Value:
@@ -212,13 +228,10 @@ class _Entry:
             self.b.ret(self._call("PyErr_NoMemory", _POINTER))
         return pointer
 
-    def _run(self, inputs: list[ir.Value], outputs: list[ir.Value], result: ir.Value) -> None:
-        pointers = {
-            "input": iter([self._field(array, _DATA) for array in inputs]),
-            "constant": (self._symbol(f"constant{position}") for position in itertools.count()),
-            "output": iter([self._field(array, _DATA) for array in outputs]),
-        }
-        tensors = [next(pointers[argument.role]) for argument in self.signature.arguments]
+    def _run(self, addresses: list[ir.Value], result: ir.Value) -> None:
+        """`addresses` are those of the inputs and then the outputs."""
+        given, constants = iter(addresses), (self._symbol(f"constant{position}") for position in itertools.count())
+        tensors = [next(constants if each.role == "constant" else given) for each in self.signature.arguments]
         name, sizes = self.signature.name, list(self.sizes.values())
         needed = self._call(name + WORKSPACE_SUFFIX, _I64, *sizes)
         workspace = self._unless_null(self._call("gemmc_acquire_workspace", _POINTER, needed), result)

@@ -1,7 +1,7 @@
 """A program loaded into this process, with its constants prepared."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..arrays import Array
 from ..passes.support.errors import Error
@@ -13,21 +13,33 @@ from .native import native_symbols
 from .preparation import call, load, prepare
 
 
+class Embedding(NamedTuple):
+    """A framework that calls layers on its own tensors and threads."""
+
+    parallel_for: int  # its address
+    share: Callable[[Array], Array]  # gives an equal constant that it holds already, or the one that it was given
+
+
 class Executable:
     enter: Callable[..., Any]  # see `entry.py`
 
-    def __init__(self, program: Program, code: bytes, constants: Sequence[Array]) -> None:
+    def __init__(
+        self, program: Program, code: bytes, constants: Sequence[Array], embedding: Embedding | None = None
+    ) -> None:
         self.code_bytes, self._layer = len(code), program.layer
         self.refusal = why_not_runnable(program.target)
         if self.refusal:
             self.enter = self._refuse
             return
         self._library = load(program, code)
-        held = prepare(self._library, program.prepare, constants) if program.prepare else list(constants)
+        threads = embedding.parallel_for if embedding else native_symbols()["gemmc_parallel_for"]
+        held = prepare(self._library, program.prepare, constants, threads) if program.prepare else list(constants)
+        held = list(map(embedding.share, held)) if embedding else held
         self.constants, name = held, program.layer.name
         symbols = {symbol: self._library[symbol] for symbol in (name, name + WORKSPACE_SUFFIX)}
         symbols |= {f"constant{position}": array.ctypes.data for position, array in enumerate(held)}
-        self.enter = make_entry(program.layer, symbols | native_symbols(), keep_alive=(self._library, held))
+        symbols |= native_symbols() | {"gemmc_parallel_for": threads}
+        self.enter = make_entry(program.layer, symbols, (self._library, held), by_address=bool(embedding))
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return call(self._library[self._layer.name + WORKSPACE_SUFFIX], sizes)

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,13 +16,19 @@ from ..program import Program
 from .arguments import concrete_shape
 from .native import native_symbols
 
+_loaded: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
+
 
 def load(program: Program, code: bytes) -> Any:
-    functions = [signature.name for signature in (program.layer, program.prepare) if signature]
-    return jit.link(code, [name + suffix for name in functions for suffix in ("", WORKSPACE_SUFFIX)])
+    """Layers with the same code share it, and so its place in the instruction cache."""
+    if (library := _loaded.get(code)) is None:
+        functions = [signature.name for signature in (program.layer, program.prepare) if signature]
+        exports = [name + suffix for name in functions for suffix in ("", WORKSPACE_SUFFIX)]
+        library = _loaded[code] = jit.link(code, exports)
+    return library
 
 
-def prepare(library: Any, signature: Signature, constants: Sequence[Array]) -> list[Array]:
+def prepare(library: Any, signature: Signature, constants: Sequence[Array], parallel_for: int = 0) -> list[Array]:
     try:
         outputs = [
             aligned_empty(concrete_shape(o.shape, {}), numpy_dtype(o.dtype)) for o in signature.with_role("output")
@@ -30,7 +37,7 @@ def prepare(library: Any, signature: Signature, constants: Sequence[Array]) -> l
     except MemoryError as error:
         raise Error(f"there is not enough memory to pack the weights: {error}") from None
     addresses = [array.ctypes.data for array in (*constants, *outputs, workspace)]
-    call(library[signature.name], [*addresses, native_symbols()["gemmc_parallel_for"]])
+    call(library[signature.name], [*addresses, parallel_for or native_symbols()["gemmc_parallel_for"]])
     return outputs
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import torch
 
 import gemmc
 from gemmc import ops
@@ -41,6 +42,32 @@ TEXT = """func.func @f(%x: tensor<?x2xf32>) -> tensor<?x2xf32> {
 }"""
 
 
+def write_torch_samples(folder):
+    """A layer of each kind that a state dict spells differently."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=bool(number % 2)) for number in range(6)))
+    model[5].weight = model[4].weight
+    for layer, scheme in zip(model, [("int4", "int8-block", 16), ("int8",), ("fp8",), ("bf16",)], strict=False):
+        gemmc.torch.optimize(layer, *scheme)
+    extras = {name: torch.full((32, 2), value) for name, value in (("zero_point", 1.0), ("offset", 0.01))}
+    extras["group_index"] = torch.arange(32, dtype=torch.int32) % 2
+    model.load_state_dict(model.state_dict() | {f"0.weight_{name}": tensor for name, tensor in extras.items()})
+    x = torch.randn(3, 32)
+    torch.save(gemmc.torch.optimize(model), folder / "model.pt")
+    torch.save({"state": model.state_dict(), "x": x, "y": model(x).detach()}, folder / "state.pt")
+
+
+def with_group_index():
+    w = gemmc.QuantizedWeight(np.int8([[1, 2, 3]]), np.array([[1, 10]]), group_size=2, group_index=np.int8([0, 1, 0]))
+    return w, gemmc.compile(linear_graph(w))
+
+
+def linear_graph(w):
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", ("M", w.shape[1])), w))
+    return graph
+
+
 def main():
     folder, rng = Path(__file__).parent / f"format{FORMAT}", np.random.default_rng(0)
     folder.mkdir()
@@ -48,9 +75,7 @@ def main():
     weight = gemmc.QuantizedWeight(
         np.arange(15, dtype=np.uint8).reshape(3, 5), [[0.5, 2]] * np.ones((3, 1)), 3, 0.25, 4, 3
     )
-    plain = gemmc.Graph()
-    plain.output(ops.linear(plain.input("x", ("M", 512)), np.ones((16, 512), np.float32)))
-    tuned = gemmc.compile(plain, "x86-64", threads=2, tune=4)
+    tuned = gemmc.compile(linear_graph(np.ones((16, 512), np.float32)), "x86-64", threads=2, tune=4)
     [record] = tuned._tuning.records
     # Whatever won on this machine, the sample is to have every kind of choice.
     classes = (1, Choice(threads=Grid(1, 1, 2))), (2, Choice()), (65, Choice(mr=2, cache=(48, 8, 256)))
@@ -61,11 +86,13 @@ def main():
         "layer": gemmc.compile(graph, "avx512", 3, blocking=gemmc.Blocking(register=(2, 64), max_k_slices=1)),
         "text_layer": gemmc.compile(TEXT),
         "tuned_layer": tuned,
+        "group_index": with_group_index(),
     }
     for name, sample in samples.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample, 5))
     np.savez(folder / "numbers.npz", *inputs, *gemmc.reference(graph, *inputs))
     (folder / record.subject.path.name).write_text(json.dumps(record.to_state(), indent=1) + "\n")
+    write_torch_samples(folder)
 
 
 if __name__ == "__main__":

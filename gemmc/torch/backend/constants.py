@@ -1,0 +1,128 @@
+"""The weights of a product, where they follow from the model's parameters alone and so can be packed."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node, map_arg
+
+from ...weights import QuantizedWeight
+from ..operators import packed_for
+from ..stamps import stamp_of
+from ..tensors import NAMES, to_array
+from .nodes import arguments_of, name_of, shape_of, static, tensor_of
+
+_CODES = torch.int8, torch.uint8
+_DEEPEST = 8  # ops between a parameter and its product
+
+
+class Weights(NamedTuple):
+    """`make` takes the values of `operands`, and gives `[N, K]` weights with the way to quantize the activations."""
+
+    operands: tuple[Node, ...]
+    make: Callable[..., tuple[Any, str | None]]
+    stamp: Callable[[torch.Tensor], object] = stamp_of
+
+    @property
+    def roots(self) -> list[Node]:
+        return list(dict.fromkeys(root for operand in self.operands for root in _roots(operand)))
+
+    def evaluate(self, given: Mapping[Node, torch.Tensor]) -> tuple[Any, str | None]:
+        return self.make(*(_evaluate(operand, given) for operand in self.operands))
+
+
+def _roots(node: Node) -> Iterator[Node]:
+    if node.op != "call_function":
+        yield node
+    for operand in node.all_input_nodes:
+        yield from _roots(operand)
+
+
+def _evaluate(node: Node, given: Mapping[Node, torch.Tensor]) -> torch.Tensor:
+    if node in given:
+        return given[node].detach()
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: _evaluate(operand, given))
+    return node.target(*args, **kwargs)
+
+
+def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST) -> bool:
+    if tensor_of(node) is None or not all(map(static, shape_of(node))):
+        return False
+    if node.op != "call_function":
+        return node in parameters
+    is_pure = name_of(node) and not node.is_impure() and torch.Tag.nondeterministic_seeded not in node.target.tags
+    operands = node.all_input_nodes
+    return bool(is_pure and depth and operands) and all(is_constant(each, parameters, depth - 1) for each in operands)
+
+
+def of_converted_layer(key: Node) -> Weights:
+    return Weights((key,), lambda key: (packed_for(key).weights(), packed_for(key).activations), packed_for)
+
+
+def of_matrix(node: Node) -> Weights:
+    """`node` is `[K, N]`. Codes that it was dequantized from are kept as codes."""
+    source, is_by_rows = node, False
+    while name_of(source) == "aten.t.default" or _swaps_axes(source):
+        source, is_by_rows = source.args[0], not is_by_rows
+    return _of_codes(source, is_by_rows) or Weights((node,), lambda floats: (to_array(floats.T), None))
+
+
+def _swaps_axes(node: Node) -> bool:
+    if name_of(node) == "aten.permute.default":
+        return [axis % 2 for axis in node.args[1]] == [1, 0]
+    return name_of(node) == "aten.transpose.int" and (node.args[1] - node.args[2]) % 2 == 1
+
+
+def _of_codes(node: Node, is_by_rows: bool) -> Weights | None:
+    """`is_by_rows` if `node` is `[N, K]`."""
+    group_size, zero_point, low, high = None, None, -128, 255
+    match name_of(node).removeprefix("quantized_decomposed."), arguments_of(node) if name_of(node) else []:
+        case (
+            ("dequantize_per_tensor.default" | "dequantize_per_tensor.tensor"),
+            [codes, scale, zero_point, low, high, *_],
+        ):
+            pass
+        case "dequantize_per_channel.default", [codes, scale, zero_point, axis, low, high, *_] if (
+            axis % 2 != is_by_rows
+        ):
+            pass
+        case "dequantize_per_channel_group.default", [codes, scale, zero_point, low, high, _, group_size, _] if (
+            is_by_rows
+        ):
+            pass
+        case "aten._to_copy.default", [codes, *_] if tensor_of(node).is_floating_point():
+            scale = 1
+        case "aten.mul.Tensor", [Node() as codes, Node() as scale] if _is_for_each_channel(scale, is_by_rows):
+            codes = codes.args[0] if name_of(codes) == "aten._to_copy.default" else codes
+        case _:
+            return None
+    if (
+        tensor_of(codes).dtype not in _CODES
+        or shape_of(codes) != shape_of(node)
+        or not tensor_of(node).is_floating_point()
+    ):
+        return None
+    given: tuple[Any, ...] = codes, scale, zero_point
+
+    def make(*tensors: torch.Tensor) -> tuple[QuantizedWeight, None]:
+        values = iter(tensors)
+        codes, *parameters = (next(values) if isinstance(each, Node) else each for each in given)
+        codes = to_array(codes if is_by_rows else codes.T)
+        scale, zero_point = (by_channel(each, len(codes)) for each in parameters)
+        least = 0 if codes.dtype.kind == "u" else -8
+        is_narrow = all(least <= each < least + 16 for each in (low, high, codes.min(), codes.max()))
+        return QuantizedWeight(codes, scale, zero_point, bits=4 if is_narrow else 8, group_size=group_size), None
+
+    return Weights(tuple(each for each in given if isinstance(each, Node)), make)
+
+
+def _is_for_each_channel(scale: Node, is_by_rows: bool) -> bool:
+    shape = (1, 1, *shape_of(scale))[-2:]
+    return tensor_of(scale).dtype in NAMES and shape[is_by_rows] == 1
+
+
+def by_channel(parameter: Any, n: int) -> Any:
+    """A scale or a zero point, as `QuantizedWeight` takes it."""
+    if not isinstance(parameter, torch.Tensor):
+        return parameter
+    return to_array(parameter.float().reshape(n, -1) if parameter.numel() > 1 else parameter.float().reshape(()))

@@ -1,0 +1,61 @@
+"""What is known of the tensors in an ATen graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+
+_RESHAPES = aten.view.default, aten._unsafe_view.default, aten.reshape.default
+_IDENTITIES = aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default
+
+
+def tensor_of(node: Any) -> Any:
+    """Its fake value, or None unless that is an ordinary tensor on the CPU."""
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return value if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided else None
+
+
+def shape_of(node: Node) -> tuple[Any, ...]:
+    return tuple(tensor_of(node).shape)
+
+
+def static(size: Any) -> int | None:
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+def are_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """For every call, which adds no guard."""
+    return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right, strict=True))
+
+
+def name_of(node: Node) -> str:
+    """Such as "aten.add.Tensor". By name, operators need not be registered before they are looked for."""
+    return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else ""
+
+
+def arguments_of(node: Node) -> list[Any]:
+    """All of them, in the schema's order, with the defaults filled in."""
+    rest = node.target._schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def keeps_rows(node: Node) -> bool:
+    """Whether, taken as a matrix with the last axis for its columns, it is the same as its operand."""
+    if node.target not in (*_RESHAPES, *_IDENTITIES) or tensor_of(node) is None:
+        return False
+    before, after = shape_of(node.args[0]), shape_of(node)
+    return are_equal(before[-1:], after[-1:]) if node.target in _RESHAPES else are_equal(before, after)
+
+
+def behind_views(node: Node) -> Node:
+    while keeps_rows(node):
+        node = node.args[0]
+    return node
+
+
+def viewed_sizes(node: Node) -> Any:
+    return node.args[1] if node.target in _RESHAPES else None

@@ -1,0 +1,55 @@
+"""Layers that take tensors by their addresses, run on PyTorch's threads, and share equal constants."""
+
+import ctypes
+import functools
+from importlib import resources
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from .. import jit
+from ..arrays import Array
+from ..cache import cached
+from ..compiler import build_layer
+from ..graph import Graph
+from ..layer import Layer
+from ..options import Options
+from ..passes.support.errors import Error
+from ..passes.support.limits import MAX_THREADS
+from ..runtime.executable import Embedding
+
+_SAMPLES = 256  # bytes, spread over a constant
+
+_constants: WeakValueDictionary[object, Array] = WeakValueDictionary()
+
+
+def compile_for_torch(graph: Graph) -> Layer:
+    """Call its `_enter` with the addresses of contiguous inputs and outputs, and then the dynamic sizes."""
+    options = Options.checked("host", min(torch.get_num_threads(), MAX_THREADS), None)
+    return build_layer(graph, options, embedding=Embedding(_parallel_for(), _shared))
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """For reading. `data_ptr` would count as a write, to `stamps.py`."""
+    if not (address := tensor.const_data_ptr()) and tensor.numel():
+        raise Error("a tensor that has no memory behind it cannot be computed with")
+    return address
+
+
+@functools.cache
+def _parallel_for() -> int:
+    source = (resources.files(__package__) / "threads.ll").read_text("utf-8")
+    theirs = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
+    code = cached(("runtime", source), lambda: jit.glue_code(source))
+    library = jit.link(code, ["gemmc_torch_parallel_for"], {"torch_parallel_for": theirs})
+    library.detach()
+    return library["gemmc_torch_parallel_for"]
+
+
+def _shared(constant: Array) -> Array:
+    """One weight is packed for a module, and again for each graph of `torch.compile` that it is in."""
+    bits = constant.reshape(-1).view(np.uint8)
+    key = constant.shape, constant.dtype, bits[:: len(bits) // _SAMPLES | 1].tobytes()
+    known = _constants.setdefault(key, constant)
+    return known if known is not constant and np.array_equal(known.reshape(-1).view(np.uint8), bits) else constant

@@ -1,0 +1,123 @@
+"""Gives a model on the meta device its weights, converting each linear layer before the next is read."""
+
+import re
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..arrays import Array
+from ..files.contents import ModelWeights
+from ..passes.support.errors import Error
+from ..passes.support.sizes import spell
+from ..weights import QuantizedWeight
+from .conversion import LEFT_ALONE, chosen_layers, linear_layers, with_progress
+from .linear import Linear
+from .scheme import Scheme, Weights
+
+# Buffers that older versions of Transformers saved.
+_OBSOLETE = r"position_ids$", r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$"
+
+
+def fill(model: Any, tensors: ModelWeights, scheme: Scheme, skip: Any) -> None:
+    shared = _sharing_a_parameter(model, tensors)
+    _note_unused(model, tensors)
+    layers = {f"{name}.weight": module for name, module in chosen_layers(model, skip).items()}
+    transposed = {f"{name}.weight" for name, module in linear_layers(model) if not isinstance(module, nn.Linear)}
+
+    for name, buffer in model.named_buffers():
+        if name in tensors:
+            buffer.copy_(_floats(_read(tensors, name, buffer, False), buffer.dtype, False))
+    # Biases and norms come first, so that a layer is whole when it is converted.
+    for names in with_progress(sorted(shared, key=lambda names: not layers.keys().isdisjoint(names))):
+        empty, is_transposed = model.get_parameter(names[0]), names[0] in transposed
+        stored, dtype = _read(tensors, names[0], empty, is_transposed), _dtype_of(model, names[0])
+        is_tied = len(names) > 1
+        if is_tied or names[0] not in layers or not isinstance(stored, QuantizedWeight):
+            parameter = nn.Parameter(_floats(stored, dtype, is_transposed), requires_grad=False)
+            for owner, _, key in (name.rpartition(".") for name in names):
+                setattr(model.get_submodule(owner), key, parameter)
+        for module in (layers[name] for name in names if name in layers):
+            _convert(module, stored, scheme, dtype, is_tied)
+
+
+def sharing(array: Array) -> torch.Tensor:
+    """The same memory, as a tensor."""
+    if not isinstance(dtype := getattr(torch, array.dtype.name, None), torch.dtype):
+        raise Error(f"PyTorch has no {array.dtype.name}")
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def _convert(module: Any, stored: Weights, scheme: Scheme, dtype: torch.dtype, is_tied: bool) -> None:
+    error: float | None = None
+    if not isinstance(stored, QuantizedWeight):
+        try:
+            stored, error = scheme.apply(module.weight if isinstance(module, nn.Linear) else module.weight.T)
+        except Error as refusal:
+            warnings.warn(f"gemmc leaves a layer as it is: {refusal}; see gemmc.torch.report(model)", stacklevel=4)
+            setattr(module, LEFT_ALONE, str(refusal))
+            return
+    Linear.take_over(module, scheme, stored, error, dtype, is_tied)
+
+
+def _sharing_a_parameter(model: Any, tensors: ModelWeights) -> list[list[str]]:
+    """The names of each parameter, the first being one that the file has."""
+    tied, groups = defaultdict(list), []
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        tied[parameter].append(name)
+    if missing := [names[0] for names in tied.values() if not any(name in tensors for name in names)]:
+        raise Error(f"{tensors._path} lacks {_some(missing)}, which {type(model).__name__} needs")
+    for names in tied.values():
+        first, *others = sorted(names, key=lambda name: name not in tensors)
+        # As in Transformers, a file that gives them different values unties them.
+        apart = [name for name in others if name in tensors and not _are_equal(tensors[first], tensors[name])]
+        groups += [[first, *(name for name in others if name not in apart)], *([name] for name in apart)]
+        for name in apart:
+            model.all_tied_weights_keys.pop(name, None)
+    return groups
+
+
+def _are_equal(*pair: Weights) -> bool:
+    return np.array_equal(*(each.dequantize() if isinstance(each, QuantizedWeight) else each for each in pair))
+
+
+def _note_unused(model: Any, tensors: ModelWeights) -> None:
+    known = {*model.state_dict(), *dict(model.named_buffers())}
+    ignored = re.compile("|".join([*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    unused = [name for name in tensors if name not in known and not ignored.search(name)]
+    # Older GPTQ files give every layer a bias, of zeros if it had none.
+    if unused := [name for name in unused if not name.endswith(".bias") or sharing(np.asarray(tensors[name])).any()]:
+        warnings.warn(f"{type(model).__name__} has no use for {_some(unused)} in {tensors._path}", stacklevel=4)
+
+
+def _some(names: list[str]) -> str:
+    return f"{', '.join(names[:3]):.300}" + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _dtype_of(model: Any, name: str) -> torch.dtype:
+    """Some models name the modules that would overflow in 16 bits."""
+    dtype, patterns = model.get_parameter(name).dtype, list(model._keep_in_fp32_modules_strict or ())
+    patterns += list(model._keep_in_fp32_modules or ()) * (dtype == torch.float16)
+    return torch.float32 if dtype.is_floating_point and any(f".{each}." in f".{name}." for each in patterns) else dtype
+
+
+def _read(tensors: ModelWeights, name: str, empty: torch.Tensor, is_transposed: bool) -> Weights:
+    """Codes are `[N, K]` even for a layer whose floats are transposed."""
+    stored, what = tensors[name], f"{name} in {tensors._path}"
+    expected = tuple(empty.shape)[:: -1 if is_transposed and isinstance(stored, QuantizedWeight) else 1]
+    if stored.shape != expected:
+        raise Error(f"{what} has shape {spell(stored.shape)}, but the configuration makes it {spell(expected)}")
+    if isinstance(stored, np.ndarray) and isinstance(empty, nn.Parameter) and empty.is_floating_point():
+        if stored.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
+            raise Error(f"{what} is {stored.dtype.name}; from_pretrained takes floats of 16 bits or more, GPTQ and AWQ")
+    return stored
+
+
+def _floats(stored: Weights, dtype: torch.dtype, is_transposed: bool) -> torch.Tensor:
+    if isinstance(stored, QuantizedWeight):
+        stored = stored.dequantize().T if is_transposed else stored.dequantize()
+    # A copy, in PyTorch's own memory, is one whose changes `stamps.py` can see.
+    return sharing(stored).to(dtype, copy=True, memory_format=torch.contiguous_format)

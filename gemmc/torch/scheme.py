@@ -1,0 +1,64 @@
+"""How a model's linear layers are to hold their weights."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from ..arrays import Array
+from ..passes.support.errors import Error, require_count
+from ..passes.support.limits import MAX_DIMENSION
+from ..rounding import quantize_with_error
+from ..weights import QuantizedWeight
+from .tensors import DTYPES, to_array
+
+Weights = Array | QuantizedWeight
+
+_BITS: dict[str, int | str] = {"int8": 8, "int4": 4, "fp8": "fp8"}
+_INT4_GROUP, _LEAST_GROUP = 32, 16
+
+
+class Scheme(NamedTuple):
+    weights: str | None = None
+    activations: str | None = None
+    group_size: int | None = None
+
+    @classmethod
+    def checked(cls, weights: Any, activations: Any, group_size: Any, has_codes: bool = False) -> Self:
+        """`has_codes` if some weights will come quantized, whatever `weights` is."""
+        if not isinstance(weights, str | None) or weights not in (None, "bf16", "f16", *_BITS):
+            raise Error(f"weights must be None, 'bf16', 'f16', 'int8', 'int4' or 'fp8', not {weights!r:.60}")
+        if not isinstance(activations, str | None) or activations not in (None, "int8", "int8-block"):
+            raise Error(f"activations must be None, 'int8' or 'int8-block', not {activations!r:.60}")
+        if activations and weights not in ("int8", "int4") and not has_codes:
+            raise Error(f"activations={activations!r} needs weights='int8' or 'int4', not {weights!r}")
+        if group_size is None:
+            return cls(weights, activations, _INT4_GROUP if weights == "int4" else None)
+        if weights not in _BITS:
+            raise Error(f"group_size needs weights='int8', 'int4' or 'fp8', not {weights!r}")
+        if require_count("group_size", group_size, MAX_DIMENSION) < _LEAST_GROUP:
+            raise Error(f"group_size must be {_LEAST_GROUP} or more, not {group_size}")
+        return cls(weights, activations, int(group_size))
+
+    def fitted_to(self, weights: Weights) -> "Scheme":
+        """For weights that came as they are, from a file or a state dict."""
+        if not isinstance(weights, QuantizedWeight):
+            return self._replace(activations=self.activations if self.weights in ("int8", "int4") else None)
+        group_size = weights.group_size if weights.group_size < weights.shape[1] else None
+        if not weights._format.is_integer:
+            return Scheme("fp8", None, group_size)
+        return Scheme(f"int{weights.bits}", self.activations, group_size)
+
+    def apply(self, floats: torch.Tensor) -> tuple[Weights, float]:
+        """The weights as a layer holds them, and their relative distance from the `[N, K]` floats."""
+        if self.weights in _BITS:
+            return quantize_with_error(to_array(floats), _BITS[self.weights], self.group_size)
+        if self.weights is None or DTYPES[self.weights] == floats.dtype:
+            return to_array(floats), 0.0
+        exact, rounded = floats.detach().float(), floats.detach().to(DTYPES[self.weights])
+        if (rounded.isinf() & exact.isfinite()).any():
+            raise Error(f"its weights are past the range of {self.weights}")
+        return to_array(rounded), float(((rounded - exact).norm() / exact.norm()).nan_to_num())
+
+    def __str__(self) -> str:
+        groups = f" in groups of {self.group_size}" * bool(self.group_size)
+        return f"{self.weights}{groups}" + f", {self.activations} activations" * bool(self.activations)

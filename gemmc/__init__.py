@@ -6,10 +6,14 @@ graph.output(ops.gelu(ops.linear(x, w, bias)))
 layer = gemmc.compile(graph)
 """
 
+from importlib import import_module
+from types import ModuleType
+
 from . import ops
 from .compiler import compile
 from .evaluate import reference
 from .exporter import export
+from .files import load_weights
 from .graph import Graph, Value
 from .layer import Layer
 from .options import Blocking
@@ -26,8 +30,16 @@ __all__ = [
     "Value",
     "compile",
     "export",
+    "load_weights",
     "ops",
     "quantize_weight",
     "reference",
 ]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`gemmc.torch` imports PyTorch, so it waits until it is asked for."""
+    if name != "torch":
+        raise AttributeError(f"module 'gemmc' has no attribute {name!r}")
+    return import_module("gemmc.torch")

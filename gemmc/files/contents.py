@@ -1,0 +1,104 @@
+"""What every format's reader gives, and what they share."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import Array
+from ..passes.support.errors import Error
+from ..passes.support.sizes import spell
+from ..weights import QuantizedWeight
+
+
+class Entry(NamedTuple):
+    """A tensor that has not been read."""
+
+    shape: tuple[int, ...]
+    kind: str  # NumPy's name for the dtype, or the format's for the quantization
+    read: Callable[[], Any]
+    is_quantized: bool = False
+
+
+class Use(NamedTuple):
+    """A linear layer, in a format that has a graph."""
+
+    name: str
+    weight: str
+    bias: str | None
+    is_transposed: bool  # whether the weight is stored [K, N]
+
+
+class ModelWeights(Mapping[str, Array | QuantizedWeight]):
+    """It keeps no tensor: each look-up reads the file, and gives a value that is the caller's own."""
+
+    def __init__(
+        self, path: Path, entries: dict[str, Entry], metadata: Mapping[str, Any] = {}, uses: list[Use] | None = None
+    ) -> None:
+        self._path, self._entries, self._metadata, self._uses = path, entries, metadata, uses
+
+    def __getitem__(self, name: str) -> Array | QuantizedWeight:
+        entry = self._entries[name]
+        with refusing(f"{name!r:.200} in {self._path} cannot be read"):
+            return entry.read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        quantized = sum(entry.is_quantized for entry in self._entries.values())
+        return f"<the {len(self)} tensors of {self._path}, {quantized} of them quantized>"
+
+
+class DataFile:
+    """Read, not mapped: a mapping stays resident once touched, and kills the process if the file shrinks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._status = path.absolute(), path.stat()
+        self.size = self._status.st_size
+
+    def reader(self, start: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[], Array]:
+        end = start + math.prod(shape) * dtype.itemsize
+        if not 0 <= start <= end <= self.size:
+            raise Error(f"a tensor lies at bytes {start} to {end} of {self._path.name}, which has only {self.size}")
+
+        def read() -> Array:
+            with self._path.open("rb") as file:
+                now = os.fstat(file.fileno())
+                if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+                    raise Error(f"{self._path.name} has changed since it was opened; load it again")
+                return np.fromfile(file, np.uint8, end - start, offset=start).view(dtype).reshape(shape)
+
+        return read
+
+
+@contextmanager
+def refusing(what: str, *theirs: type[Exception]) -> Iterator[None]:
+    """Names `what` in the errors that a damaged file causes. `theirs` are those of the format's library."""
+    caught = Error, OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError, *theirs
+    try:
+        yield
+    except caught as error:
+        raise Error(f"{what}: {' '.join(str(error).split()):.400}") from None
+
+
+def require_shape(what: str, entry: Entry, shape: tuple[int, ...]) -> None:
+    if entry.shape != shape:
+        raise Error(f"{what} has shape {spell(entry.shape)}; expected {spell(shape)}")
+
+
+def split_bytes(packed: Array, bits: int) -> Array:
+    """The 2-, 4- or 8-bit fields of little-endian integers along the last axis, the lowest first."""
+    octets = np.ascontiguousarray(packed).view(np.uint8)
+    fields = [(octets >> shift) & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).reshape(*octets.shape[:-1], -1)

@@ -1,0 +1,107 @@
+"""GGUF: a file, or all the parts of a split one."""
+
+import math
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from ..arrays import Array
+from ..dtypes import numpy_dtype
+from ..passes.support.errors import Error
+from .contents import DataFile, Entry, ModelWeights, refusing
+from .gguf_blocks import BLOCKS
+from .locations import beside
+
+_PLAIN = "F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64"
+_MOST_STRINGS, _MOST_RECORDS = 1 << 22, 1 << 16  # far past any vocabulary, and any model's tensors
+_LENGTH = struct.Struct("<Q")
+
+
+def read(path: Path) -> ModelWeights:
+    entries, metadata = _in_file(path)
+    if (count := metadata.get("split.count", 1)) not in (0, 1):
+        with refusing(f"{path} is one of {count} parts"):
+            if not (named := re.fullmatch(rf"(.*)-\d{{5}}-of-{count:05}\.gguf", path.name)):
+                raise Error(f"its name must end as -00001-of-{count:05}.gguf does")
+            parts = [_in_file(beside(path, f"{named[1]}-{at + 1:05}-of-{count:05}.gguf")) for at in range(count)]
+            entries, metadata = {name: entry for part, _ in parts for name, entry in part.items()}, parts[0][1]
+    return ModelWeights(path, entries, metadata)
+
+
+def _in_file(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
+    with refusing(f"{path} is not a readable GGUF file"), np.errstate(over="raise"):
+        reader, data = _Reader(path), DataFile(path)
+        metadata = {name: field.contents() for name, field in reader.fields.items()}
+        return {tensor.name: _entry(tensor, data) for tensor in reader.tensors}, metadata
+
+
+def _entry(tensor: gguf.ReaderTensor, data: DataFile) -> Entry:
+    kind, shape = tensor.tensor_type.name, tuple(reversed(tensor.shape.tolist()))
+    if kind in _PLAIN:
+        dtype = numpy_dtype("bf16") if kind == "BF16" else tensor.data.dtype
+        return Entry(shape, dtype.name, data.reader(tensor.data_offset, dtype, shape))
+    block, n, k = BLOCKS[kind], math.prod(shape[:-1]), shape[-1]
+    rows = data.reader(
+        tensor.data_offset, np.dtype(block.fields), (n, k // gguf.GGML_QUANT_SIZES[tensor.tensor_type][0])
+    )
+    return Entry((n, k), kind, lambda: block.weights(rows()), is_quantized=True)
+
+
+class _Reader(gguf.GGUFReader):
+    """The library's reader believes every count, and makes arrays of each word of a vocabulary, which takes seconds.
+
+    This one checks what it reads against the file's size, and gives an array in the metadata as its length.
+    """
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
+        if self.byte_order != "I":
+            raise Error("it is big-endian")
+        self._require(int(offset) + int(count) * np.dtype(dtype).itemsize)
+        return np.frombuffer(self.data.data, dtype, int(count), int(offset))
+
+    def _require(self, end: int) -> None:
+        if end > len(self.data):
+            raise Error(f"it is truncated or its header is wrong: that needs {end} bytes, and it has {len(self.data)}")
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        if (most := max(count, self.fields["GGUF.tensor_count"].contents())) > _MOST_RECORDS:
+            raise Error(f"its header claims {most} tensors or keys")
+        return super()._build_fields(offs, count)
+
+    def _get_str(self, offset: int) -> tuple[Array, Array]:
+        length, text = super()._get_str(offset)
+        if len(text) > 1 << 27:
+            raise Error(f"its header claims a string of {len(text)} bytes")
+        return length, text
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Array], list[int], list[Any]]:
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind, length = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0]), self._get(orig_offs + 4, np.uint64)
+        end, count = orig_offs + 12, int(length[0])
+        if kind in self.gguf_scalar_to_np:
+            end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes
+        elif kind != gguf.GGUFValueType.STRING or count > _MOST_STRINGS:
+            raise Error(f"its header claims an array of {count} of {kind.name}")
+        else:
+            octets = self.data.data
+            for _ in range(count):
+                self._require(end + 8)
+                end += 8 + _LENGTH.unpack_from(octets, end)[0]
+            self._require(end)
+        return end - orig_offs, [length], [0], [gguf.GGUFValueType.UINT64]
+
+    def _get_tensor_info_field(self, orig_offs: int) -> gguf.ReaderField:
+        field = super()._get_tensor_info_field(orig_offs)
+        *_, sizes, (number,), _ = field.parts
+        kind = next((each.name for each in gguf.GGMLQuantizationType if each == number), f"number {number}")
+        if kind not in (*_PLAIN, *BLOCKS):
+            raise Error(f"{field.name!r:.200} has the type {kind}; gemmc reads F32, F16, BF16, {', '.join(BLOCKS)}")
+        if len(sizes) > 4:
+            raise Error(f"its header gives {field.name!r:.200} {len(sizes)} axes")
+        self._require(math.prod(sizes.tolist()) // 2)  # before the library multiplies them in 64 bits
+        return field

@@ -1,0 +1,74 @@
+"""Safetensors: a file, or a folder of shards."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ..passes.support.errors import Error
+from .contents import DataFile, Entry, ModelWeights, refusing
+from .locations import beside, folder_of, read_json
+from .packed_layers import with_layers_joined
+
+_DTYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool",
+    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
+    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}  # fmt: skip
+
+
+def read(path: Path) -> ModelWeights:
+    entries = _in_folder(path) if path.is_dir() else _in_file(path)
+    return ModelWeights(path, with_layers_joined(entries, folder_of(path)))
+
+
+def _in_folder(folder: Path) -> dict[str, Entry]:
+    """It prefers what Transformers does."""
+    if (whole := folder / "model.safetensors").is_file():
+        return _in_file(whole)
+    if (index := folder / "model.safetensors.index.json").is_file():
+        return _in_index(index)
+    files = sorted(file for file in folder.glob("[!.]*.safetensors") if file.is_file())
+    if not files:
+        raise Error(f"{folder} has no .safetensors file; for GGUF or ONNX, name the file itself")
+    entries: dict[str, Entry] = {}
+    for file in files:
+        more = _in_file(file)
+        if repeated := entries.keys() & more.keys():
+            raise Error(f"{min(repeated)!r:.200} is in both {file} and another file there; name the one to read")
+        entries |= more
+    return entries
+
+
+def _in_index(index: Path) -> dict[str, Entry]:
+    places = read_json(index).get("weight_map")
+    with refusing(f"{index} is not a usable index"):
+        if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+            raise Error("its weight_map must give the name of a file for each tensor")
+        shards = {file: _in_file(beside(index, file)) for file in dict.fromkeys(places.values())}
+        for name, file in places.items():
+            if name not in shards[file]:
+                raise Error(f"it puts {name!r:.200} in {file}, which does not hold it")
+    # Transformers takes all that the shards hold, listed or not.
+    unlisted = {name: entry for shard in shards.values() for name, entry in shard.items()}
+    return unlisted | {name: shards[file][name] for name, file in places.items()}
+
+
+def _in_file(path: Path) -> dict[str, Entry]:
+    with refusing(f"{path} is not a readable safetensors file", SafetensorError):
+        # The library checks the header against the file. It cannot give NumPy fp8, so the offsets are needed too.
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            names, header = checked.keys(), json.loads(file.read(length))
+        data, entries = DataFile(path), {}
+        for name in names:
+            kind, shape, (start, _) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
+            if kind not in _DTYPES:
+                raise Error(f"{name!r:.200} has the type {kind}, which gemmc does not read")
+            dtype = np.dtype(_DTYPES[kind])
+            entries[name] = Entry(tuple(shape), dtype.name, data.reader(8 + length + start, dtype, tuple(shape)))
+        return entries

@@ -18,6 +18,7 @@ from .conversion import LEFT_ALONE, chosen_layers, linear_layers, with_progress
 from .linear import Linear
 from .scheme import Scheme, Weights
 
+_FLOATS = "float64", "float32", "float16", "bfloat16"
 # Buffers that older versions of Transformers saved.
 _OBSOLETE = r"position_ids$", r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$"
 
@@ -81,7 +82,8 @@ def _sharing_a_parameter(model: Any, tensors: ModelWeights) -> list[list[str]]:
 
 
 def _are_equal(*pair: Weights) -> bool:
-    return np.array_equal(*(each.dequantize() if isinstance(each, QuantizedWeight) else each for each in pair))
+    first, second = (each.dequantize() if isinstance(each, QuantizedWeight) else each for each in pair)
+    return np.array_equal(first, second)
 
 
 def _note_unused(model: Any, tensors: ModelWeights) -> None:
@@ -110,9 +112,9 @@ def _read(tensors: ModelWeights, name: str, empty: torch.Tensor, is_transposed: 
     expected = tuple(empty.shape)[:: -1 if is_transposed and isinstance(stored, QuantizedWeight) else 1]
     if stored.shape != expected:
         raise Error(f"{what} has shape {spell(stored.shape)}, but the configuration makes it {spell(expected)}")
-    if isinstance(stored, np.ndarray) and isinstance(empty, nn.Parameter) and empty.is_floating_point():
-        if stored.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
-            raise Error(f"{what} is {stored.dtype.name}; from_pretrained takes floats of 16 bits or more, GPTQ and AWQ")
+    needs_floats = isinstance(empty, nn.Parameter) and empty.is_floating_point()
+    if needs_floats and isinstance(stored, np.ndarray) and stored.dtype.name not in _FLOATS:
+        raise Error(f"{what} is {stored.dtype.name}; from_pretrained takes floats of 16 bits or more, GPTQ and AWQ")
     return stored
 
 

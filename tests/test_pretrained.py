@@ -1,0 +1,221 @@
+"""`gemmc.torch.from_pretrained`, against Transformers on the dequantized weights."""
+
+import weakref
+
+import numpy as np
+import pytest
+from helpers import assert_close, optional
+from model_files import awq_tensors, gptq_tensors, random_layer, write_folder
+
+import gemmc
+
+torch, transformers, gguf = optional("torch"), optional("transformers"), optional("gguf")
+write_gguf = optional("benchmarks.gguf_export").write_gguf
+
+TOKENS = torch.arange(3, 15).reshape(2, 6)
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3["original_max_position_embeddings"] = 8192
+
+
+def tiny(name="LlamaForCausalLM", **settings):
+    kind = getattr(transformers, name)
+    if name.endswith("ForCausalLM"):
+        settings = {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 16384} | settings
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**SIZES, **settings, bos_token_id=1, eos_token_id=2, architectures=[name])).eval()
+    for parameter in model.requires_grad_(False).parameters():  # so that biases, norms and attention all matter
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
+
+
+def outputs(model):
+    more = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    return model(TOKENS, **more)[0].float().numpy()
+
+
+def assert_same(model, expected):
+    assert type(model) is type(expected) and not model.training
+    assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    assert_close(outputs(model), outputs(expected))
+
+
+def converted(model):
+    return {name: each._description() for name, each in model.named_modules() if isinstance(each, gemmc.torch.Linear)}
+
+
+def write_model(folder, model, change=dict, quantization=None, **settings):
+    tensors = change({name: tensor.numpy() for name, tensor in model.state_dict().items()})
+    return write_folder(folder, tensors, quantization, model.config.to_dict() | settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("LlamaForCausalLM", {"tie_word_embeddings": True}),
+        ("GPT2LMHeadModel", {"n_inner": 64}),
+        ("BertForMaskedLM", {}),
+        ("T5ForConditionalGeneration", {"d_ff": 64, "d_kv": 16, "num_decoder_layers": 1}),
+    ],
+)
+def test_floats_in_shards(name, settings, tmp_path):
+    expected = tiny(name, **settings)
+    expected.save_pretrained(tmp_path, max_shard_size="100KB")
+    model = gemmc.torch.from_pretrained(tmp_path)
+    assert_same(model, expected)
+    assert not any(type(each).__name__ == "Conv1D" or type(each) is torch.nn.Linear for each in model.modules())
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def test_prefixes_and_older_names(tmp_path):
+    def older(tensors):
+        return {"bert." + name.replace("LayerNorm.weight", "LayerNorm.gamma"): each for name, each in tensors.items()}
+
+    def bare(tensors):
+        return {name.removeprefix("transformer."): each for name, each in tensors.items() if name != "lm_head.weight"}
+
+    for expected, change in (tiny("BertModel"), older), (tiny("GPT2LMHeadModel", n_inner=64), bare):
+        assert_same(gemmc.torch.from_pretrained(write_model(tmp_path, expected, change)), expected)
+
+
+def test_a_head_of_its_own_is_not_tied_whatever_the_configuration_says(tmp_path):
+    expected = tiny()
+    assert_same(gemmc.torch.from_pretrained(write_model(tmp_path, expected, tie_word_embeddings=True)), expected)
+
+
+def test_the_options_are_those_of_optimize(tmp_path):
+    options = {"weights": "int4", "activations": "int8-block", "skip": "layers.0.mlp"}
+    folder = write_model(tmp_path, expected := tiny(tie_word_embeddings=True))
+    model = gemmc.torch.from_pretrained(folder, **options)
+    gemmc.torch.optimize(expected, **options)
+    assert gemmc.torch.report(model) == gemmc.torch.report(expected)
+    np.testing.assert_array_equal(outputs(model), outputs(expected))
+
+    model.save_pretrained(tmp_path / "saved")
+    np.testing.assert_array_equal(outputs(gemmc.torch.from_pretrained(tmp_path / "saved", **options)), outputs(model))
+
+
+def test_dtype_and_the_generation_configuration(tmp_path):
+    folder = write_model(tmp_path, expected := tiny())
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 3, "pad_token_id": 0}', "utf-8-sig")
+    model = gemmc.torch.from_pretrained(folder, dtype=torch.bfloat16)
+    assert model.dtype == model(TOKENS).logits.dtype == torch.bfloat16
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert_close(outputs(model), outputs(expected), 0.05)
+    assert model.generate(TOKENS).shape == (2, 9)
+
+
+def test_each_layers_floats_are_gone_before_the_next_are_read(tmp_path, monkeypatch):
+    seen, apply = [], gemmc.torch.scheme.Scheme.apply
+
+    def watched(scheme, floats):
+        assert not any(earlier() is not None for earlier in seen)
+        seen.append(weakref.ref(floats))
+        return apply(scheme, floats)
+
+    monkeypatch.setattr(gemmc.torch.scheme.Scheme, "apply", watched)
+    assert len(converted(gemmc.torch.from_pretrained(write_model(tmp_path, tiny())))) == len(seen) == 15
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("LlamaForCausalLM", "gptq"), ("LlamaForCausalLM", "awq"), ("GPT2LMHeadModel", "gptq")]
+)
+def test_gptq_and_awq(name, method, tmp_path, rng):
+    expected, packed, replaced = tiny(name), {}, set()
+    for layer_name, module in expected.named_modules():
+        if layer_name.endswith(("_proj", "c_attn", "c_fc")):
+            floats = module.weight if isinstance(module, torch.nn.Linear) else module.weight.T
+            layer = random_layer(rng, *floats.shape)
+            layer = layer._replace(groups=rng.permutation(layer.groups)) if method == "gptq" else layer
+            floats.copy_(torch.from_numpy(layer.floats()))
+            packed |= (gptq_tensors if method == "gptq" else awq_tensors)(f"{layer_name}.", layer)
+            replaced.add(f"{layer_name}.weight")
+
+    def quantized(tensors):
+        return {name: each for name, each in tensors.items() if name not in replaced} | packed
+
+    model = gemmc.torch.from_pretrained(
+        write_model(tmp_path, expected, quantized, {"quant_method": method}), skip="1.mlp"
+    )
+    assert_same(model, expected)
+    assert set(converted(model).values()) == {"f32", "int4 in groups of 32"}
+    assert not any(".1.mlp." in name for name in converted(model))
+    model.save_pretrained(tmp_path / "saved")
+    assert_same(gemmc.torch.from_pretrained(tmp_path / "saved"), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "settings"),
+    [
+        ("LlamaForCausalLM", "Q4_0", {"tie_word_embeddings": True, "rope_parameters": LLAMA_3}),
+        ("LlamaForCausalLM", "Q4_1", {"attention_bias": True, "mlp_bias": True}),
+        ("LlamaForCausalLM", "F16", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+        (
+            "Qwen2ForCausalLM",
+            "Q4_0",
+            {
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "rope_theta": 1e6,
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 4096,
+                }
+            },
+        ),
+        ("Qwen3ForCausalLM", "Q8_0", {"head_dim": 32}),
+    ],
+)
+def test_gguf(name, kind, settings, tmp_path):
+    expected, stored = tiny(name, **settings), gguf.GGMLQuantizationType[kind]
+    write_gguf(expected, tmp_path / "a.gguf", kind)
+    for matrix in (each for each in expected.parameters() if each.ndim == 2):
+        matrix.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(matrix.numpy(), stored), stored)))
+    model = gemmc.torch.from_pretrained(tmp_path, gguf_file="a.gguf")
+    assert_same(model, expected)
+    assert set(converted(model).values()) == {"f32" if kind == "F16" else f"int{kind[1]} in groups of 32"}
+    assert model.config.rope_parameters == expected.config.rope_parameters
+    assert model.generation_config.eos_token_id == 2
+
+
+def test_a_files_codes_can_take_quantized_activations(tmp_path):
+    write_gguf(tiny(), path := tmp_path / "a.gguf", "Q4_0")
+    model = gemmc.torch.from_pretrained(path, weights="int8", activations="int8-block")
+    assert set(converted(model).values()) == {"int4 in groups of 32, int8-block activations"}
+    assert_close(outputs(model), outputs(gemmc.torch.from_pretrained(path)), 0.05)
+
+
+def test_gguf_of_another_architecture_is_refused(tmp_path):
+    write_gguf(tiny(), path := tmp_path / "a.gguf")
+    path.write_bytes(path.read_bytes().replace(b"llama", b"mamba"))
+    with pytest.raises(gemmc.Error, match="its architecture is 'mamba'"):
+        gemmc.torch.from_pretrained(path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"num_hidden_layers": 3}, {}, "lacks model.layers.2.self_attn.q_proj.weight, .* and 6 more"),
+        ({"vocab_size": 65}, {}, "embed_tokens.weight .* has shape .* but the configuration makes it"),
+        ({"hidden_size": "wide"}, {}, "does not describe a model that can be built"),
+        ({"architectures": ["Theirs"], "auto_map": {"AutoModel": "code.Theirs"}}, {}, "no other code is run"),
+        ({"architectures": ["pipeline"]}, {}, "must name a class in Transformers"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantized by 'fp8'"),
+        ({}, {"activations": "int8"}, "needs weights="),
+        ({}, {"dtype": torch.int8}, "dtype must be"),
+        ({}, {"gguf_file": "a.gguf"}, "has no file 'a.gguf'"),
+    ],
+)
+def test_refusals(settings, options, message, tmp_path):
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.torch.from_pretrained(write_model(tmp_path, tiny(), **settings), **options)
+
+
+def test_unused_tensors_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="has no use for model.layers.1"):
+        gemmc.torch.from_pretrained(write_model(tmp_path, tiny(), num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation", "_attn_implementation_internal"])
+def test_a_configuration_cannot_choose_the_attention_kernel(key, tmp_path):
+    folder = write_model(tmp_path, tiny(), **{key: "eager"})
+    assert gemmc.torch.from_pretrained(folder).config._attn_implementation == "sdpa"

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from helpers import random
+from model_files import gptq_tensors, random_blocks, random_layer, write_blocks, write_folder, write_nbits
 from safetensors.numpy import save_file
 
 from gemmc.commands import measure
@@ -83,6 +84,31 @@ def test_a_tied_embedding_is_also_a_linear_layer(model):
     assert (50, 16) in [(layer.n, layer.k) for layer in distinct_linears(str(model))]
 
 
+@pytest.mark.parametrize("activations", [[], ["--activations", "int8-block"]])
+def test_bench_takes_quantized_files_as_they_are(activations, tmp_path, rng, capsys):
+    blocks = {f"blk.0.{kind}.weight": (kind, random_blocks(rng, kind, 16, 256)) for kind in ("Q4_0", "Q4_K", "Q6_K")}
+    gguf = write_blocks(
+        tmp_path / "a.gguf", blocks | {"token_embd.weight": ("Q8_0", random_blocks(rng, "Q8_0", 8, 64))}
+    )
+    layer = random_layer(rng, 16, 128)
+    onnx = write_nbits(tmp_path / "a.onnx", layer, zeros="packed", floats=random(rng, (16, 24)))
+    shuffled = gptq_tensors("shuffled.", layer._replace(groups=rng.permutation(layer.groups)))
+    write_folder(tmp_path, gptq_tensors("up.", random_layer(rng, 32, 128)) | shuffled, {"quant_method": "gptq"})
+    assert main(["bench", str(gguf), str(onnx), str(tmp_path), "--rows", "3", "--json", *activations]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [(each.get("weights"), each["n"], each["k"]) for each in results] == [
+        *[("Q4_0", 16, 256), ("Q4_K", 16, 256), ("Q6_K", 16, 256), ("Q8_0", 8, 64)],
+        *[("NBits4", 16, 128), (None, 24, 16), ("GPTQ4", 16, 128), ("GPTQ4", 32, 128)],
+    ]
+    assert not any(each["wrong_peers"] or "quantization_error" in each for each in results)
+
+
+def test_tune_takes_a_quantized_file(tmp_path, rng, empty_cache, capsys):
+    path = write_blocks(tmp_path / "a.gguf", {"up.weight": ("Q4_0", random_blocks(rng, "Q4_0", 16, 64))})
+    assert main(["tune", str(path), "--seconds", "0.1", "--activations", "int8-block"]) == 0
+    assert "and kept" in capsys.readouterr().out
+
+
 def test_bench_fails_on_wrong_numbers(monkeypatch, capsys):
     real = Problem.graph
     monkeypatch.setattr(Problem, "graph", lambda problem: real(problem._replace(w=2 * problem.w)))
@@ -99,6 +125,7 @@ def test_bench_fails_on_wrong_numbers(monkeypatch, capsys):
         (["4x4x4", "--group", "32"], "--group needs --weights"),
         (["4x4x4", "--weights", "int4", "--group", "0"], "--group must be from 16"),
         (["4x4x4", "--weights", "fp8", "--activations", "int8"], "--activations needs --weights int8 or int4"),
+        (["a.safetensors", "--activations", "int8"], "or a file of quantized weights"),
         (["4x4x4", "--threads", "0"], "threads must be"),
         (["4x4x4", "--target", "z80"], "unknown target"),
         (["missing.safetensors"], "a file or folder that exists"),

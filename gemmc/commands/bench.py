@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from ..targets import resolve_target
 from .measure import measure
 from .problem import Problem, random_array
 from .subjects import Case, cases_of
+
+# The columns that only quantized layers have: each one's key and format.
+_QUANTIZED = {"weights": ("weights", ""), "bits": ("bits", ".2f"), "quant error": ("quantization_error", ".2%")}
 
 
 def bench(arguments: argparse.Namespace) -> int:
@@ -41,8 +45,8 @@ def bench(arguments: argparse.Namespace) -> int:
 
 
 def _run(case: Case, rows: Sequence[int], arguments: argparse.Namespace, threads: int) -> Iterator[dict[str, Any]]:
-    w, weights, bias = case.in_scheme(arguments)
-    problems = [Problem(random_array((m, case.k), w.dtype), weights, bias, arguments.activations) for m in rows]
+    empty, floats = case.in_scheme(arguments)
+    problems = [empty._replace(x=random_array((m, case.k), empty.x.dtype)) for m in rows]
     layer = compile(problems[0].graph(), arguments.target, threads)
     for m, problem in zip(rows, problems, strict=True):
         measured = measure(layer, problem, threads)
@@ -52,24 +56,23 @@ def _run(case: Case, rows: Sequence[int], arguments: argparse.Namespace, threads
             "m": m,
             "n": case.n,
             "k": case.k,
-            "dtype": dtype_name(w.dtype),
+            "dtype": dtype_name(problem.x.dtype),
             "error": measured.error,
             "seconds": measured.seconds,
             "gflops": 2e-9 * m * case.n * case.k / measured.seconds["gemmc"],
             "speedup": measured.speedup,
             "wrong_peers": list(measured.left_out),
-            **_quantization(problem, w, measured.result),
+            **_quantization(problem, case.stored_as or arguments.weights, floats, measured.result),
         }
 
 
-def _quantization(problem: Problem, original: Array, result: Array) -> dict[str, Any]:
+def _quantization(problem: Problem, kind: str, floats: Array | None, result: Array) -> dict[str, Any]:
     if not isinstance(problem.w, QuantizedWeight):
         return {}
-    return {
-        "group": problem.w.group_size,
-        "bits": 8 * problem.w.nbytes / original.size,
-        "quantization_error": relative_error(result, Problem(problem.x, original, problem.bias).exact()),
-    }
+    found = {"weights": kind, "group": problem.w.group_size, "bits": 8 * problem.w.nbytes / math.prod(problem.w.shape)}
+    if floats is not None:
+        found["quantization_error"] = relative_error(result, Problem(problem.x, floats, problem.bias).exact())
+    return found
 
 
 def _table(report: dict[str, Any]) -> str:
@@ -77,7 +80,7 @@ def _table(report: dict[str, Any]) -> str:
     contenders = list(
         dict.fromkeys(name for result in results for name in (*result["seconds"], *result["wrong_peers"]))
     )
-    quantized = {"bits": "{bits:.2f}", "quant error": "{quantization_error:.2%}"} if report["weights"] else {}
+    quantized = {title: column for title, column in _QUANTIZED.items() if any(column[0] in each for each in results)}
     rows = [["layer", "MxNxK", "dtype", "error", *quantized, *contenders, "GFLOP/s", "speedup"]]
     for result in results:
         times = {name: f"{1e6 * time:.1f}" for name, time in result["seconds"].items()}
@@ -86,7 +89,7 @@ def _table(report: dict[str, Any]) -> str:
             [
                 result["layer"] + (f" and {result['count'] - 1} more" if result["count"] > 1 else ""),
                 *("{m}x{n}x{k}".format(**result), result["dtype"], f"{result['error']:.0e}"),
-                *(cell.format(**result) for cell in quantized.values()),
+                *(format(result[key], style) if key in result else "-" for key, style in quantized.values()),
                 *(times.get(name, "-") for name in contenders),
                 *(f"{result['gflops']:.0f}", f"{result['speedup']:.2f}x"),
             ]
@@ -98,6 +101,9 @@ def _table(report: dict[str, Any]) -> str:
             f"{report['cpu']}, target {report['target']}, threads {report['threads']}{scheme}; times in microseconds",
             *aligned(rows, "<".ljust(len(rows[0]), ">")),
             f"Speedup is over each row's fastest peer; its geometric mean is {mean:.2f}x.",
-            *(["Quant error is the result's distance from that of the unquantized layer."] if quantized else []),
+            *(
+                ["Quant error is the result's distance from that of the unquantized layer."]
+                * ("quant error" in quantized)
+            ),
         ]
     )

@@ -22,10 +22,10 @@ def _add_layers(command: argparse.ArgumentParser) -> None:
         "subjects",
         nargs="+",
         metavar="SHAPE|MODEL",
-        help="MxNxK such as 384x3072x768; a .safetensors file or a folder of them; or a Hugging Face model's name",
+        help="MxNxK such as 384x3072x768; a .safetensors, .gguf or .onnx file; a folder; or a name on Hugging Face",
     )
     command.add_argument("--dtype", choices=FLOATS, help="default: f32 for a shape, and a model's own")
-    command.add_argument("--weights", choices=("int8", "int4", "fp8"), help="quantize the weights first")
+    command.add_argument("--weights", choices=("int8", "int4", "fp8"), help="quantize the float weights first")
     command.add_argument("--group", type=int, help="weights for each scale (default: 32 for int4, else a channel)")
     command.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
     command.add_argument("--threads", type=int, help="default: the CPUs that this process may use")

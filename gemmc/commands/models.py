@@ -1,125 +1,87 @@
-"""The linear layers of a model that is stored as safetensors, on disk or on the Hugging Face hub."""
+"""The linear layers of a model, in any file that `load_weights` reads."""
 
-import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name by which safetensors asks for bf16)
-from safetensors import SafetensorError, safe_open
+import numpy as np
 
+from .. import QuantizedWeight, load_weights
 from ..arrays import Array
+from ..files.contents import ModelWeights, Use
+from ..files.locations import read_json
 from ..passes.support.errors import Error
 
-_FLOATS = ("F32", "F16", "BF16")
-# A file holds only names and shapes, so a lookup table is told from a linear layer by its name.
-_TABLE = re.compile(r"emb(ed|eddings?)?|embed_\w+|\w+_emb(ed|eddings?)?|wte|wpe|shared|relative_attention_bias")
-_BUFFER = re.compile(r"(\w+_)?(scales?(_inv)?|zeros|offsets?|cached|mask|ids|bias|pe)")
-_TOKEN_TABLE = re.compile(r"embed_tokens|word_embeddings|wte|shared")
+_FLOATS = ("float32", "float16", "bfloat16")
+# Only ONNX has a graph. In the others a lookup table is told from a linear layer by its name.
+_TABLE = re.compile(
+    r"emb(ed|eddings?)?|embed_\w+|\w+_emb(d|ed|eddings?)?|wte|wpe|shared|relative_attention_bias|token_types"
+)
+_BUFFER = re.compile(r"(\w+_)?(scales?(_inv)?|zeros|zero_point|offsets?|cached|mask|ids|bias|pe)")
+_TOKEN_TABLE = re.compile(r"embed_tokens|word_embeddings|wte|shared|token_embd")
 _HEAD = re.compile(r"ForCausalLM|LMHeadModel|ForMaskedLM|ForConditionalGeneration")
-
-
-@dataclass(frozen=True)
-class _Stored:
-    file: Path
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-
-    def load(self) -> Array:
-        with _opened(self.file) as tensors:
-            return tensors.get_tensor(self.name)
 
 
 @dataclass
 class Linear:
-    """The first layer of some shape, and how many the model has like it."""
+    """The first layer of some shape and type, and how many the model has like it."""
 
     name: str
     n: int
     k: int
     count: int
-    _weight: _Stored
-    _bias: _Stored | None
+    stored_as: str | None  # the file's name for its quantization
+    _file: ModelWeights
+    _use: Use
 
-    def load(self) -> tuple[Array, Array | None]:
-        weight = self._weight.load()
-        return weight if weight.shape == (self.n, self.k) else weight.T, self._bias.load() if self._bias else None
+    def load(self) -> tuple[Array | QuantizedWeight, Array | None]:
+        weight, bias = self._file[self._use.weight], self._use.bias
+        weight = np.asarray(weight).T if self._use.is_transposed else weight
+        return weight, None if bias is None else np.asarray(self._file[bias])
 
 
 def distinct_linears(model: str) -> list[Linear]:
-    files, config = _locate(model)
-    stored: dict[str, _Stored] = {}
-    for file in files:
-        with _opened(file) as tensors:
-            for name in tensors.keys():  # noqa: SIM118  (it is not a mapping)
-                part = tensors.get_slice(name)
-                stored[name] = _Stored(file, name, part.get_dtype(), tuple(part.get_shape()))
-    has_tied_head = config.get("tie_word_embeddings", True) and _HEAD.search(str(config.get("architectures")))
-
+    file = load_weights(model)
     distinct: dict[object, Linear] = {}
     unsupported: set[str] = set()
-    for name, weight in stored.items():
-        module = re.sub(r"[._]?weights?$", "", name)
-        if len(weight.shape) != 2 or 0 in weight.shape or _BUFFER.fullmatch(name.rpartition(".")[2]):
+    for use in _by_names(file) if file._uses is None else file._uses:
+        weight, bias = file._entries[use.weight], file._entries.get(use.bias or "")
+        if len(weight.shape) != 2 or 0 in weight.shape:
             continue
-        if weight.dtype not in _FLOATS:
-            unsupported.add(weight.dtype)
+        if weight.kind not in _FLOATS and not weight.is_quantized:
+            unsupported.add(weight.kind)
             continue
-        if _TABLE.fullmatch(last := module.rpartition(".")[2]):
-            if not (has_tied_head and _TOKEN_TABLE.fullmatch(last)) or "lm_head.weight" in stored:
-                continue
-            module += " (as the tied head)"
-        n, k = weight.shape
-        bias = stored.get(name.removesuffix("weight") + "bias")
-        if bias and bias.shape == (k,):  # GPT-2 stores its weights K x N
-            n, k = k, n
-        bias = bias if bias and bias.shape == (n,) and bias.dtype in _FLOATS else None
-        key = n, k, weight.dtype, bias is None
-        distinct.setdefault(key, Linear(module or name, n, k, 0, weight, bias)).count += 1
+        n, k = weight.shape[:: -1 if use.is_transposed else 1]
+        use = use if bias and bias.shape == (n,) and bias.kind in _FLOATS else use._replace(bias=None)
+        layer = Linear(use.name, n, k, 0, weight.kind if weight.is_quantized else None, file, use)
+        distinct.setdefault((n, k, weight.kind, use.bias is None), layer).count += 1
     if unsupported:
         print(f"gemmc: note: the matrices of {', '.join(sorted(unsupported))} in {model} are left out", file=sys.stderr)
     if not distinct:
-        raise Error(f"{model} has no linear layer: no matrix of f32, f16 or bf16 that is not an embedding table")
+        raise Error(f"{model} has no linear layer: no float or quantized matrix that is not an embedding table")
     return list(distinct.values())
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, framework="numpy") as tensors:
-            yield tensors
-    except (SafetensorError, OSError) as error:
-        raise Error(f"{file} is not a readable safetensors file: {error}") from None
+def _by_names(file: ModelWeights) -> Iterator[Use]:
+    has_tied_head = _has_tied_head(file)
+    for name, weight in file._entries.items():
+        module = re.sub(r"[._]?weights?$", "", name)
+        if len(weight.shape) != 2 or _BUFFER.fullmatch(name.rpartition(".")[2]):
+            continue
+        if _TABLE.fullmatch(last := module.rpartition(".")[2]):
+            if not (has_tied_head and _TOKEN_TABLE.fullmatch(last)):
+                continue
+            module += " (as the tied head)"
+        bias, (n, k) = name.removesuffix("weight") + "bias", weight.shape
+        # GPT-2 stores its floats K x N.
+        is_transposed = not weight.is_quantized and n != k and bias in file and file._entries[bias].shape == (k,)
+        yield Use(module or name, name, bias, is_transposed)
 
 
-def _locate(model: str) -> tuple[list[Path], dict[str, Any]]:
-    path = Path(model)
-    if not path.exists():
-        if model.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-            raise Error(
-                f"{model!r} is not a shape such as 384x3072x768, a file or folder that exists, or a model's name"
-            )
-        path = _download(model)
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    if not files:
-        raise Error(f"{model} has no .safetensors file")
-    described = path / "config.json"
-    try:
-        return files, dict(json.loads(described.read_bytes())) if described.exists() else {}
-    except (ValueError, TypeError, RecursionError) as error:
-        raise Error(f"{described} is not a JSON object: {error}") from None
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", "config.json"]))
-    except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise Error(f"{name!r} is not a file here, and cannot be fetched from the Hugging Face hub: {reason}") from None
+def _has_tied_head(file: ModelWeights) -> bool:
+    if architecture := file._metadata.get("general.architecture"):
+        return "output.weight" not in file and bool(file._metadata.get(f"{architecture}.attention.causal", True))
+    config = read_json(file._path / "config.json")
+    has_head = _HEAD.search(str(config.get("architectures")))
+    return bool(has_head and config.get("tie_word_embeddings", True) and "lm_head.weight" not in file)

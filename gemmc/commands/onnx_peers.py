@@ -9,7 +9,7 @@ import onnxruntime
 from .. import nibbles
 from ..arrays import Array
 from ..weights import QuantizedWeight
-from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run
+from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run, as_signed
 
 _NBITS_BLOCKS = (256, 128, 64, 32, 16)
 
@@ -19,8 +19,12 @@ def onnxruntime_peer(problem: Problem, threads: int) -> Run | None:
     bias = None if problem.bias is None else problem.bias.astype(np.float32)
     if not isinstance(w, QuantizedWeight):
         return _session("Gemm", x, [w, bias], len(w), threads, transB=1) if x.dtype == np.float32 else None
-    (n, k), codes = w.shape, w.codes
-    if codes.dtype != np.int8:
+    (n, k), (codes, zeros) = w.shape, as_signed(w)
+    middle = 1 << w.bits - 1
+    # Its fast kernels take groups of neighbours, and zero points that are codes.
+    if codes.dtype != np.int8 or w.offset is not None or w.group_index is not None:
+        return None
+    if not np.isin(zeros, range(-middle, middle)).all():
         return None
     if problem.is_static:
         scale, zero_point = np.array(STATIC_SCALE, np.float32), np.array(STATIC_ZERO_POINT, np.uint8)
@@ -28,9 +32,13 @@ def onnxruntime_peer(problem: Problem, threads: int) -> Run | None:
     block = next((size for size in _NBITS_BLOCKS if w.group_size % size == 0 and k % size == 0), None)
     if block is None:
         return None
-    unsigned = codes.view(np.uint8) + np.uint8(1 << w.bits - 1)
-    stored = (nibbles.pack(unsigned) if w.bits == 4 else unsigned).reshape(n, k // block, -1)
-    constants = [stored, w.scale.repeat(w.group_size // block, axis=1)[:, : k // block], None, None, bias]
+    scale, zeros = (each.repeat(w.group_size // block, axis=1)[:, : k // block] for each in (w.scale, zeros))
+
+    def stored(signed: Array) -> Array:
+        unsigned = signed.astype(np.int8).view(np.uint8) + np.uint8(middle)
+        return nibbles.pack(unsigned) if w.bits == 4 else unsigned
+
+    constants = [stored(codes).reshape(n, k // block, -1), scale, stored(zeros) if zeros.any() else None, None, bias]
     accuracy = 4 if problem.activations else 1  # 4 quantizes the activations
     attributes = {"K": k, "N": n, "bits": w.bits, "block_size": block, "accuracy_level": accuracy}
     return _session("MatMulNBits", problem.real_x(), constants, n, threads, **attributes)

@@ -44,6 +44,15 @@ class Problem(NamedTuple):
         return graph
 
 
+def as_signed(w: QuantizedWeight) -> tuple[Array, Array]:
+    """Signed codes, and the `[N, groups]` zero points that go with them."""
+    codes, zero_point = w.codes, np.zeros_like(w.scale) if w.zero_point is None else w.zero_point
+    if codes.dtype != np.uint8:
+        return codes, zero_point
+    middle = 1 << w.bits - 1
+    return (codes - np.uint8(middle)).view(np.int8), zero_point - middle
+
+
 def random_array(shape: tuple[int, ...], dtype: np.dtype[np.generic], scale: float = 1, seed: int = 0) -> Array:
     array = aligned_empty(shape, dtype)
     normal = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)

@@ -14,7 +14,7 @@ from ..dtypes import dtype_name, numpy_dtype
 from ..passes.support.errors import Error, require_count
 from ..passes.support.limits import MAX_DIMENSION
 from .models import distinct_linears
-from .problem import random_array
+from .problem import Problem, random_array
 
 _BITS: dict[str, int | str] = {"int8": 8, "int4": 4, "fp8": "fp8"}
 _INT4_GROUP = 32
@@ -28,33 +28,41 @@ class Case:
     m: int | None  # for a shape that gives it
     n: int
     k: int
-    load: Callable[[], tuple[Array, Array | None]]
+    load: Callable[[], tuple[Array | QuantizedWeight, Array | None]]
+    stored_as: str | None = None  # for weights that a file has quantized
 
-    def in_scheme(self, arguments: argparse.Namespace) -> tuple[Array, Array | QuantizedWeight, Array | None]:
-        """The weights as floats, the same as the layer takes them, and the bias."""
+    def in_scheme(self, arguments: argparse.Namespace) -> tuple[Problem, Array | None]:
+        """The layer, with no rows yet, and the floats if its weights were quantized here."""
         w, bias = self.load()
-        dtype = numpy_dtype(arguments.dtype or dtype_name(w.dtype))
+        dtype = numpy_dtype(arguments.dtype or ("f32" if isinstance(w, QuantizedWeight) else dtype_name(w.dtype)))
         with np.errstate(over="ignore"):
-            w, bias = w.astype(dtype, order="C"), None if bias is None else bias.astype(dtype)
+            x, bias = np.empty((0, self.k), dtype), None if bias is None else bias.astype(dtype)
+            if isinstance(w, QuantizedWeight):
+                return Problem(x, w, bias, arguments.activations), None
+            w = w.astype(dtype, order="C")
+        if not arguments.weights:
+            return Problem(x, w, bias), None
         group = arguments.group or (_INT4_GROUP if arguments.weights == "int4" else None)
         try:
-            return w, quantize_weight(w, _BITS[arguments.weights], group) if arguments.weights else w, bias
+            codes = quantize_weight(w, _BITS[arguments.weights], group)
         except Error as error:
             raise Error(f"cannot quantize {self.name!r}: {error}") from None
+        return Problem(x, codes, bias, arguments.activations), w
 
 
 def cases_of(arguments: argparse.Namespace, rows: Sequence[int]) -> list[Case]:
     """`rows` are the values of M for those that give none."""
-    _check_scheme(arguments)
+    _check_group(arguments)
     cases = [case for subject in arguments.subjects for case in _cases(subject)]
+    has_codes = any(case.stored_as for case in cases)
+    if arguments.activations and arguments.weights not in ("int8", "int4") and (arguments.weights or not has_codes):
+        raise Error("--activations needs --weights int8 or int4, or a file of quantized weights")
     for case in cases:
         _check_memory(case.m or max(rows), case.n, case.k)
     return cases
 
 
-def _check_scheme(arguments: argparse.Namespace) -> None:
-    if arguments.activations and arguments.weights not in ("int8", "int4"):
-        raise Error("--activations needs --weights int8 or int4")
+def _check_group(arguments: argparse.Namespace) -> None:
     if arguments.group is not None and not arguments.weights:
         raise Error("--group needs --weights")
     if arguments.group is not None and not 16 <= arguments.group <= MAX_DIMENSION:
@@ -63,7 +71,8 @@ def _check_scheme(arguments: argparse.Namespace) -> None:
 
 def _cases(subject: str) -> list[Case]:
     if not re.fullmatch(r"([-0-9.,]*|[mM])([xX\u00d7*][-0-9.,]*)+|[0-9]+", subject) or os.path.exists(subject):
-        return [Case(each.name, each.count, None, each.n, each.k, each.load) for each in distinct_linears(subject)]
+        layers = distinct_linears(subject)
+        return [Case(each.name, each.count, None, each.n, each.k, each.load, each.stored_as) for each in layers]
     found = re.fullmatch(r"([0-9]{1,18}|m)x([0-9]{1,18})x([0-9]{1,18})", subject.lower().replace("\u00d7", "x"))
     if found is None:
         raise Error(f"{subject!r:.60} is not a shape; write it as MxNxK, such as 384x3072x768")

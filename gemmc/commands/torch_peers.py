@@ -1,4 +1,4 @@
-"""PyTorch's own linear ops, and oneDNN's and FBGEMM's through it. Quantized weights are symmetric."""
+"""PyTorch's own linear ops, and oneDNN's and FBGEMM's through it."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 from ..arrays import Array
 from ..weights import QuantizedWeight
-from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run
+from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run, as_signed
 
 Peers = Iterator[tuple[str, Run]]
 
@@ -21,17 +21,20 @@ def torch_peers(problem: Problem, threads: int) -> Peers:
     if not isinstance(w, QuantizedWeight):
         yield from _floats(x, _tensor(w), bias)
         return
-    (n, k), codes = w.shape, w.codes
+    if w.group_index is not None:
+        return
+    (n, k), (codes, zero_point) = w.shape, as_signed(w)
+    offset = (0 if w.offset is None else w.offset) - zero_point * w.scale
     if problem.activations:  # its weight-only ops are fast in bf16 alone, which is then no loss of precision
         x, bias = x.bfloat16(), None if bias is None else bias.bfloat16()
     if w.bits == 4 and n % 16 == 0 and w.group_size in (32, 64, 128, 256) and k % w.group_size == 0:
         packed = torch._convert_weight_to_int4pack_for_cpu(_tensor(codes).int() + 8, 1)
-        scales_and_zeros = _tensor(np.stack([w.scale.T, 0 * w.scale.T], axis=-1)).to(x.dtype)
+        scales_and_zeros = _tensor(np.stack([w.scale.T, offset.T], axis=-1)).to(x.dtype)
         yield (
             "torch",
             _plus(partial(torch._weight_int4pack_mm_for_cpu, x, packed, w.group_size, scales_and_zeros), bias),
         )
-    elif w.bits == 8 and codes.dtype == np.int8 and w.group_size == k:
+    elif w.bits == 8 and codes.dtype == np.int8 and w.group_size == k and not offset.any():
         yield from _int8(problem, x, _tensor(codes), _tensor(w.scale[:, 0]), bias)
 
 

@@ -3,15 +3,12 @@
 import argparse
 from collections.abc import Iterator
 
-import numpy as np
-
 from .. import compile
 from ..folders import is_caching
 from ..passes.support.errors import Error
 from ..tuning import records
 from ..tuning.candidates import describe
 from ..tuning.lookup import Tuning
-from .problem import Problem
 from .subjects import cases_of
 
 _MOST_ROWS_TIMED = 512
@@ -23,8 +20,7 @@ def tune(arguments: argparse.Namespace) -> int:
     if arguments.seconds is not None and not 0 < arguments.seconds < 1e9:
         raise Error(f"--seconds must be a positive number, not {arguments.seconds}")
     for case in cases_of(arguments, [_MOST_ROWS_TIMED]):
-        w, weights, bias = case.in_scheme(arguments)
-        problem = Problem(np.empty((0, case.k), w.dtype), weights, bias, arguments.activations)
+        problem, _ = case.in_scheme(arguments)
         for rows in (case.m, "M") if case.m else ("M",):
             tuning = compile(
                 problem.graph(rows), arguments.target, arguments.threads, arguments.seconds or True

@@ -10,10 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import run_python
+from helpers import optional, run_python
 
 ROOT = Path(__file__).parents[1]
-PAGES_WITH_EXAMPLES = "interface", "quantization", "storage", "targets", "tuning"
+PAGES_WITH_EXAMPLES = "interface", "pytorch", "quantization", "storage", "targets", "tuning"
 
 
 def test_passes_import_nothing_from_the_rest_of_gemmc():
@@ -33,6 +33,8 @@ def test_mlir_is_imported_in_one_module():
 def test_the_examples_in_the_docs_run(page, empty_cache):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
+    if any("import torch" in block for block in blocks):
+        optional("torch")
     exec("\n".join(blocks), {})
 
 

@@ -32,7 +32,7 @@ _ALONE = {
     "vdpbf16ps": "vdpbf16ps %R14, %R15, %R{sum}",
     "vpdpbusd": "{vex} vpdpbusd %R14, %R15, %R{sum}",
     "vpmaddwd": "vpmaddwd %R14, %R15, %R13\nvpaddd %R13, %R{sum}, %R{sum}",
-    "vpmaddubsw": "vpmaddubsw %R14, %R15, %R13\nvpmaddwd %R14, %R13, %R13\nvpaddd %R13, %R{sum}, %R{sum}",
+    "vpmaddubsw": "vpmaddubsw %R14, %R15, %R13\nvpaddw %R13, %R{sum}, %R{sum}",
     "fmla": "fmla v{sum}.4s, v30.4s, v31.4s",
     "smlal": "smlal v{sum}.4s, v30.4h, v31.4h",
     "bfmmla": "bfmmla v{sum}.4s, v30.8h, v31.8h",

@@ -16,7 +16,8 @@ stream several steps of K at once into separate sums. Where the instruction can 
 register, as Arm's can, one load of each row serves several steps.
 
 If the contraction sums K in blocks, a loop over the blocks goes round that one, and applies the
-rescale to each block's sums while they are in registers. Their buffer is never used.
+rescale to each block's sums while they are in registers. Their buffer is never used. A short
+block of 16-bit products is summed in 16 bits, and widened once.
 """
 
 from collections import deque
@@ -32,7 +33,15 @@ from .support.decoding import decode_step
 from .support.gemm import DECODES, K_STEPS, contractions
 from .support.index import Index, Loop, loop, values
 from .support.mlir import before, constant, ir, mark, refuse, scf, to_attribute, vector
-from .support.products import Activations, Sums, multiply_accumulate, split_weights, swap_quadrants
+from .support.products import (
+    Activations,
+    Sums,
+    multiply_accumulate,
+    narrow_type,
+    split_weights,
+    swap_quadrants,
+    widened,
+)
 from .support.register_tile import RegisterTile
 from .support.rescaling import Place, Rescaler
 from .support.scalars import add, element_of
@@ -59,11 +68,13 @@ class _MicroKernel(RegisterTile):
         if self.instruction.on_tiles:
             raise refuse(op, f"is planned for {self.instruction.name}; run lower-amx first")
         self.instruction = target.as_run(self.instruction)
-        self.sum_type = ir.VectorType.get([self.instruction.lanes], element_of(self.partial))
+        self.is_narrow = self.instruction.sums_narrow(self.block)
+        wide = ir.VectorType.get([self.instruction.lanes], element_of(self.partial))
+        self.sum_type = narrow_type(self.instruction) if self.is_narrow else wide
 
     def emit_every_height(self) -> None:
         self.weights = merge_inner_axes(self.panel)
-        self.rescaler = Rescaler(self.summing, self.instruction.lanes) if self.block else None
+        self.rescaler = Rescaler(self.summing, self.instruction.lanes, not self.is_narrow) if self.block else None
         if self.height.static is not None or self.tallest <= 1:
             self._emit(self.tallest)
             return
@@ -108,6 +119,7 @@ class _MicroKernel(RegisterTile):
             sums = self._sum(blocks.index * (block // self.layout.group), depth, first)
             known: dict[object, ir.Value] = {}
             for position, (place, part) in enumerate(zip(places, sums, strict=True)):
+                part = widened(self.instruction, part) if self.is_narrow else part
                 if is_resident:
                     blocks.carried[position] = rescaler.apply(
                         blocks.index, place, part, blocks.carried[position], known

@@ -33,6 +33,14 @@ def test_a_long_int4_sum_is_not_kept_in_16_bits(integer_target, group):
     assert_integer_instruction(layer, integer_target, "s8", 4)
 
 
+@pytest.mark.parametrize("group", [32, 40])
+def test_a_block_of_the_greatest_int4_products_does_not_wrap(integer_target, group):
+    w = QuantizedWeight(np.full((19, 160), 7, np.int8), np.ones((19, 160 // group)), bits=4)
+    layer = compiled(w, integer_target, "s8")
+    assert all((layer(np.full((m, 160), -128, np.int8)) == -143_360).all() for m in (1, 100))
+    assert_integer_instruction(layer, integer_target, "s8", 4)
+
+
 @pytest.mark.parametrize("mode", ["int8", "int8-block"])
 def test_sums_of_activations_are_not_kept_in_f16(integer_target, mode):
     w = QuantizedWeight(np.zeros((3, 32), np.uint8), 1, offset=1, bits=4)

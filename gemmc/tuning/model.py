@@ -41,7 +41,7 @@ def estimate(problem: Problem, target: Target, m: int, blocks: Blocks) -> float:
     if instruction.on_tiles:
         step: float = instruction.sums_for(tile) * _TILE_MULTIPLY
     else:
-        each = (1 + (not instruction.accumulates) + bool(instruction.widening)) / instruction.rows
+        each = instruction.in_a_step(weights.block) / instruction.rows
         step = blocking.step_slots(instruction, tile) * each
         step += blocking.quantized_slots(instruction, format, target.decode_cost, weights.block, tile)
     ends = depth_blocks * (_ROUND_A_TILE + 2 * tile[0] * nr // instruction.lanes)

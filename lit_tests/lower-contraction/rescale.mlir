@@ -8,6 +8,9 @@
 // CHECK:           scf.for
 // CHECK:             arith.andi {{.*}} : vector<32xi8>
 // CHECK:             llvm.call_intrinsic "llvm.x86.avx2.pmadd.ub.sw"
+// A block of 32 is summed in 16 bits, and widened once.
+// CHECK-NEXT:        arith.addi {{.*}} : vector<16xi16>
+// CHECK:           llvm.call_intrinsic "llvm.x86.avx2.pmadd.wd"
 // CHECK:           arith.sitofp {{.*}} : vector<8xi32> to vector<8xf32>
 // CHECK:           math.fma
 func.func @f(%p: tensor<?x64xi8>, %sa: f32, %q: tensor<16x64xi8> {gemmc.role = "constant"},

@@ -47,6 +47,8 @@ def share(extent: int, parts: int, granule: int) -> int:
 def decode_cost(instruction: Instruction, weights: Format, slots_each: int) -> float:
     """Multiply-accumulate slots lost to decoding one vector of weights in registers."""
     steps = instruction.decode_steps(weights)
+    if not slots_each and not instruction.accumulates:
+        return steps / 2  # a slot is two instructions, and the adds leave no pipe to spare
     # A core with pipes to spare hides up to three instructions, and further ones land on the busy pipes.
     # No pipe is spare for widening by shifts and extensions, which is what is left where there is no lookup.
     widens = steps and not instruction.lookup and instruction.operand != "i8" and weights.name != "f16"
@@ -58,8 +60,8 @@ def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, 
     vectors = tile[1] // instruction.lanes
     slots = vectors * decode_cost(instruction, weights, slots_each)
     if block and not instruction.holds_totals(tile, weights):
-        in_a_slot = 1 + (not instruction.accumulates) + bool(instruction.widening)  # instructions
-        slots += tile[0] * vectors * _TOTAL_IN_L1[instruction.accumulator] / in_a_slot * instruction.group / block
+        each = _TOTAL_IN_L1[instruction.accumulator] / instruction.in_a_step(block)
+        slots += tile[0] * vectors * each * instruction.group / block
     return slots
 
 

@@ -32,9 +32,8 @@ class Instruction:
     accumulates: bool = True  # otherwise it gives only the products, and an add follows
     unsigned_first: bool = False  # whether it wants an unsigned and a signed operand, in that order
     widening: str | None = None  # an intrinsic that, multiplying by ones, adds its 16-bit results in pairs
-    lookup: str | None = (
-        None  # an intrinsic that indexes a register of operands or of their bytes, and so decodes 4-bit codes
-    )
+    narrow_depth: int = 0  # how much of K those results can add up before they must be widened
+    lookup: str | None = None  # an intrinsic that indexes a register of operands or of their bytes, to decode nibbles
 
     def __post_init__(self) -> None:
         assert all(name in FORMATS for pair in self.accepts for name in pair)
@@ -56,7 +55,15 @@ class Instruction:
 
     def in_plain_code(self) -> Self:
         """The same sums from the same packed weights, for a CPU that lacks it."""
-        return replace(self, intrinsic=None, widening=None, lookup=None, rows=1, reach=1, unroll=1)
+        return replace(self, intrinsic=None, widening=None, narrow_depth=0, lookup=None, rows=1, reach=1, unroll=1)
+
+    def sums_narrow(self, block: int | None) -> bool:
+        """Whether a block of K is short enough to be summed in 16 bits, and widened once."""
+        return bool(block and block <= self.narrow_depth)
+
+    def in_a_step(self, block: int | None) -> int:
+        """How many instructions add one step's products to a vector of sums."""
+        return 1 + (not self.accumulates) + bool(self.widening and not self.sums_narrow(block))
 
     def decoded(self, format: Format) -> Format:
         """What an operand in `format` is once it is ready to be multiplied."""
@@ -98,7 +105,7 @@ class Instruction:
 
     def tallest(self, tile: Tile, weights: Format, is_blocked: bool = False, with_totals: bool = False) -> Tile:
         """`tile`, less the rows whose registers go to decoding, to rescaling, and to resident totals."""
-        spare = is_blocked and not self.on_tiles
+        spare = is_blocked and not self.on_tiles and not self.widening  # which is done with its own by then
         for rows in range(tile[0], self.rows, -self.rows):
             fits = self.registers_for((rows, tile[1]), weights) + spare <= self.registers
             if fits and (not with_totals or self.holds_totals((rows, tile[1]), weights)):

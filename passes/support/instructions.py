@@ -23,7 +23,8 @@ _BF16: dict[str, Any] = {"operand": "bf16", "accepts": _TO_BF16}
 _I8: dict[str, Any] = {"operand": "i8", "accumulator": "i32"}
 _I16: dict[str, Any] = {"operand": "i16", "accepts": _TO_S16, "accumulator": "i32"}
 _VNNI: dict[str, Any] = {**_I8, "group": 4, "unsigned_first": True}
-_PMADDUBSW: dict[str, Any] = {**_VNNI, "accepts": _NIBBLES, "chains": 2, "accumulates": False}
+# A 16-bit lane takes half of 32 products, each of at most 15 * 128.
+_PMADDUBSW: dict[str, Any] = {**_VNNI, "accepts": _NIBBLES, "chains": 2, "accumulates": False, "narrow_depth": 32}
 _PMADDWD: dict[str, Any] = {**_I16, "group": 2, "chains": 2, "accumulates": False}
 
 _tmm = partial(Instruction, lanes=16, registers=8, rows=16, depth=16, tiles=((32, 32),))

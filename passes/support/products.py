@@ -65,10 +65,20 @@ def multiply_accumulate(
         a, b = b, a  # only its last operand can be picked from a register
     if instruction.accumulates:
         return call_intrinsic(instruction.intrinsic, total.type, total, a, b)
-    if instruction.widening is None:
-        return add(total, call_intrinsic(instruction.intrinsic, total.type, a, b))
-    narrow = call_intrinsic(instruction.intrinsic, ir.VectorType.get([2 * instruction.lanes], integer_type(16)), a, b)
-    return add(total, call_intrinsic(instruction.widening, total.type, narrow, constant(narrow.type, 1)))
+    products = call_intrinsic(
+        instruction.intrinsic, narrow_type(instruction) if instruction.widening else total.type, a, b
+    )
+    return add(total, products if products.type == total.type else widened(instruction, products))
+
+
+def narrow_type(instruction: Instruction) -> ir.VectorType:
+    return ir.VectorType.get([2 * instruction.lanes], integer_type(16))
+
+
+def widened(instruction: Instruction, narrow: ir.Value) -> ir.Value:
+    assert instruction.widening
+    wide = ir.VectorType.get([instruction.lanes], integer_type(32))
+    return call_intrinsic(instruction.widening, wide, narrow, constant(narrow.type, 1))
 
 
 def plain_dot(a: ir.Value, b: ir.Value, total: ir.Value, a_is_unsigned: bool, b_is_unsigned: bool) -> ir.Value:

@@ -12,7 +12,7 @@ Place = tuple[IndexLike, int]  # a row, and the first column of a vector
 
 
 class Rescaler:
-    def __init__(self, op: ir.OpView, lanes: int) -> None:
+    def __init__(self, op: ir.OpView, lanes: int, gives_starts: bool = True) -> None:
         self.op, self.lanes = op, lanes
         self.partial, *parameters, self.total = body_of(op).arguments
         self.maps = dict(zip(parameters, indexing_maps(op)[1:-1], strict=True))
@@ -28,7 +28,7 @@ class Rescaler:
         # What the body first adds to a block's sums costs nothing if the sums start there instead.
         [first, *others] = users(self.partial)
         addends = [each for each in first.operands if each in self.maps] if isinstance(first, arith.AddIOp) else []
-        self.addend = addends[0] if addends and not others else None
+        self.addend = addends[0] if gives_starts and addends and not others else None
         self.summed = self.partial if self.addend is None else first.result
 
     def starts(self, block: Index, places: list[Place]) -> list[ir.Value] | None:

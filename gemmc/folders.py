@@ -16,7 +16,7 @@ _has_warned = False
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("GEMMC_CACHE_DIR") or platformdirs.user_cache_dir("gemmc"))
+    return Path(os.path.expanduser(os.environ.get("GEMMC_CACHE_DIR") or platformdirs.user_cache_dir("gemmc")))
 
 
 def is_caching() -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -13,6 +14,10 @@ from .passes.support.errors import InternalError
 from .passes.support.target import BASELINES, architecture_of
 
 _library_numbers = itertools.count()
+
+# A fork waits for any other thread's call into LLVM, or the child would inherit this lock held.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache

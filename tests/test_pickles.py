@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_is_product, linear_graph, optional, random
+from helpers import assert_close, assert_is_product, linear_graph, optional, random, run_python
 from machines import NATIVE, assert_instruction
 from quantized import random_codes, random_weights
 from test_properties import RandomGraph
@@ -130,6 +130,25 @@ def test_the_ray_example_runs():
     assert done.returncode == 0, done.stderr
     assert "worker 0: threads at most 1" in done.stdout
     assert float(re.search(r"at most (\S+) from", done.stdout)[1]) < 1e-4
+
+
+def test_a_child_compiles_although_another_thread_was_in_llvm_at_the_fork():
+    script = """
+import os, signal, threading, time, llvmlite.binding as llvm, numpy as np, gemmc
+def stay_in_llvm():
+    with llvm.ffi.lib._lock:
+        is_inside.set()
+        time.sleep(0.3)
+is_inside, graph = threading.Event(), gemmc.Graph()
+graph.output(graph.input("x", (1,)) * 2)
+threading.Thread(target=stay_in_llvm).start()
+is_inside.wait()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(gemmc.compile(graph)(np.ones(1, np.float32))[0]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python(script) == "2\n"
 
 
 def test_a_pickle_names_only_public_classes_and_numpy(rng):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import gemmc
 from gemmc import Blocking, ops
 from gemmc.commands.main import main
 from gemmc.options import Options
+from gemmc.passes.support import mlir
 from gemmc.passes.support.choices import Choice, Schedule
 from gemmc.tuning import search, timing
 from gemmc.tuning.candidates import Candidates, is_legal, with_choice
@@ -133,6 +135,26 @@ def test_the_search_stops_when_its_seconds_are_spent(clock, monkeypatch):
     assert 5 <= record.seconds < 6 and record.trials and not record.is_complete
 
 
+def test_a_short_budget_goes_to_the_largest_problem_even_with_no_stderr(clock, monkeypatch):
+    monkeypatch.setattr("sys.stderr", None)
+    graph = gemmc.Graph()
+    graph.output(*(ops.linear(graph.input(f"x{n}", (1, 1024)), W[:n]) for n in (8, 200, 16)))
+    records = gemmc.compile(graph, threads=1, tune=3.9)._tuning.records
+    assert [record.seconds > 0 for record in records] == [False, True, False]
+
+
+def test_ctrl_c_is_never_raised_inside_a_walk_of_the_ir():
+    """MLIR would turn it into a RuntimeError. Python raises it only in Python code."""
+    frames = []
+    with mlir.context():
+        module = mlir.ir.Module.parse("func.func @f() { return }")
+        sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_qualname) if event == "call" else None)
+        found = mlir.find_all(module), mlir.find_all(module, mlir.func.FuncOp)
+        sys.setprofile(None)
+        assert list(map(len, found)) == [3, 1]
+    assert set(frames) <= {"find_all", "find_all.<locals>.<listcomp>"}
+
+
 def test_what_blocking_names_is_not_tuned(clock):
     blocking = Blocking(cache=(8, 64, 64), register=(2, 16), max_k_slices=1)
     [record] = gemmc.compile(linear_graph(W, rows=40), threads=2, tune=True, blocking=blocking)._tuning.records
@@ -161,6 +183,7 @@ print("as tuned" in gemmc.compile(graph, threads=2, tune=True).explain(), "torch
 SPOILED = {
     "cannot be read as JSON": lambda text: text[:-5],
     "is damaged: a tuned threads must be 3 numbers": lambda text: text.replace('"threads": [', '"threads": [1, '),
+    "is damaged: it needs a number of seconds": lambda text: text.replace('"complete": true', '"complete": "no"'),
     "cannot run on this target": lambda text: text.replace('"threads": [\n     1', '"threads": [\n     9'),
     "has format version 2, and this gemmc reads up to 1": lambda text: text.replace('"format": 1', '"format": 2'),
 }

@@ -1,5 +1,6 @@
 """`gemmc.torch.optimize`."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -58,7 +59,7 @@ def require_module(caller: str, model: Any) -> None:
 
 
 def with_progress(layers: Iterable[Any]) -> Iterable[Any]:
-    return tqdm(layers, "gemmc: compiling", unit="layer", leave=False)
+    return tqdm(layers, "gemmc: compiling", unit="layer", leave=False, disable=not sys.stderr)
 
 
 def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:

@@ -21,6 +21,7 @@ from .problem import Problem, Site
 from .records import Record, Subject
 
 _SECONDS_EACH = 30.0  # for each problem, with `tune=True`
+_LEAST_SECONDS = 2.0  # less would all go into compiling the default
 
 
 class Budget(NamedTuple):
@@ -33,6 +34,13 @@ class Budget(NamedTuple):
         if not isinstance(tune, Real) or not 0 < tune < 1e9:  # type: ignore[operator]
             raise Error(f"tune must be True, False or a positive number of seconds, not {tune!r:.60}")
         return cls(float(tune))
+
+    def shares(self, problems: int) -> tuple[int, float]:
+        """How many of them to tune, and the seconds for each."""
+        if self.total is None:
+            return problems, _SECONDS_EACH
+        count = max(min(problems, int(self.total / _LEAST_SECONDS)), 1)
+        return count, self.total / count
 
 
 @dataclass
@@ -82,12 +90,13 @@ def results_for(
     known = {name: _known(problem, options, carried) for name, (problem, _) in distinct.items()}
     tuning = Tuning()
     if budget and distinct:
-        each = _SECONDS_EACH if budget.total is None else budget.total / len(distinct)
+        count, each = budget.shares(len(distinct))
+        largest = sorted(distinct, key=lambda name: -_weights_in(distinct[name][0]))[:count]
         known = {name: known[name] or Record(Subject.of(problem, options)) for name, (problem, _) in distinct.items()}
         unfinished = [
             (*distinct[name], record)
             for name, record in known.items()
-            if record and not record.is_complete and record.seconds < each
+            if name in largest and record and not record.is_complete and record.seconds < each
         ]
         if unfinished:
             from .search import tune_all
@@ -97,6 +106,10 @@ def results_for(
         if (record := known.get(str(problem))) or budget:
             tuning.found.append((gemms, problem, record))
     return tuning
+
+
+def _weights_in(problem: Problem) -> int:
+    return problem.k * sum(member.n for member in problem.members)
 
 
 def _known(problem: Problem, options: Options, carried: Sequence[Record]) -> Record | None:

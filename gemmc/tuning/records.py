@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import warnings
 from dataclasses import dataclass, field
@@ -93,7 +94,9 @@ class Record:
                 Subject(*map(state.__getitem__, Subject._fields)),
                 Schedule.from_fields(state["schedule"]),
             )
-            return cls(subject, schedule, trials, float(state["seconds"]), bool(state["complete"]))
+            if not 0 <= state["seconds"] < math.inf or not isinstance(state["complete"], bool):
+                raise Error("it needs a number of seconds, and true or false for whether it is complete")
+            return cls(subject, schedule, trials, float(state["seconds"]), state["complete"])
 
 
 def _timing(state: State) -> Timing:

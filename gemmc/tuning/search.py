@@ -36,7 +36,7 @@ def tune_all(unfinished: Sequence[tuple[Problem, str, Record]], options: Options
     total = sum(seconds_each - record.seconds for *_, record in unfinished)
     shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of at most {total:.0f} s{postfix}"
     try:
-        with tqdm(total=total, bar_format=shape, leave=False) as progress:
+        with tqdm(total=total, bar_format=shape, leave=False, disable=not sys.stderr) as progress:
             for problem, probe, record in unfinished:
                 progress.set_description_str(f"tuning {problem}")
                 _Search(problem, options, record, progress).run(probe, seconds_each)

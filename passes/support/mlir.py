@@ -1,7 +1,9 @@
 """The one module that imports MLIR's bindings, and the few idioms that they lack."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 from torch_mlir import ir
@@ -49,7 +51,10 @@ def erase_dead_ops(module: ir.Module) -> None:
 
 def find_all(root: Any, kind: type | None = None) -> list[Any]:
     """The ops of class `kind` under `root`, inner before outer and otherwise in program order."""
-    return list(ir.get_ops_of_type(root.operation, kind))
+    # The callback runs no Python code, in which MLIR would turn a Ctrl-C into a RuntimeError.
+    found: dict[Any, Any] = defaultdict(repeat(ir.WalkResult.ADVANCE).__next__)
+    root.operation.walk(found.__getitem__, op_class=kind)
+    return [op.opview for op in found]
 
 
 def functions(module: ir.Module) -> list[func.FuncOp]:

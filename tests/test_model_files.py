@@ -189,6 +189,8 @@ def test_gptq_with_no_g_idx_takes_a_short_group_from_the_configuration(tmp_path,
     del tensors["g_idx"]
     assert_holds(gemmc.load_weights(write_folder(tmp_path, tensors, V1 | {"group_size": 64}))["weight"], layer)
     refused(write_folder(tmp_path, tensors, V1 | {"desc_act": True}), "has no g_idx")
+    refused(write_folder(tmp_path, tensors, V1 | {"group_size": "64"}), "group_size must be a whole number")
+    refused(write_folder(tmp_path, tensors, V1 | {"group_size": 32}), "the layer has 2 groups")
 
 
 def test_gptqmodel_borrows_for_a_zero_point_of_zero(tmp_path, rng):

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..passes.support.blocking import ceildiv
-from ..passes.support.errors import Error
+from ..passes.support.errors import Error, require_count
+from ..passes.support.limits import MAX_DIMENSION
 from ..weights import QuantizedWeight
 from .contents import Entry, require_shape, split_bytes
 
@@ -58,5 +59,8 @@ def _version(settings: dict[str, Any]) -> int:
 
 def _group_size(settings: dict[str, Any], k: int, groups: int) -> int | None:
     """Only the configuration can say that the last group is short."""
-    size = settings.get("group_size")
-    return size if isinstance(size, int) and size > 0 and ceildiv(k, size) == groups else None
+    if (size := settings.get("group_size")) is None or groups == 1:
+        return None
+    if ceildiv(k, require_count("the configuration's group_size", size, MAX_DIMENSION)) != groups:
+        raise Error(f"the configuration's group_size is {size}, but the layer has {groups} groups for K = {k}")
+    return int(size)

@@ -19,9 +19,10 @@ LLAMA_3["original_max_position_embeddings"] = 8192
 
 
 def tiny(name="LlamaForCausalLM", **settings):
+    """Nearly all its layers are 64 x 64, so that they share kernels."""
     kind = getattr(transformers, name)
     if name.endswith("ForCausalLM"):
-        settings = {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 16384} | settings
+        settings = {"num_key_value_heads": 4, "head_dim": 16, "max_position_embeddings": 16384} | settings
     torch.manual_seed(0)
     model = kind(kind.config_class(**SIZES, **settings, bos_token_id=1, eos_token_id=2, architectures=[name])).eval()
     for parameter in model.requires_grad_(False).parameters():  # so that biases, norms and attention all matter
@@ -121,9 +122,9 @@ def test_each_layers_floats_are_gone_before_the_next_are_read(tmp_path, monkeypa
     ("name", "method"), [("LlamaForCausalLM", "gptq"), ("LlamaForCausalLM", "awq"), ("GPT2LMHeadModel", "gptq")]
 )
 def test_gptq_and_awq(name, method, tmp_path, rng):
-    expected, packed, replaced = tiny(name), {}, set()
+    expected, packed, replaced = tiny(name, n_inner=64), {}, set()
     for layer_name, module in expected.named_modules():
-        if layer_name.endswith(("_proj", "c_attn", "c_fc")):
+        if layer_name.endswith(("_proj", "c_fc")):
             floats = module.weight if isinstance(module, torch.nn.Linear) else module.weight.T
             layer = random_layer(rng, *floats.shape)
             layer = layer._replace(groups=rng.permutation(layer.groups)) if method == "gptq" else layer
@@ -149,7 +150,11 @@ def test_gptq_and_awq(name, method, tmp_path, rng):
     [
         ("LlamaForCausalLM", "Q4_0", {"tie_word_embeddings": True, "rope_parameters": LLAMA_3}),
         ("LlamaForCausalLM", "Q4_1", {"attention_bias": True, "mlp_bias": True}),
-        ("LlamaForCausalLM", "F16", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+        (
+            "LlamaForCausalLM",
+            "F16",
+            {"num_key_value_heads": 2, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+        ),
         (
             "Qwen2ForCausalLM",
             "Q4_0",
@@ -162,7 +167,7 @@ def test_gptq_and_awq(name, method, tmp_path, rng):
                 }
             },
         ),
-        ("Qwen3ForCausalLM", "Q8_0", {"head_dim": 32}),
+        ("Qwen3ForCausalLM", "F16", {"head_dim": 8, "num_key_value_heads": 4}),
     ],
 )
 def test_gguf(name, kind, settings, tmp_path):

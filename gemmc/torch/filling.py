@@ -15,6 +15,7 @@ from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from ..weights import QuantizedWeight
 from .conversion import LEFT_ALONE, chosen_layers, linear_layers, with_progress
+from .heap import return_freed_memory
 from .linear import Linear
 from .scheme import Scheme, Weights
 
@@ -34,15 +35,23 @@ def fill(model: Any, tensors: ModelWeights, scheme: Scheme, skip: Any) -> None:
             buffer.copy_(_floats(_read(tensors, name, buffer, False), buffer.dtype, False))
     # Biases and norms come first, so that a layer is whole when it is converted.
     for names in with_progress(sorted(shared, key=lambda names: not layers.keys().isdisjoint(names))):
-        empty, is_transposed = model.get_parameter(names[0]), names[0] in transposed
-        stored, dtype = _read(tensors, names[0], empty, is_transposed), _dtype_of(model, names[0])
-        is_tied = len(names) > 1
-        if is_tied or names[0] not in layers or not isinstance(stored, QuantizedWeight):
-            parameter = nn.Parameter(_floats(stored, dtype, is_transposed), requires_grad=False)
-            for owner, _, key in (name.rpartition(".") for name in names):
-                setattr(model.get_submodule(owner), key, parameter)
-        for module in (layers[name] for name in names if name in layers):
-            _convert(module, stored, scheme, dtype, is_tied)
+        owners = [layers[name] for name in names if name in layers]
+        _fill_parameter(model, tensors, names, names[0] in transposed, owners, scheme)
+        return_freed_memory()
+
+
+def _fill_parameter(
+    model: Any, tensors: ModelWeights, names: list[str], is_transposed: bool, layers: list[nn.Module], scheme: Scheme
+) -> None:
+    """`layers` are those of its owners that are to be converted."""
+    stored = _read(tensors, names[0], model.get_parameter(names[0]), is_transposed)
+    dtype, is_tied = _dtype_of(model, names[0]), len(names) > 1
+    if is_tied or not layers or not isinstance(stored, QuantizedWeight):
+        parameter = nn.Parameter(_floats(stored, dtype, is_transposed), requires_grad=False)
+        for owner, _, key in (name.rpartition(".") for name in names):
+            setattr(model.get_submodule(owner), key, parameter)
+    for module in layers:
+        _convert(module, stored, scheme, dtype, is_tied)
 
 
 def sharing(array: Array) -> torch.Tensor:
@@ -58,7 +67,7 @@ def _convert(module: Any, stored: Weights, scheme: Scheme, dtype: torch.dtype, i
         try:
             stored, error = scheme.apply(module.weight if isinstance(module, nn.Linear) else module.weight.T)
         except Error as refusal:
-            warnings.warn(f"gemmc leaves a layer as it is: {refusal}; see gemmc.torch.report(model)", stacklevel=4)
+            warnings.warn(f"gemmc leaves a layer as it is: {refusal}; see gemmc.torch.report(model)", stacklevel=5)
             setattr(module, LEFT_ALONE, str(refusal))
             return
     Linear.take_over(module, scheme, stored, error, dtype, is_tied)

@@ -14,6 +14,8 @@ from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from ..weights import QuantizedWeight
 
+_FROM_DAMAGE = Error, OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError
+
 
 class Entry(NamedTuple):
     """A tensor that has not been read."""
@@ -85,7 +87,7 @@ class DataFile:
 @contextmanager
 def refusing(what: str, *theirs: type[Exception]) -> Iterator[None]:
     """Names `what` in the errors that a damaged file causes. `theirs` are those of the format's library."""
-    caught = Error, OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError, *theirs
+    caught: tuple[type[Exception], ...] = (*_FROM_DAMAGE, *theirs)
     try:
         yield
     except caught as error:

@@ -32,8 +32,9 @@ class PrefetchOutputs(Pass):
             block = list(contraction.operation.block.operations)
             later = block[block.index(contraction) + 1 :]
             epilogue = next((op for op in later if is_marked(op, EPILOGUE)), None)
+            unmoved = set(later)
             for output in epilogue.outputs if epilogue else ():
-                _move_up(output, contraction, set(later))
+                _move_up(output, contraction, unmoved)
                 with before(contraction):
                     _ask_for(output)
 

@@ -231,3 +231,11 @@ for hole in range(1, 64):
 print(gemmc.compile(graph)(np.zeros(16, np.float32)).sum())
 """
     assert run_python(script) == "8.0\n"
+
+
+def test_two_outputs_of_one_epilogue_with_a_ragged_last_panel(rng):
+    graph, x = gemmc.Graph(), random(rng, (9, 8))
+    y = ops.linear(graph.input("x", ("M", 8)), random(rng, (33, 8)))
+    graph.output(y, y * 2)
+    for result, wanted in zip(gemmc.compile(graph)(x), gemmc.reference(graph, x), strict=True):
+        assert_close(result, wanted)

@@ -17,10 +17,11 @@ from .weights import QuantizedWeight, by_element
 # How far past the codes' range a group's extremes are stretched. Long groups gain by clipping their outliers.
 _STRETCHES = {
     4: (0.9, 0.95, 1, 1.05, 1.1, 1.17, 1.25, 1.4, 1.6, 1.85, 2.2),
-    8: (0.97, 0.98, 0.99, 0.995, 1, 1.005, 1.02, 1.05, 1.1),
+    8: (0.985, 1, 1.005),  # six more would take 1% off the error, in twice the time
 }
 _FP8_STRETCHES = (1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65)
-_CHUNK = 1 << 16  # elements, so that the search stays in L2
+_CHUNK = 1 << 18  # elements: few enough to stay in cache, and enough that the threads seldom wait for the GIL
+_SHORT_GROUP = 64  # up to this, NumPy's loops run across the groups and not along them
 _ALLOWED_GROWTH = 1.005  # of the squared error, for parameters half the size
 
 
@@ -86,7 +87,7 @@ def _format(bits: Any, symmetric: Any) -> Format:
 
 
 def _search_rows(w: Array, size: int, format: Format) -> tuple[Array, Array]:
-    w = w.astype(np.float32)
+    w = w.astype(np.float32, copy=False)
     if not np.isfinite(w).all():
         raise Error("quantize_weight's w holds a NaN, an infinity or a number past the range of f32")
     whole = w.shape[1] // size * size
@@ -98,46 +99,67 @@ def _search_rows(w: Array, size: int, format: Format) -> tuple[Array, Array]:
 
 def _search(groups: Array, format: Format) -> tuple[Array, Array]:
     """Rounds with each candidate, refits the scale to those codes by least squares, and keeps the best."""
+    groups = np.asarray(groups, order="F" if groups.shape[1] <= _SHORT_GROUP else "C")
     low, high = groups.min(axis=1, keepdims=True), groups.max(axis=1, keepdims=True)
     # The extreme keeps its sign, so that it can have the extra negative code. Dividing by it keeps squares finite.
     extreme = np.where(high > -low, high, low)
     unit = np.where(extreme == 0, np.float32(1), extreme)
     groups, low, high = groups / unit, np.minimum(low / unit, high / unit), np.maximum(low / unit, high / unit)
-    if not format.is_integer:
-        candidates = [groups * np.float32(FP8_MAX * stretch) for stretch in _FP8_STRETCHES]
-    elif format.is_unsigned:
-        centred = np.nan_to_num((groups - (high + low) / 2) / (high - low), nan=0)
-        candidates = [centred * (format.high * stretch) + format.high / 2 for stretch in _STRETCHES[format.bits]]
+    exact, codes = np.empty_like(groups), np.empty_like(groups)
+    if format.is_unsigned:
+        centred, fits = np.nan_to_num((groups - (high + low) / 2) / (high - low), nan=0), []
+        for stretch in _STRETCHES[format.bits]:
+            np.multiply(centred, format.high * stretch, out=exact)
+            exact += format.high / 2
+            fits.append(_fit_with_offset(groups, _nearest(exact, format, codes)))
     else:
-        plain = -format.high, format.low + 0.5  # the two usual ways of rounding to min and max
-        candidates = [groups * end for end in (*plain, *(format.low * each for each in _STRETCHES[format.bits]))]
-    fits = [_least_squares(groups, _nearest(each, format), format.is_unsigned) for each in candidates]
+        fits = [_fit(np.multiply(groups, end, out=exact), end, format, codes) for end in _ends(format)]
     best = np.argmin(np.hstack([fit.error for fit in fits]), axis=1, keepdims=True)
     scale, offset, _ = (np.take_along_axis(np.hstack(column), best, axis=1) for column in zip(*fits, strict=True))
     return scale * unit, offset * unit
 
 
-def _least_squares(groups: Array, codes: Array, has_offset: bool) -> _Fit:
-    def dot(left: Array, right: Array) -> Array:
-        return np.einsum("ij,ij->i", left, right)[:, None]
+def _ends(format: Format) -> list[float]:
+    """Where a group's extreme may land."""
+    if not format.is_integer:
+        return [FP8_MAX * stretch for stretch in _FP8_STRETCHES]
+    plain = -format.high, format.low + 0.5  # the two usual ways of rounding to min and max
+    return [*plain, *(format.low * stretch for stretch in _STRETCHES[format.bits])]
 
-    mean, mean_code = (each.mean(axis=1, keepdims=True) if has_offset else each[:, :1] * 0 for each in (groups, codes))
-    if has_offset:
-        groups, codes = groups - mean, codes - mean_code
-    scale = dot(groups, codes) / np.maximum(dot(codes, codes), 1e-30)
+
+def _fit(exact: Array, end: float, format: Format, scratch: Array) -> _Fit:
+    """From what rounding loses, which is small, so that nothing cancels. It overwrites both arrays."""
+    codes = _nearest(exact, format, scratch)
+    lost = np.subtract(exact, codes, out=exact)
+    along = _dot(lost, codes)
+    correction = along / np.maximum(_dot(codes, codes), 1e-30)
+    return _Fit((1 + correction) / end, np.zeros_like(along), (_dot(lost, lost) - correction * along) / end**2)
+
+
+def _fit_with_offset(groups: Array, codes: Array) -> _Fit:
+    mean, mean_code = (each.mean(axis=1, keepdims=True) for each in (groups, codes))
+    groups, codes = groups - mean, codes - mean_code
+    scale = _dot(groups, codes) / np.maximum(_dot(codes, codes), 1e-30)
     residual = groups - scale * codes
-    return _Fit(scale, mean - scale * mean_code, dot(residual, residual))
+    return _Fit(scale, mean - scale * mean_code, _dot(residual, residual))
 
 
-def _nearest(exact: Array, format: Format) -> Array:
+def _dot(left: Array, right: Array) -> Array:
+    return (np.vecdot(left, right) if left.flags.c_contiguous else np.einsum("ij,ij->i", left, right))[:, None]
+
+
+def _nearest(exact: Array, format: Format, out: Array) -> Array:
     if format.is_integer:
-        return np.rint(exact).clip(format.low, format.high)
-    return exact.clip(-FP8_MAX, FP8_MAX).astype(numpy_dtype("fp8")).astype(np.float32)
+        return np.rint(exact, out=out).clip(format.low, format.high, out=out)
+    out[...] = exact.clip(-FP8_MAX, FP8_MAX).astype(numpy_dtype("fp8"))
+    return out
 
 
 def _round_rows(w: Array, scale: Array, offset: Array, size: int, format: Format, codes: Array) -> list[float]:
     """Fills in `codes`, and returns the sums of the squares of the errors and of the weights."""
     scale, offset = (by_element(each, size, w.shape[1]) for each in (scale, offset))
-    shifted = w.astype(np.float32) - offset
-    codes[...] = nearest = _nearest(np.where(scale == 0, 0, shifted / scale), format)
-    return [float(np.square(each, dtype=np.float64).sum()) for each in (shifted - nearest * scale, shifted + offset)]
+    shifted = np.subtract(w, offset, dtype=np.float32)
+    steps = shifted / np.where(scale == 0, np.float32(np.inf), scale)
+    codes[...] = _nearest(steps, format, steps)
+    shifted -= np.multiply(steps, scale, out=steps)
+    return [float(_dot(wide := each.astype(np.float64), wide).sum()) for each in (shifted, w)]

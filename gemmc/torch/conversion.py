@@ -12,6 +12,7 @@ from torch import nn
 from tqdm import tqdm
 
 from ..passes.support.errors import Error
+from .heap import return_freed_memory
 from .linear import Linear
 from .scheme import Scheme
 from .stamps import is_mapped_from_file
@@ -58,8 +59,10 @@ def require_module(caller: str, model: Any) -> None:
         raise Error(f"{caller} takes a torch.nn.Module, not {type(model).__name__}")
 
 
-def with_progress(layers: Iterable[Any]) -> Iterable[Any]:
-    return tqdm(layers, "gemmc: compiling", unit="layer", leave=False, disable=not sys.stderr)
+def with_progress(layers: Iterable[Any]) -> Iterator[Any]:
+    for layer in tqdm(layers, "gemmc: compiling", unit="layer", leave=False, disable=not sys.stderr):
+        yield layer
+        return_freed_memory()
 
 
 def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:

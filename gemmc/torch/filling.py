@@ -15,7 +15,6 @@ from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from ..weights import QuantizedWeight
 from .conversion import LEFT_ALONE, chosen_layers, linear_layers, with_progress
-from .heap import return_freed_memory
 from .linear import Linear
 from .scheme import Scheme, Weights
 
@@ -37,7 +36,6 @@ def fill(model: Any, tensors: ModelWeights, scheme: Scheme, skip: Any) -> None:
     for names in with_progress(sorted(shared, key=lambda names: not layers.keys().isdisjoint(names))):
         owners = [layers[name] for name in names if name in layers]
         _fill_parameter(model, tensors, names, names[0] in transposed, owners, scheme)
-        return_freed_memory()
 
 
 def _fill_parameter(

@@ -50,11 +50,11 @@ class RegionCall:
         if self._is_packed:
             position, width = self._counted
             sizes = leading = [inputs[position].numel() // width]
-            results = [torch.empty((*leading, n), dtype=dtype, device="cpu") for n, dtype in self._results]
+            results = [torch.empty(size=(*leading, n), dtype=dtype, device="cpu") for n, dtype in self._results]
         else:
             sizes = [inputs[position].shape[axis] for position, axis, _ in layer._program.layer.sizes.values()]
             shape = *tensors[0].shape[:-1], tensors[1].shape[-1]
-            results = [torch.empty(shape, dtype=dtype, device="cpu") for _, dtype in self._results]
+            results = [torch.empty(size=shape, dtype=dtype, device="cpu") for _, dtype in self._results]
         layer._enter(*map(address_of, inputs), *map(address_of, results), *sizes)
         return results
 

@@ -22,7 +22,7 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/walkthrough.py
 
-# Set GGML_LIB to have llama.cpp among the peers; see benchmarks/llama.py.
+# Set GGML_LIB and LLAMA_BIN to have llama.cpp among the peers; see benchmarks/llama.py and benchmarks/models.py.
 benchmarks: peers
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart
@@ -30,6 +30,7 @@ benchmarks: peers
 	$(BIN)/python -m benchmarks.avx2
 	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.graphs
+	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.overheads
 

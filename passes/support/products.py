@@ -86,10 +86,14 @@ def plain_dot(a: ir.Value, b: ir.Value, total: ir.Value, a_is_unsigned: bool, b_
     if a.type == total.type:
         return vector.fma(a, b, total)
     element, length = element_of(total), a.type.shape[0]
-    products = multiply(convert(a, element, a_is_unsigned), convert(b, element, b_is_unsigned))
     group = length // total.type.shape[0]
-    terms = (vector.shuffle(products, products, list(range(first, length, group))) for first in range(group))
-    return reduce(add, terms, total)
+
+    def members(operand: ir.Value, is_unsigned: bool) -> list[ir.Value]:
+        """A tile shares its operands, so splitting them takes far fewer shuffles than splitting the products."""
+        picks = (vector.shuffle(operand, operand, list(range(first, length, group))) for first in range(group))
+        return [convert(each, element, is_unsigned) for each in picks]
+
+    return reduce(add, map(multiply, members(a, a_is_unsigned), members(b, b_is_unsigned)), total)
 
 
 def split_weights(instruction: Instruction, weights: ir.Value) -> list[ir.Value]:

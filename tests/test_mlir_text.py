@@ -159,8 +159,8 @@ REFUSED = {
     "<mlir>:3:.* is not UTF-8": MATMUL.replace("%y : tensor<?x5xf32>", '%y : tensor<?x5xf32> loc("\\FF")'),
     "transpose of rank 0": """func.func @f(%x: tensor<f32>) -> tensor<f32> {
       %y = linalg.transpose ins(%x : tensor<f32>) outs(%x : tensor<f32>) permutation = [] return %y : tensor<f32> }""",
-    "<mlir>:2:6: 'linalg.contract' has a loop that only one operand uses": contraction(
-        "linalg.contract", ["jmk", "kn", "mn"], [[2] * 3, [2] * 2, [2] * 2]
+    "<mlir>:2:6: 'linalg.generic' has a loop that only one operand uses": contraction(
+        "linalg.generic", ["jmk", "kn", "mn"], [[2] * 3, [2] * 2, [2] * 2]
     ),
     "'linalg.generic' is a reduction but not a contraction": contraction(
         "linalg.generic", ["mk", "kn", "mn"], [[2, 2]] * 3

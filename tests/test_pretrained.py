@@ -1,6 +1,11 @@
 """`gemmc.torch.from_pretrained`, against Transformers on the dequantized weights."""
 
+import io
+import re
+import runpy
+import string
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -224,3 +229,29 @@ def test_unused_tensors_get_a_warning(tmp_path):
 def test_a_configuration_cannot_choose_the_attention_kernel(key, tmp_path):
     folder = write_model(tmp_path, tiny(), **{key: "eager"})
     assert gemmc.torch.from_pretrained(folder).config._attn_implementation == "sdpa"
+
+
+def run_example(name, model, folder, arguments, monkeypatch):
+    """On a model whose tokens are letters."""
+    tokens = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *string.ascii_lowercase]
+    tokens += [f"##{letter}" for letter in string.ascii_lowercase]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = transformers.BertTokenizer(vocab=vocabulary, model_input_names=["input_ids", "attention_mask"])
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+    monkeypatch.setattr("sys.argv", [name, *arguments, str(folder)])
+    runpy.run_path(Path(__file__).parents[1] / "examples" / name, run_name="__main__")
+
+
+def test_the_chat_example_answers_each_question(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("hello\nand then\n"))
+    run_example("chat.py", tiny(), tmp_path, ["--max-tokens", "8"], monkeypatch)
+    assert len(re.findall(r"first token in \d+ ms, then \d+ tokens a second", capsys.readouterr().out)) == 2
+
+
+def test_the_embeddings_example_ranks_the_query_itself_first(tmp_path, monkeypatch, capsys):
+    query = "Let the dough rise overnight in a cool place."
+    run_example("embeddings.py", tiny("BertModel"), tmp_path, [query, "--model"], monkeypatch)
+    _, best, *_, closeness = capsys.readouterr().out.splitlines()
+    assert best.split(maxsplit=1) == ["1.00", query] and float(closeness.split()[-1].rstrip(".")) > 0.999

@@ -45,7 +45,9 @@ def distance(got, wanted):
 
 
 def saved_and_loaded(thing, **options):
-    torch.save(thing, file := io.BytesIO(), **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Couldn't retrieve source code")  # which the legacy format stores too
+        torch.save(thing, file := io.BytesIO(), **options)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=isinstance(thing, dict))
 
 

@@ -22,6 +22,7 @@ from .support.mlir import (
     clone,
     constant,
     find_all,
+    find_each,
     integer_type,
     ir,
     math,
@@ -30,7 +31,7 @@ from .support.mlir import (
     run_upstream,
 )
 from .support.scalars import element_of, like
-from .support.soft_float import Expansion, missing_instruction
+from .support.soft_float import SOMETIMES_MISSING, Expansion, missing_instruction
 from .support.structured import is_structured
 
 _ERF = (
@@ -45,6 +46,7 @@ _TANH = (
 )
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814599)  # for |x| <= ln(2) / 2
 
+_FUNCTIONS = math.ExpOp, math.ErfOp, math.TanhOp
 _Compare = arith.CmpFPredicate
 
 
@@ -55,27 +57,25 @@ class ExpandMath(Pass):
     needs_target = True
 
     def run(self, module: ir.Module) -> None:
-        for op in _rewritable(module):
-            if _computes_on_narrow_floats(op):
+        for op in find_all(module):
+            if _computes_on_narrow_floats(op) and _is_rewritable(op):
                 with before(op):
                     replace(op, [_in_f32(op)])
         features = set(target_of(module).features)
         # Twice, since the first round's polynomials are made of multiply-adds.
-        for lookup in _function, partial(missing_instruction, features):
-            for op in _rewritable(module):
-                if len(op.results) == 1 and len(op.operands) and _is_in_registers(op.result):
-                    kind = name_of(op), str(element_of(op.operands[0])), str(element_of(op.result))
-                    if expansion := lookup(*kind):
-                        with before(op):
-                            replace(op, [expansion(*op.operands)])
+        for kinds, lookup in (_FUNCTIONS, _function), (SOMETIMES_MISSING, partial(missing_instruction, features)):
+            for op in find_each(module, kinds):
+                expansion = lookup(name_of(op), str(element_of(op.operands[0])), str(element_of(op.result)))
+                if expansion and _is_in_registers(op.result) and _is_rewritable(op):
+                    with before(op):
+                        replace(op, [expansion(*op.operands)])
         run_upstream(module, "canonicalize")
 
 
-def _rewritable(module: ir.Module) -> list[ir.OpView]:
+def _is_rewritable(op: ir.OpView) -> bool:
     """A named linalg op's body is fixed."""
-    named = (op for op in find_all(module) if is_structured(op) and name_of(op) != "linalg.generic")
-    fixed = {inner for op in named for inner in find_all(op)}
-    return [op for op in find_all(module) if op not in fixed]
+    parent = op.operation.parent.opview
+    return not is_structured(parent) or name_of(parent) == "linalg.generic"
 
 
 def _is_narrow(value: ir.Value) -> bool:
@@ -87,9 +87,10 @@ def _is_in_registers(value: ir.Value) -> bool:
 
 
 def _computes_on_narrow_floats(op: ir.OpView) -> bool:
-    moves_bits = isinstance(op, arith.ExtFOp | arith.BitcastOp)
-    values = op.results if isinstance(op, arith.SIToFPOp | arith.UIToFPOp) else op.operands
-    return name_of(op).startswith(("arith.", "math.")) and not moves_bits and any(map(_is_narrow, values))
+    name = name_of(op)
+    if not name.startswith(("arith.", "math.")) or name in ("arith.extf", "arith.bitcast"):
+        return False
+    return any(map(_is_narrow, op.results if name in ("arith.sitofp", "arith.uitofp") else op.operands))
 
 
 def _in_f32(op: ir.OpView) -> ir.Value:

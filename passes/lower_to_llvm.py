@@ -15,6 +15,7 @@ from .support.mlir import (
     arith,
     before,
     find_all,
+    find_each,
     func,
     integer_type,
     ir,
@@ -82,37 +83,28 @@ def _integers_like(type: ir.Type) -> ir.Type:
 
 
 def _carry_narrow_floats_as_integers(module: ir.Module) -> None:
-    def is_narrow(value: ir.Value) -> bool:
-        return isinstance(element_of(value), ir.BF16Type | ir.F16Type)
-
-    ops = find_all(module)
+    """An op that computes keeps its floats, behind casts."""
     blocks = [block for op in find_all(module, llvm.LLVMFuncOp) for block in list(op.body.blocks)[1:]]
-    carried = [value for block in blocks for value in block.arguments if is_narrow(value)]
-    for op in ops:
-        if name_of(op) in _MOVE_BITS:
-            carried += filter(is_narrow, op.results)
-            continue
-        # It computes, so it keeps its floats, behind casts.
-        for position, operand in enumerate(op.operands):
-            if is_narrow(operand):
-                with before(op):
-                    op.operands[position] = llvm.bitcast(operand.type, operand)
-        for result in filter(is_narrow, op.results):
-            with ir.InsertionPoint.after(op):
-                bits = llvm.bitcast(result.type, result)
-            result.replace_all_uses_except(bits, bits.owner.operation)
-            carried.append(bits)
-    for value in carried:
-        value.set_type(_integers_like(value.type))
+    values = [value for block in blocks for value in block.arguments]
+    values += [result for op in find_all(module) for result in op.results]
+    for value in [each for each in values if isinstance(element_of(each), ir.BF16Type | ir.F16Type)]:
+        for user, position in [(use.owner, use.operand_number) for use in value.uses]:
+            if name_of(user) not in _MOVE_BITS:
+                with before(user):
+                    user.operands[position] = llvm.bitcast(value.type, value)
+        bits = value
+        if not isinstance(value.owner, ir.Block) and name_of(value.owner) not in _MOVE_BITS:
+            with ir.InsertionPoint.after(value.owner):
+                bits = llvm.bitcast(value.type, value)
+            value.replace_all_uses_except(bits, bits.owner.operation)
+        bits.set_type(_integers_like(bits.type))
 
 
 def spell_floats_as_bits(module: ir.Module) -> None:
     holders = [
         op
-        for op in find_all(module)
-        if isinstance(op, llvm.ConstantOp | llvm.GlobalOp)
-        and "value" in op.attributes
-        and isinstance(op.value, ir.FloatAttr | ir.DenseFPElementsAttr)
+        for op in find_each(module, (llvm.ConstantOp, llvm.GlobalOp))
+        if "value" in op.attributes and isinstance(op.value, ir.FloatAttr | ir.DenseFPElementsAttr)
     ]
     for op, bits in zip(holders, _bits_of([op.value for op in holders]), strict=True):
         if isinstance(op, llvm.GlobalOp):

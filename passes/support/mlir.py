@@ -57,6 +57,11 @@ def find_all(root: Any, kind: type | None = None) -> list[Any]:
     return [op.opview for op in found]
 
 
+def find_each(root: Any, kinds: Iterable[type]) -> list[Any]:
+    """Kind by kind. On unrolled code that is far quicker than looking at every op from Python."""
+    return [op for kind in kinds for op in find_all(root, kind)]
+
+
 def functions(module: ir.Module) -> list[func.FuncOp]:
     return [op for op in module.body.operations if isinstance(op, func.FuncOp) and not op.is_external]
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from .mlir import arith, constant, integer_type, ir, math
+from .mlir import arith, constant, integer_type, ir, math, vector
 from .scalars import like
 
 Expansion = Callable[..., ir.Value]
 
+SOMETIMES_MISSING = arith.ExtFOp, arith.TruncFOp, math.FmaOp, vector.FMAOp, math.RoundEvenOp, math.TruncOp
 _Compare = arith.CmpFPredicate
 _WHOLE_FROM = 2.0**23  # every f32 this large is a whole number
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import DTYPES
 from hypothesis import HealthCheck, Phase, settings
-from machines import BF16_DOTS, FLOAT_TARGETS, INTEGER_TARGETS, NATIVE
+from machines import BF16_DOTS, FLOAT_TARGETS, IN_PLAIN_CODE, INTEGER_TARGETS, NATIVE
 
 from gemmc.cpus import TARGETS
 from gemmc.runtime.native import native_symbols
@@ -46,7 +46,8 @@ def pytest_collection_modifyitems(config, items):
         if target in BF16_DOTS and fixture == "target" and chosen.get("dtype") in DTYPES:
             is_kept = chosen["dtype"] == "bf16"  # in the others it repeats an earlier target
         elif item.path.name.startswith("test_known") or hasattr(item.obj, "hypothesis"):
-            is_kept = turn % min(len(seen), 3) == 0  # every target runs these, in some variant
+            # Every target runs these in some variant, unless plain code would stand in for all its instructions.
+            is_kept = turn % (3 if target in IN_PLAIN_CODE else min(len(seen), 3)) == 0
         else:
             is_kept = turn % 3 == 0
         if not is_kept:

@@ -10,6 +10,7 @@ from gemmc.host import host
 
 NATIVE = [name for name, features in TARGETS.items() if host().features.issuperset(features)]
 UNDER_QEMU = [name for name in QEMU_CPUS if name not in NATIVE]
+IN_PLAIN_CODE = [name for name in TARGETS if name not in (*NATIVE, *UNDER_QEMU, "amx")]
 
 # Those with a float instruction of their own, and those with an integer one.
 FLOAT_TARGETS = [name for name in TARGETS if name not in ("avx-vnni", "avx512-vnni", "neon-dot")]

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import assert_close, linear_graph, optional, random, run_python
+from huggingface_hub.errors import EntryNotFoundError
 from model_files import (
     BLOCK_TYPES,
     Layer,
@@ -130,16 +131,33 @@ def test_a_wrong_index_is_refused(places, message, tmp_path):
     refused(folder, message)
 
 
-def test_a_hub_name_is_read_from_the_hubs_cache_of_links(tmp_path, monkeypatch):
-    for folder in "blobs", "snapshot":
-        (tmp_path / folder).mkdir()
-    save_file({"a": np.arange(3)}, tmp_path / "blobs/1")
-    (tmp_path / "blobs/2").write_text('{"weight_map": {"a": "model-1.safetensors"}}')
-    (tmp_path / "snapshot/model-1.safetensors").symlink_to("../blobs/1")
-    (tmp_path / "snapshot/model.safetensors.index.json").symlink_to("../blobs/2")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"a/b": tmp_path / "snapshot"}[name])
+@pytest.mark.parametrize(
+    ("weights", "settings"),
+    [
+        ("model.safetensors", {"config.json": {}}),
+        ("part-1.safetensors", {"model.safetensors.index.json": {"weight_map": {"a": "part-1.safetensors"}}}),
+        ("gptq_model-4bit-128g.safetensors", {"quantize_config.json": {"bits": 4, "group_size": 128}}),
+    ],
+)
+def test_a_hub_name_fetches_the_files_it_needs_into_the_hubs_cache_of_links(weights, settings, tmp_path, monkeypatch):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    save_file({"a": np.arange(3)}, blobs / weights)
+    save_file({"a": np.arange(5)}, blobs / "model.fp16.safetensors")
+    for file, contents in settings.items():
+        (blobs / file).write_text(json.dumps(contents))
+
+    def fetch(name, file, revision):
+        if name != "a/b" or not (blobs / file).exists():
+            raise EntryNotFoundError(f"no {file}")
+        if not (snapshot / file).exists():
+            (snapshot / file).symlink_to(f"../blobs/{file}")
+        return str(snapshot / file)
+
+    monkeypatch.setattr("gemmc.files.hub.hf_hub_download", fetch)
     assert gemmc.load_weights("a/b")["a"].tolist() == [0, 1, 2]
-    refused("a/c", "cannot be fetched")
+    assert {path.name for path in snapshot.iterdir()} == {weights, *settings}
+    refused("a/c", "cannot be fetched.*no model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ import numpy as np
 
 from .. import QuantizedWeight, load_weights
 from ..arrays import Array
-from ..files.contents import ModelWeights, Use
-from ..files.locations import read_json
+from ..files.contents import ModelWeights, Use, read_json
 from ..passes.support.errors import Error
 
 _FLOATS = ("float32", "float16", "bfloat16")

@@ -1,5 +1,6 @@
 """What every format's reader gives, and what they share."""
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -104,3 +105,12 @@ def split_bytes(packed: Array, bits: int) -> Array:
     octets = np.ascontiguousarray(packed).view(np.uint8)
     fields = [(octets >> shift) & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(*octets.shape[:-1], -1)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with refusing(f"{path} is not a JSON object"):
+        found = json.loads(path.read_bytes()) if path.is_file() else {}
+        if not isinstance(found, dict):
+            raise Error(f"it holds a {type(found).__name__}")
+    return found

@@ -5,9 +5,8 @@ from typing import Any
 
 from ..passes.support.errors import Error
 from .awq import awq_layer
-from .contents import Entry, refusing
+from .contents import Entry, read_json, refusing
 from .gptq import gptq_layer
-from .locations import read_json
 
 _PARTS = "qweight", "qzeros", "scales", "g_idx"
 _METHODS = {"gptq": gptq_layer, "awq": awq_layer}

@@ -8,8 +8,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..passes.support.errors import Error
-from .contents import DataFile, Entry, ModelWeights, refusing
-from .locations import beside, folder_of, read_json
+from .contents import DataFile, Entry, ModelWeights, read_json, refusing
+from .locations import beside, folder_of
 from .packed_layers import with_layers_joined
 
 _DTYPES = {

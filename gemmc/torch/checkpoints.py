@@ -9,8 +9,8 @@ from accelerate import init_empty_weights
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from ..files.contents import Entry, ModelWeights, refusing
-from ..files.locations import folder_of, read_json
+from ..files.contents import Entry, ModelWeights, read_json, refusing
+from ..files.locations import folder_of
 from ..passes.support.errors import Error
 from ..weights import QuantizedWeight
 from .filling import sharing

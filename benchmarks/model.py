@@ -78,7 +78,8 @@ def main() -> int:
             cells, spills = [], 0
             for name in arguments.schemes:
                 loops = assembly_and_loops(graph_of(SCHEMES[name], 3072, 768), target, cpu)[1]
-                rate, peak = _rates(max(loops, key=lambda loop: loop.products / len(loop.lines)), cpu)
+                # Of two that are as dense, the later is the one for many rows.
+                rate, peak = _rates(max(reversed(loops), key=lambda loop: loop.products / len(loop.lines)), cpu)
                 spills += (here := sum(loop.spills for loop in loops))
                 cells.append(f"{rate:.1f} ({rate / peak:.0%})")
                 failures += [f"{target}, {name} on {cpu}: {here} spills"] * bool(here)

@@ -2,7 +2,8 @@
 
 python -m benchmarks.models [--models smollm2 minilm distilgpt2] [--leave-out Inductor ...]
 
-Inductor needs a C++ compiler (`CXX`). Set `LLAMA_BIN` to the folder of llama.cpp's programs to have it as well.
+Inductor needs a C++ compiler (`CXX`), and its libstdc++ in `LD_PRELOAD` if that is newer than the system's.
+Set `LLAMA_BIN` to the folder of llama.cpp's programs to have it as well.
 """
 
 import argparse

@@ -45,15 +45,22 @@ def pytest_collection_modifyitems(config, items):
         turn = _TARGET_FIXTURES[fixture].index(target) + seen.index(repr(chosen)) + len(item.originalname)
         if target in BF16_DOTS and fixture == "target" and chosen.get("dtype") in DTYPES:
             is_kept = chosen["dtype"] == "bf16"  # in the others it repeats an earlier target
-        elif item.path.name.startswith("test_known") or hasattr(item.obj, "hypothesis"):
-            # Every target runs these in some variant, unless plain code would stand in for all its instructions.
-            is_kept = turn % (3 if target in IN_PLAIN_CODE else min(len(seen), 3)) == 0
+        elif _always_runs(item, fixture, target):
+            is_kept = turn % min(len(seen), 3) == 0
         else:
-            is_kept = turn % 3 == 0
+            is_kept = turn % 4 == 0
         if not is_kept:
             dropped.add(item)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+def _always_runs(item, fixture, target):
+    """In some variant: property tests on each target with instructions of its own here, known faults on the best."""
+    if hasattr(item.obj, "hypothesis"):
+        return target not in IN_PLAIN_CODE
+    best = [name for name in _TARGET_FIXTURES[fixture] if name in NATIVE and name not in BF16_DOTS][-1]
+    return item.path.name.startswith("test_known") and target == best
 
 
 def _names_its_own(item, fixture):

@@ -7,9 +7,10 @@ The format has no infinity: a value that rounds past 448 becomes NaN, as upstrea
 """
 
 from dataclasses import dataclass
+from typing import get_args
 
 from .support.base import Pass
-from .support.mlir import arith, before, constant, find_all, integer_type, ir, refuse, replace
+from .support.mlir import arith, before, constant, find_each, integer_type, ir, refuse, replace
 from .support.scalars import WIDENINGS, convert, element_of, like
 
 _NAN = 0x7F
@@ -21,7 +22,7 @@ class ExpandFp8(Pass):
 
     def run(self, module: ir.Module) -> None:
         # Upstream folds a conversion to f32 and a rounding into one op.
-        for op in [op for op in find_all(module) if isinstance(op, WIDENINGS | arith.TruncFOp)]:
+        for op in find_each(module, get_args(WIDENINGS | arith.TruncFOp)):
             source = op.operands[0]
             if not _is_fp8(source) and not _is_fp8(op.result):
                 continue

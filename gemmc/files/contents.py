@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,6 +106,12 @@ def split_bytes(packed: Array, bits: int) -> Array:
     octets = np.ascontiguousarray(packed).view(np.uint8)
     fields = [(octets >> shift) & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(*octets.shape[:-1], -1)
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all the parts of a split GGUF file, from that of one. Any other name has none."""
+    split = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", name)
+    return [f"{split[1]}-{part + 1:05}{split[2]}" for part in range(int(split[3]))] if split else []
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """GGUF: a file, or all the parts of a split one."""
 
 import math
-import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from ..arrays import Array
 from ..dtypes import numpy_dtype
 from ..passes.support.errors import Error
-from .contents import DataFile, Entry, ModelWeights, refusing
+from .contents import DataFile, Entry, ModelWeights, parts_of, refusing
 from .gguf_blocks import BLOCKS
 from .locations import beside
 
@@ -25,9 +24,9 @@ def read(path: Path) -> ModelWeights:
     entries, metadata = _in_file(path)
     if (count := metadata.get("split.count", 1)) not in (0, 1):
         with refusing(f"{path} is one of {count} parts"):
-            if not (named := re.fullmatch(rf"(.*)-\d{{5}}-of-{count:05}\.gguf", path.name)):
+            if len(names := parts_of(path.name)) != count:
                 raise Error(f"its name must end as -00001-of-{count:05}.gguf does")
-            parts = [_in_file(beside(path, f"{named[1]}-{at + 1:05}-of-{count:05}.gguf")) for at in range(count)]
+            parts = [_in_file(beside(path, name)) for name in names]
             entries, metadata = {name: entry for part, _ in parts for name, entry in part.items()}, parts[0][1]
     return ModelWeights(path, entries, metadata)
 

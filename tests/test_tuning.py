@@ -98,6 +98,19 @@ def test_the_default_stays_unless_another_is_clearly_faster(time_of, clock):
     assert "kept the default" in layer.explain() and "gemmc.tuned" not in layer.ir() and clock.samples
 
 
+@pytest.mark.parametrize("lucky", [lambda schedule: schedule.tile, slices_k], ids=["kernel", "grid"])
+def test_a_winner_that_cannot_win_again_is_dropped(lucky, clock, monkeypatch):
+    def review(self):
+        clock.time_of = lambda schedule, sample: 1
+        return real_review(self)
+
+    real_review = search._Search._review
+    monkeypatch.setattr(search._Search, "_review", review)
+    clock.time_of = lambda schedule, sample: 0.8 if lucky(schedule) else 1
+    explained = gemmc.compile(linear_graph(W, rows=4), threads=2, tune=True).explain()
+    assert ": faster" in explained and ", again: not clearly faster" in explained and "kept the default" in explained
+
+
 def test_a_candidate_with_wrong_numbers_is_never_kept(clock, monkeypatch):
     def spoil(bench, contender, m):
         sums = real_sums(bench, contender, m)
@@ -123,7 +136,7 @@ def test_ctrl_c_keeps_what_was_learned_and_a_later_call_goes_on(clock, rng, caps
         assert "registers: as tuned" in layer.explain() and "tried 1 in" in layer.explain()
         assert_is_product(layer(x), x, W, "f32")
     assert "tuning was interrupted" in capsys.readouterr().err
-    clock.time_of = lambda schedule, sample: 1
+    clock.time_of = lambda schedule, sample: 0.5 if schedule.tile else 1
     explained = gemmc.compile(graph, threads=2, tune=True).explain()
     assert "registers: as tuned" in explained and "more left to try" not in explained
 
@@ -132,7 +145,7 @@ def test_the_search_stops_when_its_seconds_are_spent(clock, monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr(search.time, "perf_counter", lambda: next(ticks) / 10)
     [record] = gemmc.compile(linear_graph(W), threads=2, tune=5)._tuning.records
-    assert 5 <= record.seconds < 6 and record.trials and not record.is_complete
+    assert 4 <= record.seconds < 6 and record.trials and not record.is_complete
 
 
 def test_a_short_budget_goes_to_the_largest_problem_even_with_no_stderr(clock, monkeypatch):

@@ -20,7 +20,7 @@ from .records import Record, Timing, Trial
 from .timing import Bench, Contender, Sample
 
 _BEST_FEW = 4
-_FOR_KERNELS = 0.35  # of the time, at most
+_FOR_KERNELS, _FOR_SEARCH = 0.35, 0.8  # of the time, at most; the rest is for racing the winners again
 # A candidate gets a few rounds to show promise. Only fresh ones count after that, or luck would be selected for.
 _FIRST_ROUNDS, _ROUNDS = 5, 15
 # Of the time of the best so far.
@@ -48,6 +48,11 @@ def tune_all(unfinished: Sequence[tuple[Problem, str, Record]], options: Options
     return True
 
 
+def _alone(kernel: Schedule, choice: Choice) -> Schedule:
+    """Without the other classes it compiles faster, and may have been compiled for one of them."""
+    return replace(kernel, classes=((1, choice),) if choice != Choice() else ())
+
+
 class _Search:
     def __init__(self, problem: Problem, options: Options, record: Record, progress: Any) -> None:
         self.problem, self.options, self.record, self.progress = problem, options, record, progress
@@ -59,14 +64,38 @@ class _Search:
         try:
             self.bench, self.limit = Bench(self.problem, probe, self.options), seconds * _FOR_KERNELS
             has_all_kernels = self._try_all(self._kernels())
-            self.limit = seconds
+            self.limit = seconds * _FOR_SEARCH
             has_all_blocks = self._try_all(self._blocks())
             if has_all_blocks and not has_all_kernels:  # a kernel that wins now starts the blocks afresh
                 has_all_kernels = self._try_all(self._kernels())
                 has_all_blocks = has_all_kernels and self._try_all(self._blocks())
-            self.record.is_complete = has_all_kernels and has_all_blocks
+            self.limit = seconds
+            self.record.is_complete = self._review() and has_all_kernels and has_all_blocks
         finally:
             self._save()
+
+    def _review(self) -> bool:
+        """Each winner must win again, on weights that lie elsewhere: a machine's moods outlast one race."""
+        kernel = replace(self.record.schedule, classes=())
+        winners: list[tuple[RowClass | None, Choice]] = [(None, Choice())] if kernel != Schedule() else []
+        chosen = ((rows, choice_for(self.record.schedule, rows)) for rows in self.problem.classes)
+        winners += [(rows, choice) for rows, choice in chosen if choice != Choice()]
+        try:
+            for rows, choice in winners:
+                scope, name = self._scope(rows), f"{spell(kernel, choice)}, again"
+                if (scope, name) in self.tried:
+                    continue
+                self.bench.keep_weights_of([])
+                verdict, timings = self._judge(kernel, choice, rows, kernel if rows else Schedule())
+                if verdict != "faster":
+                    best = self.record.schedule
+                    self.record.schedule = with_choice(self.problem, best, rows, Choice()) if rows else Schedule()
+                self._note(Trial(scope, name, verdict, timings))
+                if verdict != "faster" and not rows:  # the blocks were chosen for that kernel
+                    return False
+        except _OutOfTime:
+            return False
+        return True
 
     def _kernels(self) -> Iterator[tuple[RowClass | None, Schedule, Choice]]:
         return ((None, kernel, Choice()) for kernel in self.candidates.kernels()[:_BEST_FEW])
@@ -83,8 +112,7 @@ class _Search:
         """False if the time ran out."""
         try:
             for rows, kernel, choice in candidates:
-                scope = str(rows or (self.problem.classes[0] if self.problem.m else "every M"))
-                if (scope, name := spell(kernel, choice)) not in self.tried:
+                if (scope := self._scope(rows), name := spell(kernel, choice)) not in self.tried:
                     self._check_time()
                     self._conclude(scope, name, rows, kernel, choice)
         except _OutOfTime:
@@ -93,25 +121,26 @@ class _Search:
 
     def _conclude(self, scope: str, name: str, rows: RowClass | None, kernel: Schedule, choice: Choice) -> None:
         best = self.record.schedule
-        challenger = replace(kernel, classes=((1, choice),)) if rows else kernel
-        if rows:  # without the other classes it compiles faster, and may have been compiled for one of them
-            current = choice_for(best, rows)
-            incumbent = replace(best, classes=((1, current),) if current != Choice() else ())
-            typical, others = rows.samples[:1], rows.samples[1:]
-        else:
-            incumbent, typical = best, tuple(each.samples[0] for each in self.problem.classes)
-            others = tuple(each.samples[-1] for each in self.problem.classes if len(each.samples) > 1)
-        verdict, timings = self._judge(challenger, incumbent, typical, others)
+        verdict, timings = self._judge(kernel, choice, rows, _alone(best, choice_for(best, rows)) if rows else best)
         if verdict == "faster":
             self.record.schedule = with_choice(self.problem, best, rows, choice) if rows else kernel
-        self.record.trials.append(Trial(scope, name, verdict, timings))
-        self.tried.add((scope, name))
+        self._note(Trial(scope, name, verdict, timings))
+
+    def _scope(self, rows: RowClass | None) -> str:
+        return str(rows or (self.problem.classes[0] if self.problem.m else "every M"))
+
+    def _note(self, trial: Trial) -> None:
+        self.record.trials.append(trial)
+        self.tried.add((trial.scope, trial.candidate))
         self._save()
 
     def _judge(
-        self, challenger: Schedule, incumbent: Schedule, typical: Sequence[int], others: Sequence[int]
+        self, kernel: Schedule, choice: Choice, rows: RowClass | None, incumbent: Schedule
     ) -> tuple[str, list[Timing]]:
-        """It must be clearly faster over the samples together, and no slower at any."""
+        """It must be clearly faster over the samples of its rows together, and no slower at any."""
+        challenger, classes = _alone(kernel, choice), self.problem.classes
+        typical = rows.samples[:1] if rows else tuple(each.samples[0] for each in classes)
+        others = rows.samples[1:] if rows else tuple(each.samples[-1] for each in classes if len(each.samples) > 1)
         try:
             contenders = [self.bench.contender(each) for each in (challenger, incumbent, Schedule())]
         except Error as error:

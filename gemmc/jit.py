@@ -24,6 +24,8 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # At LLVM's 16 bytes, a short loop runs up to a tenth slower or not, by where it happens to start.
+    llvm.set_option("gemmc", "-x86-experimental-pref-innermost-loop-alignment=6")
 
 
 def _machine(features: Collection[str], effort: int) -> llvm.TargetMachine:

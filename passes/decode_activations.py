@@ -9,13 +9,16 @@ The micro-kernel broadcasts activations one by one, so converting them there wou
 instruction each time. The tiling passes sink this op to one block of rows. Weights are loaded as
 whole vectors and stay narrow in memory, so the micro-kernel converts those itself.
 
-Activations that are stored K x M are turned into rows by the same op.
+Activations that are stored K x M are turned into rows by the same op. It also copies those whose rows
+lie a multiple of 4096 bytes apart, since a block's buffer is padded, and theirs would share cache sets.
 """
 
 from dataclasses import dataclass
 
+from .support import blocking
+from .support.annotations import target_of
 from .support.base import Pass
-from .support.gemm import DECODE, Gemm, K, formats_of
+from .support.gemm import DECODE, Gemm, K, N, formats_of
 from .support.groups import Group
 from .support.index import dim
 from .support.mlir import before, ir, mark, replace
@@ -25,20 +28,28 @@ from .support.structured import axes_of, empty, generic, indexing_maps, projecti
 
 @dataclass(frozen=True)
 class DecodeActivations(Pass):
-    """Widen or transpose activations that the chosen instruction cannot multiply as they are stored."""
+    """Widen, transpose or pad activations that the chosen instruction cannot multiply well as they are stored."""
+
+    needs_target = True
 
     def run(self, module: ir.Module) -> None:
         for group in Group.all_in(module):
             decoded: dict[object, ir.Value] = {}
             for gemm in group.members:
                 with before(gemm.contraction):
-                    _read_decoded(gemm, decoded)
+                    _read_decoded(gemm, decoded, _collides(group, target_of(module).threads))
 
 
-def _read_decoded(gemm: Gemm, decoded: dict[object, ir.Value]) -> None:
+def _collides(group: Group, threads: int) -> bool:
+    (m, _, k), stored = group.leader.shape, formats_of(group.leader.contraction)[0]
+    n = sum(gemm.shape[N] or 0 for gemm in group.members)
+    return blocking.pads_rows(m, n, (k or 0) * stored.bits // 8, threads)
+
+
+def _read_decoded(gemm: Gemm, decoded: dict[object, ir.Value], collides: bool) -> None:
     stored, weights = formats_of(gemm.contraction)
     wanted = gemm.require_plan().instruction.decoded(stored)
-    if wanted == stored and gemm.lhs_axes[-1] == K:
+    if wanted == stored and gemm.lhs_axes[-1] == K and not collides:
         return
     (activations, *others), (lhs_map, *other_maps) = gemm.contraction.operands, indexing_maps(gemm.contraction)
     # The result has the axes of the batch first, then M and K.

@@ -13,7 +13,8 @@
 Each lane is one output channel, so no sum is ever reduced across lanes. Every height comes from
 the same generator. One to a few rows have too few sums to hide the instruction's latency, so they
 stream several steps of K at once into separate sums. Where the instruction can pick a group from a
-register, as Arm's can, one load of each row serves several steps.
+register, as Arm's can, one load of each row serves several steps. A low tile waits for memory, so
+it takes its steps from two or four stretches of K in turn, and the hardware fetches each of them.
 
 If the contraction sums K in blocks, a loop over the blocks goes round that one, and applies the
 rescale to each block's sums while they are in registers. Their buffer is never used. A short
@@ -25,14 +26,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
+from .support import blocking
 from .support.annotations import target_of
 from .support.base import Pass
 from .support.blocking import ceildiv, round_up
-from .support.buffers import load_vector, merge_inner_axes
+from .support.buffers import load_vector, merge_inner_axes, root_of
 from .support.decoding import decode_step
 from .support.gemm import DECODES, K_STEPS, contractions
 from .support.index import Index, Loop, loop, values
-from .support.mlir import before, constant, ir, mark, refuse, scf, to_attribute, vector
+from .support.mlir import before, constant, ir, mark, memref, refuse, scf, to_attribute, vector
 from .support.products import (
     Activations,
     Sums,
@@ -46,6 +48,8 @@ from .support.register_tile import RegisterTile
 from .support.rescaling import Place, Rescaler
 from .support.scalars import add, element_of
 from .support.target import Target
+
+_LOW_TRIP = 20  # multiply-accumulates that a low tile is unrolled to, at most, so that its loop costs little
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class _MicroKernel(RegisterTile):
             raise refuse(op, f"is planned for {self.instruction.name}; run lower-amx first")
         self.instruction = target.as_run(self.instruction)
         self.is_narrow = self.instruction.sums_narrow(self.block)
+        self.decodes = self.instruction.decode_steps(self.formats[1]) > 1
         wide = ir.VectorType.get([self.instruction.lanes], element_of(self.partial))
         self.sum_type = narrow_type(self.instruction) if self.is_narrow else wide
 
@@ -103,7 +108,7 @@ class _MicroKernel(RegisterTile):
         """For `prefetch-weights`."""
         if main.op:
             main.op.attributes[K_STEPS] = to_attribute(steps)
-            if self.instruction.decode_steps(self.formats[1]) > 1:
+            if self.decodes:
                 mark(main.op, DECODES)
 
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Place], totals: Sums) -> None:
@@ -143,29 +148,43 @@ class _MicroKernel(RegisterTile):
     def _whole_steps(self, first_step: Index, depth: Index, sums: Sums, height: int) -> Sums:
         instruction, count, stored = self.instruction, len(sums), self.layout.group
         chains = instruction.chains_for((height, self.layout.columns), self.formats[1])
-        # Given conversions to schedule across steps, LLVM starts them early and spills sums to make room.
-        is_tight = height == self.full_height and self.formats[1].type == instruction.operand
-        unroll = ceildiv(round_up(chains, instruction.reach) * instruction.group, stored)
-        unroll = max(unroll, instruction.unroll if is_tight else 1)
+        streams = self._streams(height)
+        wanted = round_up(ceildiv(max(chains, self._unrolled(height)), streams), instruction.reach)
+        unroll = ceildiv(wanted * instruction.group, stored)
 
         # The counter is the step itself. Given an offset to add, LLVM loads a whole trip's operands first, and spills.
         steps = depth // stored
-        unrolled_end = first_step + steps.round_down(unroll)
-        with loop(first_step, unrolled_end, unroll, sums + [constant(self.sum_type, 0)] * count * (chains - 1)) as main:
+        stretch, spare = (steps // streams).round_down(unroll), [constant(self.sum_type, 0)] * count * (chains - 1)
+        with loop(first_step, first_step + stretch, unroll, sums + spare) as main:
             parts = deque(main.carried[start : start + count] for start in range(0, len(main.carried), count))
-            self._steps(main.index, unroll * stored, parts, height)
+            for stream in range(streams):
+                self._steps(main.index + stretch * stream, unroll * stored, parts, height)
             main.carried = [total for chain in parts for total in chain]
         if not self.block:
-            self._mark(main, unroll)
+            self._mark(main, unroll * streams)
         sums = main.carried[:count]
         for position, total in enumerate(main.carried[count:]):
             sums[position % count] = add(sums[position % count], total)
 
-        if not depth.is_multiple_of(stored * unroll) and unroll > 1:
-            with loop(unrolled_end, first_step + steps, carried=sums) as rest:
+        if not depth.is_multiple_of(stored * unroll * streams) and unroll * streams > 1:
+            with loop(first_step + stretch * streams, first_step + steps, carried=sums) as rest:
                 [rest.carried] = self._steps(rest.index, stored, deque([rest.carried]), height)
             sums = rest.carried
         return sums
+
+    def _unrolled(self, height: int) -> int:
+        """Given conversions to schedule across steps, LLVM starts them early, and a full tile spills to make room."""
+        if height == self.full_height:
+            return self.instruction.unroll if self.formats[1].type == self.instruction.operand else 1
+        fitting = _LOW_TRIP // (height * len(self.columns))
+        return 1 if self.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
+
+    def _streams(self, height: int) -> int:
+        """One where the weights were packed just now, and where `prefetch-weights` runs ahead of a slow decode."""
+        if self.block or self.decodes or isinstance(root_of(self.panel).owner, memref.AllocOp):
+            return 1
+        size = (self.depth.upper_bound or 0) * self.layout.columns * self.formats[1].bits // 8
+        return blocking.streams(height, self.full_height, size)
 
     def _short_step(self, sums: Sums, height: int) -> Sums:
         """K may end inside a group. The weights are padded with zeros; the activations must not be over-read."""

@@ -2,7 +2,7 @@
 
     scf.for %tile = 0 to %tiles {            scf.for %tile = 0 to %tiles {
       scf.for %k {                             scf.for %stretch, by %tiles {
-        vector.load %panel[%k]        ->         memref.prefetch one step's worth of the next block
+        vector.load %panel[%k]        ->         memref.prefetch a few lines of the next block
                                                  scf.for %k in the stretch {
                                                    vector.load %panel[%k]
 
@@ -19,6 +19,7 @@ A prefetch past the end of the weights is harmless.
 from dataclasses import dataclass
 
 from .support.base import Pass
+from .support.blocking import ceildiv
 from .support.buffers import root_of, strides_of
 from .support.gemm import DECODES, K_STEPS, PANELS, ROW_TILES
 from .support.index import Index, dim, loop, select, values
@@ -47,6 +48,8 @@ _AHEAD = 12 << 10  # bytes: memory's latency times its bandwidth, with room to s
 # With more row tiles than this only the last ones prefetch, so that the lines are not evicted before their use.
 _MOST_TILES = 16
 _MOST_UNROLLED = 16
+_LEAST_BURST = 8  # lines; with fewer, a stretch is so short that starting it is much of its time
+_STREAMS = 2  # that a tile's share of the block is fetched as
 
 
 @dataclass(frozen=True)
@@ -83,15 +86,18 @@ def _fetch_next_block(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -
     step, tiles, tile = Index(k_loop.step), Index(row_loop.upperBound), Index(row_loop.induction_variable)
     trips = Index(k_loop.upperBound) // step
     per_trip = panel.type.shape[2] * read_attribute(k_loop, K_STEPS)
+    together = ceildiv(_LEAST_BURST * _LINE // bytes_of(element_of(panel)), per_trip)
+    burst = together * per_trip
     sharers = tiles.min(_MOST_TILES)
     takes_part = arith.andi(Index(2).at_most(tiles), tiles.at_most(tile + sharers))
-    length = select(takes_part, sharers, trips.max(1))
+    length = select(takes_part, sharers * together, trips.max(1))
     stretches = trips.ceildiv(length)
-    mine = _next_block(row_loop, panel) + (tile + sharers - tiles) * stretches * per_trip
+    mine = _next_block(row_loop, panel) + (tile + sharers - tiles) * stretches * burst
     start = select(takes_part, mine, 0)
 
     with loop(0, stretches, carried=k_loop.initArgs) as stretch:
-        _ask_for(panel, start + stretch.index * per_trip, per_trip)
+        for stream in range(_STREAMS):
+            _ask_for(panel, start + (stretch.index + stretches * stream) * (burst // _STREAMS), burst // _STREAMS)
         first = stretch.index * length
         operands = [*values([first * step, (first + length).min(trips) * step, step]), *stretch.carried]
         inner = clone(k_loop, {})

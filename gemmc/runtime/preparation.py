@@ -15,6 +15,7 @@ from ..passes.support.signature import WORKSPACE_SUFFIX, Signature
 from ..program import Program
 from .arguments import concrete_shape
 from .native import native_symbols
+from .pages import empty_on_huge_pages
 
 _loaded: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
 
@@ -30,9 +31,8 @@ def load(program: Program, code: bytes) -> Any:
 
 def prepare(library: Any, signature: Signature, constants: Sequence[Array], parallel_for: int = 0) -> list[Array]:
     try:
-        outputs = [
-            aligned_empty(concrete_shape(o.shape, {}), numpy_dtype(o.dtype)) for o in signature.with_role("output")
-        ]
+        packed = signature.with_role("output")
+        outputs = [empty_on_huge_pages(concrete_shape(each.shape, {}), numpy_dtype(each.dtype)) for each in packed]
         workspace = aligned_empty((call(library[signature.name + WORKSPACE_SUFFIX], []),), np.dtype(np.uint8))
     except MemoryError as error:
         raise Error(f"there is not enough memory to pack the weights: {error}") from None

@@ -29,6 +29,9 @@ _BUFFER_COST = 4
 # Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
 _TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
+_LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
+_CACHE_WAY = 4096  # bytes, in L1
+_COLUMNS_TO_PAD = 512  # with fewer, copying the activations costs more than it saves
 
 
 def ceildiv(dividend: int, divisor: int) -> int:
@@ -97,6 +100,21 @@ def register_tile(
         return (step_slots(instruction, used) + extra_slots(used)) / used[0] * panels * (1 + 0.1 * (imbalance - 1))
 
     return min(tiles, key=cost)
+
+
+def streams(height: int, full_height: int, panel_bytes: int) -> int:
+    """At how many places a tile reads its panel at once. One stream gets only three quarters of memory's bandwidth.
+
+    A full tile has no registers for more addresses, and usually has neighbours that prefetch for it.
+    """
+    most = 1 if height == full_height else 4 if height < STREAMING_ROWS else 2
+    return max(count for count in (1, 2, 4) if count == 1 or count <= min(most, panel_bytes // _LEAST_STREAM))
+
+
+def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:
+    """Whether to copy activations whose rows would all fall into the same sets of the caches."""
+    is_wide = n >= _COLUMNS_TO_PAD * math.isqrt(threads)
+    return is_wide and (m is None or m > STREAMING_ROWS) and row_bytes > 0 and row_bytes % _CACHE_WAY == 0
 
 
 def rows_in_l1(width: int) -> int:

@@ -61,6 +61,7 @@ class LowerToLLVM(Pass):
             "reconcile-unrealized-casts",
         )
         require_llvm_dialect(module, "has no lowering to LLVM")
+        _show_divisors_nonzero(module)
         spell_floats_as_bits(module)
         _carry_narrow_floats_as_integers(module)
 
@@ -70,6 +71,15 @@ def require_llvm_dialect(module: ir.Module, reason: str) -> None:
         for op in (outer, *find_all(outer)):
             if not name_of(op).startswith("llvm."):
                 raise refuse(op, reason)
+
+
+def _show_divisors_nonzero(module: ir.Module) -> None:
+    """LLVM does not strength-reduce an address that starts from a division which might trap, as a thread's does."""
+    for op in find_each(module, (llvm.UDivOp, llvm.URemOp)):
+        if isinstance(op.rhs.type, ir.IntegerType) and not isinstance(op.rhs.owner, llvm.ConstantOp):
+            with before(op):
+                one = llvm.ConstantOp(op.rhs.type, ir.IntegerAttr.get(op.rhs.type, 1)).result
+                op.operands[1] = llvm.intr_umax(op.rhs, one)
 
 
 def _integers_like(type: ir.Type) -> ir.Type:

@@ -9,7 +9,8 @@
 
 A dynamic M falls into one of a few classes, each with a grid of its own. They share one loop nest,
 whose bounds are selected at run time. When K is sliced, each slice sums into its own rows of a
-buffer; a second `scf.forall` adds the slices in order and applies the epilogue once.
+buffer; a second `scf.forall` adds the slices in order and applies the epilogue once. A large block is
+cut into a few pieces, which are its thread's turns, so that `take-turns` can give some to another.
 
 A batch becomes a list of tasks, of which each thread takes a run. Its products are cut only where
 they would not divide evenly. For a batch, or a dynamic N or K, the call itself weighs the grids.
@@ -61,12 +62,12 @@ class TileThreads(Pass):
             if grid.threads > MAX_THREADS:
                 raise Error(f"a grid of {grid} threads is past the limit of {MAX_THREADS}")
             remark(gemm.id, "threads", f"{grid} (M x N x K): as asked")
-            return Division.by_rows(group, {1: grid})
+            return Division.by_rows(group, {1: grid}, grid.threads)
         if tuned:
             remark(gemm.id, "threads", f"{tuned} (M x N x K): as tuned")
             return Division(tuned, [], Index(threads) if gemm.is_batched else None)
         if gemm.is_one_fixed_matrix:
-            return Division.by_rows(group, self._classes(group, threads))
+            return Division.by_rows(group, self._classes(group, threads), threads)
         division = Division.by_cost(group, threads)
         remark(gemm.id, "threads", _describe(division, gemm.is_batched))
         return division
@@ -78,10 +79,12 @@ class TileThreads(Pass):
         classes: dict[int, Grid] = {}
         for rows in blocking.row_classes(mr) if m.static is None else [m.static]:
             grid = blocking.thread_grid(rows, n, k.static or 0, (mr, nr), threads, self.max_k_slices or 16)
-            if not classes or (grid != classes[max(classes)] and rows <= (most or rows)):
-                classes[rows] = grid
+            pieces = blocking.in_pieces(grid, rows, n, k.static or 0, (mr, nr)) if grid.threads == threads > 1 else grid
+            if not classes or (pieces != classes[max(classes)] and rows <= (most or rows)):
+                classes[rows] = pieces
                 scope = f"from M = {rows}, " if m.static is None else ""
-                remark(gemm.id, "threads", f"{scope}{grid} (M x N x K): {_why(grid, threads)}")
+                cut = f", in {pieces.m}x{pieces.n} pieces" if pieces != grid else ""
+                remark(gemm.id, "threads", f"{scope}{grid} (M x N x K): {_why(grid, threads)}{cut}")
         return classes
 
 

@@ -14,6 +14,7 @@ MAX_UNPADDED_ROWS = 8
 EDGE_COST = 6
 # A thread must have this many multiply-accumulates (a few microseconds) to be worth its hand-off.
 THREAD_GRAIN = 1 << 18
+_PIECE_GRAIN, _MOST_PIECES, _PIECES_COST = 8 * THREAD_GRAIN, 4, 0.015  # the last as a part of the whole time
 ELEMENTWISE_GRAIN = 1 << 14
 _L1_ELEMENTS = 1 << 12
 # Below this many rows the time goes into reading the weights, not into arithmetic.
@@ -155,6 +156,19 @@ def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: 
             if fitting := [grid for grid in grids if grid.m <= row_tiles and grid.n <= panels]:
                 return min(fitting, key=cost)
     return Grid(1, 1, 1)
+
+
+def in_pieces(grid: Grid, m: int, n: int, k: int, tile: Tile) -> Grid:
+    """Cuts each thread's block again, where that costs little, so that a quick core can help a slow one."""
+
+    def cost(tall: int, wide: int) -> int:
+        rows, columns = ceildiv(m, grid.m * tall), share(n, grid.n * wide, tile[1])
+        return tall * wide * (rows * columns + EDGE_COST * (rows + columns))
+
+    most = min(max(m, STREAMING_ROWS) * n * k // (grid.threads * _PIECE_GRAIN), _MOST_PIECES) if grid.k == 1 else 1
+    cuts = ((tall, count // tall) for count in range(most, 1, -1) for tall in range(1, count + 1) if count % tall == 0)
+    tall, wide = next((cut for cut in cuts if cost(*cut) <= (1 + _PIECES_COST) * cost(1, 1)), (1, 1))
+    return Grid(grid.m * tall, grid.n * wide, grid.k)
 
 
 def grids_to_weigh(threads: int, row_tiles: int, panels: int) -> list[Grid]:

@@ -24,11 +24,12 @@ class Division:
     threads: Index | None = None  # that share the tasks, if there may be several for each
 
     @classmethod
-    def by_rows(cls, group: Group, classes: Mapping[int, Grid]) -> Self:
-        """`classes` has the grid for each least M."""
+    def by_rows(cls, group: Group, classes: Mapping[int, Grid], most_threads: int) -> Self:
+        """`classes` has the grid for each least M. One may have more pieces than there are threads."""
         (_, first), *later = classes.items()
         m = group.leader.extents()[0]
-        threads = Index(first.threads) if group.leader.is_batched else None
+        takes_turns = group.leader.is_batched or any(grid.threads > most_threads for grid in classes.values())
+        threads = Index(most_threads) if takes_turns else None
         return cls(first, [(Index(least).at_most(m), grid) for least, grid in later], threads)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -134,13 +135,13 @@ IndexLike: TypeAlias = "Index | int | ir.Value"
 def _index_constant(number: int) -> ir.Value:
     """Constants gather at the top of the function, which keeps the loops below readable."""
     holder = ir.InsertionPoint.current.block.owner
-    function = next(op for op in (holder, *ancestors(holder)) if isinstance(op, func.FuncOp))
+    function = next(op for op in itertools.chain([holder], ancestors(holder)) if isinstance(op, func.FuncOp))
     wanted = ir.IntegerAttr.get(ir.IndexType.get(), number)
     here = ir.InsertionPoint.current.ref_operation
     for op in function.entry_block.operations:
         if not isinstance(op, arith.ConstantOp) or (here is not None and op == here):
             break
-        if op.value == wanted:
+        if op.attributes["value"] == wanted:
             return op.result
     with ir.InsertionPoint.at_block_begin(function.entry_block):
         return constant(ir.IndexType.get(), number)

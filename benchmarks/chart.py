@@ -25,9 +25,15 @@ LIBRARIES = {
     "numpy": ("NumPy", "#a0a0a0"),
     "torch": ("PyTorch", "#edae49"),
     "onednn": ("oneDNN", "#00798c"),
+    "fbgemm": ("FBGEMM", "#9b5de5"),
     "onnxruntime": ("ONNX Runtime", "#66a182"),
     "llama.cpp": ("llama.cpp", "#30638e"),
 }
+
+
+def new_figure(height: float) -> Figure:
+    matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": "gemmc"})
+    return Figure(figsize=(9, height), layout="constrained", facecolor="white")
 
 
 def draw(axes: Any, shape: str, rows: dict[str, Measurement]) -> None:
@@ -54,8 +60,7 @@ def main() -> None:
     parser.add_argument("--output", default="docs/speed.svg")
     arguments = parser.parse_args()
 
-    matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": "gemmc"})
-    figure = Figure(figsize=(9, 4.6), layout="constrained", facecolor="white")
+    figure = new_figure(4.6)
     for axes, shape in zip(figure.subplots(1, len(PANELS), sharey=True), PANELS, strict=True):
         draw(
             axes,

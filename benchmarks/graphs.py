@@ -23,7 +23,7 @@ from gemmc.commands.problem import Run, random_array
 from gemmc.dtypes import numpy_dtype
 from gemmc.host import host
 
-from . import without_cache
+from . import counted, markdown, without_cache
 
 ROWS, LENGTHS, HEADS, HEAD_SIZE = (1, 32, 384), (128, 512), 12, 64
 F32 = numpy_dtype("f32")
@@ -133,12 +133,10 @@ def table(title: str, peers: list[str], results: list[tuple[str, list[float]]]) 
     header = [title, "gemmc, µs", *peers, *["the faster"] * (len(peers) > 1)]
     means = map(statistics.geometric_mean, zip(*(speedups(*times) for _, times in results), strict=True))
     rows = [
-        header,
-        ["---"] * len(header),
         *([name, f"{1e6 * times[0]:.0f}", *(f"{each:.2f}" for each in speedups(*times))] for name, times in results),
         ["**geometric mean**", "", *(f"**{mean:.2f}**" for mean in means)],
     ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(header, rows)
 
 
 def main() -> None:
@@ -151,7 +149,7 @@ def main() -> None:
     with torch.inference_mode():
         for threads in arguments.threads:
             torch.set_num_threads(threads)
-            title = f"{threads} thread{'s' * (threads > 1)}"
+            title = counted(threads)
             for benchmark, peers in (feed_forward, ["PyTorch", "ONNX Runtime"]), (attention, ["`torch.matmul`"]):
                 print(f"\n{table(title, peers, list(benchmark(threads, arguments.rounds)))}", flush=True)
 

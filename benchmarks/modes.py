@@ -1,6 +1,8 @@
 """The kinds of layer that the benchmarks time, each on random weights."""
 
 import functools
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import gemmc
@@ -9,27 +11,29 @@ from gemmc.commands.measure import Measurement, measure
 from gemmc.commands.problem import Problem, random_array
 from gemmc.dtypes import numpy_dtype
 
+from . import limits
 from .llama import llama_peers
 
 
 class Mode(NamedTuple):
     title: str
     dtype: str  # of the activations
+    operands: tuple[str, str]  # the formats that are multiplied, which decide the instruction
     bits: int | str | None = None
     group_size: int | None = None
     activations: str | None = None
 
 
 MODES = {
-    "f32": Mode("f32", "f32"),
-    "bf16": Mode("bf16", "bf16"),
-    "f16": Mode("f16", "f16"),
-    "int8": Mode("static int8", "u8", 8),
-    "w8": Mode("int8 weights, bf16", "bf16", 8),
-    "w4": Mode("int4 weights, bf16", "bf16", 4, 32),
-    "w4a8": Mode("int4 weights, int8 blocks", "f32", 4, 32, "int8-block"),
-    "w8a8": Mode("int8 weights, int8 rows", "f32", 8, None, "int8"),
-    "fp8": Mode("fp8 weights, bf16", "bf16", "fp8"),
+    "f32": Mode("f32", "f32", ("f32", "f32")),
+    "bf16": Mode("bf16", "bf16", ("bf16", "bf16")),
+    "f16": Mode("f16", "f16", ("f16", "f16")),
+    "int8": Mode("static int8", "u8", ("u8", "s8"), 8),
+    "w8": Mode("int8 weights, bf16", "bf16", ("bf16", "s8"), 8),
+    "w4": Mode("int4 weights, bf16", "bf16", ("bf16", "s4"), 4, 32),
+    "w4a8": Mode("int4 weights, int8 blocks", "f32", ("s8", "u4"), 4, 32, "int8-block"),
+    "w8a8": Mode("int8 weights, int8 rows", "f32", ("u8", "s8"), 8, None, "int8"),
+    "fp8": Mode("fp8 weights, bf16", "bf16", ("bf16", "fp8"), "fp8"),
 }
 
 
@@ -49,6 +53,24 @@ def problem_for(mode: Mode, shape: str) -> Problem:
 
 
 def run(mode: Mode, shape: str, threads: int, rounds: int) -> Measurement:
+    """Its `probes` are the least seconds that the arithmetic, and reading the weights, could each take."""
     problem = problem_for(mode, shape)
+    probes = {
+        "arithmetic": limits.arithmetic(*mode.operands, threads),
+        "memory": limits.memory(problem.w.nbytes, threads),
+    }
+    needed = {"arithmetic": len(problem.x) * math.prod(problem.w.shape), "memory": problem.w.nbytes}
     with llama_peers(problem, threads) as more:
-        return measure(gemmc.compile(problem.graph(), threads=threads), problem, threads, rounds, more)
+        layer, runs = _layer(mode, *problem.w.shape, threads), {name: probe.run for name, probe in probes.items()}
+        measured = measure(layer, problem, threads, rounds, more, runs)
+    least = {name: seconds * needed[name] / probes[name].amount for name, seconds in measured.probes.items()}
+    return replace(measured, probes=least)
+
+
+def share_of_limit(measured: Measurement) -> float:
+    return max(measured.probes.values()) / measured.seconds["gemmc"]
+
+
+@functools.lru_cache(2)
+def _layer(mode: Mode, n: int, k: int, threads: int) -> gemmc.Layer:
+    return gemmc.compile(problem_for(mode, f"1x{n}x{k}").graph(), threads=threads)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -24,9 +24,10 @@ from gemmc.graph import constant_array
 from gemmc.host import host
 from gemmc.runtime.preparation import prepare
 
-from . import without_cache
+from . import markdown, without_cache
 
 F32 = numpy_dtype("f32")
+Rows = Iterator[tuple[str, str]]
 
 # In a new process, so the time includes importing gemmc, MLIR and LLVM, and building the thread pool.
 COLD_COMPILE = """
@@ -65,17 +66,17 @@ def _medians(script: str, **variables: str) -> list[float]:
     return [statistics.median(map(float, times)) for times in zip(*runs[1:], strict=True)]
 
 
-def compile_times() -> None:
+def compile_times() -> Rows:
     first, second = _medians(COLD_COMPILE)
-    print(f"compile of linear + bias + GELU, dynamic M: {first:.2f} s with all imports, {second:.2f} s after that")
+    yield "Compiling linear + bias + GELU (3072 x 768, dynamic M) in a new process, with the imports", f"{first:.2f} s"
+    yield "The same again in that process, with the cache off", f"{second:.2f} s"
     with tempfile.TemporaryDirectory() as folder:
         importing, compiling = _medians(WARM_COMPILE, GEMMC_CACHE="1", GEMMC_CACHE_DIR=folder)
-    print(
-        f"768x768 from the cache: compile takes {1e3 * compiling:.0f} ms, after {1e3 * importing:.0f} to import gemmc"
-    )
+    taken = f"{1e3 * compiling:.0f} ms, after {1e3 * importing:.0f} ms to import gemmc"
+    yield "Compiling 768 x 768 in a new process, from the cache", taken
 
 
-def call_times() -> None:
+def call_times() -> Rows:
     x, w, y = random_array((1, 64), F32), random_array((64, 64), F32), np.empty((1, 64), F32)
     layer = gemmc.compile(Problem(x, w, None).graph(), threads=1)
 
@@ -90,19 +91,19 @@ def call_times() -> None:
         "np.matmul(x, w, out=y)": partial(np.matmul, x, w, out=y),
     }
     times = race({name: partial(thousand, call) for name, call in calls.items()}, rounds=7)
-    print("call on 1x64x64:", ", ".join(f"{name} {1e3 * time:.2f} us" for name, time in times.items()))
+    yield from ((f"`{name}` on 1x64x64", f"{1e3 * time:.2f} µs") for name, time in times.items())
 
 
-def epilogue_cost() -> None:
+def epilogue_cost() -> Rows:
     x, w, y = random_array((384, 768), F32), random_array((3072, 768), F32, 768**-0.5), np.empty((384, 3072), F32)
     graph = gemmc.Graph()
     graph.output(ops.gelu(ops.linear(graph.input("x", ("M", 768)), w, random_array((3072,), F32))))
     layers = {"plain": gemmc.compile(Problem(x, w, None).graph(), threads=1), "fused": gemmc.compile(graph, threads=1)}
     times = race({name: partial(layer, x, out=y) for name, layer in layers.items()}, rounds=15)
-    print(f"bias + GELU fused into 384x3072x768, f32, one thread: {times['fused'] / times['plain'] - 1:+.1%}")
+    yield "Fusing the bias and GELU into 384x3072x768 (f32, one thread)", f"{times['fused'] / times['plain'] - 1:+.1%}"
 
 
-def packing_cost() -> None:
+def packing_cost() -> Rows:
     """The time is all that loading a layer does with its weights: unpacking the codes and running `layer_prepare`."""
     w = gemmc.quantize_weight(random_array((4096, 4096), F32), 4, 32)
     for activations in None, "int8", "int8-block":
@@ -115,15 +116,11 @@ def packing_cost() -> None:
             return prepare(layer._executable._library, layer._program.prepare, constants)
 
         seconds, held = statistics.median(timeit.repeat(pack, number=1)), sum(array.nbytes for array in pack())
-        print(
-            f"int4 4096x4096, activations={activations}: packs in {seconds:.3f} s to {held / w.nbytes:.3f} of its size"
-        )
+        taken = f"{seconds:.3f} s, to {held / w.nbytes:.3f} times their `nbytes`"
+        yield f"Packing 4096 x 4096 int4 weights in groups of 32, for `activations={activations!r}`", taken
 
 
 if __name__ == "__main__":
     without_cache()
-    print(host().model)
-    compile_times()
-    call_times()
-    epilogue_cost()
-    packing_cost()
+    rows = [*compile_times(), *call_times(), *epilogue_cost(), *packing_cost()]
+    print(markdown([f"On {host().model}", "Time"], rows))

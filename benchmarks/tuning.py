@@ -14,7 +14,7 @@ import gemmc
 from gemmc.arrays import Array, aligned_empty
 from gemmc.host import host
 
-from . import without_cache
+from . import counted, markdown, without_cache
 from .modes import MODES, Mode, problem_for
 
 # The values of M for each N x K.
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, help="for each layer (default: as tune=True)")
     arguments = parser.parse_args()
     columns = {
-        f"{mode}, {threads} thread{'s' * (threads > 1)}": [
+        f"{mode}, {counted(threads)}": [
             cell for weights in SHAPES for cell in gains(MODES[mode], weights, threads, arguments.seconds or True)
         ]
         for mode in arguments.modes
@@ -72,8 +72,6 @@ def main() -> None:
     }
     means = (statistics.geometric_mean(gain for _, gain, _ in cells) for cells in columns.values())
     rows = [
-        ["M x N x K", *columns],
-        ["---"] * (len(columns) + 1),
         *(
             [cells[0][0], *(f"{gain:.2f}" + " =" * is_default for _, gain, is_default in cells)]
             for cells in zip(*columns.values(), strict=True)
@@ -81,7 +79,7 @@ def main() -> None:
         ["**geometric mean**", *(f"**{mean:.2f}**" for mean in means)],
     ]
     print(f"{host().model}. The default's time over the tuned layer's; = where their code is the same.\n")
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    print(markdown(["M x N x K", *columns], rows))
 
 
 if __name__ == "__main__":

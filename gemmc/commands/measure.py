@@ -27,6 +27,7 @@ class Measurement:
     error: float  # of that, relative to float64's result rounded to the dtype
     seconds: dict[str, float]  # for one call, by contender
     left_out: dict[str, float]  # the peers that were wrong, with their errors
+    probes: dict[str, float]  # seconds for each of those that took turns with the contenders
 
     @property
     def speedup(self) -> float:
@@ -34,8 +35,15 @@ class Measurement:
         return min(time for name, time in self.seconds.items() if name != "gemmc") / self.seconds["gemmc"]
 
 
-def measure(layer: Layer, problem: Problem, threads: int, rounds: int = 3, more: Mapping[str, Run] = {}) -> Measurement:
-    """`more` are contenders besides the installed peers."""
+def measure(
+    layer: Layer,
+    problem: Problem,
+    threads: int,
+    rounds: int = 3,
+    more: Mapping[str, Run] = {},
+    probes: Mapping[str, Run] = {},
+) -> Measurement:
+    """`more` are contenders besides the installed peers. `probes` are only timed."""
     dtype = numpy_dtype("f32") if problem.is_static else problem.x.dtype
     exact = problem.exact()
     runs: dict[str, Run] = {"gemmc": partial(layer, problem.x, out=aligned_empty(exact.shape, dtype))}
@@ -53,8 +61,9 @@ def measure(layer: Layer, problem: Problem, threads: int, rounds: int = 3, more:
     if "gemmc" in wrong or len(wrong) == len(runs) - 1:
         found = ", ".join(f"{name} {error:.1e}" for name, error in wrong.items())
         raise Error(f"the numbers are wrong: relative errors of {found}, over {tolerance:.0e}")
-    seconds = race({name: run for name, run in runs.items() if name not in wrong}, rounds)
-    return Measurement(results["gemmc"], errors["gemmc"], seconds, wrong)
+    seconds = race({name: run for name, run in runs.items() if name not in wrong} | dict(probes), rounds)
+    probed = {name: seconds.pop(name) for name in probes}
+    return Measurement(results["gemmc"], errors["gemmc"], seconds, wrong, probed)
 
 
 def race(runs: dict[str, Run], rounds: int) -> dict[str, float]:

@@ -14,7 +14,8 @@ from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run, as_signed
 _NBITS_BLOCKS = (256, 128, 64, 32, 16)
 
 
-def onnxruntime_peer(problem: Problem, threads: int) -> Run | None:
+def onnxruntime_peer(problem: Problem, threads: int, unsigned: bool = False) -> Run | None:
+    """Static int8 with `unsigned` weights takes its one kernel that does not saturate on a CPU without VNNI."""
     x, w = problem.x, problem.w
     bias = None if problem.bias is None else problem.bias.astype(np.float32)
     if not isinstance(w, QuantizedWeight):
@@ -28,7 +29,9 @@ def onnxruntime_peer(problem: Problem, threads: int) -> Run | None:
         return None
     if problem.is_static:
         scale, zero_point = np.array(STATIC_SCALE, np.float32), np.array(STATIC_ZERO_POINT, np.uint8)
-        return _session("MatMulIntegerToFloat", x, [codes.T, scale, w.scale[:, 0], zero_point, None, bias], n, threads)
+        shift = np.array(middle, np.uint8) if unsigned else None
+        codes = codes if shift is None else codes.view(np.uint8) + shift
+        return _session("MatMulIntegerToFloat", x, [codes.T, scale, w.scale[:, 0], zero_point, shift, bias], n, threads)
     block = next((size for size in _NBITS_BLOCKS if w.group_size % size == 0 and k % size == 0), None)
     if block is None:
         return None

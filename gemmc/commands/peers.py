@@ -34,6 +34,8 @@ def _installed(problem: Problem, threads: int) -> Iterator[tuple[str, Run]]:
 
         if run := onnxruntime_peer(problem, threads):
             yield "onnxruntime", run
+        if problem.is_static and (run := onnxruntime_peer(problem, threads, unsigned=True)):
+            yield "onnxruntime-u8", run
 
 
 def _numpy(problem: Problem) -> tuple[str, Run]:

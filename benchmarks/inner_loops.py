@@ -79,9 +79,9 @@ def graph_of(scheme: Scheme, n: int, k: int) -> gemmc.Graph:
     return graph
 
 
-def assembly_and_loops(graph: gemmc.Graph, target: str, cpu: str) -> tuple[str, list[Loop]]:
+def assembly_and_loops(graph: gemmc.Graph, target: str, cpu: str, threads: int = 1) -> tuple[str, list[Loop]]:
     """As `target` is compiled on `cpu`. The loops are the innermost ones that have the selected instruction."""
-    chosen = resolve_target(target, 1, CPUS[cpu])
+    chosen = resolve_target(target, threads, CPUS[cpu])
     kernel = lowering.build(lowering.source_of(graph, chosen, {}))
     program, remarks = kernel.program, kernel.remarks
     asm = jit.assembly(program.llvm_ir, chosen.features)

@@ -1,10 +1,11 @@
 """Converts everything to the LLVM dialect, in a form that llvmlite's older LLVM can read.
 
-Upstream's conversions do the work. Three things are mended after them:
+Upstream's conversions do the work. Four things are mended after them:
 
 - The syntax of float literals changed after LLVM 22, so each becomes the integer of its bits.
 - 16-bit floats are loaded, shuffled and stored as integers. Where the CPU lacks bf16, LLVM would
   carry each through f32, and call a library to round it back.
+- Quotients are hidden from LLVM's analysis of loops, which makes worse code when it sees them.
 - An op that did not convert is refused here, since translating it would crash the process.
 """
 
@@ -21,6 +22,7 @@ from .support.mlir import (
     ir,
     llvm,
     name_of,
+    opaque,
     refuse,
     replace,
     run_upstream,
@@ -61,7 +63,7 @@ class LowerToLLVM(Pass):
             "reconcile-unrealized-casts",
         )
         require_llvm_dialect(module, "has no lowering to LLVM")
-        _show_divisors_nonzero(module)
+        _hide_quotients(module)
         spell_floats_as_bits(module)
         _carry_narrow_floats_as_integers(module)
 
@@ -73,13 +75,13 @@ def require_llvm_dialect(module: ir.Module, reason: str) -> None:
                 raise refuse(op, reason)
 
 
-def _show_divisors_nonzero(module: ir.Module) -> None:
-    """LLVM does not strength-reduce an address that starts from a division which might trap, as a thread's does."""
+def _hide_quotients(module: ir.Module) -> None:
+    """If an address starts from a division that might trap, LLVM leaves it unreduced, or divides in the inner loop."""
     for op in find_each(module, (llvm.UDivOp, llvm.URemOp)):
-        if isinstance(op.rhs.type, ir.IntegerType) and not isinstance(op.rhs.owner, llvm.ConstantOp):
-            with before(op):
-                one = llvm.ConstantOp(op.rhs.type, ir.IntegerAttr.get(op.rhs.type, 1)).result
-                op.operands[1] = llvm.intr_umax(op.rhs, one)
+        if op.rhs.type == integer_type(64) and not isinstance(op.rhs.owner, llvm.ConstantOp):
+            with ir.InsertionPoint.after(op):
+                hidden = opaque(op.result)
+            op.result.replace_all_uses_except(hidden, hidden.owner.operation)
 
 
 def _integers_like(type: ir.Type) -> ir.Type:

@@ -37,8 +37,8 @@ from .support.mlir import (
     ir,
     is_marked,
     linalg,
-    llvm,
     memref,
+    opaque,
     refuse,
     scf,
     terminator,
@@ -143,8 +143,7 @@ def _emit_span(body: "_Body", size: Index, totals: list[ir.Value], target: Targe
 
 def _hidden(count: ir.Value) -> ir.Value:
     """If LLVM 22 sees that a narrowing masked store has one lane, it stores that lane at its full width."""
-    i64 = integer_type(64)
-    return arith.index_cast(count.type, llvm.InlineAsmOp(i64, [arith.index_cast(i64, count)], "", "=r,0").results[0])
+    return arith.index_cast(count.type, opaque(arith.index_cast(integer_type(64), count)))
 
 
 class _Body:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemmc.passes.support.blocking import Budgets, cache_blocks, register_tile, thread_grid
+from gemmc.passes.support.blocking import Budgets, Grid, cache_blocks, in_pieces, register_tile, thread_grid
 from gemmc.passes.support.instructions import INSTRUCTIONS
 
 FMA = INSTRUCTIONS["vfmadd231ps.512"]
@@ -58,3 +58,12 @@ def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repac
     assert (mc % 6, nc % 64, kc % group) == (0, 0, 0) and min(mc, nc, kc) > 0
     assert kc * 64 * size <= BUDGETS.weights
     assert mc * k * size <= BUDGETS.rows or 4 * mc * mc + mc * kc * size <= BUDGETS.square
+
+
+@pytest.mark.parametrize(
+    ("shape", "pieces"),
+    [((1, 1536, 576), "1x2x1"), ((1, 28672, 4096), "1x8x1"), ((1024, 768, 3072), "2x2x1"), ((64, 640, 4096), "1x2x1")],
+    ids=["too little work", "wide", "tall", "uneven panels"],
+)
+def test_a_thread_is_given_pieces_only_where_they_cost_little(shape, pieces):
+    assert str(in_pieces(Grid(1, 2, 1), *shape, tile=(6, 64))) == pieces

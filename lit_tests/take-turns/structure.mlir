@@ -3,7 +3,10 @@
 // CHECK-LABEL: func.func @layer(
 // CHECK:         scf.forall (%{{[^,]*}}) in (%{{[^,]*}}) {
 // CHECK-NEXT:      scf.for
-// CHECK:             gemmc.plan
+// CHECK:             memref.atomic_rmw addi
+// CHECK:             scf.while
+// CHECK:               gemmc.plan
+// CHECK:               memref.atomic_rmw addi
 !a = tensor<?x24x32xf32>
 !b = tensor<?x32x16xf32>
 !c = tensor<?x24x16xf32>

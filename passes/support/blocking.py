@@ -32,7 +32,7 @@ _TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 _CACHE_WAY = 4096  # bytes, in L1
-_COLUMNS_TO_PAD = 512  # with fewer, copying the activations costs more than it saves
+_COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
 
 
 def ceildiv(dividend: int, divisor: int) -> int:
@@ -114,7 +114,7 @@ def streams(height: int, full_height: int, panel_bytes: int) -> int:
 
 def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:
     """Whether to copy activations whose rows would all fall into the same sets of the caches."""
-    is_wide = n >= _COLUMNS_TO_PAD * math.isqrt(threads)
+    is_wide = n >= _COLUMNS_TO_PAD * max(threads, 2)
     return is_wide and (m is None or m > STREAMING_ROWS) and row_bytes > 0 and row_bytes % _CACHE_WAY == 0
 
 

@@ -143,6 +143,11 @@ def call_intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     return llvm.CallIntrinsicOp(result, name, list(operands), [], []).results[0]
 
 
+def opaque(word: ir.Value) -> ir.Value:
+    """The same i64, of which LLVM knows nothing."""
+    return llvm.InlineAsmOp(word.type, [word], "", "=r,0").results[0]
+
+
 def constant(type: ir.Type, value: float) -> ir.Value:
     """A scalar, or a vector of copies of it."""
     element = type.element_type if isinstance(type, ir.VectorType) else type

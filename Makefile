@@ -26,13 +26,8 @@ docs: $(READY)
 benchmarks: peers
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.chart
-	$(BIN)/python -m benchmarks.compare
-	$(BIN)/python -m benchmarks.avx2
 	$(BIN)/python -m benchmarks.schemes
-	$(BIN)/python -m benchmarks.graphs
-	$(BIN)/python -m benchmarks.models
-	$(BIN)/python -m benchmarks.tuning
-	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.page
 
 # Figures for CPUs that are not at hand. It needs llvm-mca; see benchmarks/model.py.
 model: $(READY)

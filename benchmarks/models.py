@@ -29,6 +29,8 @@ import transformers
 import gemmc.torch
 from gemmc.host import host
 
+from . import markdown
+
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -138,12 +140,12 @@ def _race(timers: Mapping[str, Timer], rounds: int) -> dict[str, list[float]]:
 
 def _table(title: str, phases: list[str], times: dict[str, list[float]], columns: dict[str, dict[str, str]]) -> str:
     header = [title, *(cell for phase in phases for cell in (f"{phase}, ms", "speed-up")), *columns]
-    rows = [header, ["---"] * len(header)]
+    rows = []
     for name, own in times.items():
         pairs = zip(own, times[EAGER], strict=True)
         cells = [cell for ours, eager in pairs for cell in (f"{1e3 * ours:.1f}", f"{eager / ours:.2f}")]
         rows.append([name, *cells, *(column.get(name, "") for column in columns.values())])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(header, rows)
 
 
 def compare(name: str, contenders: list[str], rounds: int, folder: Path) -> str:
@@ -182,14 +184,14 @@ def conversion_times(folder: Path) -> str:
     cold, *warm = (
         float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL)) for _ in range(4)
     )
-    return f"optimize on smollm2, to int8: {cold:.1f} s with an empty cache, {statistics.median(warm):.1f} s after that"
+    return f"Converting smollm2 to int8 takes {cold:.1f} s from an empty cache, then {statistics.median(warm):.1f} s."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--leave-out", nargs="+", default=[], metavar="WORD", help="contenders with it in their name")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     contenders = [each for each in CONTENDERS if each == EAGER or not any(word in each for word in arguments.leave_out)]
     torch.set_num_threads(THREADS)

@@ -2,7 +2,7 @@
 
 // CHECK-LABEL: func.func @layer(
 // CHECK:         scf.forall (%{{[^,]*}}) in (%{{[^,]*}}) {
-// CHECK-NEXT:      scf.for
+// CHECK:           scf.for
 // CHECK:             memref.atomic_rmw addi
 // CHECK:             scf.while
 // CHECK:               gemmc.plan

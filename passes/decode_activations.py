@@ -35,9 +35,10 @@ class DecodeActivations(Pass):
     def run(self, module: ir.Module) -> None:
         for group in Group.all_in(module):
             decoded: dict[object, ir.Value] = {}
+            collides = _collides(group, target_of(module).threads)
             for gemm in group.members:
                 with before(gemm.contraction):
-                    _read_decoded(gemm, decoded, _collides(group, target_of(module).threads))
+                    _read_decoded(gemm, decoded, collides)
 
 
 def _collides(group: Group, threads: int) -> bool:

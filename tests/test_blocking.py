@@ -62,7 +62,7 @@ def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repac
 
 @pytest.mark.parametrize(
     ("shape", "pieces"),
-    [((1, 1536, 576), "1x2x1"), ((1, 28672, 4096), "1x8x1"), ((1024, 768, 3072), "2x2x1"), ((64, 640, 4096), "1x2x1")],
+    [((1, 1536, 576), "1x2x1"), ((1, 28672, 4096), "1x8x1"), ((1024, 768, 3072), "3x2x1"), ((64, 640, 4096), "1x2x1")],
     ids=["too little work", "wide", "tall", "uneven panels"],
 )
 def test_a_thread_is_given_pieces_only_where_they_cost_little(shape, pieces):

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -145,12 +146,12 @@ def test_a_layer_keeps_one_copy_of_its_weights():
     tracemalloc.start()
     layer = gemmc.compile(linear_graph(np.ones((2048, 2048), np.float32)))
     gc.collect()
-    held = tracemalloc.get_traced_memory()[0]
+    [packed] = map(weakref.ref, layer._executable.constants)
+    held = tracemalloc.get_traced_memory()[0] + packed().nbytes  # which lies in a mapping of its own
+    tracemalloc.stop()
     del layer
     gc.collect()
-    left = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert 16 << 20 <= held < 18 << 20 and left < 1 << 20
+    assert 16 << 20 <= held < 18 << 20 and packed() is None
 
 
 def test_the_gil_is_released_during_a_call():

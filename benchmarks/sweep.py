@@ -53,7 +53,7 @@ def main() -> None:
         points = {m: run(mode, f"{m}x{arguments.weights}", arguments.threads, arguments.rounds) for m in ROWS}
         draw(axes, mode.title, weights, points)
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
     figure.supylabel("billions of operations a second")
     figure.suptitle(f"Speed over M, with {arguments.weights} weights: {host().model}, {counted(arguments.threads)}")
     figure.savefig(arguments.output, metadata={"Date": None})

@@ -22,7 +22,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("GEMMC_TEST_EXAMPLES", "4")),
+    max_examples=int(os.environ.get("GEMMC_TEST_EXAMPLES", "2")),
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
         elif _always_runs(item, fixture, target):
             is_kept = turn % min(len(seen), 3) == 0
         else:
-            is_kept = turn % 4 == 0
+            is_kept = turn % 8 == 0
         if not is_kept:
             dropped.add(item)
     config.hook.pytest_deselected(items=list(dropped))

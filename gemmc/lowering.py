@@ -9,14 +9,14 @@ from .graph import Graph
 from .options import Settings
 from .packing_trace import unpackings_of
 from .passes.hoist_constants import HoistConstants
-from .passes.lower_to_llvm import require_llvm_dialect
+from .passes.lower_to_llvm import llvm_ops
 from .passes.pipeline import PIPELINE, internal_error, passes_until, run_passes
 from .passes.support.annotations import argument_notes, result_notes, retype, set_target, signature_of, target_of
 from .passes.support.base import Pass, collect_remarks
 from .passes.support.choices import TUNED, Schedule
 from .passes.support.errors import InternalError
 from .passes.support.instructions import INSTRUCTIONS
-from .passes.support.mlir import context, find_all, functions, ir, llvm, refuse, to_attribute
+from .passes.support.mlir import context, functions, ir, llvm, refuse, to_attribute
 from .passes.support.parsing import parse
 from .passes.support.remarks import Remark
 from .passes.support.signature import LAYER, PREPARE
@@ -112,14 +112,14 @@ def translate(module: ir.Module) -> str:
     """To LLVM IR. Upstream crashes on an op that it cannot translate, and LLVM on an instruction that is absent."""
     features = set(target_of(module).features)
     usable = {name for each in INSTRUCTIONS.values() if features.issuperset(each.features) for name in each.intrinsics}
-    require_llvm_dialect(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
-    for op in find_all(module, llvm.CallIntrinsicOp):
-        if op.intrin.value not in usable | (_TILE_INTRINSICS if "amx-tile" in features else set()):
+    usable |= _TILE_INTRINSICS if "amx-tile" in features else set()
+    for op in llvm_ops(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first"):
+        if isinstance(op, llvm.CallIntrinsicOp) and op.intrin.value not in usable:
             raise refuse(op, f"calls {op.intrin.value}, which the target does not have")
     return str(llvm.translate_module_to_llvmir(module.operation))
 
 
 def program_of(module: ir.Module, entry: str = LAYER) -> Program:
-    defined = {op.sym_name.value: op for op in find_all(module, llvm.LLVMFuncOp)}
+    defined = {op.sym_name.value: op for op in module.body.operations if isinstance(op, llvm.LLVMFuncOp)}
     prepare = signature_of(defined[PREPARE]) if PREPARE in defined.keys() - {entry} else None
     return Program(translate(module), target_of(module), signature_of(defined[entry]), prepare)

@@ -47,6 +47,7 @@ _TANH = (
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814599)  # for |x| <= ln(2) / 2
 
 _FUNCTIONS = math.ExpOp, math.ErfOp, math.TanhOp
+_NEVER_COMPUTE_NARROW = {"arith.extf", "arith.bitcast", "arith.constant", "arith.addi", "arith.muli"}
 _Compare = arith.CmpFPredicate
 
 
@@ -88,7 +89,7 @@ def _is_in_registers(value: ir.Value) -> bool:
 
 def _computes_on_narrow_floats(op: ir.OpView) -> bool:
     name = name_of(op)
-    if not name.startswith(("arith.", "math.")) or name in ("arith.extf", "arith.bitcast"):
+    if not name.startswith(("arith.", "math.")) or name in _NEVER_COMPUTE_NARROW:
         return False
     return any(map(_is_narrow, op.results if name in ("arith.sitofp", "arith.uitofp") else op.operands))
 

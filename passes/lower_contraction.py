@@ -30,11 +30,11 @@ from .support import blocking
 from .support.annotations import target_of
 from .support.base import Pass
 from .support.blocking import ceildiv, round_up
-from .support.buffers import load_vector, merge_inner_axes, root_of
+from .support.buffers import is_temporary, load_vector, merge_inner_axes
 from .support.decoding import decode_step
 from .support.gemm import DECODES, K_STEPS, contractions
-from .support.index import Index, Loop, loop, values
-from .support.mlir import before, constant, ir, mark, memref, refuse, scf, to_attribute, vector
+from .support.index import Index, Loop, loop, remembering_constants, values
+from .support.mlir import before, constant, ir, mark, refuse, scf, to_attribute, vector
 from .support.products import (
     Activations,
     Sums,
@@ -61,7 +61,7 @@ class LowerContraction(Pass):
     def run(self, module: ir.Module) -> None:
         for op in contractions(module):
             kernel = _MicroKernel(op, target_of(module))
-            with before(kernel.summing):
+            with before(kernel.summing), remembering_constants():
                 kernel.emit_every_height()
             kernel.erase()
 
@@ -181,7 +181,7 @@ class _MicroKernel(RegisterTile):
 
     def _streams(self, height: int) -> int:
         """One where the weights were packed just now, and where `prefetch-weights` runs ahead of a slow decode."""
-        if self.block or self.decodes or isinstance(root_of(self.panel).owner, memref.AllocOp):
+        if self.block or self.decodes or is_temporary(self.panel):
             return 1
         size = (self.depth.upper_bound or 0) * self.layout.columns * self.formats[1].bits // 8
         return blocking.streams(height, self.full_height, size)

@@ -16,7 +16,6 @@ from .support.mlir import (
     arith,
     before,
     find_all,
-    find_each,
     func,
     integer_type,
     ir,
@@ -38,6 +37,7 @@ _MOVE_BITS = {
         *("insertelement", "extractelement", "shufflevector", "select", "bitcast", "mlir.poison", "mlir.undef"),
     )
 }
+_ADDRESSING = llvm.AddOp, llvm.MulOp, llvm.GEPOp, llvm.InsertValueOp  # half of all the ops, and none gives a float
 
 
 @dataclass(frozen=True)
@@ -62,22 +62,24 @@ class LowerToLLVM(Pass):
             "convert-to-llvm",
             "reconcile-unrealized-casts",
         )
-        require_llvm_dialect(module, "has no lowering to LLVM")
-        _hide_quotients(module)
-        spell_floats_as_bits(module)
-        _carry_narrow_floats_as_integers(module)
+        ops = llvm_ops(module, "has no lowering to LLVM")
+        _hide_quotients(ops)
+        _carry_narrow_floats_as_integers(ops)
+        spell_floats_as_bits(ops)
 
 
-def require_llvm_dialect(module: ir.Module, reason: str) -> None:
-    for outer in module.body.operations:
-        for op in (outer, *find_all(outer)):
-            if not name_of(op).startswith("llvm."):
-                raise refuse(op, reason)
+def llvm_ops(module: ir.Module, refusal: str) -> list[ir.OpView]:
+    """All of the module's ops, which must be in that dialect."""
+    *ops, _ = find_all(module)
+    for op in (*module.body.operations, *ops):
+        if not name_of(op).startswith("llvm."):
+            raise refuse(op, refusal)
+    return ops
 
 
-def _hide_quotients(module: ir.Module) -> None:
+def _hide_quotients(ops: list[ir.OpView]) -> None:
     """If an address starts from a division that might trap, LLVM leaves it unreduced, or divides in the inner loop."""
-    for op in find_each(module, (llvm.UDivOp, llvm.URemOp)):
+    for op in (op for op in ops if isinstance(op, (llvm.UDivOp, llvm.URemOp))):
         if op.rhs.type == integer_type(64) and not isinstance(op.rhs.owner, llvm.ConstantOp):
             with ir.InsertionPoint.after(op):
                 hidden = opaque(op.result)
@@ -94,12 +96,12 @@ def _integers_like(type: ir.Type) -> ir.Type:
     return integer_type(type.width)
 
 
-def _carry_narrow_floats_as_integers(module: ir.Module) -> None:
+def _carry_narrow_floats_as_integers(ops: list[ir.OpView]) -> None:
     """An op that computes keeps its floats, behind casts."""
-    blocks = [block for op in find_all(module, llvm.LLVMFuncOp) for block in list(op.body.blocks)[1:]]
+    blocks = [block for op in ops if isinstance(op, llvm.LLVMFuncOp) for block in list(op.body.blocks)[1:]]
     values = [value for block in blocks for value in block.arguments]
-    values += [result for op in find_all(module) for result in op.results]
-    for value in [each for each in values if isinstance(element_of(each), ir.BF16Type | ir.F16Type)]:
+    values += [result for op in ops if not isinstance(op, _ADDRESSING) for result in op.results]
+    for value in [each for each in values if isinstance(element_of(each), (ir.BF16Type, ir.F16Type))]:
         for user, position in [(use.owner, use.operand_number) for use in value.uses]:
             if name_of(user) not in _MOVE_BITS:
                 with before(user):
@@ -112,11 +114,13 @@ def _carry_narrow_floats_as_integers(module: ir.Module) -> None:
         bits.set_type(_integers_like(bits.type))
 
 
-def spell_floats_as_bits(module: ir.Module) -> None:
+def spell_floats_as_bits(ops: list[ir.OpView]) -> None:
     holders = [
         op
-        for op in find_each(module, (llvm.ConstantOp, llvm.GlobalOp))
-        if "value" in op.attributes and isinstance(op.value, ir.FloatAttr | ir.DenseFPElementsAttr)
+        for op in ops
+        if isinstance(op, (llvm.ConstantOp, llvm.GlobalOp))
+        and "value" in op.attributes
+        and isinstance(op.value, ir.FloatAttr | ir.DenseFPElementsAttr)
     ]
     for op, bits in zip(holders, _bits_of([op.value for op in holders]), strict=True):
         if isinstance(op, llvm.GlobalOp):

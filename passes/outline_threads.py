@@ -31,7 +31,9 @@ from .support.mlir import (
     integers,
     ir,
     llvm,
+    move_here,
     private_function,
+    redirect,
     refuse,
     scf,
 )
@@ -67,9 +69,9 @@ def _outline(op: scf.ForallOp, function: func.FuncOp, name: str) -> None:
         closure = llvm.load(closure_type, task.arguments[0])
         for position, value in enumerate(shared):
             mapping[value] = cast(llvm.extractvalue(llvm_type(value.type), closure, [position]), value.type)
-        for inner in list(op.body.operations)[:-1]:
-            clone(inner, mapping)
+        move_here(list(op.body.operations)[:-1])
         func.ReturnOp([])
+    redirect(task, mapping)
 
     with ir.InsertionPoint.at_block_begin(function.entry_block):
         memory = llvm.alloca(pointer_type(), constant(i64, 1), ir.TypeAttr.get(closure_type))

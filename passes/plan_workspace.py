@@ -78,10 +78,11 @@ def _plan(function: func.FuncOp) -> None:
 
 def _assign_slots(function: func.FuncOp) -> list[_Slot]:
     """Time is counted in the function's top-level ops."""
-    times = {inner: time for time, op in enumerate(function.entry_block.operations) for inner in find_all(op)}
+    times = {op: time for time, op in enumerate(function.entry_block.operations)}
     lifetimes = []
     for op in find_all(function, memref.AllocOp):
-        touched = [times[user] for user in _users_of_views(op.result)] or [times[op]]
+        nests = ([user, *ancestors(user)] for user in _users_of_views(op.result) or [op])
+        touched = [times[nest[nest.index(function) - 1]] for nest in nests]
         lifetimes.append((min(touched), max(touched), op))
     slots: list[_Slot] = []
     for first, last, op in sorted(lifetimes, key=lambda lifetime: lifetime[0]):
@@ -116,7 +117,7 @@ class _Layout:
     """Emits the offset and size of each buffer, in terms of the function's dynamic sizes."""
 
     def __init__(self, slots: list[_Slot], sizes: dict[ir.Value, ir.Value]) -> None:
-        self._exact = sizes
+        self._exact, self._inexact = sizes, set[ir.Value]()
         self.places: dict[memref.AllocOp, tuple[Index, Index]] = {}
         self.total = Index(0)
         for slot in slots:
@@ -158,8 +159,11 @@ class _Layout:
         return _RISING[type(op)](left, right)
 
     def _recompute(self, value: ir.Value) -> ir.Value | None:
-        op = value.owner
-        is_arithmetic = isinstance(op, ir.OpView) and name_of(op).startswith(("arith.", "index."))
-        if value not in self._exact and is_arithmetic and all(self._recompute(x) is not None for x in op.operands):
-            clone(op, self._exact)
+        if value not in self._exact and value not in self._inexact:
+            op = value.owner
+            is_arithmetic = isinstance(op, ir.OpView) and name_of(op).startswith(("arith.", "index."))
+            if is_arithmetic and all(self._recompute(operand) is not None for operand in op.operands):
+                clone(op, self._exact)
+            else:
+                self._inexact.add(value)
         return self._exact.get(value)

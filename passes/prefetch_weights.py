@@ -20,16 +20,16 @@ from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.blocking import ceildiv
-from .support.buffers import root_of, strides_of
+from .support.buffers import is_temporary, strides_of
 from .support.gemm import DECODES, K_STEPS, PANELS, ROW_TILES
-from .support.index import Index, dim, loop, select, values
+from .support.index import Index, dim, loop, remembering_constants, select, values
 from .support.mlir import (
     ancestors,
     arith,
     before,
     bytes_of,
-    clone,
     find_all,
+    find_each,
     ir,
     is_marked,
     memref,
@@ -59,17 +59,17 @@ class PrefetchWeights(Pass):
     def run(self, module: ir.Module) -> None:
         for k_loop in [op for op in find_all(module, scf.ForOp) if is_marked(op, K_STEPS)]:
             row_loop = next((op for op in ancestors(k_loop) if is_marked(op, ROW_TILES)), None)
-            loads = (op for op in find_all(k_loop) if isinstance(op, vector.LoadOp | x86.TileLoadOp))
+            loads = find_each(k_loop, (vector.LoadOp, x86.TileLoadOp))
             panel = next((load.base for load in loads if load.base.type.rank == 3), None)
             if panel is None:
                 raise refuse(k_loop, "is marked as a micro-kernel's loop, but does not load packed weights")
             # Weights that were packed just now are in cache already.
-            if isinstance(root_of(panel).owner, memref.AllocOp):
+            if is_temporary(panel):
                 continue
-            if is_marked(k_loop, DECODES):
-                _run_ahead(k_loop, panel)
-            if row_loop is not None:
-                with before(k_loop):
+            with before(k_loop), remembering_constants():
+                if is_marked(k_loop, DECODES):
+                    _run_ahead(k_loop, panel)
+                if row_loop is not None:
                     _fetch_next_block(k_loop, row_loop, panel)
 
 
@@ -100,7 +100,7 @@ def _fetch_next_block(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -
             _ask_for(panel, start + (stretch.index + stretches * stream) * (burst // _STREAMS), burst // _STREAMS)
         first = stretch.index * length
         operands = [*values([first * step, (first + length).min(trips) * step, step]), *stretch.carried]
-        inner = clone(k_loop, {})
+        inner = k_loop.operation.clone().opview
         for position, operand in enumerate(operands):
             inner.operands[position] = operand
         del inner.attributes[K_STEPS]

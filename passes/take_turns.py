@@ -20,7 +20,20 @@ from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.index import Index, loop, select, values
-from .support.mlir import DYNAMIC, arith, before, constant, find_all, integer_type, integers, ir, memref, refuse, scf
+from .support.mlir import (
+    DYNAMIC,
+    arith,
+    before,
+    constant,
+    find_all,
+    integer_type,
+    integers,
+    ir,
+    memref,
+    move_here,
+    refuse,
+    scf,
+)
 
 _MOST_OWNERS = 4  # that one thread looks at, since each look moves a cache line
 _APART = 16  # counters' widths, so that no two share a pair of lines
@@ -68,8 +81,7 @@ def _split(op: scf.ForallOp) -> None:
         with ir.InsertionPoint(body):
             for old, new in zip(op.induction_variables, (owner.value, body.arguments[0]), strict=True):
                 old.replace_all_uses_with(new)
-            for inner in list(op.body.operations)[:-1]:
-                ir.InsertionPoint.current.insert(inner.operation.detach_from_parent())
+            move_here(list(op.body.operations)[:-1])
             scf.YieldOp([_either(is_shared, claim, turns)])
 
 

@@ -17,7 +17,7 @@ from ..passes.support.annotations import target_of
 from ..passes.support.base import Pass
 from ..passes.support.errors import Diagnostic, Error, Refusal
 from ..passes.support.limits import MAX_TEXT
-from ..passes.support.mlir import context, ir
+from ..passes.support.mlir import context, find_all, ir
 from ..passes.support.parsing import flatten, parse
 from .console import read_mlir, report, run_command
 from .execute import Comparison
@@ -99,7 +99,7 @@ class _Driver:
         if self.arguments.emit == "mlir":
             return self._print(module)
         SetTarget().run(module)
-        spell_floats_as_bits(module)  # in case upstream's passes did the lowering
+        spell_floats_as_bits(find_all(module))  # in case upstream's passes did the lowering
         source = translate(module)
         return source if self.arguments.emit == "llvm" else jit.assembly(source, target_of(module).features)
 

@@ -15,6 +15,10 @@ def root_of(view: ir.Value) -> ir.Value:
     return view
 
 
+def is_temporary(view: ir.Value) -> bool:
+    return isinstance(root_of(view).owner, memref.AllocOp)
+
+
 def strides_of(view: ir.Value) -> list[int]:
     return list(view.type.get_strides_and_offset()[0])
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -20,7 +22,7 @@ class Index:
     def __init__(self, source: IndexLike) -> None:
         if isinstance(source, Index):
             source = source._source
-        elif not isinstance(source, int) and isinstance(source.owner, arith.ConstantOp | index.ConstantOp):
+        elif not isinstance(source, int) and isinstance(source.owner, (arith.ConstantOp, index.ConstantOp)):
             source = source.owner.value.value
         self._source: int | ir.Value = source
 
@@ -30,7 +32,7 @@ class Index:
 
     @property
     def value(self) -> ir.Value:
-        return _index_constant(self._source) if isinstance(self._source, int) else self._source
+        return _remembered.get(_index_constant)(self._source) if isinstance(self._source, int) else self._source
 
     def _apply(self, other: IndexLike, fold: Callable[[int, int], int], emit: Callable[..., ir.Value]) -> Index:
         other = Index(other)
@@ -97,7 +99,9 @@ class Index:
         if isinstance(owner, arith.MulIOp):
             return math.prod(Index(operand)._divisor() for operand in owner.operands)
         if isinstance(owner, arith.AddIOp | arith.SubIOp | index.MinUOp | index.MaxUOp | arith.SelectOp):
-            return math.gcd(*(Index(operand)._divisor() for operand in list(owner.operands)[-2:]))
+            *_, left, right = map(Index, owner.operands)
+            known = right._divisor()
+            return 1 if known == 1 else math.gcd(left._divisor(), known)
         return 1
 
     def at_its_bound(self) -> Index:
@@ -130,6 +134,19 @@ _BOUNDS: dict[type, Callable[[list[int]], int]] = {
 }
 
 IndexLike: TypeAlias = "Index | int | ir.Value"
+
+
+_remembered: ContextVar[Callable[[int], ir.Value]] = ContextVar("constants")
+
+
+@contextmanager
+def remembering_constants() -> Iterator[None]:
+    """For emitting much code at one place in a function: each constant is looked for only once."""
+    token = _remembered.set(functools.cache(_index_constant))
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
 
 
 def _index_constant(number: int) -> ir.Value:

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
-from torch_mlir import ir
-from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector, x86
-from torch_mlir.passmanager import PassManager
-
+from .collector import collector_paused
 from .errors import Diagnostic, Refusal
+
+with collector_paused():
+    from torch_mlir import ir
+    from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector, x86
+    from torch_mlir.passmanager import PassManager
 
 __all__ = [
     "PassManager",
@@ -35,13 +37,15 @@ DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 @contextmanager
 def context() -> Iterator[ir.Context]:
     """A fresh context, made current. It starts no threads, so the process can fork."""
-    with ir.Context() as fresh, ir.Location.unknown():
+    with collector_paused(), ir.Context() as fresh, ir.Location.unknown():
         fresh.enable_multithreading(False)
         yield fresh
 
 
 def run_upstream(module: ir.Module, *passes: str) -> None:
-    PassManager.parse(f"builtin.module({','.join(passes)})").run(module.operation)
+    manager = PassManager.parse(f"builtin.module({','.join(passes)})")
+    manager.enable_verifier(False)  # `run_passes` verifies once, after the pass that called this
+    manager.run(module.operation)
 
 
 def erase_dead_ops(module: ir.Module) -> None:
@@ -57,9 +61,9 @@ def find_all(root: Any, kind: type | None = None) -> list[Any]:
     return [op.opview for op in found]
 
 
-def find_each(root: Any, kinds: Iterable[type]) -> list[Any]:
-    """Kind by kind. On unrolled code that is far quicker than looking at every op from Python."""
-    return [op for kind in kinds for op in find_all(root, kind)]
+def find_each(root: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """In one walk. On unrolled code a walk takes as long as a small pass, so the late passes make few."""
+    return [op for op in find_all(root) if isinstance(op, kinds)]
 
 
 def functions(module: ir.Module) -> list[func.FuncOp]:
@@ -103,9 +107,9 @@ def integers(attribute: ir.Attribute) -> list[int]:
 
 def captured_values(op: ir.OpView) -> list[ir.Value]:
     """The values from outside `op` that its regions use."""
-    inner = [nested for nested in find_all(op) if nested != op]
+    *inner, _ = find_all(op)
     defined = {result for nested in inner for result in nested.results}
-    for holder in (op, *inner):
+    for holder in (op, *(nested for nested in inner if len(nested.regions))):
         defined.update(value for region in holder.regions for block in region.blocks for value in block.arguments)
     return list(dict.fromkeys(value for nested in inner for value in nested.operands if value not in defined))
 
@@ -132,6 +136,20 @@ def clone(op: ir.OpView, mapping: dict[ir.Value, ir.Value]) -> ir.OpView:
                 nested.operands[position] = mapping[operand]
     mapping.update(zip(op.results, copy.results, strict=True))
     return copy
+
+
+def move_here(ops: Iterable[ir.OpView]) -> None:
+    for op in ops:
+        ir.InsertionPoint.current.insert(op.operation.detach_from_parent())
+
+
+def redirect(function: func.FuncOp, mapping: dict[ir.Value, ir.Value]) -> None:
+    """Has the ops that were moved into `function` read their operands through `mapping`."""
+    inside = set(find_all(function))
+    # All are found first, since an op's hash changes with its operands.
+    uses = [(use.owner, use.operand_number, old) for old in mapping for use in old.uses if use.owner in inside]
+    for user, position, old in uses:
+        user.operands[position] = mapping[old]
 
 
 def cast(value: ir.Value, type: ir.Type) -> ir.Value:

@@ -1,6 +1,8 @@
+import itertools
 import os
 import tempfile
 from collections import defaultdict
+from functools import wraps
 
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("GEMMC_TEST_EXAMPLES", "2")),
+    max_examples=int(os.environ.get("GEMMC_TEST_EXAMPLES", "3")),
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
@@ -33,7 +35,7 @@ _TARGET_FIXTURES = {"target": FLOAT_TARGETS, "integer_target": INTEGER_TARGETS, 
 
 def pytest_collection_modifyitems(config, items):
     """Thins out targets times variants, to keep a run short. GEMMC_TEST_EVERYTHING=1 keeps them all."""
-    variants, cases, dropped = defaultdict(list), [], set()
+    variants, cases, dropped, covered = defaultdict(list), [], {}, set()
     for item in () if os.environ.get("GEMMC_TEST_EVERYTHING") else items:
         chosen = dict(item.callspec.params) if hasattr(item, "callspec") else {}
         fixture = next((name for name in _TARGET_FIXTURES if name in chosen), None)
@@ -49,10 +51,26 @@ def pytest_collection_modifyitems(config, items):
             is_kept = turn % min(len(seen), 3) == 0
         else:
             is_kept = turn % 8 == 0
-        if not is_kept:
-            dropped.add(item)
+        if is_kept:
+            covered.add((item.path, item.originalname))
+        else:
+            dropped[item] = turn % 8
+    for item in sorted(dropped, key=dropped.get):  # no test goes without a run
+        if (item.path, item.originalname) not in covered:
+            covered.add((item.path, item.originalname))
+            del dropped[item]
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True)
+def _simplest_example_once(request, monkeypatch):
+    """Hypothesis always starts with the same least input, which one target is enough for."""
+    test, chosen = getattr(request.node.obj, "hypothesis", None), getattr(request.node, "callspec", None)
+    targets = [chosen.params[name] for name in _TARGET_FIXTURES if chosen and name in chosen.params]
+    if test and targets and targets[0] not in NATIVE[-1:]:
+        inner, calls = test.inner_test, itertools.count()
+        monkeypatch.setattr(test, "inner_test", wraps(inner)(lambda *a, **k: inner(*a, **k) if next(calls) else None))
 
 
 def _always_runs(item, fixture, target):

@@ -135,7 +135,10 @@ def test_every_thread_count(target, n):
     graph = linear_graph(np.ones((n, 256), np.float32))
     is_thorough = target == FLOAT_TARGETS[1] or os.environ.get("GEMMC_TEST_EVERYTHING")
     for threads in range(1, 65) if is_thorough else (2, 7, 64):
-        layer = compile_for(graph, target, threads)
+        # One row at a time compiles several times sooner, and divides the same columns.
+        layer = compile_for(
+            graph, target, threads, blocking=None if threads in (2, 7, 64) else Blocking(register=(1, 16))
+        )
         for m in 1, 7, 100, 300 if target in UNDER_QEMU else 5000:
             assert (layer(np.ones((m, 256), np.float32), out=np.full((m, n), np.nan, np.float32)) == 256).all()
 

@@ -77,7 +77,7 @@ def assert_every_stage_runs(layer, save, capsys):
     [
         ("f32", "host", None),
         ("bf16", "amx", Blocking(threads=(2, 2, 1))),
-        ("f16", "avx2", Blocking((2, 1, 2), (12, 32, 16))),
+        ("f16", "avx2", Blocking((2, 1, 2), (12, 32, 16), (2, 16))),
     ],
 )
 def test_every_stage_runs_and_gives_the_same_numbers(dtype, target, blocking, save, rng, capsys):
@@ -89,7 +89,7 @@ def test_every_stage_of_a_batch_and_a_group_runs(save, rng, capsys):
     x = graph.input("x", ("S", "B", 20), "f32")
     q, gate, up = (ops.linear(x, random(rng, (18, 20), scale=0.2)) for _ in range(3))
     graph.output(ops.transpose(q, (1, 2, 0)) @ ops.transpose(ops.silu(gate) * up, (1, 0, 2)))
-    assert_every_stage_runs(gemmc.compile(graph, blocking=Blocking(threads=(1, 2, 2))), save, capsys)
+    assert_every_stage_runs(gemmc.compile(graph, blocking=Blocking(threads=(1, 2, 2), register=(2, 16))), save, capsys)
 
 
 @pytest.mark.parametrize(

@@ -29,14 +29,14 @@ from . import markdown, without_cache
 F32 = numpy_dtype("f32")
 Rows = Iterator[tuple[str, str]]
 
-# In a new process, so the time includes importing gemmc, MLIR and LLVM, and building the thread pool.
+# In a new process, so the first time includes importing MLIR and building the thread pool.
 COLD_COMPILE = """
 import time
 import numpy as np
 w, bias = np.ones((3072, 768), np.float32), np.ones(3072, np.float32)
-start = time.perf_counter()
 import gemmc
 from gemmc import ops
+start = time.perf_counter()
 for _ in range(2):
     graph = gemmc.Graph()
     graph.output(ops.gelu(ops.linear(graph.input("x", ("M", 768), "f32"), w, bias)))
@@ -68,7 +68,10 @@ def _medians(script: str, **variables: str) -> list[float]:
 
 def compile_times() -> Rows:
     first, second = _medians(COLD_COMPILE)
-    yield "Compiling linear + bias + GELU (3072 x 768, dynamic M) in a new process, with the imports", f"{first:.2f} s"
+    yield (
+        "Compiling linear + bias + GELU (3072 x 768, dynamic M) in a new process, which imports MLIR",
+        f"{first:.2f} s",
+    )
     yield "The same again in that process, with the cache off", f"{second:.2f} s"
     with tempfile.TemporaryDirectory() as folder:
         importing, compiling = _medians(WARM_COMPILE, GEMMC_CACHE="1", GEMMC_CACHE_DIR=folder)

@@ -44,9 +44,9 @@ def _widen(code: ir.Value) -> ir.Value:
     """An f16 with the same fields is 256 times smaller, denormals included."""
     i16 = like(code, integer_type(16))
     bits = arith.shli(arith.extsi(i16, arith.bitcast(like(code, integer_type(8)), code)), constant(i16, 7))
-    # The top bit of the exponent must be set for NaN alone, whose seven ones are all that carry into it.
-    carry = arith.andi(arith.xori(arith.addi(bits, constant(i16, 0x80)), bits), constant(i16, 0x4000))
-    half = arith.bitcast(like(code, ir.F16Type.get()), arith.ori(arith.andi(bits, constant(i16, ~0x4000)), carry))
+    # The exponent's top bit has a copy of the sign. It must be set for NaN alone, whose seven ones carry into it.
+    sign_and_carry = arith.andi(arith.addi(bits, constant(i16, 0x80)), constant(i16, 0x4000))
+    half = arith.bitcast(like(code, ir.F16Type.get()), arith.xori(bits, sign_and_carry))
     wide = convert(half, ir.F32Type.get())
     return arith.mulf(wide, constant(wide.type, 256))
 

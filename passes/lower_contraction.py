@@ -32,9 +32,9 @@ from .support.base import Pass
 from .support.blocking import ceildiv, round_up
 from .support.buffers import is_temporary, load_vector, merge_inner_axes
 from .support.decoding import decode_step
-from .support.gemm import DECODES, K_STEPS, contractions
+from .support.gemm import K_STEPS, RUNS_AHEAD, contractions
 from .support.index import Index, Loop, loop, remembering_constants, values
-from .support.mlir import before, constant, ir, mark, refuse, scf, to_attribute, vector
+from .support.mlir import before, constant, ir, refuse, scf, to_attribute, vector
 from .support.products import (
     Activations,
     Sums,
@@ -73,7 +73,7 @@ class _MicroKernel(RegisterTile):
             raise refuse(op, f"is planned for {self.instruction.name}; run lower-amx first")
         self.instruction = target.as_run(self.instruction)
         self.is_narrow = self.instruction.sums_narrow(self.block)
-        self.decodes = self.instruction.decode_steps(self.formats[1]) > 1
+        self.decode_steps = self.instruction.decode_steps(self.formats[1])
         wide = ir.VectorType.get([self.instruction.lanes], element_of(self.partial))
         self.sum_type = narrow_type(self.instruction) if self.is_narrow else wide
 
@@ -104,12 +104,12 @@ class _MicroKernel(RegisterTile):
         for total, place in zip(sums, places, strict=True):
             vector.store(total, self.sums, values(place))
 
-    def _mark(self, main: Loop, steps: int) -> None:
+    def _mark(self, main: Loop, steps: int, height: int) -> None:
         """For `prefetch-weights`."""
         if main.op:
             main.op.attributes[K_STEPS] = to_attribute(steps)
-            if self.decodes:
-                mark(main.op, DECODES)
+            if distance := blocking.run_ahead(self.decode_steps, height < self.full_height, self._streams(height)):
+                main.op.attributes[RUNS_AHEAD] = to_attribute(distance)
 
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Place], totals: Sums) -> None:
         """The totals stay in registers if there is room beside one block's sums, and otherwise in L1."""
@@ -132,7 +132,7 @@ class _MicroKernel(RegisterTile):
                 else:
                     total = load_vector(self.sums, place, self.instruction.lanes)
                     self._store([rescaler.apply(blocks.index, place, part, total, known)], [place])
-        self._mark(blocks, block // self.layout.group)
+        self._mark(blocks, block // self.layout.group, height)
         if is_resident:
             self._store(blocks.carried, places)
 
@@ -161,7 +161,7 @@ class _MicroKernel(RegisterTile):
                 self._steps(main.index + stretch * stream, unroll * stored, parts, height)
             main.carried = [total for chain in parts for total in chain]
         if not self.block:
-            self._mark(main, unroll * streams)
+            self._mark(main, unroll * streams, height)
         sums = main.carried[:count]
         for position, total in enumerate(main.carried[count:]):
             sums[position % count] = add(sums[position % count], total)
@@ -181,7 +181,7 @@ class _MicroKernel(RegisterTile):
 
     def _streams(self, height: int) -> int:
         """One where the weights were packed just now, and where `prefetch-weights` runs ahead of a slow decode."""
-        if self.block or self.decodes or is_temporary(self.panel):
+        if self.block or self.decode_steps > 1 or is_temporary(self.panel):
             return 1
         size = (self.depth.upper_bound or 0) * self.layout.columns * self.formats[1].bits // 8
         return blocking.streams(height, self.full_height, size)

@@ -10,18 +10,19 @@ Otherwise the first row tile waits for memory and the others leave it idle, and 
 cost the sum of the two times, not the greater. Each line is asked for once, since a redundant
 prefetch costs as much as a load.
 
-A single tile leaves its stream to the hardware. But in a loop that decodes, so few instructions are
-loads that too few misses are in flight, so each load also asks for a line a little way ahead.
+A single tile leaves its streams to the hardware. But in a loop that decodes, so few instructions are
+loads that too few misses are in flight, so each line also asks for one a little way ahead.
 
 A prefetch past the end of the weights is harmless.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.blocking import ceildiv
 from .support.buffers import is_temporary, strides_of
-from .support.gemm import DECODES, K_STEPS, PANELS, ROW_TILES
+from .support.gemm import K_STEPS, PANELS, ROW_TILES, RUNS_AHEAD
 from .support.index import Index, dim, loop, remembering_constants, select, values
 from .support.mlir import (
     ancestors,
@@ -44,7 +45,6 @@ from .support.scalars import element_of
 
 _LINE = 64
 _INTO_L2, _INTO_L1 = 2, 3
-_AHEAD = 12 << 10  # bytes: memory's latency times its bandwidth, with room to spare
 # With more row tiles than this only the last ones prefetch, so that the lines are not evicted before their use.
 _MOST_TILES = 16
 _MOST_UNROLLED = 16
@@ -67,19 +67,21 @@ class PrefetchWeights(Pass):
             if is_temporary(panel):
                 continue
             with before(k_loop), remembering_constants():
-                if is_marked(k_loop, DECODES):
-                    _run_ahead(k_loop, panel)
+                if distance := read_attribute(k_loop, RUNS_AHEAD):
+                    _run_ahead(k_loop, panel, distance)
                 if row_loop is not None:
                     _fetch_next_block(k_loop, row_loop, panel)
 
 
-def _run_ahead(k_loop: scf.ForOp, panel: ir.Value) -> None:
+def _run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: int) -> None:
     size = bytes_of(element_of(panel))
-    for load in find_all(k_loop, vector.LoadOp):
+    loaded: Counter[ir.Block] = Counter()  # bytes, in one trip of each loop
+    for load in (load for load in find_all(k_loop, vector.LoadOp) if load.base == panel):
         *outer, column = map(Index, load.indices)
-        if load.base == panel and column.is_multiple_of(_LINE // size):
+        if loaded[load.operation.block] % _LINE < (length := load.result.type.shape[0] * size):
             with before(load):
-                memref.prefetch(panel, values([*outer, column + _AHEAD // size]), False, _INTO_L1, True)
+                memref.prefetch(panel, values([*outer, column + distance // size]), False, _INTO_L1, True)
+        loaded[load.operation.block] += length
 
 
 def _fetch_next_block(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -> None:

@@ -13,23 +13,35 @@
 With K whole there is no innermost loop, and the epilogue stays with its contraction all the way
 down to the register tile; a dynamic K gets a nest of each kind. Rows are divided evenly, so Mc is an
 upper bound. The GEMMs of a group share the loop over rows, and a chain the loop over columns too.
+
+Rows that make a single register tile reuse no weights. They take all of K as one block, and so read
+the weights in the order in which they lie.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from .support import blocking
 from .support.annotations import choice_of, target_of
 from .support.base import Pass, option, remark
 from .support.blocking import Budgets, CacheBlocks
-from .support.gemm import DECODE, Gemm, K, formats_of
+from .support.gemm import DECODE, Gemm, K, M, formats_of
 from .support.groups import Group, Homes
-from .support.index import Index, Span, blocks, loop
+from .support.index import Index, Span, blocks, loop, select
 from .support.mlir import ancestors, before, erase_dead_ops, ir, scf
 from .support.parallel import inserted
 from .support.structured import extract
 
-Chosen = dict[int | None, CacheBlocks]  # by the number of each GEMM
+
+class _Blocks(NamedTuple):
+    mc: int
+    nc: int
+    kc: int
+    whole_k_rows: int  # up to this many rows take all of K at once
+
+
+Chosen = dict[int | None, _Blocks]  # by the number of each GEMM
 
 
 @dataclass(frozen=True)
@@ -54,23 +66,27 @@ class TileCache(Pass):
                     _tile(case, chosen)
         erase_dead_ops(module)
 
-    def _choose(self, gemm: Gemm, budgets: Budgets) -> CacheBlocks:
+    def _choose(self, gemm: Gemm, budgets: Budgets) -> _Blocks:
         gemm.require_rows()
-        _, n, k = (extent.upper_bound for extent in gemm.extents())
+        m, n, k = (extent.upper_bound for extent in gemm.extents())
         lhs_bits, rhs_bits = (format.bits for format in formats_of(gemm.contraction))
-        _, nr, group = gemm.granules
+        mr, nr, group = gemm.granules
         on_tiles = bool(gemm.plan and gemm.plan.instruction.on_tiles)
         rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, bool(gemm.rhs_decode), on_tiles)
         if tuned := choice_of(gemm.contraction).cache:
             rule = CacheBlocks(*tuned, reason="as tuned")
+        few = 0 if self.kc or tuned or gemm.rhs_decode or on_tiles or not k or k <= rule.kc else mr
+        if k and m and m <= few:
+            rule, few = CacheBlocks(rule.mc, nr, k, "so few rows reuse no weights"), 0
         nc, kc = self.nc or rule.nc, self.kc or rule.kc
-        chosen = CacheBlocks(
+        chosen = _Blocks(
             mc=self.mc or rule.mc,
             nc=blocking.round_up(min(nc, n or nc), nr),
             kc=blocking.round_up(min(kc, k or kc), group),
-            reason="as asked" if self.settings() else rule.reason,
+            whole_k_rows=few,
         )
-        remark(gemm.id, "caches", f"{chosen.mc}x{chosen.nc}x{chosen.kc} (Mc x Nc x Kc): {chosen.reason}")
+        reason = ("as asked" if self.settings() else rule.reason) + f"; up to {few} rows take K whole" * bool(few)
+        remark(gemm.id, "caches", f"{chosen.mc}x{chosen.nc}x{chosen.kc} (Mc x Nc x Kc): {reason}")
         return chosen
 
 
@@ -100,7 +116,10 @@ def _tile(group: Group, chosen: Chosen) -> None:
 def _sum(
     lhs: dict[Gemm, ir.Value], rows: Span, k: Index, chosen: Chosen, gemm: Gemm, columns: Span, homes: Homes
 ) -> ir.Value:
-    with blocks(k, chosen[gemm.id].kc, [gemm.start(rows, columns, homes)]) as (depth, depth_loop):
+    _, _, kc, few = chosen[gemm.id]
+    deepest = blocking.round_up(k.upper_bound or kc, kc)
+    step = select(rows.size.at_most(few), deepest, kc) if few and gemm.shape[M] is None else Index(kc)
+    with blocks(k, step, [gemm.start(rows, columns, homes)]) as (depth, depth_loop):
         part, [sums] = extract(lhs[gemm], [Span.whole(rows.size), depth]), depth_loop.carried
         depth_loop.carried = [gemm.accumulate([rows, columns, depth], part, gemm.rhs(columns, depth), sums)]
     return depth_loop.carried[0]

@@ -37,6 +37,7 @@ from .support.mlir import (
     ir,
     is_marked,
     linalg,
+    math,
     memref,
     opaque,
     refuse,
@@ -100,6 +101,8 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
         span = nest.enter_context(blocks(width, block, []))[0] if block else Span.whole(width)
         lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
+        if not block and _is_long(op) and (width.upper_bound or 0) % (2 * lanes) == 0:
+            lanes *= 2
         folds = [] if _runs_along(maps[-1]) else combiners(op) or []
         body = _Body(op, lanes, [*outer, span.offset])
         totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner in folds], target)
@@ -109,6 +112,11 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
             freely = ir.Attribute.parse("#arith.fastmath<reassoc>")
             folded = vector.reduction(element_of(total), kind, total, acc=memref.load(output, place), fastmath=freely)
             memref.store(folded, output, place)
+
+
+def _is_long(op: ir.OpView) -> bool:
+    """A core looks too little way ahead to overlap such bodies, so LLVM is given two vectors to interleave."""
+    return any(isinstance(inner, math.ErfOp | math.ExpOp | math.TanhOp) for inner in body_of(op).operations)
 
 
 def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:

@@ -240,3 +240,14 @@ def test_two_outputs_of_one_epilogue_with_a_ragged_last_panel(rng):
     graph.output(y, y * 2)
     for result, wanted in zip(gemmc.compile(graph)(x), gemmc.reference(graph, x), strict=True):
         assert_close(result, wanted)
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(was_enabled):
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with pytest.raises(gemmc.Error):
+            gemmc.compile("not MLIR")
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

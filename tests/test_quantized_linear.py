@@ -99,6 +99,18 @@ def test_decoding_panels_gives_the_same_numbers(target, vendor, bits, group, rng
     assert is_tuned_for_amd or "once for each panel" in plain.explain()
 
 
+@pytest.mark.parametrize(
+    ("bits", "group", "extra"), [(4, 32, {"offset": True}), (4, 20, {"zero_point": True}), (8, 48, {})]
+)
+def test_panels_of_f32_take_in_their_scales(bits, group, extra, rng):
+    weights, x = random_weights(rng, 21, 200, bits, group, **extra), random(rng, (130, 200))
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", x.shape), weights.quantized))
+    layer = compile_for(graph, "avx2", 1, blocking=gemmc.Blocking(cache=(70, 16, 70)))
+    assert_is_quantized_product(layer(x), x, weights)
+    assert "gemmc.rescale" in layer.ir("split-few-rows") and "gemmc.rescale" not in layer.ir("decode-panels")
+
+
 @pytest.mark.parametrize("group", [None, 48])
 def test_fp8_weights(target, dtype, group, rng):
     weights = random_weights(rng, 37, 131, group=group, dtype="fp8")

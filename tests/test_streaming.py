@@ -26,6 +26,18 @@ def test_low_tiles_cover_a_k_that_their_streams_do_not_divide(target, dtype, rng
         assert_is_product(layer(x), x, w, dtype)
 
 
+def test_one_tile_of_rows_takes_k_whole_unless_told_otherwise(rng):
+    w, x = random(rng, (40, 9001)), random(rng, (3, 9001))
+    static, dynamic, forced = (
+        gemmc.compile(linear_graph(w, rows=rows), threads=1, blocking=gemmc.Blocking(cache=cache))
+        for rows, cache in ((3, None), ("M", None), (3, (6, 16, 500)))
+    )
+    assert "x9001 (Mc" in static.explain() and "rows take K whole" in dynamic.explain()
+    assert "x500 (Mc" in forced.explain() and "take K whole" not in forced.explain()
+    for layer in static, dynamic, forced:
+        assert_is_product(layer(x), x, w, "f32")
+
+
 def test_streams_of_bytes_are_exact(integer_target, rng):
     graph, w = gemmc.Graph(), rng.integers(-128, 128, (70, 4001), np.int8)
     graph.output(ops.linear(graph.input("x", ("M", 4001), "u8"), w))

@@ -1,14 +1,15 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=decode-panels" --run --split-input-file \
 // RUN:   | FileCheck %s
 
+// A panel of f32 takes in the scales.
 // CHECK-LABEL: func.func @layer(
 // CHECK:         scf.if
 // CHECK-NOT:       gemmc.decode
 // CHECK:           gemmc.rescale
 // CHECK:         } else {
-// CHECK:           %[[WIDE:.*]] = linalg.generic {{.*}} tensor<1x8x16x1xi32>) outs(%{{.*}} : tensor<1x64x16x1xf32>) {{.*}}gemmc.decode
+// CHECK:           %[[WIDE:.*]] = linalg.generic {{.*}} tensor<1x8x16x1xi32>, tensor<1x2x16x1xf32>) outs(%{{.*}} : tensor<1x64x16x1xf32>) {{.*}}gemmc.decode
 // CHECK:           linalg.generic {{.*}} ins(%{{.*}}, %[[WIDE]]
-// CHECK:           gemmc.rescale
+// CHECK-NOT:       gemmc.rescale
 module attributes {"gemmc.decode-panels" = {"from-rows" = 10}} {
 func.func @f(%x: tensor<?x64xf32>, %q: tensor<16x64xi8> {gemmc.role = "constant"},
              %sw: tensor<16x2xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {

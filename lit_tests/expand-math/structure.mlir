@@ -3,7 +3,7 @@
 
 // CHECK-LABEL: func.func @layer(
 // CHECK-NOT:     math.exp
-// CHECK:         math.fma {{.*}} : vector<8xf32>
+// CHECK:         math.fma {{.*}} : vector<16xf32>
 // CHECK-NOT:     math.exp
 func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
   %y = math.exp %x : tensor<?x16xf32>

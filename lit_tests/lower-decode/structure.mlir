@@ -6,6 +6,7 @@
 // CHECK:         %[[WORDS:.*]] = vector.load {{.*}} vector<8xi32>
 // CHECK:         arith.shli %[[WORDS]]
 // CHECK:         arith.sitofp
+// CHECK:         math.fma {{.*}} vector<8xf32>
 // CHECK:         vector.store {{.*}} vector<8xf32>
 // CHECK:         vector.fma
 module attributes {"gemmc.decode-panels" = {"from-rows" = 10}} {

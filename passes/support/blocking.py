@@ -25,12 +25,14 @@ TYPICAL_SIZE = 768  # stands for a dynamic N where a choice must be made at comp
 _MAX_KC = 2048
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
-# Storing a decoded vector and loading it from L2, in multiply-accumulate slots.
+# Storing a decoded vector and loading it from L2, in multiply-accumulate slots. Narrow vectors of floats take half.
 _BUFFER_COST = 4
 # Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
 _TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
+# Bytes: memory's latency times its bandwidth, with room to spare and without.
+_FAR_AHEAD, _NEAR_AHEAD = 12 << 10, 2 << 10
 _CACHE_WAY = 4096  # bytes, in L1
 _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
 
@@ -56,7 +58,8 @@ def decode_cost(instruction: Instruction, weights: Format, slots_each: int) -> f
     # A core with pipes to spare hides up to three instructions, and further ones land on the busy pipes.
     # No pipe is spare for widening by shifts and extensions, which is what is left where there is no lookup.
     widens = steps and not instruction.lookup and instruction.operand != "i8" and weights.name != "f16"
-    return steps * slots_each or 0.1 * max(steps - 1, 0) + 0.6 * max(steps - 3, 0) + 0.35 * bool(widens)
+    widening = 0.35 + max(steps - 2, 0) if widens else 0
+    return steps * slots_each or 0.1 * max(steps - 1, 0) + 0.6 * max(steps - 3, 0) + widening
 
 
 def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, block: int | None, tile: Tile) -> float:
@@ -69,10 +72,12 @@ def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, 
     return slots
 
 
-def rows_to_decode_panels(steps: float, cost: float, tile_rows: int) -> int | None:
+def rows_to_decode_panels(instruction: Instruction, weights: Format, slots_each: int, tile_rows: int) -> int | None:
     """From how many rows it pays to decode a panel into a buffer once, rather than in each row tile."""
-    saved_by_a_row = cost / tile_rows
-    return math.ceil((steps + _BUFFER_COST) / saved_by_a_row) if saved_by_a_row > _LEAST_SAVING else None
+    saved_by_a_row = decode_cost(instruction, weights, slots_each) / tile_rows
+    is_narrow = instruction.lanes < 16 and instruction.operand == "f32"
+    once = instruction.decode_steps(weights) + _BUFFER_COST / (2 if is_narrow else 1)
+    return math.ceil(once / saved_by_a_row) if saved_by_a_row > _LEAST_SAVING else None
 
 
 def step_slots(instruction: Instruction, tile: Tile) -> float:
@@ -106,10 +111,17 @@ def register_tile(
 def streams(height: int, full_height: int, panel_bytes: int) -> int:
     """At how many places a tile reads its panel at once. One stream gets only three quarters of memory's bandwidth.
 
-    A full tile has no registers for more addresses, and usually has neighbours that prefetch for it.
+    A full tile usually has neighbours that prefetch for it.
     """
     most = 1 if height == full_height else 4 if height < STREAMING_ROWS else 2
     return max(count for count in (1, 2, 4) if count == 1 or count <= min(most, panel_bytes // _LEAST_STREAM))
+
+
+def run_ahead(decode_steps: float, is_low: bool, streams: int) -> int:
+    """How many bytes ahead a tile prefetches, if decoding leaves it too few loads to keep memory busy."""
+    if decode_steps > 1:
+        return _FAR_AHEAD
+    return _NEAR_AHEAD if decode_steps and is_low and streams == 1 else 0
 
 
 def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:
@@ -138,23 +150,24 @@ class Grid(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
+def _block_cost(tall: int, wide: int, m: int, n: int, tile: Tile) -> int:
+    """Of one of `tall` x `wide` blocks. Among those of equal area, the squarest is cheapest."""
+    rows, columns = ceildiv(m, tall), share(n, wide, tile[1])
+    return rows * columns + EDGE_COST * (rows + columns)
+
+
 def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: int) -> Grid:
     """Occupies every thread with K whole if it can, else slices K as little as possible, else leaves threads idle."""
     row_tiles, panels = ceildiv(m, tile[0]), ceildiv(n, tile[1])
     slices = max(min(max_k_slices, k // MIN_K_SLICE), 1)
     worthwhile = max(m, STREAMING_ROWS) * n * k // THREAD_GRAIN
 
-    def cost(grid: Grid) -> int:
-        """Among blocks of equal area, the squarest is cheapest."""
-        rows, columns = ceildiv(m, grid.m), share(n, grid.n, tile[1])
-        return rows * columns + EDGE_COST * (rows + columns)
-
     for count in range(min(threads, worthwhile, row_tiles * panels * slices), 1, -1):
         divisors = [divisor for divisor in range(1, count + 1) if count % divisor == 0]
         for deep in itertools.takewhile(slices.__ge__, divisors):
             grids = (Grid(tall, count // deep // tall, deep) for tall in divisors if count // deep % tall == 0)
             if fitting := [grid for grid in grids if grid.m <= row_tiles and grid.n <= panels]:
-                return min(fitting, key=cost)
+                return min(fitting, key=lambda grid: _block_cost(grid.m, grid.n, m, n, tile))
     return Grid(1, 1, 1)
 
 
@@ -162,8 +175,7 @@ def in_pieces(grid: Grid, m: int, n: int, k: int, tile: Tile) -> Grid:
     """Cuts each thread's block again, where that costs little, so that a quick core can help a slow one."""
 
     def cost(tall: int, wide: int) -> int:
-        rows, columns = ceildiv(m, grid.m * tall), share(n, grid.n * wide, tile[1])
-        return tall * wide * (rows * columns + EDGE_COST * (rows + columns))
+        return tall * wide * _block_cost(grid.m * tall, grid.n * wide, m, n, tile)
 
     most = min(max(m, STREAMING_ROWS) * n * k // (grid.threads * _PIECE_GRAIN), _MOST_PIECES) if grid.k == 1 else 1
     cuts = ((tall, count // tall) for count in range(most, 1, -1) for tall in range(1, count + 1) if count % tall == 0)

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 from .code_product import CodeProduct
 from .formats import FORMATS
-from .gemm import RESCALE, K, M, N
+from .gemm import OF_WEIGHTS, RESCALE, K, M, N
 from .kernels import Body, Read, elementwise, reduction
 from .mlir import arith, constant, ir, mark, math
 from .quantized import Parameter, Quantized
@@ -107,6 +107,8 @@ def _rescale(product: CodeProduct, partial: ir.Value, sa: Parameter | None, sw: 
         return math.fma(math.fma(addend, v.p, _times(term, v.sw)), v.sa, total)
 
     sums = reduction(product.shapes, (product.m, product.n), _F32, [M, N], reads, _by_name(body), loops=(3, K))
+    if sa is None and not product.scheme.is_integer:
+        mark(sums.owner, OF_WEIGHTS)
     return mark(sums.owner, RESCALE).result
 
 

@@ -64,11 +64,13 @@ from .structured import (
 ID = "gemmc.id"
 EPILOGUE = "gemmc.epilogue"
 RESCALE = "gemmc.rescale"
+# On a rescale that only dequantizes the weights. An input with rows is then the activations' sum for each block.
+OF_WEIGHTS = "gemmc.of_weights"
 DECODE = "gemmc.decode"
 PANELS = "gemmc.panels"  # on the loop over the panels of one cache block
 ROW_TILES = "gemmc.row_tiles"  # on the loop that reuses one panel of weights
 K_STEPS = "gemmc.k_steps"  # on a micro-kernel's main loop
-DECODES = "gemmc.decodes"  # on that loop, if decoding takes more instructions than loading does
+RUNS_AHEAD = "gemmc.runs_ahead"  # on that loop: how many bytes ahead of its loads to prefetch
 ON_TILES = "gemmc.on_tiles"  # on the region that holds a matrix unit's micro-kernel
 _PLAN = "gemmc.plan"
 
@@ -207,15 +209,19 @@ class Gemm:
         """What blocks of M, N and K should be multiples of."""
         rows, columns = self.plan.tile if self.plan else (1, 1)
         columns, depth = (self.layout.columns, self.layout.group) if self.layout else (columns, 1)
+        uncut = []  # stretches of K that share a scale
         if self.rhs_decode:  # a word of codes that decodes to several steps must not be cut
-            depth *= lcm(*(size for _, size in blocks_in(indexing_maps(self.rhs_decode)[0])))
+            of_codes, *of_scales = indexing_maps(self.rhs_decode)[:-1]
+            depth *= lcm(*(size for _, size in blocks_in(of_codes)))
+            uncut += [size for _, size in blocks_in(*of_scales)]
         if self.plan and self.layout and not self.block:
             depth = lcm(depth, self.plan.instruction.depth * self.plan.instruction.group)
         if self.rescale and self.block:
-            # A scale that serves several blocks must not be cut, unless it serves them all.
+            depth = lcm(depth, self.block)
+            uncut += [self.block * size for loop, size in blocks_in(*indexing_maps(self.rescale)) if loop == K]
+        if uncut:  # but one that serves all of K may be
             k = self.extents()[K].upper_bound or inf
-            sizes = (self.block * size for loop, size in blocks_in(*indexing_maps(self.rescale)) if loop == K)
-            depth = lcm(depth, self.block, *(size for size in sizes if size < k))
+            depth = lcm(depth, *(size for size in uncut if size < k))
         return rows, columns, depth
 
     def extents(self) -> tuple[Index, Index, Index]:
@@ -268,10 +274,10 @@ class Gemm:
         spans = footprint(indexing_maps(self.contraction)[1], [columns, columns, depth])
         if self.rhs_decode is None:
             return extract(self.contraction.operands[1], spans)
-        source, destination = self.rhs_decode.operands
+        source, *scales, destination = self.rhs_decode.operands
         buffer = scratch([span.size for span in spans], element_of(destination))
         if source.type.rank == len(spans):
-            return tile(self.rhs_decode, spans, {1: buffer}).result
+            return tile(self.rhs_decode, spans, {1 + len(scales): buffer}).result
         if is_zero_fill(destination.owner):
             buffer = zeros(buffer)
             columns = columns.within(dim(source, axes_of(indexing_maps(self.rhs_decode)[0]).index(0)))

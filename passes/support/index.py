@@ -256,12 +256,12 @@ def loop(start: IndexLike, stop: IndexLike, step: IndexLike = 1, carried: Sequen
 
 
 @contextmanager
-def blocks(extent: Index, size: int, carried: Sequence[ir.Value]) -> Iterator[tuple[Span, Loop]]:
+def blocks(extent: Index, size: IndexLike, carried: Sequence[ir.Value]) -> Iterator[tuple[Span, Loop]]:
     """A loop over `extent` in blocks of `size`, the last of which may be short."""
-    bound = extent.upper_bound
+    bound, size = extent.upper_bound, Index(size)
     # An extent that is either 0 or one full block keeps its loop, which gives the block a static size.
-    if bound is not None and bound <= size and not extent.is_multiple_of(size):
+    if bound is not None and size.static and bound <= size.static and not extent.is_multiple_of(size):
         yield Span.whole(extent), Loop(Index(0), list(carried))
         return
     with loop(0, extent, size, carried) as state:
-        yield Span(state.index, Index(size) if extent.is_multiple_of(size) else (extent - state.index).min(size)), state
+        yield Span(state.index, size if extent.is_multiple_of(size) else (extent - state.index).min(size)), state

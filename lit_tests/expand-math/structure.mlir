@@ -14,7 +14,7 @@ func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
 
 // CHECK-LABEL: func.func @layer(
 // CHECK-NOT:     math.erf
-// CHECK:         math.fma {{.*}} : vector<8xf32>
+// CHECK:         math.fma {{.*}} : vector<16xf32>
 // CHECK-NOT:     math.erf
 func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
   %y = math.erf %x : tensor<?x16xf32>
@@ -25,7 +25,7 @@ func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
 
 // CHECK-LABEL: func.func @layer(
 // CHECK-NOT:     math.tanh
-// CHECK:         math.fma {{.*}} : vector<8xf32>
+// CHECK:         math.fma {{.*}} : vector<16xf32>
 // CHECK-NOT:     math.tanh
 func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
   %y = math.tanh %x : tensor<?x16xf32>

@@ -10,7 +10,7 @@ from typing import get_args
 from .features import ARM, TILE_PERMISSION, X86
 from .passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from .passes.support.signature import Argument, Role, Signature
-from .passes.support.sizes import Size, factors, product, spell
+from .passes.support.sizes import Size, Term, evaluate, factors, names_in, product, spell
 from .passes.support.target import Target
 from .program import Program
 from .weights_file import ALIGNMENT, WeightsFile
@@ -64,15 +64,28 @@ def _size_checks(tensors: dict[str, Argument], sizes: dict[str, str]) -> Iterato
         yield f'if ({size} < 0 || {size} > {MAX_DIMENSION}) return "{size} must be from 0 to {MAX_DIMENSION}";'
 
     def at_most(size: Size, most: int, otherwise: str) -> Iterator[str]:
-        factor, names = factors(size)
-        if factor * MAX_DIMENSION ** len(names) > most:
-            value = " * ".join([f"{factor}.0", *map(sizes.__getitem__, names)])
-            yield f'if ({value} > {most}.0) return "{otherwise}";'
+        if evaluate(size, dict.fromkeys(sizes, MAX_DIMENSION), int) > most:
+            yield f'if ({_in_doubles(size, sizes)} > {most}.0) return "{otherwise}";'
 
     for name, argument in tensors.items():
+        for extent, least in argument.floors:
+            named = " * ".join(map(sizes.__getitem__, names_in(extent)))
+            yield f'if ({_in_doubles(extent, sizes)} < {least}.0) return "{named} is too small for a convolution";'
         yield from at_most(product(argument.shape), MAX_ELEMENTS, f"{name} is past the limit of 2^40 elements")
         for depth, most in argument.limits:
             yield from at_most(depth, most, f"a sum of over {most} products of 8-bit codes could overflow s32")
+
+
+def _in_doubles(size: Size, sizes: dict[str, str]) -> str:
+    """As C, in which no product can wrap round."""
+
+    def spelled(term: Term) -> str:
+        if isinstance(term, str):
+            return sizes[term]
+        return f"floor(({_in_doubles(term.base, sizes)} {term.addend:+}) / {term.divisor})"
+
+    factor, terms = factors(size)
+    return " * ".join([f"{factor}.0", *map(spelled, terms)])
 
 
 def _identifier(prefix: str, name: str, position: int) -> str:

@@ -9,8 +9,10 @@ import numpy as np
 from .arrays import Array
 from .dtypes import numpy_dtype
 from .graph import Graph, Value, constant_array
+from .ops.convolutions import require_room
 from .passes.support.errors import Error
 from .passes.support.formats import FORMATS, FP8_MAX
+from .passes.support.geometry import Slide
 from .passes.support.signature import Argument
 from .runtime.arguments import bind_inputs, concrete_shape
 from .weights import by_element
@@ -47,6 +49,44 @@ def _on_the_fly(x: Array, mode: str) -> Any:
     return _dequantize(codes, 1 / multiplier, zero_point)
 
 
+def _convolve(op: str, x: Array, w: Array, slides: list[Slide]) -> Array:
+    """Tap by tap. The image is padded, or the result of a transposed one is cut."""
+    (batch, *sizes, _), (groups, filters, *taps, channels) = x.shape, w.shape
+    result: list[Any] = [
+        (s.windows if op == "conv" else s.covered)(size) for s, size in zip(slides, sizes, strict=True)
+    ]
+    require_room(op, sizes, result, slides)
+    inner, counts = (sizes, result) if op == "conv" else (result, sizes)
+    x, whole = (
+        x.reshape(batch, *sizes, groups, channels),
+        [s.before + n + max(s.after, 0) for s, n in zip(slides, inner, strict=True)],
+    )
+    middle = slice(None), *(slice(each.before, each.before + size) for each, size in zip(slides, inner, strict=True))
+    if op == "conv":
+        padded, y = np.zeros((batch, *whole, groups, channels)), np.zeros((batch, *result, groups, filters))
+        padded[middle] = x
+    else:
+        y = (padded := np.zeros((batch, *whole, groups, filters)))[middle]
+    for tap in np.ndindex(*taps):
+        reached = padded[:, *(slice(t * s.dilation, None, s.stride) for t, s in zip(tap, slides, strict=True))]
+        reached = reached[:, *map(slice, counts)]
+        source, sums = (reached, y) if op == "conv" else (x, reached)
+        sums += np.einsum("...gc,gfc->...gf", source, w[:, :, *tap], optimize=True)
+    return y.reshape(batch, *result, groups * filters)
+
+
+def _lstm(projected: Array, h: Array, c: Array, w_hh: Array, dtype: str, reverse: bool) -> tuple[Array, Array, Array]:
+    def rounded(x: Array) -> Array:
+        return x.astype(np.float32).astype(numpy_dtype(dtype)).astype(np.float64)
+
+    y, h = np.empty((len(projected), *h.shape)), rounded(h)
+    for time in range(len(y))[:: -1 if reverse else 1]:
+        entering, forgetting, cell, leaving = np.split(projected[time] + h @ w_hh.T, 4, axis=1)
+        c = _sigmoid(forgetting) * c + _sigmoid(entering) * np.tanh(cell)
+        y[time] = h = rounded(_sigmoid(leaving) * np.tanh(c))
+    return y, h, c
+
+
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "bias": np.add,
@@ -65,6 +105,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "clamp": np.clip,
     "dequantize": _dequantize,
     "transpose": np.transpose,
+    "channels_first": np.transpose,
     "gather": lambda x, order: x[..., order.astype(np.intp)],
 }
 
@@ -84,6 +125,7 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
     expected = [Argument(name, "input", value.dtype, value.shape) for name, value in graph._inputs.items()]
     arrays, sizes = bind_inputs(expected, inputs, named)
     exact: dict[Value, Array] = dict(zip(graph._inputs.values(), (a.astype(np.float64) for a in arrays), strict=True))
+    last: dict[Value, list[Array]] = {}  # the h and c of each LSTM
 
     def rounded(value: Value, dtype: str | None = None) -> Array:
         dtype = dtype or value.dtype
@@ -110,6 +152,18 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                     result = rounded(x).astype(np.float64) @ rounded(w).astype(np.float64).T
                 case "matmul", (a, b):
                     result = rounded(a).astype(np.float64) @ rounded(b).astype(np.float64)
+                case (("conv" | "conv_transpose"), operands):
+                    image, kernel = (rounded(each).astype(np.float64) for each in operands)
+                    result = _convolve(value._op, image, kernel, [Slide(*each) for each in value._parameters])
+                case "lstm", (projected, h0, c0, *gates):
+                    w_hh = np.concatenate([rounded(each) for each in gates]).astype(np.float64)
+                    result, *last[value] = _lstm(
+                        exact[projected], exact[h0], exact[c0], w_hh, value.dtype, *value._parameters
+                    )
+                case (("last_h" | "last_c"), (lstm,)):
+                    result = last[lstm][value._op == "last_c"]
+                case "rows", (matrix,):
+                    result = exact[matrix][value._parameters[0] :][: concrete_shape(value.shape, sizes)[0]]
                 case "cast", (x,):
                     result = rounded(x, value.dtype)
                 case "reshape", (x,):

@@ -8,7 +8,18 @@ from .program import Program
 from .runtime.arguments import concrete_shape
 from .runtime.executable import Executable
 
-_TOPICS = ("grouped", "scheme", "instruction", "decoding", "threads", "caches", "registers", "fused", "tuning")
+_TOPICS = (
+    "windows",
+    "grouped",
+    "scheme",
+    "instruction",
+    "decoding",
+    "threads",
+    "caches",
+    "registers",
+    "fused",
+    "tuning",
+)
 _EXAMPLE_SIZES = (1, 256)
 
 
@@ -49,10 +60,10 @@ def _workspace(program: Program, executable: Executable) -> list[str]:
     names = list(program.layer.sizes)
     if not names:
         return [spell_bytes(executable.workspace_bytes([]))]
-    examples = ([size, *[1] * (len(names) - 1)] for size in _EXAMPLE_SIZES)
+    examples = (program.layer.at_least(dict.fromkeys(names, 1) | {names[0]: size}) for size in _EXAMPLE_SIZES)
     return [
-        f"{spell_bytes(executable.workspace_bytes(sizes))} at "
-        + ", ".join(f"{name} = {size}" for name, size in zip(names, sizes, strict=True))
+        f"{spell_bytes(executable.workspace_bytes(list(sizes.values())))} at "
+        + ", ".join(f"{name} = {size}" for name, size in sizes.items())
         for sizes in examples
     ]
 

@@ -1,73 +1,29 @@
 """A graph as linalg on tensors: one op for each of the graph's, with constants as arguments."""
 
-import math as real
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from .graph import Graph, Value
+from .bodies import BODIES
+from .graph import Graph, Value, reachable
+from .ops.recurrent import step
 from .passes.support.annotations import Notes, retype, shape_note
+from .passes.support.convolution import convolve
 from .passes.support.formats import FORMATS, format_of_type
 from .passes.support.gather import gather_columns
 from .passes.support.gemm import contract
+from .passes.support.geometry import Slide
+from .passes.support.index import Index, Span
 from .passes.support.kernels import Read, elementwise
-from .passes.support.mlir import arith, constant, func, ir, math
+from .passes.support.mlir import constant, func, ir
+from .passes.support.quantized import dequantize
+from .passes.support.reshapes import tensor_type
 from .passes.support.scalars import convert, element_of, type_of
-from .passes.support.shapes import Shapes, tensor_type
+from .passes.support.shapes import Shapes
 from .passes.support.signature import LAYER
 from .passes.support.sizes import Dynamic, Shape, product
-from .passes.support.structured import Blocked, generic, projection, zeros
-from .quantizers import dequantize, quantize, quantize_on_the_fly
-
-
-def _times(x: ir.Value, factor: float) -> ir.Value:
-    return arith.mulf(x, constant(x.type, factor))
-
-
-def _plus(x: ir.Value, addend: float) -> ir.Value:
-    return arith.addf(x, constant(x.type, addend))
-
-
-def _clamp(x: ir.Value, low: float, high: float) -> ir.Value:
-    x = x if low == -real.inf else arith.maximumf(x, constant(x.type, low))
-    return x if high == real.inf else arith.minimumf(x, constant(x.type, high))
-
-
-def _over_one_plus_exp(numerator: ir.Value, exponent: ir.Value) -> ir.Value:
-    return arith.divf(numerator, _plus(math.exp(exponent), 1))
-
-
-def _hardsigmoid(x: ir.Value) -> ir.Value:
-    return _times(_clamp(_plus(x, 3), 0, 6), 1 / 6)
-
-
-def _gelu_tanh(x: ir.Value) -> ir.Value:
-    """(1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel in the negative tail."""
-    cubic = arith.mulf(x, _plus(_times(arith.mulf(x, x), 0.044715), 1))
-    return _over_one_plus_exp(x, _times(cubic, -2 * real.sqrt(2 / real.pi)))
-
-
-def _leaky_relu(x: ir.Value, slope: float) -> ir.Value:
-    return arith.select(arith.cmpf(arith.CmpFPredicate.OLT, x, constant(x.type, 0)), _times(x, slope), x)
-
-
-# Each takes its operands as f32 scalars, then the op's parameters.
-_BODIES: dict[str, Callable[..., ir.Value]] = {
-    "add": arith.addf,
-    "bias": arith.addf,
-    "subtract": arith.subf,
-    "multiply": arith.mulf,
-    "divide": arith.divf,
-    "relu": lambda x: _clamp(x, 0, real.inf),
-    "gelu": lambda x: arith.mulf(_times(x, 0.5), _plus(math.erf(_times(x, real.sqrt(0.5))), 1)),
-    "gelu_tanh": _gelu_tanh,
-    "silu": lambda x: _over_one_plus_exp(x, arith.negf(x)),
-    "sigmoid": lambda x: _over_one_plus_exp(constant(x.type, 1), arith.negf(x)),
-    "tanh": math.tanh,
-    "hardswish": lambda x: arith.mulf(x, _hardsigmoid(x)),
-    "hardsigmoid": _hardsigmoid,
-    "leaky_relu": _leaky_relu,
-    "clamp": _clamp,
-}
+from .passes.support.structured import Blocked, extract, generic, projection, zeros
+from .passes.support.time_steps import over_time, slice_at, with_slice_at
+from .quantizers import quantize, quantize_on_the_fly
 
 
 def to_mlir(graph: Graph) -> ir.Module:
@@ -124,6 +80,17 @@ class _Emitter:
                 return constant(f32, *value._parameters)
             case (("linear" | "matmul"), (a, b)):
                 return self._product(a, b, value)
+            case (("conv" | "conv_transpose"), (x, w)):
+                slides, formats = [Slide(*each) for each in value._parameters], (FORMATS[x.dtype], FORMATS[w.dtype])
+                operands, accumulator = (self.rounded(x), self.rounded(w)), "s32" if value.dtype == "s32" else "f32"
+                return convolve(self.shapes, *operands, slides, formats, accumulator, value._op == "conv_transpose")
+            case "lstm", _:
+                return self._lstm(value)
+            case (("last_h" | "last_c"), (lstm,)):
+                return self.held[lstm].owner.results[1 if value._op == "last_h" else 2]
+            case "rows", (matrix,):
+                starts, sizes = map(Index, (*value._parameters, 0)), map(self.shapes.index, value.shape)
+                return self.shapes.record(extract(self.held[matrix], list(map(Span, starts, sizes))), value.shape)
             case "cast", (x,):
                 return self._cast(x, value.dtype)
             case "dequantize", (x, *parameters):
@@ -145,7 +112,7 @@ class _Emitter:
                 return self.shapes.reshape(self.shapes.record(gathered, shape), x.shape)
             case "reshape", (x,):
                 return self.shapes.reshape(self.held[x], value.shape)
-            case "transpose", (x,):
+            case (("transpose" | "channels_first"), (x,)):
                 [order] = value._parameters
                 axes = [order.index(axis) for axis in range(len(order))]
                 return self._map([self.held[x]], [axes], value.shape, element_of(self.held[x]), lambda item: item)
@@ -154,7 +121,7 @@ class _Emitter:
             [_broadcast_axes(operand.shape, value.shape) for operand in value._operands],
             value.shape,
             f32,
-            lambda *items: _BODIES[value._op](*(convert(item, f32) for item in items), *value._parameters),
+            lambda *items: BODIES[value._op](*(convert(item, f32) for item in items), *value._parameters),
         )
 
     def _cast(self, value: Value, dtype: str) -> ir.Value:
@@ -221,6 +188,21 @@ class _Emitter:
         maps = [projection(k + 1, each) for each in (*axes, [*leading, n])]
         op = contract([*operands, start], maps, (FORMATS[a.dtype], FORMATS[b.dtype]))
         return self.shapes.record(op.result, result.shape)
+
+    def _lstm(self, y: Value) -> ir.Value:
+        """The loop carries y, h in its dtype, and c in f32."""
+        (projected, h0, c0, *weights), shapes = y._operands, self.shapes
+        starts = shapes.empty(y.shape, type_of(y.dtype)), self._cast(h0, y.dtype), self._cast(c0, "f32")
+        with over_time(shapes, y.shape[0], starts, *y._parameters) as (time, state):
+            h, c, *gates = (Value(h0.shape, dtype, "state") for dtype in (y.dtype, *["f32"] * 5))
+            parts = (slice_at(shapes, self.held[projected], time, h0.shape, number) for number in range(4))
+            inner = _Emitter(shapes, self.held | dict(zip((h, c, *gates), (*state[1:], *parts), strict=True)))
+            h, c = step(gates, h, c, weights)
+            for value in reachable((h, c)):
+                inner.emit(value)
+            state[1:] = inner._cast(h, y.dtype), inner.held[c]
+            state[0] = with_slice_at(shapes, state[0], time, state[1])
+        return state[0]
 
 
 def _broadcast_axes(operand: Shape, result: Shape) -> list[int | None]:

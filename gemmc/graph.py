@@ -14,7 +14,8 @@ from .arrays import Array
 from .dtypes import dtype_name
 from .passes.support.errors import Error
 from .passes.support.limits import MAX_RANK, MAX_VALUES
-from .passes.support.sizes import Dynamic, Shape, Size, check_shape, parse_size, sources, spell
+from .passes.support.size_text import parse_size
+from .passes.support.sizes import Dynamic, Shape, Size, check_shape, sources, spell
 
 CONSTANTS = ("constant", "codes")  # the ops that hold an array
 
@@ -83,9 +84,9 @@ def constant_array(value: Value) -> Array:
 
 
 def _apply(op: str, left: Any, right: Any) -> Value:
-    from . import ops  # which imports this module
+    from .ops import elementwise, products  # which import this module
 
-    return ops.matmul(left, right) if op == "matmul" else ops._binary(op, left, right)
+    return products.matmul(left, right) if op == "matmul" else elementwise.binary(op, left, right)
 
 
 class Graph:
@@ -113,7 +114,7 @@ class Graph:
         if not values or not all(isinstance(value, Value) for value in values):
             given = ", ".join(type(value).__name__ for value in values) or "nothing"
             raise Error(f"graph.output takes one or more graph values, not {given}")
-        for value in _reachable(values):
+        for value in reachable(values):
             if value._op == "input" and self._inputs.get(value._parameters[0]) is not value:
                 raise Error(f"an output depends on the input {value._parameters[0]!r} of another graph")
         self._outputs = values
@@ -123,14 +124,14 @@ class Graph:
         if not self._outputs:
             raise Error("the graph has no output; call graph.output(y)")
         sources(value.shape for value in self._inputs.values())
-        return _reachable(self._outputs)
+        return reachable(self._outputs)
 
     def _values(self) -> list[Value]:
         """Every input, used or not, and then the rest of the schedule."""
-        return [*self._inputs.values(), *(value for value in _reachable(self._outputs) if value._op != "input")]
+        return [*self._inputs.values(), *(value for value in reachable(self._outputs) if value._op != "input")]
 
     def _constants(self) -> list[Value]:
-        return [value for value in _reachable(self._outputs) if value._op in CONSTANTS]
+        return [value for value in reachable(self._outputs) if value._op in CONSTANTS]
 
     def __getstate__(self) -> dict[str, Any]:
         from .outline import outline_of, store_graph  # which imports this module
@@ -143,7 +144,7 @@ class Graph:
         self.__dict__ = load_graph(state).__dict__
 
 
-def _reachable(outputs: Iterable[Value]) -> list[Value]:
+def reachable(outputs: Iterable[Value]) -> list[Value]:
     found: set[Value] = set()
     pending = list(outputs)
     while pending:

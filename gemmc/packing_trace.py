@@ -2,7 +2,7 @@
 
 from .passes.support.layout import SHIFTS
 from .passes.support.mlir import arith, body_of, func, ir, linalg, read_attribute, terminator
-from .passes.support.shapes import behind_reshapes
+from .passes.support.reshapes import behind_reshapes
 from .passes.support.structured import axes_of, indexing_maps, is_copy, is_elementwise, results_of
 from .unpacking import Expression, Move, Unpacking
 

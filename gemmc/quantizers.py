@@ -1,10 +1,11 @@
-"""The linalg for `quantize`, `dequantize`, and the quantizing of activations on the fly."""
+"""The linalg for `quantize`, and for the quantizing of activations on the fly."""
 
 from .passes.support.blocking import ceildiv
 from .passes.support.formats import FORMATS, FP8_MAX, Format
 from .passes.support.kernels import Body, Read, elementwise, reduction
 from .passes.support.mlir import arith, constant, integer_type, ir, math
-from .passes.support.scalars import convert, subtract, type_of
+from .passes.support.quantized import dequantize
+from .passes.support.scalars import convert, type_of
 from .passes.support.shapes import Shapes
 from .passes.support.sizes import factors
 from .passes.support.structured import Blocked
@@ -15,14 +16,6 @@ _UNDER_HALF = 0.49999997  # a whole half would carry the greatest f32 below a ti
 
 _Compare = arith.CmpFPredicate
 _F32, _S32, _S8 = FORMATS["f32"], FORMATS["s32"], FORMATS["s8"]
-
-
-def dequantize(
-    codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None, offset: ir.Value | None = None
-) -> ir.Value:
-    centred = codes if zero_point is None else subtract(codes, zero_point)
-    scaled = arith.mulf(convert(centred, scale.type), scale)
-    return scaled if offset is None else arith.addf(scaled, offset)
 
 
 def quantize(y: ir.Value, scale: ir.Value, zero_point: ir.Value | None, format: Format) -> ir.Value:

@@ -7,7 +7,6 @@
 Tensors are contiguous and row-major. The body keeps its memrefs, now built from those arguments.
 """
 
-import math
 from dataclasses import dataclass
 
 from .support.annotations import Notes, argument_notes, retype, shape_note, signature_of
@@ -15,7 +14,7 @@ from .support.base import Pass
 from .support.buffers import memref_at, pointer_type
 from .support.index import Index
 from .support.mlir import func, functions, ir, memref, refuse, replace, users
-from .support.sizes import factors
+from .support.sizes import evaluate
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,7 @@ def _rewrite(function: func.FuncOp) -> None:
     stale = []
     with ir.InsertionPoint.at_block_begin(block):
         for buffer, pointer, argument in zip(buffers, pointers, signature.arguments, strict=True):
-            shape = [
-                math.prod(map(sizes.__getitem__, names), start=Index(factor))
-                for factor, names in map(factors, argument.shape)
-            ]
+            shape = [evaluate(size, sizes, Index) for size in argument.shape]
             queries = [(op, Index(op.index).static) for op in users(buffer) if isinstance(op, memref.DimOp)]
             stale += [(op, shape[axis].value) for op, axis in queries if axis is not None]
             buffer.replace_all_uses_with(memref_at(pointer, shape, buffer.type))

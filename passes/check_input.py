@@ -4,15 +4,17 @@ It also records each op's name in its location, so that a later refusal or `expl
 of the `linalg.matmul` that the user wrote after it has become a `linalg.generic`.
 """
 
+import re
 from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.errors import Error
 from .support.gather import is_gather, stays_in_bounds
 from .support.limits import MAX_OPS, MAX_SCALAR_OPS, MAX_TENSORS
-from .support.mlir import arith, find_all, func, ir, name_of, refuse, tensor
+from .support.mlir import arith, find_all, func, integers, ir, name_of, refuse, scf, tensor, terminator
+from .support.ordering import operations_of
 from .support.scalars import WIDENINGS, element_of
-from .support.structured import axes_of, blocked, blocks_in, indexing_maps, is_structured, results_of
+from .support.structured import axes_of, blocked, blocks_in, indexing_maps, is_structured, results_of, sliding
 
 
 def _named(dialect: str, names: str) -> set[str]:
@@ -26,8 +28,8 @@ _SCALAR_OPS = {
     *_named("arith", "extsi extui trunci sitofp uitofp fptosi fptoui bitcast"),
 }
 _SHAPE_OPS = {
-    *_named("tensor", "empty splat dim cast collapse_shape expand_shape extract"),
-    *_named("arith", "constant muli divui divsi"),
+    *_named("tensor", "empty splat dim cast collapse_shape expand_shape extract extract_slice insert_slice pad"),
+    *_named("arith", "constant addi subi muli divui divsi"),
 }
 _LINALG_OPS = _named(
     "linalg",
@@ -35,6 +37,7 @@ _LINALG_OPS = _named(
     "generic map elementwise fill copy transpose broadcast "
     "add sub mul div max min abs negf exp erf tanh sqrt rsqrt reciprocal square floor ceil",
 )
+_NAMED_CONVOLUTION = re.compile(r"linalg\.(depthwise_)?conv_[123]d(_[a-z]{3,})*")  # less those that end in _q
 _STORED = ("f32", "bf16", "f16", "f8E4M3FN", "i8", "i32")
 _EXPECTED = f"expected ranked tensors of {', '.join(_STORED)}"
 _CONVERSIONS = arith.ExtFOp | arith.TruncFOp
@@ -49,7 +52,7 @@ class CheckInput(Pass):
         operations = list(function.entry_block.operations)
         if len(operations) > MAX_OPS or len(find_all(function)) > MAX_OPS + MAX_SCALAR_OPS:
             raise refuse(function, f"is past the limit of {MAX_OPS} ops, with {MAX_SCALAR_OPS} in their bodies")
-        for op in operations[:-1]:
+        for op in (op for op in operations_of(function)[:-1] if not isinstance(op, scf.YieldOp)):
             _check_op(op)
             if not isinstance(op.location, ir.NameLoc):
                 op.operation.location = ir.Location.name(name_of(op), op.location)
@@ -87,8 +90,15 @@ def _is_tensor(type: ir.Type) -> bool:
 
 def _check_op(op: ir.OpView) -> None:
     name = name_of(op)
-    if name not in _LINALG_OPS | _SHAPE_OPS | _SCALAR_OPS:
-        raise refuse(op, "is not supported: gemmc compiles contractions, elementwise ops, reshapes and transposes")
+    if isinstance(op, scf.ForOp):
+        _check_loop(op)
+        return
+    if name not in _LINALG_OPS | _SHAPE_OPS | _SCALAR_OPS and not _NAMED_CONVOLUTION.fullmatch(name):
+        raise refuse(
+            op, "is not supported: gemmc compiles contractions, convolutions, elementwise ops, reshapes and transposes"
+        )
+    if isinstance(op, tensor.PadOp):
+        _check_pad(op)
     _check_types(op, op)
     if isinstance(op, tensor.ExtractOp) and (len(op.indices) or not isinstance(op.tensor.owner, ir.Block)):
         raise refuse(op, "is supported only on an argument of rank 0")
@@ -99,6 +109,26 @@ def _check_op(op: ir.OpView) -> None:
             raise refuse(op, "is a negative size")
     if is_structured(op):
         _check_structured(op)
+
+
+def _check_loop(op: scf.ForOp) -> None:
+    is_outermost = isinstance(op.operation.parent.opview, func.FuncOp)
+    if (
+        not is_outermost
+        or not isinstance(op.step.type, ir.IndexType)
+        or not all(_is_tensor(r.type) for r in op.results)
+    ):
+        raise refuse(op, "must count an index and carry only tensors, inside no other loop")
+    for old, new in zip(op.inner_iter_args, terminator(op).operands, strict=True):
+        if new != old and new in list(op.inner_iter_args):
+            raise refuse(op, "passes one of its tensors on in another's place; compute each anew")
+
+
+def _check_pad(op: tensor.PadOp) -> None:
+    filler = terminator(op).operands[0].owner
+    is_zero = isinstance(filler, arith.ConstantOp) and filler.value.value == 0
+    if not is_zero or min((*integers(op.static_low), *integers(op.static_high)), default=0) < 0:
+        raise refuse(op, "must add a static number of zeros to each end")
 
 
 def _check_types(op: ir.OpView, written: ir.OpView) -> None:
@@ -122,15 +152,22 @@ def _check_types(op: ir.OpView, written: ir.OpView) -> None:
             raise refuse(written, f"computes in {element}; extend it to f32 first")
 
 
+def _loops_in(result: ir.AffineExpr) -> tuple[int, ...]:
+    block, window = blocked(result), sliding(result)
+    return (block.loop,) if block else window.loops if window else ()
+
+
 def _check_structured(op: ir.OpView) -> None:
     for operand, map in zip(op.operands, indexing_maps(op), strict=True):
         results = zip(axes_of(map), results_of(map), strict=True)
-        walked = [block.loop if (block := blocked(result)) else axis for axis, result in results]
-        loops = [axis for axis in walked if axis is not None]
-        fixed = [(axis, str(result)) for axis, result in enumerate(results_of(map)) if walked[axis] is None]
+        walked = [_loops_in(result) if axis is None else (axis,) for axis, result in results]
+        loops = [loop for each in walked for loop in each]
+        fixed = [(axis, str(result)) for axis, result in enumerate(results_of(map)) if not walked[axis]]
         if len(set(loops)) != len(loops) or any(index != "0" for _, index in fixed):
             raise refuse(
-                op, f"has the indexing map {map}; only permutations, broadcasts and `floordiv` blocks are supported"
+                op,
+                f"has the indexing map {map}; "
+                "only permutations, broadcasts, `floordiv` blocks and windows are supported",
             )
         if any(operand.type.is_dynamic_dim(axis) for axis, _ in fixed):
             raise refuse(op, f"reads index 0 of a dynamic axis of {operand.type}, which may be empty")

@@ -11,19 +11,22 @@ whole vectors and stay narrow in memory, so the micro-kernel converts those itse
 
 Activations that are stored K x M are turned into rows by the same op. It also copies those whose rows
 lie a multiple of 4096 bytes apart, since a block's buffer is padded, and theirs would share cache sets.
+A convolution's windows are copied in any case, so they are converted as they are gathered.
 """
 
 from dataclasses import dataclass
 
 from .support import blocking
 from .support.annotations import target_of
-from .support.base import Pass
-from .support.gemm import DECODE, Gemm, K, N, formats_of
+from .support.base import Pass, remark
+from .support.formats import Format
+from .support.gemm import Gemm, K, N, formats_of
+from .support.geometry import describe
 from .support.groups import Group
 from .support.index import dim
-from .support.mlir import before, ir, mark, replace
+from .support.mlir import before, erase_dead_ops, ir, mark, replace
 from .support.scalars import type_of, widen
-from .support.structured import axes_of, empty, generic, indexing_maps, projection
+from .support.structured import DECODE, axes_of, empty, generic, indexing_maps, projection
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class DecodeActivations(Pass):
             for gemm in group.members:
                 with before(gemm.contraction):
                     _read_decoded(gemm, decoded, collides)
+        erase_dead_ops(module)
 
 
 def _collides(group: Group, threads: int) -> bool:
@@ -50,7 +54,13 @@ def _collides(group: Group, threads: int) -> bool:
 def _read_decoded(gemm: Gemm, decoded: dict[object, ir.Value], collides: bool) -> None:
     stored, weights = formats_of(gemm.contraction)
     wanted = gemm.require_plan().instruction.decoded(stored)
-    if wanted == stored and gemm.lhs_axes[-1] == K and not collides:
+    if windows := gemm.windows:
+        kind = (
+            f"{describe(windows.slides)}, of {windows.channels} channels"
+            + f" in each of {windows.groups} groups" * (windows.groups > 1)
+        )
+        remark(gemm.id, "windows", f"{kind}; gathered a block of rows at a time")
+    if wanted == stored and (windows or (gemm.lhs_axes[-1] == K and not collides)):
         return
     (activations, *others), (lhs_map, *other_maps) = gemm.contraction.operands, indexing_maps(gemm.contraction)
     # The result has the axes of the batch first, then M and K.
@@ -58,9 +68,13 @@ def _read_decoded(gemm: Gemm, decoded: dict[object, ir.Value], collides: bool) -
     loops = sorted(walked)
     key = activations, stored, wanted
     if key not in decoded:
-        buffer = empty([dim(activations, walked.index(loop)) for loop in loops], element := type_of(wanted))
-        maps = [projection(len(loops), list(map(loops.index, walked))), ir.AffineMap.get_identity(len(loops))]
-        decode = generic([activations], [buffer], maps, lambda item, _: [widen(item, stored, element)])
-        decoded[key] = mark(decode, DECODE).result
+        buffer = empty([dim(activations, walked.index(loop)) for loop in loops], type_of(wanted))
+        decoded[key] = windows.gather(buffer) if windows else _widened(activations, stored, buffer, walked)
     maps = [projection(lhs_map.n_dims, loops), *other_maps]
     replace(gemm.contraction, gemm.rebuild([decoded[key], *others], maps, (wanted, weights)).results)
+
+
+def _widened(activations: ir.Value, stored: Format, buffer: ir.Value, walked: list[int]) -> ir.Value:
+    maps = [projection(len(walked), list(map(sorted(walked).index, walked))), ir.AffineMap.get_identity(len(walked))]
+    decode = generic([activations], [buffer], maps, lambda item, wide: [widen(item, stored, wide.type)])
+    return mark(decode, DECODE).result

@@ -23,7 +23,7 @@ from .support import blocking
 from .support.annotations import target_of
 from .support.base import Pass, option, remark
 from .support.formats import Format
-from .support.gemm import DECODE, OF_WEIGHTS, Gemm, K, M, N, Plan, formats_of
+from .support.gemm import OF_WEIGHTS, Gemm, K, M, N, Plan, formats_of
 from .support.groups import Group
 from .support.index import Index, dims
 from .support.layout import PackedLayout, nibble_shift
@@ -42,7 +42,18 @@ from .support.mlir import (
     terminator,
 )
 from .support.scalars import type_of, widen
-from .support.structured import Axis, Blocked, axes_of, blocked, empty, generic, indexing_maps, projection, results_of
+from .support.structured import (
+    DECODE,
+    Axis,
+    Blocked,
+    axes_of,
+    blocked,
+    empty,
+    generic,
+    indexing_maps,
+    projection,
+    results_of,
+)
 from .support.target import Target
 
 

@@ -7,7 +7,7 @@
 `fuse` puts the last line in the epilogue, and `hoist-constants` computes once whatever in it is
 constant. If a parameter changes along K, the contraction sums each block apart, and a rescale op
 adds the blocks, each with its own scales. An operand that does not fit stays dequantized, and
-`explain()` says why.
+`explain()` says why. A convolution gathers its image's codes, with the zero point for its padding.
 """
 
 from collections.abc import Callable
@@ -21,8 +21,11 @@ from .support.corrections import real_product
 from .support.gemm import Gemm, K, N, formats_of
 from .support.mlir import before, erase_dead_ops, func, functions, ir, refuse, replace
 from .support.quantized import Quantized, is_dequantized, recognize
+from .support.quantized_windows import recognize_windows
+from .support.reshapes import cast_tensor
 from .support.schemes import Scheme, activations_objection, weights_objection
-from .support.shapes import Shapes, cast_tensor
+from .support.shapes import Shapes
+from .support.sizes import product
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,11 @@ class FactorScales(Pass):
                 if gemm.rescale or gemm.layout or not gemm.starts_at_zero:
                     raise refuse(gemm.contraction, "is not as normalize-contractions leaves it; run that just before")
                 with before(gemm.contraction):
-                    if not gemm.is_one_fixed_matrix:
+                    if not (gemm.is_one_fixed_matrix or (gemm.windows and gemm.rhs_axes[1:] == [N, K])):
                         _leave_as_given(gemm, function, shapes)
                     elif scheme := _scheme(gemm, shapes):
                         sums = real_product(CodeProduct(gemm, scheme, target, shapes, shared))
+                        sums = shapes.reshape(sums, shapes.of(gemm.init))
                         replace(gemm.contraction, [shapes.record(cast_tensor(sums, gemm.init.type), shapes.of(sums))])
         erase_dead_ops(module)
 
@@ -67,7 +71,9 @@ def _leave_as_given(gemm: Gemm, function: func.FuncOp, shapes: Shapes) -> None:
 
 
 def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
-    (lhs, rhs, _), as_given = gemm.contraction.operands, _as_given(gemm)
+    (lhs, rhs, _), as_given, windows = gemm.contraction.operands, _as_given(gemm), gemm.windows
+    if gemm.is_batched:  # a convolution's groups, whose weights are one matrix
+        rhs = shapes.reshape(rhs, (product(shapes.of(rhs)[:2]), shapes.of(rhs)[2]))
 
     def accepted(
         name: str, found: Quantized | str | None, objection: Callable[[Quantized], str | None]
@@ -76,14 +82,15 @@ def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
             remark(gemm.id, "scheme", f"the {name} are dequantized to f32: {reason}")
         return found if isinstance(found, Quantized) and not reason else None
 
-    found = recognize(rhs, gemm.rhs_axes.index(K), shapes)
-    weights = accepted("weights", found, weights_objection) or as_given.weights
-    found = recognize(lhs, gemm.lhs_axes.index(K), shapes)
-    activations = accepted("activations", found, partial(activations_objection, weights=weights))
+    found = recognize(rhs, gemm.rhs_axes[-2:].index(K), shapes)
+    weights = accepted("weights", found, partial(weights_objection, windows=windows))
+    weights = weights or Quantized(rhs, as_given.weights.format)
+    found = recognize_windows(lhs.owner, windows, shapes) if windows else recognize(lhs, gemm.lhs_axes.index(K), shapes)
+    activations = accepted("activations", found, partial(activations_objection, weights=weights, windows=windows))
     scheme = Scheme(activations or as_given.activations, weights)
     if not scheme.activations.format.is_code and not weights.format.is_code:
         return None
-    n, k = (size or 0 for size in gemm.shape[N:])
+    n, k = rhs.type.shape[:: 1 if gemm.rhs_axes[-1] == K else -1]
     if scheme.is_integer:
         _require_exact(gemm, scheme, scheme.block or k)
     remark(gemm.id, "scheme", scheme.describe(n, k))

@@ -20,12 +20,15 @@ from .support.base import Pass, remark
 from .support.fusion_groups import Group, Node, Read, fusion_groups, varying_axes
 from .support.gemm import EPILOGUE, Gemm, M
 from .support.index import Index
+from .support.lookups import unravel
 from .support.mlir import (
     body_of,
     captured_values,
     clone,
     constant,
     erase_dead_ops,
+    find_all,
+    func,
     functions,
     ir,
     linalg,
@@ -35,9 +38,10 @@ from .support.mlir import (
     tensor,
     terminator,
 )
-from .support.ordering import sink_early_readers
+from .support.ordering import blocks_of, operations_of, sink_early_readers
+from .support.reshapes import behind_reshapes, cast_tensor
 from .support.scalars import element_of
-from .support.shapes import Shapes, behind_reshapes, cast_tensor
+from .support.shapes import Shapes
 from .support.sizes import Shape, product
 from .support.structured import generic, is_blockwise, projection
 
@@ -52,20 +56,21 @@ class Fuse(Pass):
         erase_dead_ops(module)
         for function in functions(module):
             shapes = Shapes(function)
-            groups = fusion_groups(function, shapes)
-            kernels = [_Kernel(group, shapes) for group in groups]
+            groups = [group for block in blocks_of(function) for group in fusion_groups(block, shapes)]
+            kernels = [_Kernel(group, shapes, function) for group in groups]
             for kernel in kernels:
                 kernel.take_over()
             # A kernel stands where its last op stood, which may be after a reader of its first.
-            sink_early_readers(function)
+            for block in blocks_of(function):
+                sink_early_readers(block)
         erase_dead_ops(module)
 
 
 class _Kernel:
     """One group as one `linalg.generic`, built where the group's last op stands."""
 
-    def __init__(self, group: Group, shapes: Shapes) -> None:
-        self.group, self.shapes = group, shapes
+    def __init__(self, group: Group, shapes: Shapes, function: func.FuncOp) -> None:
+        self.group, self.shapes, self.function = group, shapes, function
         self.sums = group.gemm.summing.result if group.gemm else None
         self.nodes = [node for node in group.members if not group.gemm or node.op != group.gemm.summing]
         self.own = {result for node in group.members for result in node.op.results}
@@ -110,12 +115,21 @@ class _Kernel:
         for node in self.nodes:
             self.scalars.update({read.scalar: self.fetchers[read.scalar]() for read in node.reads})
             for outer in captured_values(node.op):
-                self._inline(outer)
+                if not isinstance(outer.type, ir.ShapedType | ir.IndexType):
+                    self._inline(outer)
             for op in list(body_of(node.op).operations)[:-1]:
-                clone(op, self.scalars)
+                if isinstance(op, linalg.IndexOp) and node.shape != self.space:
+                    self.scalars[op.result] = self._position(node.shape)[op.dim.value].value
+                else:
+                    clone(op, self.scalars)
             yielded = [self.scalars[value] for value in terminator(node.op).operands]
             self.scalars.update(zip(node.op.results, yielded, strict=True))
         return [self.scalars[value] for value in self.group.outputs]
+
+    def _position(self, shape: Shape) -> list[Index]:
+        """Of this iteration's element, in a tensor of that shape."""
+        row, column = Index(linalg.IndexOp(ROW).result), Index(linalg.IndexOp(COLUMN).result)
+        return unravel(row * self.shapes.index(self.space[COLUMN]) + column, list(map(self.shapes.index, shape)))
 
     def _inline(self, scalar: ir.Value) -> ir.Value:
         """Recomputes in the body a scalar from outside it."""
@@ -125,7 +139,7 @@ class _Kernel:
             if value not in self.scalars and value not in needed and not isinstance(value.type, ir.ShapedType):
                 needed.add(value)
                 pending.extend(value.owner.operands)
-        for op in scalar.owner.operation.block.operations if len(needed) > 1 else [value.owner for value in needed]:
+        for op in operations_of(self.function) if len(needed) > 1 else [value.owner for value in needed]:
             if needed.intersection(op.results):
                 clone(op, self.scalars)
         return self.scalars[scalar]
@@ -203,6 +217,9 @@ def _matrix_of_sums(gemm: Gemm, shapes: Shapes) -> Shape:
 
 
 def _matrix(group: Group) -> Shape:
+    for node in group.members:
+        if find_all(node.op, linalg.IndexOp) and len(node.shape) == 2:
+            return node.shape  # so that what it looks up is still seen to be contiguous
     shape = group.members[-1].shape
     if len(shape) == 2 and any(is_blockwise(read.source.owner) for node in group.members for read in node.reads):
         return shape  # it keeps the rows of the reduction before it, so that `tile-rows` can run the two together

@@ -17,8 +17,8 @@ from .support.base import Pass, option, remark
 from .support.gemm import Gemm, formats_of
 from .support.groups import GROUP
 from .support.mlir import erase_dead_ops, func, functions, ir, refuse, to_attribute
-from .support.ordering import constant_values, inputs_of, sink_early_readers
-from .support.shapes import behind_reshapes
+from .support.ordering import blocks_of, constant_values, inputs_of, operations_of, sink_early_readers
+from .support.reshapes import behind_reshapes
 from .support.structured import indexing_maps
 
 _MOST_MEMBERS = 8  # all their results are alive at once
@@ -34,7 +34,11 @@ class GroupGemms(Pass):
 
     def run(self, module: ir.Module) -> None:
         for function in functions(module):
-            _mark(function, self._groups(function))
+            groups = self._groups(function)
+            for block in blocks_of(function):
+                _mark(
+                    block, {number: each for number, each in enumerate(groups) if each[0].last.operation.block == block}
+                )
         erase_dead_ops(module)
 
     def _groups(self, function: func.FuncOp) -> list[list[Gemm]]:
@@ -42,13 +46,14 @@ class GroupGemms(Pass):
         sharing: dict[object, list[list[Gemm]]] = {}
         constants, gemms = constant_values(function), {gemm.last: gemm for gemm in Gemm.all_in(function)}
         for gemm in gemms.values():
-            if gemm.epilogue is None or gemm.layout or gemm.last.operation.block != function.entry_block:
+            if gemm.epilogue is None or gemm.layout or gemm.last.operation.block not in blocks_of(function):
                 raise refuse(gemm.contraction, "is not as fuse leaves it; run that just before")
-        for gemm in (gemms[op] for op in function.entry_block.operations if op in gemms):
+        for gemm in (gemms[op] for op in operations_of(function) if op in gemms):
             lhs = gemm.contraction.operands[0]
             if not gemm.is_one_fixed_matrix or lhs in constants:
                 continue
-            candidates = sharing.setdefault((behind_reshapes(lhs), lhs.type, tuple(gemm.lhs_axes)), [])
+            key = behind_reshapes(lhs), lhs.type, tuple(gemm.lhs_axes), gemm.last.operation.block
+            candidates = sharing.setdefault(key, [])
             has_room = (members for members in candidates if len(members) < (self.most or _MOST_MEMBERS))
             members = next((members for members in has_room if _may_join(gemm, members, groups)), [])
             if not members:
@@ -87,9 +92,9 @@ def _may_join(gemm: Gemm, members: list[Gemm], groups: Groups) -> bool:
     return True
 
 
-def _mark(function: func.FuncOp, groups: list[list[Gemm]]) -> None:
+def _mark(block: ir.Block, groups: dict[int, list[Gemm]]) -> None:
     together = {}
-    for number, members in enumerate(groups):
+    for number, members in groups.items():
         for gemm in members:
             gemm.contraction.attributes[GROUP] = to_attribute(number)
             gemm.contraction.operands[0] = members[0].contraction.operands[0]
@@ -103,4 +108,4 @@ def _mark(function: func.FuncOp, groups: list[list[Gemm]]) -> None:
         ops = list(dict.fromkeys(op for gemm in members for op in (gemm.contraction, gemm.summing, gemm.last)))
         together.update(dict.fromkeys(ops, ops))
     if together:
-        sink_early_readers(function, together)
+        sink_early_readers(block, together)

@@ -7,7 +7,7 @@
                                                      linalg.generic ins(%x, %packed)
 
 The results of `@layer_prepare` are, in order, the constants of `@layer`. They are all that a
-compiled layer keeps.
+compiled layer keeps. First, whatever is the same in every step of a loop over time moves ahead of it.
 """
 
 from dataclasses import dataclass
@@ -16,18 +16,22 @@ from .support.annotations import argument_notes, result_notes, retype
 from .support.base import Pass
 from .support.mlir import (
     arith,
+    before,
     clone,
     erase_dead_ops,
     func,
     functions,
     ir,
+    is_marked,
     linalg,
     refuse,
+    scf,
     tensor,
     users,
 )
-from .support.ordering import constant_values
+from .support.ordering import blocks_of, constant_values, inputs_of
 from .support.signature import LAYER, PREPARE
+from .support.structured import DECODE
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,24 @@ class HoistConstants(Pass):
             _hoist(module, functions(module)[0])
 
 
+def _hoist_from_loop(loop: scf.ForOp) -> None:
+    varying, copies = set(loop.body.arguments), dict[ir.Value, ir.Value]()
+    for op in list(loop.body.operations)[:-1]:
+        if varying.intersection(inputs_of(op)):
+            varying.update(op.results)
+            continue
+        with before(loop):
+            copy = clone(op, copies)
+        if is_marked(copy, DECODE):  # or tiling would take it back in
+            del copy.attributes[DECODE]
+    for old in [old for old in copies if not _is_free(old.owner)]:
+        old.replace_all_uses_with(copies[old])
+
+
 def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
+    for loop in [block.owner for block in blocks_of(layer)[1:]]:
+        _hoist_from_loop(loop)
+        erase_dead_ops(module)
     notes = argument_notes(layer)
     given = [value for value, note in zip(layer.arguments, notes, strict=True) if note.get("role") == "constant"]
     known = constant_values(layer)

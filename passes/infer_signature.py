@@ -4,12 +4,15 @@ func.func @f(%x: tensor<?x8xf32>, %w: tensor<8x?xf32>, %c: tensor<?x4xf32>) -> t
 
 func.func @layer(%x {gemmc.shape = ["d0", 8]}, %w {gemmc.shape = [8, 4]}, %c {gemmc.shape = ["d0", 4]})
     -> (tensor<?x4xf32> {gemmc.shape = ["d0", 4]})
+
+If an image must be large enough for a kernel, the first input says so: `gemmc.floors = {d1 = 3}`.
 """
 
 from dataclasses import dataclass
 
 from .support.annotations import Notes, argument_notes, result_notes, retype, shape_note
 from .support.base import Pass
+from .support.convolution import Convolution, convolutions
 from .support.errors import Error
 from .support.formats import format_of_type
 from .support.mlir import DYNAMIC, functions, ir, refuse, terminator
@@ -26,6 +29,12 @@ class InferSignature(Pass):
             raise Error("the module must hold exactly one 'func.func' with a body")
         [function] = functions(module)
         shapes = Shapes(function)
+        for op in convolutions(function):
+            Convolution(op, shapes)  # which learns the sizes that its geometry implies
+        try:
+            floors = shapes.facts.floors
+        except Error as error:
+            raise refuse(function, f"cannot be compiled: {error}") from None
 
         def described(value: ir.Value, given: Notes) -> Notes:
             if not isinstance(value.type, ir.RankedTensorType):
@@ -45,6 +54,8 @@ class InferSignature(Pass):
             if not isinstance(name, str) or name == "out" or any(name == other.get("name") for other in arguments):
                 raise refuse(function, f"needs a gemmc.name on argument {position} that is unique and is not 'out'")
             arguments.append({"name": name, **described(argument, given)})
+        if floors:
+            next(each for each in arguments if "name" in each)["floors"] = {str(k): v for k, v in floors.items()}
         results = list(map(described, terminator(function).operands, result_notes(function)))
 
         # The user's symbol and attributes must not reach the linker.

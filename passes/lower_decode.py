@@ -15,13 +15,13 @@ from .support.annotations import target_of
 from .support.base import Pass
 from .support.buffers import load_vector, merge_inner_axes, require_buffers
 from .support.decoding import decode_step
-from .support.gemm import DECODE, Plan
+from .support.gemm import Plan
 from .support.index import Index, Span, blocks, dim, loop, values
 from .support.instruction import Instruction
 from .support.layout import PackedLayout
 from .support.mlir import arith, before, body_of, clone, find_all, ir, is_marked, linalg, memref, refuse, vector
 from .support.scalars import unwiden
-from .support.structured import blocks_in, indexing_maps, indices_at
+from .support.structured import DECODE, blocks_in, indexing_maps, indices_at
 
 
 @dataclass(frozen=True)

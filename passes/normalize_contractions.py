@@ -16,34 +16,29 @@ from collections import Counter
 from dataclasses import dataclass
 
 from .support.base import Pass
+from .support.convolution import is_convolution
 from .support.folding import Folding
-from .support.formats import Format
 from .support.gemm import ID
 from .support.mlir import (
-    arith,
     before,
-    body_of,
     erase_dead_ops,
     functions,
     ir,
     linalg,
-    math,
     refuse,
     replace,
-    tensor,
-    terminator,
     to_attribute,
     users,
 )
-from .support.ordering import constant_values
-from .support.scalars import add, convert, element_of, is_integer, unwiden
-from .support.shapes import Shapes, behind_reshapes, cast_tensor
+from .support.ordering import constant_values, operations_of
+from .support.reshapes import cast_tensor
+from .support.scalars import element_of
+from .support.shapes import Shapes
 from .support.sizes import product
 from .support.structured import (
     axes_of,
     blocks_in,
     combiners,
-    generic,
     indexing_maps,
     is_blockwise,
     is_structured,
@@ -52,6 +47,7 @@ from .support.structured import (
     projection,
     zeros,
 )
+from .support.sums import accumulator_of, add_and_round, factor_formats, is_zero
 from .support.views import View, extents_of, in_memory, varying
 
 
@@ -62,8 +58,10 @@ class NormalizeContractions(Pass):
     def run(self, module: ir.Module) -> None:
         for function in functions(module):
             shapes = Shapes(function)
-            reductions = [op for op in function.entry_block.operations if is_structured(op) and _reduces(op)]
-            for op in list(function.entry_block.operations):
+            reductions = [op for op in operations_of(function) if is_structured(op) and _reduces(op)]
+            for op in operations_of(function):
+                if is_convolution(op):
+                    raise refuse(op, "is a convolution; run gather-windows first")
                 if is_blockwise(op) and (op not in reductions or _reduces_rows(op)):
                     with before(op):
                         _turn_inputs(op, shapes)
@@ -86,7 +84,7 @@ def _reduces_rows(op: ir.OpView) -> bool:
     maps = indexing_maps(op)
     if not isinstance(op, linalg.GenericOp) or maps[0].n_dims != 2 or not combiners(op):
         return False
-    is_matrix_by_vector = len(maps) == 3 and _factors(op) and not all(0 in axes_of(map) for map in maps)
+    is_matrix_by_vector = len(maps) == 3 and factor_formats(op) and not all(0 in axes_of(map) for map in maps)
     is_wide_enough = all(str(element_of(result)) in ("f32", "i32", "i8") for result in op.results)
     writes_rows = all(axes_of(map) in ([0], [0, None]) for map in maps[len(op.inputs) :])
     return writes_rows and is_wide_enough and not (is_matrix_by_vector and not blocks_in(*maps))
@@ -108,22 +106,20 @@ def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
 def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
     """A `linalg.fill` is tiled together with the op that it starts, where a generic would be a kernel of its own."""
     for position, start in enumerate(op.outputs, len(op.inputs)):
-        if _is_zero(start):
+        if is_zero(start):
             fill = zeros(cast_tensor(shapes.empty(shapes.of(start), element_of(start)), start.type))
             op.operands[position] = shapes.record(fill, shapes.of(start))
 
 
 def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Value]) -> None:
-    if len(op.operands) != 3 or len(op.results) != 1 or (formats := _factors(op)) is None:
+    if len(op.operands) != 3 or len(op.results) != 1 or (formats := factor_formats(op)) is None:
         raise refuse(
             op,
             "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed, "
             "unless it reduces the rows of a matrix into f32 or integers by addf, addi, maxsi or maxui",
         )
     *factors, init = op.operands
-    if str(element_of(init)) not in ("f32", "bf16", "f16", "i32") or any(f.is_integer and f.bits > 8 for f in formats):
-        raise refuse(op, "must multiply floats or 8-bit integers, and sum them in f32, bf16, f16 or i32")
-    loops, maps = shapes.loops(op), indexing_maps(op)
+    accumulator, loops, maps = accumulator_of(op, formats), shapes.loops(op), indexing_maps(op)
     *orders, result = (varying(loops, map) for map in maps)
     for operand, order in zip(op.operands, (*orders, result), strict=True):
         if product(shapes.of(operand)) != product(extents_of(loops, order)):
@@ -139,20 +135,20 @@ def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Val
         lhs, rhs, formats, is_constant = rhs, lhs, formats[::-1], is_constant[::-1]  # the weights were on the left
 
     last, result_axes = op, axes_of(maps[2])
-    if has_batch and _is_zero(init) and (transpose := _transpose_of_batch(op)):
+    if has_batch and is_zero(init) and (transpose := _transpose_of_batch(op)):
         source_axes, turned_axes = map(axes_of, indexing_maps(transpose))
         last, result_axes = transpose, [result_axes[source_axes.index(axis)] for axis in turned_axes]
         result = varying(loops, projection(len(loops), result_axes))
     folding = Folding(lhs, rhs, result, loops, shapes, is_constant[1])
-    contraction, sums = folding.sums(formats, "s32" if is_integer(init) else "f32")
+    contraction, sums = folding.sums(formats, accumulator)
     contraction.attributes[ID] = to_attribute(number)
 
-    shape, addend = shapes.of(last.result), None if _is_zero(init) else init
+    shape, addend = shapes.of(last.result), None if is_zero(init) else init
     if addend is None and sums.order == result and element_of(init) == element_of(sums.tensor):
         value = shapes.reshape(sums.tensor, shape)
     else:
         unfolded = shapes.reshape(sums.tensor, extents_of(loops, sums.order))
-        value = _add_and_round(unfolded, list(map(result_axes.index, sums.order)), addend, last.result, shapes)
+        value = add_and_round(unfolded, list(map(result_axes.index, sums.order)), addend, last.result, shapes)
     value = shapes.record(cast_tensor(value, last.result.type), shape)
     if last.result in constants:
         constants.add(value)
@@ -167,45 +163,3 @@ def _transpose_of_batch(op: ir.OpView) -> ir.OpView | None:
         case [reader] if is_transpose(reader) and reader.inputs[0] == op.result:
             return reader if len({axes_of(map)[-1] for map in indexing_maps(reader)}) == 1 else None
     return None
-
-
-def _add_and_round(sums: ir.Value, axes: list[int], addend: ir.Value | None, old: ir.Value, shapes: Shapes) -> ir.Value:
-    """The `old` result: the sums in its order of axes, plus what it started from, in its type."""
-    shape, addends = shapes.of(old), [] if addend is None else [addend]
-
-    def body(total: ir.Value, *rest: ir.Value) -> list[ir.Value]:
-        total = add(total, convert(rest[0], total.type)) if addends else total
-        return [convert(total, element_of(old))]
-
-    maps = [projection(len(shape), axes), *[ir.AffineMap.get_identity(len(shape))] * (len(addends) + 1)]
-    return shapes.record(generic([sums, *addends], [shapes.empty(shape, element_of(old))], maps, body).result, shape)
-
-
-def _factors(op: ir.OpView) -> list[Format] | None:
-    """The formats of a and b, if the body is `sum + a * b`."""
-    a, b, total, *others = body_of(op).arguments
-    last = terminator(op).operands[0].owner
-    if isinstance(last, math.FmaOp) and last.c == total:
-        term = last
-    elif isinstance(last, arith.AddFOp | arith.AddIOp) and total in (last.lhs, last.rhs):
-        term = last.rhs if last.lhs == total else last.lhs
-        term = (term.owner.operands[0] if isinstance(term.owner, arith.ExtFOp) else term).owner
-    else:
-        return None
-    if others or not (term is last or isinstance(term, arith.MulFOp | arith.MulIOp)):
-        return None
-    found = dict(map(unwiden, list(term.operands)[:2]))
-    formats = [format for format in (found.get(a), found.get(b)) if format]
-    return formats if len(formats) == 2 else None
-
-
-def _is_zero(value: ir.Value) -> bool:
-    """Zeros, or `tensor.empty`, whose contents may be anything and so may be zero."""
-    producer = behind_reshapes(value).owner
-    if not is_structured(producer) or len(producer.results) != 1:
-        return isinstance(producer, tensor.EmptyOp)
-    yielded = terminator(producer).operands[0]
-    if yielded.owner == body_of(producer):
-        yielded = producer.operands[yielded.arg_number]
-    is_scalar_constant = isinstance(yielded.owner, arith.ConstantOp) and not isinstance(yielded.type, ir.ShapedType)
-    return is_scalar_constant and yielded.owner.value.value == 0

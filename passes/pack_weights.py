@@ -17,12 +17,13 @@ from dataclasses import dataclass
 
 from .support.base import Pass
 from .support.formats import FORMATS
-from .support.gemm import DECODE, Gemm, K, N, Plan, contractions, formats_of
+from .support.gemm import Gemm, K, N, Plan, contractions, formats_of
 from .support.index import Index, Span, dim, dims
 from .support.layout import NIBBLES, SHIFTS, WORD_BITS, PackedLayout, nibble_position, nibble_shift
 from .support.mlir import arith, before, erase_dead_ops, integer_type, ir, linalg, mark, refuse, replace, to_attribute
 from .support.scalars import element_of, widen
 from .support.structured import (
+    DECODE,
     Blocked,
     axes_of,
     empty,
@@ -94,7 +95,7 @@ def _words(codes: ir.Value, plan: Plan) -> ir.Value:
         return [arith.addi(word, arith.shli(widen(code, FORMATS["u4"], word.type), shift))]
 
     start = zeros(empty([dim(codes, 0), dim(codes, 1) // NIBBLES], integer_type(WORD_BITS)))
-    op = generic([codes], [start], [projection(2, [0, 1]), projection(2, [0, Blocked(1, NIBBLES)])], body, reduced=1)
+    op = generic([codes], [start], [projection(2, [0, 1]), projection(2, [0, Blocked(1, NIBBLES)])], body, reduced=[1])
     op.attributes[SHIFTS] = to_attribute([nibble_position(Index(k), plan.instruction).static for k in range(NIBBLES)])
     return op.result
 

@@ -5,6 +5,8 @@
       %y = linalg.generic ins(%x) outs(%buffer)
 
 It also notes on each output the inputs that may be the very same memory, as in `c += a @ b`.
+
+A step of a loop over time reads all of its state while it computes the next, so it ends by copying that over the old.
 """
 
 import math
@@ -12,10 +14,11 @@ from dataclasses import dataclass
 
 from .support.annotations import Notes, argument_notes, result_notes, retype
 from .support.base import Pass
-from .support.index import dims
-from .support.mlir import DYNAMIC, before, erase_dead_ops, func, functions, ir, linalg, refuse, tensor, terminator
-from .support.shapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
-from .support.structured import indexing_maps, is_elementwise
+from .support.index import Span, dims
+from .support.mlir import DYNAMIC, before, erase_dead_ops, func, functions, ir, linalg, refuse, scf, tensor, terminator
+from .support.ordering import blocks_of
+from .support.reshapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
+from .support.structured import indexing_maps, is_elementwise, slice_arguments
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,21 @@ class PassDestinations(Pass):
     def run(self, module: ir.Module) -> None:
         for function in functions(module):
             if not any(notes.get("role") == "output" for notes in argument_notes(function)):
+                for block in blocks_of(function)[1:]:
+                    _update_in_place(block)
                 _add_outputs(function)
         erase_dead_ops(module)
+
+
+def _update_in_place(body: ir.Block) -> None:
+    end = terminator(body.owner)
+    for position, (old, new) in enumerate(zip(list(body.arguments)[1:], end.operands, strict=True)):
+        is_in_place = new == old or (isinstance(new.owner, tensor.InsertSliceOp) and new.owner.dest == old)
+        if isinstance(old.type, ir.RankedTensorType) and not is_in_place:
+            with before(end):
+                whole = slice_arguments(list(map(Span.whole, dims(old))))
+                source = cast_tensor(new, ir.RankedTensorType.get(whole[4], old.type.element_type))
+                end.operands[position] = tensor.InsertSliceOp(source, old, *whole).result
 
 
 def _add_outputs(function: func.FuncOp) -> None:
@@ -39,14 +55,17 @@ def _add_outputs(function: func.FuncOp) -> None:
         outputs.append({"role": "output", **notes})
         computed = behind_reshapes(returned)
         # Anything else, such as a returned argument, is copied by `bufferize`.
-        if isinstance(computed.owner, linalg.GenericOp) and _redirect(computed, output, computed != returned):
+        if isinstance(computed.owner, linalg.GenericOp | scf.ForOp) and _redirect(
+            computed, output, computed != returned
+        ):
             shared = [note["name"] for value, note in inputs.items() if "name" in note and _may_share(value, computed)]
             outputs[-1] |= {"in_place": shared} if shared else {}
     retype(function, [*inputs.values(), *outputs])
 
 
 def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
-    writer, position = computed.owner, len(computed.owner.inputs) + computed.result_number
+    writer = computed.owner
+    position = len(writer.operands) - len(writer.results) + computed.result_number
     if isinstance(writer.operands[position].owner, linalg.FillOp):
         writer, position = writer.operands[position].owner, 1
     buffer = writer.operands[position]

@@ -16,6 +16,7 @@ from .expand_fp8 import ExpandFp8
 from .expand_math import ExpandMath
 from .factor_scales import FactorScales
 from .fuse import Fuse
+from .gather_windows import GatherWindows
 from .generalize import Generalize
 from .group_gemms import GroupGemms
 from .hoist_constants import HoistConstants
@@ -26,6 +27,7 @@ from .lower_decode import LowerDecode
 from .lower_pack import LowerPack
 from .lower_to_llvm import LowerToLLVM
 from .lower_transpose import LowerTranspose
+from .lower_windows import LowerWindows
 from .normalize_contractions import NormalizeContractions
 from .outline_threads import OutlineThreads
 from .outline_tiles import OutlineTiles
@@ -37,6 +39,7 @@ from .prefetch_weights import PrefetchWeights
 from .select_instruction import SelectInstruction
 from .split_few_rows import SplitFewRows
 from .split_row_classes import SplitRowClasses
+from .split_transposed import SplitTransposed
 from .support.base import Pass
 from .support.errors import Error, InternalError
 from .support.mlir import PassManager, ir
@@ -46,6 +49,7 @@ from .tile_cache import TileCache
 from .tile_registers import TileRegisters
 from .tile_rows import TileRows
 from .tile_threads import TileThreads
+from .unroll_depthwise import UnrollDepthwise
 from .vectorize import Vectorize
 
 PIPELINE: tuple[Pass, ...] = (
@@ -53,6 +57,9 @@ PIPELINE: tuple[Pass, ...] = (
     CheckInput(),
     Generalize(),
     InferSignature(),
+    SplitTransposed(),
+    UnrollDepthwise(),
+    GatherWindows(),
     NormalizeContractions(),
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue
     Fuse(),
@@ -81,6 +88,7 @@ PIPELINE: tuple[Pass, ...] = (
     LowerDecode(),
     LowerPack(),
     LowerTranspose(),
+    LowerWindows(),
     Vectorize(),
     ExpandFp8(),
     ExpandMath(),  # after everything that converts between float types

@@ -18,12 +18,12 @@ from dataclasses import dataclass
 
 from .support.annotations import target_of
 from .support.base import Pass, option, remark
-from .support.gemm import DECODE, Gemm, Plan, formats_of
+from .support.gemm import Gemm, Plan, formats_of
 from .support.groups import Group
 from .support.index import dims
 from .support.mlir import before, erase_dead_ops, ir, mark, refuse
 from .support.scalars import element_of
-from .support.structured import empty, generic
+from .support.structured import DECODE, empty, generic
 from .support.target import Target
 
 _FEW_ROWS = 4

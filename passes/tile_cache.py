@@ -26,12 +26,12 @@ from .support import blocking
 from .support.annotations import choice_of, target_of
 from .support.base import Pass, option, remark
 from .support.blocking import Budgets, CacheBlocks
-from .support.gemm import DECODE, Gemm, K, M, formats_of
+from .support.gemm import Gemm, K, M, formats_of
 from .support.groups import Group, Homes
 from .support.index import Index, Span, blocks, loop, select
 from .support.mlir import ancestors, before, erase_dead_ops, ir, scf
 from .support.parallel import inserted
-from .support.structured import extract
+from .support.structured import DECODE, extract
 
 
 class _Blocks(NamedTuple):

@@ -13,14 +13,13 @@ from dataclasses import dataclass
 from .support import blocking
 from .support.annotations import target_of
 from .support.base import Pass, remark
-from .support.gemm import DECODE, EPILOGUE
+from .support.gemm import EPILOGUE
 from .support.index import Index, Span, blocks, dim
 from .support.limits import MAX_DIMENSION
 from .support.mlir import (
     before,
     captured_values,
     erase_dead_ops,
-    func,
     functions,
     ir,
     is_marked,
@@ -28,9 +27,10 @@ from .support.mlir import (
     replace,
     source_name,
 )
+from .support.ordering import blocks_of
 from .support.parallel import part_of, tasks
 from .support.signature import PREPARE
-from .support.structured import axes_of, blocks_in, extract, indexing_maps, insert, is_zero_fill, tile, zeros
+from .support.structured import DECODE, axes_of, blocks_in, extract, indexing_maps, insert, is_zero_fill, tile, zeros
 
 Run = list[linalg.GenericOp]
 
@@ -44,7 +44,7 @@ class TileRows(Pass):
     def run(self, module: ir.Module) -> None:
         threads = target_of(module).threads
         for function in functions(module):
-            for run in _runs(function):
+            for run in [run for block in blocks_of(function) for run in _runs(block)]:
                 if function.sym_name.value != PREPARE:
                     remark(None, "unfused", ", ".join(dict.fromkeys(map(source_name, run))))
                 with before(run[-1]):
@@ -60,12 +60,12 @@ def _works_by_rows(op: ir.OpView) -> bool:
     return maps[0].n_dims == 2 and writes_rows and all(block.loop != 0 for block in blocks_in(*maps))
 
 
-def _runs(function: func.FuncOp) -> list[Run]:
+def _runs(block: ir.Block) -> list[Run]:
     """A run moves down to its last op, so it ends where anything else needs one of its results."""
     runs: list[Run] = []
     results: set[ir.Value] = set()
     same_rows: set[ir.Value] = set()  # what the open run walks by rows
-    for op in function.entry_block.operations:
+    for op in block.operations:
         if not _works_by_rows(op):
             if results.intersection((*op.operands, *captured_values(op))):
                 results, same_rows = set(), set()

@@ -154,6 +154,12 @@ def _hidden(count: ir.Value) -> ir.Value:
     return arith.index_cast(count.type, opaque(arith.index_cast(integer_type(64), count)))
 
 
+def _is_about_indices(op: ir.OpView) -> bool:
+    """It gives one, or a condition on some."""
+    types = {str(value.type) for value in (op.result, *op.operands)}
+    return isinstance(op.result.type, ir.IndexType) or types <= {"index", "i1"}
+
+
 class _Body:
     """One vector's worth of iterations. Each scalar of the body is the same in all lanes, counts up, or varies."""
 
@@ -175,7 +181,7 @@ class _Body:
         if isinstance(op, linalg.IndexOp):
             if op.dim.value < len(self.first) - 1:
                 self.uniform[op.result] = self.first[op.dim.value].value
-        elif isinstance(op.result.type, ir.IndexType) and all(map(self._is_uniform, op.operands)):
+        elif _is_about_indices(op) and all(map(self._is_uniform, op.operands)):
             clone(op, self.uniform)
         return op.result in self.uniform
 

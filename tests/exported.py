@@ -69,12 +69,8 @@ class ExportedLayer:
             (size for _, shape in self.inputs for size in shape), (n for a in arrays for n in a.shape), strict=True
         )
         known = dict(axes)
-        results = [
-            np.empty(
-                [math.prod(known.get(x) or int(x.isdigit() and x) for x in size.split("*")) for size in shape], dtype
-            )
-            for dtype, shape in self.outputs
-        ]
+        names = {"floor": math.floor, **known}
+        results = [np.empty([eval(size, names) for size in shape], dtype) for dtype, shape in self.outputs]
         counts = len(arrays), len(arrays + results), *(a.nbytes for a in arrays + results), *map(known.get, self.sizes)
         command = [*self.command, self.folder / "layer.weights", *map(str, counts)]
         done = subprocess.run(command, input=b"".join(a.tobytes() for a in arrays), capture_output=True, timeout=300)

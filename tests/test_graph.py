@@ -109,7 +109,7 @@ REFUSED = {
     "printable text": lambda g, x: g.input(3, (1,)),
     "shape must be a tuple": lambda g, x: g.input("y", 8),
     "size must be an int": lambda g, x: g.input("y", (None, 8)),
-    r"'M\+1' is not a size": lambda g, x: g.input("y", ("M+1",)),
+    r"'M/2' is not a size": lambda g, x: g.input("y", ("M/2",)),
     r"not array\(3\)": lambda g, x: g.input("y", np.array(3)),
     "2147483647 a dimension": lambda g, x: g.input("y", (10**5000,)),
     "must be positive": lambda g, x: g.input("y", (-1, 8)),

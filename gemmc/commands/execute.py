@@ -89,7 +89,7 @@ def _compare(original: Program, transformed: Program, tolerance: float) -> float
         for each in (original, transformed)
     ]
     worst = 0.0
-    for sizes in _sizes_to_try(list(original.layer.sizes)):
+    for sizes in map(original.layer.at_least, _sizes_to_try(list(original.layer.sizes))):
         inputs = [
             _random(rng, each, sizes, position > 0) for position, each in enumerate(original.layer.with_role("input"))
         ]

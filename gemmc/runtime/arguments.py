@@ -12,13 +12,13 @@ from ..passes.support.errors import Error, InternalError
 from ..passes.support.formats import FORMATS
 from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from ..passes.support.signature import Argument, Signature
-from ..passes.support.sizes import Shape, factors, product, sources, spell, substitute
+from ..passes.support.sizes import Shape, evaluate, names_in, product, sources, spell
 
 Sizes = dict[str, int]
 
 
 def concrete_shape(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
-    return tuple(factors(substitute(size, sizes))[0] for size in shape)
+    return tuple(evaluate(size, sizes, int) for size in shape)
 
 
 def in_order(names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -35,17 +35,25 @@ def bind_inputs(
     """The inputs in order, and the value of each dynamic size."""
     values = in_order([argument.name for argument in expected], given, named)
     arrays = [_input_array(value, argument) for value, argument in zip(values, expected, strict=True)]
+    return arrays, bind_sizes(expected, [array.shape for array in arrays])
+
+
+def bind_sizes(expected: Sequence[Argument], shapes: Sequence[tuple[int, ...]]) -> Sizes:
+    """From the inputs' shapes, which have the right ranks."""
     found = sources(argument.shape for argument in expected)
-    sizes = {name: arrays[position].shape[axis] // factor for name, (position, axis, factor) in found.items()}
-    for array, argument in zip(arrays, expected, strict=True):
-        _check_shape(array, argument, sizes, f"the input {argument.name!r}")
+    sizes = {name: shapes[position][axis] // factor for name, (position, axis, factor) in found.items()}
+    for extent, least in (floor for argument in expected for floor in argument.floors):
+        if (count := evaluate(extent, sizes, int)) < least:
+            raise Error(f"the size {extent} = {count} is too small for a convolution; it must be at least {least}")
+    for shape, argument in zip(shapes, expected, strict=True):
+        _check_shape(shape, argument, sizes, f"the input {argument.name!r}")
     for name, size in sizes.items():
         if size > MAX_DIMENSION:
             raise Error(f"the size {name} = {size} is past the limit of {MAX_DIMENSION}")
     for depth, most in (limit for argument in expected for limit in argument.limits):
-        if (count := concrete_shape((depth,), sizes)[0]) > most:
+        if (count := evaluate(depth, sizes, int)) > most:
             raise Error(f"{depth} = {count} products of 8-bit codes could overflow s32; at most {most} fit, so split K")
-    return arrays, sizes
+    return sizes
 
 
 def _input_array(value: Any, argument: Argument) -> Array:
@@ -69,12 +77,11 @@ def _checked(array: Array, argument: Argument, what: str) -> Array:
     return array
 
 
-def _check_shape(array: Array, argument: Argument, sizes: Sizes, what: str) -> None:
-    if array.shape != concrete_shape(argument.shape, sizes):
-        names = factors(product(argument.shape))[1]
-        bound = ", ".join(f"{name} = {sizes[name]}" for name in dict.fromkeys(names))
+def _check_shape(shape: tuple[int, ...], argument: Argument, sizes: Sizes, what: str) -> None:
+    if shape != concrete_shape(argument.shape, sizes):
+        bound = ", ".join(f"{name} = {sizes[name]}" for name in names_in(product(argument.shape)))
         raise Error(
-            f"{what} has shape {spell(array.shape)}; expected {spell(argument.shape)}" + f" with {bound}" * bool(bound)
+            f"{what} has shape {spell(shape)}; expected {spell(argument.shape)}" + f" with {bound}" * bool(bound)
         )
 
 
@@ -88,7 +95,7 @@ def _bind_outputs(expected: Sequence[Argument], out: Any, sizes: Sizes) -> list[
     for position, (value, argument) in enumerate(zip(given, expected, strict=True)):
         what = f"out[{position}]" if given is out else "out"
         array = _checked(as_array(value, what), argument, what)
-        _check_shape(array, argument, sizes, what)
+        _check_shape(array.shape, argument, sizes, what)
         if isinstance(value, np.generic) or not array.flags.writeable:
             raise Error(f"{what} is read-only; pass a writable array, or leave out unset")
         if _overlaps_itself(array):
@@ -123,7 +130,7 @@ def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given:
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
     arrays, sizes = bind_inputs(inputs, given, {})
     for argument in outputs:
-        if factors(substitute(product(argument.shape), sizes))[0] > MAX_ELEMENTS:
+        if evaluate(product(argument.shape), sizes, int) > MAX_ELEMENTS:
             raise Error(
                 f"an output of shape {spell(concrete_shape(argument.shape, sizes))} is past the limit of 2^40 elements"
             )

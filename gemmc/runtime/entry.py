@@ -23,7 +23,7 @@ from ..cache import cached
 from ..dtypes import numpy_dtype
 from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
 from ..passes.support.signature import WORKSPACE_SUFFIX, Argument, Signature
-from ..passes.support.sizes import Size, factors
+from ..passes.support.sizes import Size, Term, factors
 
 _I32, _I64, _POINTER, _VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
 
@@ -100,6 +100,8 @@ class _Entry:
         for name, (position, axis, factor) in self.signature.sizes.items():
             self.sizes[name] = b.udiv(self._extent(arrays[position], axis), _I64(factor))
             self._require(b.icmp_unsigned("<=", self.sizes[name], _I64(MAX_DIMENSION)))
+        for size, least in (floor for argument in self.inputs for floor in argument.floors):
+            self._require(b.icmp_unsigned(">=", self._size(size), _I64(least)))
         for size, most in (limit for argument in self.inputs for limit in argument.limits):
             self._require(b.icmp_unsigned("<=", self._size(size), _I64(most)))
         read = [self._require_shape(array, argument) for array, argument in zip(arrays, self.inputs, strict=True)]
@@ -152,8 +154,8 @@ class _Entry:
     def _multiply(self, sizes: Sequence[Size]) -> ir.Value:
         """Refuses a product that is past the limit, so none ever wraps round."""
         total = _I64(1)
-        for factor, names in map(factors, sizes):
-            for term in (_I64(factor), *(self.sizes[name] for name in names)):
+        for factor, terms in map(factors, sizes):
+            for term in (_I64(factor), *map(self._term, terms)):
                 checked = self.b.umul_with_overflow(total, term)
                 self._require(self.b.not_(self.b.extract_value(checked, 1)))
                 total = self.b.extract_value(checked, 0)
@@ -176,10 +178,17 @@ class _Entry:
         return _Memory(start, self.b.add(start, size))
 
     def _size(self, size: Size) -> ir.Value:
-        factor, names = factors(size)
-        if not names:
-            return _I64(factor)
-        return self.b.mul(self.sizes[names[0]], _I64(factor)) if len(names) == 1 else self._multiply([size])
+        match factors(size):
+            case factor, ():
+                return _I64(factor)
+            case factor, (str(name),):
+                return self.b.mul(self.sizes[name], _I64(factor))
+        return self._multiply([size])
+
+    def _term(self, term: Term) -> ir.Value:
+        if isinstance(term, str):
+            return self.sizes[term]
+        return self.b.udiv(self.b.add(self._multiply([term.base]), _I64(term.addend)), _I64(term.divisor))
 
     def _unpack(self, out: ir.Value) -> list[ir.Value]:
         if len(self.outputs) == 1:

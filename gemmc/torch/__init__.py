@@ -5,8 +5,10 @@ print(gemmc.torch.report(model))
 """
 
 from .conversion import optimize
+from .convolution import Conv
 from .linear import Linear
 from .pretrained import from_pretrained
+from .recurrent import LSTM
 from .summary import report
 
-__all__ = ["Linear", "from_pretrained", "optimize", "report"]
+__all__ = ["LSTM", "Conv", "Linear", "from_pretrained", "optimize", "report"]

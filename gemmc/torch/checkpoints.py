@@ -1,5 +1,6 @@
 """A model's files as a Transformers model that has no weights yet, and tensors under the names of its parameters."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..files.locations import folder_of
 from ..passes.support.errors import Error
 from ..weights import QuantizedWeight
 from .filling import sharing
-from .state import QUANTIZED_KEYS, load_quantized
+from .state import load_quantized, quantized_keys
 
 _RULES = WeightRenaming, WeightConverter
 
@@ -66,13 +67,13 @@ def _empty_model(settings: dict[str, Any], dtype: torch.dtype, source: Path) -> 
 def _with_saved_codes_joined(file: ModelWeights) -> dict[str, Entry]:
     """Those that `save_pretrained` wrote for a converted model."""
     entries = dict(file._entries)
-    for prefix in [name.removesuffix("weight_codes") for name in entries if name.endswith(".weight_codes")]:
-        parts = {key: entries.pop(prefix + key) for key in QUANTIZED_KEYS if prefix + key in entries}
+    for weight in [name.removesuffix("_codes") for name in entries if re.search(r"\.weight\w*_codes$", name)]:
+        parts = {key: entries.pop(key) for key in quantized_keys(weight) if key in entries}
 
-        def read(parts: dict[str, Entry] = parts) -> QuantizedWeight:
-            return load_quantized({key: sharing(entry.read()) for key, entry in parts.items()}, "the saved weight")
+        def read(parts: dict[str, Entry] = parts, weight: str = weight) -> QuantizedWeight:
+            return load_quantized({key: sharing(entry.read()) for key, entry in parts.items()}, weight)
 
-        entries[prefix + "weight"] = Entry((), "codes", read, is_quantized=True)
+        entries[weight] = Entry((), "codes", read, is_quantized=True)
     return entries
 
 

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -12,11 +12,12 @@ from torch import nn
 from tqdm import tqdm
 
 from ..passes.support.errors import Error
+from ..weights import QuantizedWeight
+from .converted import Converted
 from .heap import return_freed_memory
-from .linear import Linear
-from .scheme import Scheme
+from .kinds import kind_of, layers_of, weights_of, why_not_convertible
+from .scheme import Scheme, UnfitWeights
 from .stamps import is_mapped_from_file
-from .tensors import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,7 +31,7 @@ def optimize(
     group_size: int | None = None,
     skip: str | Iterable[str] = (),
 ) -> Model:
-    """Converts the model's `nn.Linear` and `Conv1D` layers in place, for inference on the CPU, and returns it.
+    """Converts the model's linear layers, convolutions and LSTMs in place, for inference on the CPU, and returns it.
 
     `weights` is None (as they are), "bf16", "f16", "int8", "int4" or "fp8". `activations` is None, "int8" or
     "int8-block". `skip` has patterns of module names, such as "lm_head" or "layers.0.*".
@@ -38,20 +39,27 @@ def optimize(
     require_module("optimize", model)
     scheme, chosen = Scheme.checked(weights, activations, group_size), chosen_layers(model, skip)
     for name, module in chosen.items():
-        if not module.weight.is_cpu:
-            raise Error(f"{name or 'the model'} is on {module.weight.device}; gemmc converts models on the CPU")
+        if devices := [each.device for each in weights_of(module).values() if not each.is_cpu]:
+            raise Error(f"{name or 'the model'} is on {devices[0]}; gemmc converts models on the CPU")
     _let_go_of_files(model, chosen.values())
     owners = Counter(each.const_data_ptr() for each in _tensors_of(model))
     for module in with_progress(chosen.values()):
-        floats = module.weight if isinstance(module, nn.Linear) else module.weight.T
-        try:
-            rounded = scheme.apply(floats)
-        except Error as error:
-            warnings.warn(f"gemmc leaves a layer as it is: {error}; see gemmc.torch.report(model)", stacklevel=2)
-            setattr(module, LEFT_ALONE, str(error))
-            continue
-        Linear.take_over(module, scheme, *rounded, floats.dtype, is_tied=owners[floats.const_data_ptr()] > 1)
+        tied = [name for name, each in weights_of(module).items() if owners[each.const_data_ptr()] > 1]
+        convert(module, scheme, next(iter(weights_of(module).values())).dtype, tied, {})
     return model
+
+
+def convert(
+    module: nn.Module, scheme: Scheme, dtype: torch.dtype, tied: Collection[str], codes: Mapping[str, QuantizedWeight]
+) -> None:
+    """Weights that the scheme cannot hold leave the module as it is."""
+    kind = kind_of(module)
+    assert kind is not None
+    try:
+        kind.take_over(module, scheme, dtype, tied, codes)
+    except UnfitWeights as error:
+        warnings.warn(f"gemmc leaves a layer as it is: {error}; see gemmc.torch.report(model)", stacklevel=3)
+        setattr(module, LEFT_ALONE, str(error))
 
 
 def require_module(caller: str, model: Any) -> None:
@@ -77,8 +85,8 @@ def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:
         if not matches:
             warnings.warn(f"skip has {pattern!r}, which matches no module's name", stacklevel=3)
     chosen = {}
-    for name, module in linear_layers(model):
-        if isinstance(module, Linear):
+    for name, module in layers_of(model):
+        if isinstance(module, Converted):
             continue
         vars(module).pop(LEFT_ALONE, None)
         if reason := skipped.get(module) or why_not_convertible(module):
@@ -88,35 +96,9 @@ def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:
     return chosen
 
 
-def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    named = model.named_modules()
-    return ((name, each) for name, each in named if isinstance(each, nn.Linear | Linear) or _is_conv1d(each))
-
-
-def why_not_convertible(module: nn.Module) -> str | None:
-    if type(module) is not nn.Linear and not _is_conv1d(module):
-        return f"{type(module).__name__} is a subclass, which may compute something else"
-    if "forward" in vars(module):
-        return "its forward has been replaced"
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias", module.bias)
-    if type(weight) is not nn.Parameter or (bias is not None and "bias" not in module._parameters):
-        return "its weight or bias is not a plain parameter"
-    if weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided:
-        return f"its weight is {weight.dtype if weight.layout == torch.strided else weight.layout}"
-    if weight.ndim != 2 or not weight.numel():
-        return "its weight is empty"
-    expected = weight.dtype, (weight.shape[not isinstance(module, nn.Linear)],)
-    return None if bias is None or (bias.dtype, bias.shape) == expected else "its bias does not match its weight"
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, known without importing Transformers."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
-
-
 def _let_go_of_files(model: nn.Module, chosen: Iterable[nn.Module]) -> None:
     """A mapped file stays in memory, the floats in it included, for as long as any tensor lies in it."""
-    kept = Counter(_tensors_of(model)) - Counter(module.weight for module in chosen)
+    kept = Counter(_tensors_of(model)) - Counter(each for module in chosen for each in weights_of(module).values())
     aliases = Counter(each.untyped_storage() for each in set(_tensors_of(model)))
     for tensor in kept:
         if aliases[tensor.untyped_storage()] == 1 and is_mapped_from_file(tensor):

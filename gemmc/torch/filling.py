@@ -1,4 +1,4 @@
-"""Gives a model on the meta device its weights, converting each linear layer before the next is read."""
+"""Gives a model on the meta device its weights, converting each layer before the next is read."""
 
 import re
 import warnings
@@ -14,7 +14,9 @@ from ..files.contents import ModelWeights
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from ..weights import QuantizedWeight
-from .conversion import LEFT_ALONE, chosen_layers, linear_layers, with_progress
+from .conversion import chosen_layers, convert, with_progress
+from .convolution import Conv
+from .kinds import kind_of, layers_of, weights_of
 from .linear import Linear
 from .scheme import Scheme, Weights
 
@@ -26,30 +28,39 @@ _OBSOLETE = r"position_ids$", r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(m
 def fill(model: Any, tensors: ModelWeights, scheme: Scheme, skip: Any) -> None:
     shared = _sharing_a_parameter(model, tensors)
     _note_unused(model, tensors)
-    layers = {f"{name}.weight": module for name, module in chosen_layers(model, skip).items()}
-    transposed = {f"{name}.weight" for name, module in linear_layers(model) if not isinstance(module, nn.Linear)}
+    layers = {
+        f"{name}.{key}": module for name, module in chosen_layers(model, skip).items() for key in weights_of(module)
+    }
+    linears = (name for name, each in layers_of(model) if kind_of(each) is Linear and not isinstance(each, nn.Linear))
+    transposed = {f"{name}.weight" for name in linears}
 
     for name, buffer in model.named_buffers():
         if name in tensors:
             buffer.copy_(_floats(_read(tensors, name, buffer, False), buffer.dtype, False))
-    # Biases and norms come first, so that a layer is whole when it is converted.
+    read: dict[nn.Module, dict[str, tuple[QuantizedWeight | None, bool]]] = defaultdict(dict)
+    # Biases and norms come first, so that a layer is whole when its last weight is read.
     for names in with_progress(sorted(shared, key=lambda names: not layers.keys().isdisjoint(names))):
-        owners = [layers[name] for name in names if name in layers]
-        _fill_parameter(model, tensors, names, names[0] in transposed, owners, scheme)
+        dtype, owners = _dtype_of(model, names[0]), [name for name in names if name in layers]
+        codes = _fill_parameter(model, tensors, names, names[0] in transposed, [layers[name] for name in owners])
+        for name in owners:
+            read[module := layers[name]][name.rpartition(".")[2]] = codes, len(names) > 1
+            if len(read[module]) == len(weights_of(module)):
+                weights = read.pop(module).items()
+                tied = [key for key, (_, is_tied) in weights if is_tied]
+                convert(module, scheme, dtype, tied, {key: each for key, (each, _) in weights if each})
 
 
 def _fill_parameter(
-    model: Any, tensors: ModelWeights, names: list[str], is_transposed: bool, layers: list[nn.Module], scheme: Scheme
-) -> None:
-    """`layers` are those of its owners that are to be converted."""
-    stored = _read(tensors, names[0], model.get_parameter(names[0]), is_transposed)
-    dtype, is_tied = _dtype_of(model, names[0]), len(names) > 1
-    if is_tied or not layers or not isinstance(stored, QuantizedWeight):
-        parameter = nn.Parameter(_floats(stored, dtype, is_transposed), requires_grad=False)
+    model: Any, tensors: ModelWeights, names: list[str], is_transposed: bool, layers: list[nn.Module]
+) -> QuantizedWeight | None:
+    """`layers` are those of its owners that are to be converted. It returns the codes, if it is stored as such."""
+    is_matrix = not any(kind_of(module) is Conv for module in layers)
+    stored = _read(tensors, names[0], model.get_parameter(names[0]), is_transposed, is_matrix)
+    if len(names) > 1 or not layers or not isinstance(stored, QuantizedWeight):
+        parameter = nn.Parameter(_floats(stored, _dtype_of(model, names[0]), is_transposed), requires_grad=False)
         for owner, _, key in (name.rpartition(".") for name in names):
             setattr(model.get_submodule(owner), key, parameter)
-    for module in layers:
-        _convert(module, stored, scheme, dtype, is_tied)
+    return stored if isinstance(stored, QuantizedWeight) else None
 
 
 def sharing(array: Array) -> torch.Tensor:
@@ -57,18 +68,6 @@ def sharing(array: Array) -> torch.Tensor:
     if not isinstance(dtype := getattr(torch, array.dtype.name, None), torch.dtype):
         raise Error(f"PyTorch has no {array.dtype.name}")
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
-
-
-def _convert(module: Any, stored: Weights, scheme: Scheme, dtype: torch.dtype, is_tied: bool) -> None:
-    error: float | None = None
-    if not isinstance(stored, QuantizedWeight):
-        try:
-            stored, error = scheme.apply(module.weight if isinstance(module, nn.Linear) else module.weight.T)
-        except Error as refusal:
-            warnings.warn(f"gemmc leaves a layer as it is: {refusal}; see gemmc.torch.report(model)", stacklevel=5)
-            setattr(module, LEFT_ALONE, str(refusal))
-            return
-    Linear.take_over(module, scheme, stored, error, dtype, is_tied)
 
 
 def _sharing_a_parameter(model: Any, tensors: ModelWeights) -> list[list[str]]:
@@ -113,11 +112,13 @@ def _dtype_of(model: Any, name: str) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and any(f".{each}." in f".{name}." for each in patterns) else dtype
 
 
-def _read(tensors: ModelWeights, name: str, empty: torch.Tensor, is_transposed: bool) -> Weights:
-    """Codes are `[N, K]` even for a layer whose floats are transposed."""
+def _read(
+    tensors: ModelWeights, name: str, empty: torch.Tensor, is_transposed: bool, is_matrix: bool = True
+) -> Weights:
+    """Codes are `[N, K]` even for a layer whose floats are transposed. A convolution checks its own."""
     stored, what = tensors[name], f"{name} in {tensors._path}"
     expected = tuple(empty.shape)[:: -1 if is_transposed and isinstance(stored, QuantizedWeight) else 1]
-    if stored.shape != expected:
+    if stored.shape != expected and (is_matrix or not isinstance(stored, QuantizedWeight)):
         raise Error(f"{what} has shape {spell(stored.shape)}, but the configuration makes it {spell(expected)}")
     needs_floats = isinstance(empty, nn.Parameter) and empty.is_floating_point()
     if needs_floats and isinstance(stored, np.ndarray) and stored.dtype.name not in _FLOATS:

@@ -1,71 +1,83 @@
-"""One linear layer's compiled kernel, and the only copy of its weights."""
+"""A converted module's compiled kernels, and the only copy of its weights."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
-from .. import ops
-from ..graph import Graph
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
+from ..arrays import Array
+from ..graph import CONSTANTS
+from ..layer import Layer
 from ..weights import QuantizedWeight
-from .embedding import address_of, compile_for_torch
 from .scheme import Weights
-from .tensors import NAMES
 
 
 class Packed:
-    """It never changes. The bias is an input, so that it can stay the module's own parameter."""
+    """It never changes. The graphs of its `layers` take in the matrices in order, whole or cut into runs of rows.
 
-    def __init__(self, weights: Weights, activations: str | None, dtype: torch.dtype, has_bias: bool) -> None:
-        self.n, self.k = map(int, weights.shape)
-        self.activations, self.dtype, self.has_bias = activations, dtype, has_bias
-        graph = Graph()
-        x = graph.input("x", ("M", self.k), NAMES[dtype])
-        bias = graph.input("bias", (self.n,), NAMES[dtype]) if has_bias else None
-        graph.output(ops.linear(x, weights, bias, activations=activations))
-        self.threads, self.layer = torch.get_num_threads(), compile_for_torch(graph)
-        self._enter = self.layer._enter
-        self._places = weights._places if isinstance(weights, QuantizedWeight) else None
+    A bias is an input, so that it can stay the module's own parameter.
+    """
 
-    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        shape = x.shape
-        if x.dtype is not self.dtype or not x.is_cpu or not shape or shape[-1] != self.k:
-            raise self._refusal("input", x, f"[..., {self.k}]")
-        x, y = x.contiguous().resolve_neg(), x.new_empty(size=[*shape[:-1], self.n])  # the quickest way to ask
-        if bias is None:
-            self._enter(address_of(x), y.data_ptr(), x.numel() // self.k)
-            return y
-        if bias.dtype is not self.dtype or not bias.is_cpu or bias.shape != (self.n,):
-            raise self._refusal("bias", bias, f"[{self.n}]")
-        bias = bias.contiguous()
-        self._enter(address_of(x), address_of(bias), y.data_ptr(), x.numel() // self.k)
-        return y
-
-    def _refusal(self, what: str, tensor: torch.Tensor, shape: str) -> Error:
-        return Error(
-            f"a converted layer's {what} is {tensor.dtype} of shape {spell(tuple(tensor.shape))} on {tensor.device}; "
-            f"expected {self.dtype} of shape {shape} on the CPU"
-        )
+    def __init__(
+        self, matrices: Mapping[str, Weights], layers: Iterable[Layer], dtype: torch.dtype, has_bias: bool
+    ) -> None:
+        self.layers, self.dtype, self.has_bias, self.threads = list(layers), dtype, has_bias, torch.get_num_threads()
+        self._heights = {name: each.shape[0] for name, each in matrices.items()}
+        self._places = {name: each._places for name, each in matrices.items() if isinstance(each, QuantizedWeight)}
 
     @property
     def nbytes(self) -> int:
-        return sum(constant.nbytes for constant in self.layer._executable.constants)
+        return sum(constant.nbytes for layer in self.layers for constant in layer._executable.constants)
 
-    def weights(self) -> Weights:
+    def weights(self) -> dict[str, Weights]:
         """Read back, exactly."""
-        outline = self.layer._outline
-        assert not isinstance(outline, str)
-        described = next((parameters for op, *_, parameters in outline.nodes if op == "weight"), None)
-        if described is None:
-            return self.layer._original(0)
-        bits, group_size, *names = described
-        parameters = {name: self.layer._original(position) for position, name in enumerate(names, 1)}
-        codes, groups = self.layer._original(0), None
-        if self._places is not None:
-            codes, groups = codes[:, self._places], self._places // group_size
-        scale = parameters.pop("scale")
-        scale = np.broadcast_to(scale, (len(scale), -(-self.k // group_size)))
-        return QuantizedWeight(codes, scale, **parameters, bits=bits, group_size=group_size, group_index=groups)
+        parts, found = itertools.chain.from_iterable(map(_parts_of, self.layers)), {}
+        for name, height in self._heights.items():
+            first = next(parts)
+            whole = _stacked([first, *itertools.islice(parts, height // len(first.matrix) - 1)])
+            found[name] = _quantized(whole, self._places[name]) if name in self._places else whole.matrix
+        return found
 
-    def __deepcopy__(self, _: object) -> "Packed":
+    def __deepcopy__(self, _: object) -> Self:
         return self
+
+
+class _Part(NamedTuple):
+    matrix: Array  # floats, or codes
+    parameters: dict[str, Array]
+    bits: int = 0
+    group_size: int = 0
+
+
+def _parts_of(layer: Layer) -> Iterator[_Part]:
+    assert not isinstance(layer._outline, str)
+    nodes = layer._outline.nodes
+    positions = {number: at for at, number in enumerate(n for n, (op, *_) in enumerate(nodes) if op in CONSTANTS)}
+    of_codes = {operand for op, _, _, operands, _ in nodes if op in ("weight", "gather") for operand in operands}
+    for number, (op, _, _, operands, described) in enumerate(nodes):
+        if op == "weight":
+            (codes, *arrays), (bits, group_size, *names) = (layer._original(positions[n]) for n in operands), described
+            yield _Part(codes, dict(zip(names, arrays, strict=True)), bits, group_size)
+        elif op == "constant" and number not in of_codes:
+            yield _Part(layer._original(positions[number]), {})
+
+
+def _stacked(parts: list[_Part]) -> _Part:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    parameters = {
+        name: np.concatenate([part.parameters[name] for part in parts]) if len(each) == len(first.matrix) else each
+        for name, each in first.parameters.items()
+    }
+    return first._replace(matrix=np.concatenate([part.matrix for part in parts]), parameters=parameters)
+
+
+def _quantized(part: _Part, places: Array | None) -> QuantizedWeight:
+    codes, parameters, bits, group_size = part
+    codes, groups = (codes, None) if places is None else (codes[:, places], places // group_size)
+    scale = parameters.pop("scale")
+    scale = np.broadcast_to(scale, (len(scale), -(-codes.shape[1] // group_size)))
+    return QuantizedWeight(codes, scale, **parameters, bits=bits, group_size=group_size, group_index=groups)

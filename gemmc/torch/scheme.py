@@ -1,4 +1,4 @@
-"""How a model's linear layers are to hold their weights."""
+"""How a model's layers are to hold their weights."""
 
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +15,10 @@ Weights = Array | QuantizedWeight
 
 _BITS: dict[str, int | str] = {"int8": 8, "int4": 4, "fp8": "fp8"}
 _INT4_GROUP, _LEAST_GROUP = 32, 16
+
+
+class UnfitWeights(Error):
+    """A scheme cannot hold them."""
 
 
 class Scheme(NamedTuple):
@@ -51,12 +55,15 @@ class Scheme(NamedTuple):
     def apply(self, floats: torch.Tensor) -> tuple[Weights, float]:
         """The weights as a layer holds them, and their relative distance from the `[N, K]` floats."""
         if self.weights in _BITS:
-            return quantize_with_error(to_array(floats), _BITS[self.weights], self.group_size)
+            try:
+                return quantize_with_error(to_array(floats), _BITS[self.weights], self.group_size)
+            except Error as error:
+                raise UnfitWeights(str(error)) from None
         if self.weights is None or DTYPES[self.weights] == floats.dtype:
             return to_array(floats), 0.0
         exact, rounded = floats.detach().float(), floats.detach().to(DTYPES[self.weights])
         if (rounded.isinf() & exact.isfinite()).any():
-            raise Error(f"its weights are past the range of {self.weights}")
+            raise UnfitWeights(f"its weights are past the range of {self.weights}")
         return to_array(rounded), float(((rounded - exact).norm() / exact.norm()).nan_to_num())
 
     def __str__(self) -> str:

@@ -2,7 +2,8 @@
 
 Floats are `weight`, as in the layer that was replaced. Quantized weights are `weight_codes`, `weight_scale`, any of
 `weight_zero_point`, `weight_offset` and `weight_group_index`, and `weight_format`: version, bits, exponent bits, K and
-group size. FP8 codes are stored as bytes, since PyTorch cannot unpickle a tensor of them.
+group size. An LSTM's have its weights' names for `weight`.
+FP8 codes are stored as bytes, since PyTorch cannot unpickle a tensor of them.
 """
 
 from collections.abc import Mapping
@@ -17,10 +18,13 @@ from ..weights import QuantizedWeight
 from .tensors import to_array, to_tensor
 
 _OPTIONAL = ("zero_point", "offset", "group_index")
-QUANTIZED_KEYS = tuple(f"weight_{name}" for name in ("format", "codes", "scale", *_OPTIONAL))
 
 
-def store_quantized(weights: QuantizedWeight) -> dict[str, torch.Tensor]:
+def quantized_keys(weight: str) -> tuple[str, ...]:
+    return tuple(f"{weight}_{name}" for name in ("format", "codes", "scale", *_OPTIONAL))
+
+
+def store_quantized(weights: QuantizedWeight, weight: str) -> dict[str, torch.Tensor]:
     """Of signed codes, as `Packed.weights` gives."""
     codes, exponent_bits = weights.codes, 0 if weights._format.is_integer else 4
     codes = nibbles.pack(codes) if weights.bits == 4 else codes.view("u1") if exponent_bits else codes
@@ -28,15 +32,16 @@ def store_quantized(weights: QuantizedWeight) -> dict[str, torch.Tensor]:
     if weights.group_index is not None:
         arrays["group_index"] = weights.group_index
     format = torch.tensor([FORMAT, weights.bits, exponent_bits, weights.shape[1], weights.group_size], device="cpu")
-    return {"weight_format": format} | {f"weight_{name}": to_tensor(array) for name, array in arrays.items()}
+    return {f"{weight}_format": format} | {f"{weight}_{name}": to_tensor(array) for name, array in arrays.items()}
 
 
-def load_quantized(tensors: Mapping[str, torch.Tensor], what: str) -> QuantizedWeight:
-    stored = tensors.get("weight_format")
+def load_quantized(tensors: Mapping[str, torch.Tensor], weight: str) -> QuantizedWeight:
+    stored = tensors.get(f"{weight}_format")
     numbers = stored.flatten()[:8].tolist() if isinstance(stored, torch.Tensor) else []
-    with reading({"format": numbers[0] if numbers else None}, what):
+    with reading({"format": numbers[0] if numbers else None}, f"the stored {weight}"):
         _, bits, exponent_bits, k, group_size = numbers
-        arrays = {key[7:]: to_array(tensors[key].cpu()) for key in QUANTIZED_KEYS[1:] if key in tensors}
+        keys = (key for key in quantized_keys(weight)[1:] if key in tensors)
+        arrays = {key.removeprefix(f"{weight}_"): to_array(tensors[key].cpu()) for key in keys}
         if (codes := arrays.pop("codes")).itemsize != 1:
             raise Error(f"its codes are {codes.dtype}, not bytes")
         codes = nibbles.unpack(codes, signed=True)[:, :k] if bits == 4 else codes

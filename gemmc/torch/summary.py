@@ -1,31 +1,44 @@
 """`gemmc.torch.report`."""
 
+import math
+from typing import Any
+
 from torch import nn
 
 from ..explain import spell_bytes
 from ..tables import aligned
-from .conversion import LEFT_ALONE, linear_layers, require_module, why_not_convertible
-from .linear import Linear
+from .conversion import LEFT_ALONE, require_module
+from .converted import Converted
+from .kinds import layers_of, why_not_convertible
 
 
 def report(model: nn.Module) -> str:
-    """A table of the linear layers: each one's scheme, size and quantization error, or why it was left alone."""
+    """A table of the layers: each one's scheme, size and quantization error, or why it was left alone."""
     require_module("report", model)
-    rows, sizes, total = [["layer", "N x K", "size", "error", "scheme"]], [], 0
-    for name, module in linear_layers(model):
-        total += 1
-        if isinstance(module, Linear):
-            packed = module._current()
+    rows, sizes = [["layer", "N x K", "size", "error", "scheme"]], []
+    for name, module in layers_of(model):
+        if isinstance(module, Converted):
+            sizes.append(held := module._current().nbytes)
             error = "-" if module._error is None else f"{module._error:.2%}"
-            scheme = module._description() + "; tied, so its floats are kept" * ("weight" in module._parameters)
-            rows.append([name or "(the model)", f"{packed.n}x{packed.k}", spell_bytes(packed.nbytes), error, scheme])
-            sizes.append(packed.nbytes)
-            continue
-        n, k = (module.out_features, module.in_features) if isinstance(module, nn.Linear) else (module.nf, module.nx)
-        reason = getattr(module, LEFT_ALONE, None) or why_not_convertible(module) or "optimize has not been called"
-        held = sum(
-            each.nbytes for key, each in module.named_parameters() if key != "bias" and not nn.parameter.is_lazy(each)
-        )
-        rows.append([name or "(the model)", f"{n}x{k}", spell_bytes(held), "-", f"left alone: {reason}"])
-    summary = f"{len(sizes)} of {total} linear layers are converted, and their weights take {spell_bytes(sum(sizes))}."
+            is_tied = not module._parameters.keys().isdisjoint(module._shapes)
+            scheme = module._description() + "; tied, so its floats are kept" * is_tied
+        else:
+            reason = getattr(module, LEFT_ALONE, None) or why_not_convertible(module) or "optimize has not been called"
+            weights = (each for key, each in module.named_parameters() if not key.startswith("bias"))
+            held, error, scheme = (
+                sum(each.nbytes for each in weights if not nn.parameter.is_lazy(each)),
+                "-",
+                f"left alone: {reason}",
+            )
+        rows.append([name or "(the model)", "x".join(map(str, _shape_of(module))), spell_bytes(held), error, scheme])
+    summary = f"{len(sizes)} of {len(rows) - 1} layers are converted, and their weights take {spell_bytes(sum(sizes))}."
     return "\n".join([*aligned(rows, "<>>><"), summary, "The error is the weights' relative distance from the floats."])
+
+
+def _shape_of(module: Any) -> tuple[int, int]:
+    """As a GEMM. An LSTM's is that of its first layer, with the input and the state side by side."""
+    if hasattr(module, "hidden_size"):
+        return 4 * module.hidden_size, module.input_size + module.hidden_size
+    if hasattr(module, "kernel_size"):
+        return module.out_channels, module.in_channels // module.groups * math.prod(module.kernel_size)
+    return (module.out_features, module.in_features) if hasattr(module, "in_features") else (module.nf, module.nx)

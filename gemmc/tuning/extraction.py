@@ -17,7 +17,7 @@ from ..passes.support.mlir import DYNAMIC, context, func, functions, ir, to_attr
 from ..passes.support.ordering import constant_values
 from ..passes.support.scalars import element_of
 from ..passes.support.signature import LAYER
-from ..passes.support.sizes import parse_size
+from ..passes.support.size_text import parse_size
 from ..passes.support.structured import empty, tile, zeros
 from ..program import Program
 from .problem import Problem, Site, Weights

@@ -26,7 +26,7 @@ func.func @buffers(%a: memref<4x8xf32>, %b: memref<8x16xf32>, %c: memref<4x16xf3
 // -----
 
 func.func @shifted(%x: tensor<5xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{only permutations, broadcasts and `floordiv` blocks are supported}}
+  // expected-error @below {{only permutations, broadcasts, `floordiv` blocks and windows are supported}}
   %z = linalg.generic {indexing_maps = [affine_map<(i) -> (i + 1)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
       ins(%x : tensor<5xf32>) outs(%y : tensor<4xf32>) {
   ^bb0(%in: f32, %out: f32):

@@ -2,10 +2,9 @@
 
 func.func @f(%x: tensor<?xf32>) -> tensor<?xf32> {
   %c0 = arith.constant 0 : index
-  %c2 = arith.constant 2 : index
   %n = tensor.dim %x, %c0 : tensor<?xf32>
   // expected-error @below {{products or exact quotients}}
-  %more = arith.addi %n, %c2 : index
+  %more = arith.addi %n, %n : index
   %y = tensor.empty(%more) : tensor<?xf32>
   return %y : tensor<?xf32>
 }

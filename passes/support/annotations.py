@@ -15,7 +15,8 @@ from .errors import Error
 from .formats import format_of_type
 from .mlir import DYNAMIC, find_all, from_attribute, func, ir, read_attribute, refuse, to_attribute
 from .signature import Argument, Role, Signature
-from .sizes import Shape, Size, factors, parse_size
+from .size_text import parse_size
+from .sizes import Shape, Size, names_in
 
 Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
 _PREFIX = "gemmc."
@@ -111,10 +112,11 @@ def signature_of(function: ir.OpView) -> Signature:
             raise refuse(function, f"has no valid shape or role on argument {position}; run infer-signature first")
         name = str(notes.get("name", f"{role}{position}"))
         limits = tuple((parse_size(size), most) for size, most in notes.get("limits", {}).items())
-        arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ())), limits))
+        floors = tuple((parse_size(size), least) for size, least in notes.get("floors", {}).items())
+        arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ())), limits, floors))
     signature = Signature(str(function.attributes["sym_name"].value), tuple(arguments))
     for size in (size for argument in arguments for size in argument.shape):
-        if not signature.sizes.keys() >= set(factors(size)[1]):
+        if not signature.sizes.keys() >= set(names_in(size)):
             raise refuse(function, f"has the size {size} in a gemmc.shape, but no input gives it")
     return signature
 

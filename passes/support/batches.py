@@ -12,12 +12,14 @@ covers the whole matrix of sums.
 import math
 from collections.abc import Sequence
 
-from .gemm import DECODE, Gemm
+from .gemm import Gemm
 from .index import Index, Span, dim, dims
+from .lookups import unravel
 from .mlir import ir, is_marked, refuse
+from .reshapes import collapse
 from .scalars import element_of
-from .shapes import collapse
 from .structured import (
+    DECODE,
     axes_of,
     empty,
     extract,
@@ -28,6 +30,7 @@ from .structured import (
     tile,
     zeros,
 )
+from .windows import Windows
 
 
 def batch_extents(gemm: Gemm) -> list[Index]:
@@ -43,12 +46,8 @@ def one_product(gemm: Gemm, number: Index) -> Gemm:
     """A plain GEMM that finishes into its own block of the destinations of `gemm`."""
     if gemm.epilogue is None:
         raise refuse(gemm.contraction, "has a batch loop but no epilogue; run fuse first")
-    position: list[Index] = []
-    for extent in reversed(batch_extents(gemm)[1:]):
-        number, position = number // extent, [number % extent, *position]
-    position.insert(0, number)
-
-    product = Gemm(_without_batch(gemm.contraction, position, reduced=2))
+    position = unravel(number, batch_extents(gemm))
+    product = Gemm(_without_batch(gemm.contraction, position, reduced=[2]))
     product.epilogue = product.last = gemm.epilogue
     product.unpadded = gemm.unpadded
     real_sums = gemm.init if gemm.unpadded is None else gemm.unpadded
@@ -57,7 +56,7 @@ def one_product(gemm: Gemm, number: Index) -> Gemm:
     return product
 
 
-def _without_batch(op: ir.OpView, position: Sequence[Index], reduced: int | None = None) -> ir.OpView:
+def _without_batch(op: ir.OpView, position: Sequence[Index], reduced: Sequence[int] = ()) -> ir.OpView:
     """`op` at `position` in its leading loops, with a destination of its own."""
     maps = indexing_maps(op)
     operands = [_operand(source, map, position) for source, map in zip(op.inputs, maps, strict=False)]
@@ -79,6 +78,8 @@ def _without_batch(op: ir.OpView, position: Sequence[Index], reduced: int | None
 
 
 def _operand(source: ir.Value, map: ir.AffineMap, position: Sequence[Index]) -> ir.Value:
+    if windows := Windows.of(source.owner):
+        return windows.of_group(source, position[0])
     if is_marked(source.owner, DECODE):
         own = [position[loop] for loop in axes_of(map) if loop is not None and _is_outer(loop, position)]
         return _without_batch(source.owner, own).result

@@ -1,14 +1,17 @@
 """A contraction of two operands' codes, in the form that the target's instruction takes, and sums of those codes."""
 
+from functools import partial
+
 from .blocking import ceildiv, round_up
 from .formats import FORMATS
-from .gemm import ID, Gemm, K, M, N, contract
+from .gemm import ID, Gemm, K, M, N, contract, contract_in_groups, contractions
 from .kernels import Read, elementwise, reduction
 from .layout import NIBBLES
-from .mlir import arith, constant, ir, refuse, to_attribute
+from .mlir import ancestors, arith, constant, ir, read_attribute, refuse, to_attribute
+from .reshapes import behind_reshapes
 from .scalars import add, element_of, multiply, type_of
 from .schemes import Scheme
-from .shapes import Shapes, behind_reshapes
+from .shapes import Shapes
 from .sizes import Shape
 from .structured import Axis, Blocked, generic, projection, zeros
 from .target import Target
@@ -19,7 +22,8 @@ SharedSums = dict[object, ir.Value]  # or padded copies, of activations, for the
 class CodeProduct:
     def __init__(self, gemm: Gemm, scheme: Scheme, target: Target, shapes: Shapes, shared: SharedSums) -> None:
         self.gemm, self.scheme, self.shapes, self.shared, self.block = gemm, scheme, shapes, shared, scheme.block
-        self.m, self.n = shapes.of(gemm.init)
+        self.m, self.groups = shapes.of(gemm.init)[gemm.sums_axes.index(M)], gemm.windows.groups if gemm.windows else 1
+        self.n = self.groups * (gemm.shape[N] or 0)
         self.k = gemm.shape[K] or 0
         self.sum_format = FORMATS["s32" if scheme.is_integer else "f32"]
 
@@ -35,7 +39,7 @@ class CodeProduct:
         self.activations = scheme.activations.codes
         if gemm.lhs_axes == [K, M]:
             self.activations = shapes.copy(self.activations, [1, 0], (self.m, self.k))
-        self.weights, self.k_axis = scheme.weights.codes, gemm.rhs_axes.index(K)
+        self.weights, self.k_axis = scheme.weights.codes, gemm.rhs_axes[-2:].index(K)
         if self.k_axis == 0 and (self.block or rhs.bits == 4):
             self.weights, self.k_axis = shapes.copy(self.weights, [1, 0], (self.n, self.k)), 1
 
@@ -47,6 +51,8 @@ class CodeProduct:
             flipped, maps = self.shapes.empty(self.shapes.of(weights), top_bit.type), [projection(2, [0, 1])] * 2
             flip = generic([weights], [flipped], maps, lambda code, _: [arith.xori(code, top_bit)])
             weights = self.shapes.record(flip.result, self.shapes.of(weights))
+        if self.groups > 1:
+            return self._in_groups(weights, self.gemm.id or 0)
         shape: Shape = self.m, self.n
         axes: list[Axis] = [M, N]
         if self.block:
@@ -60,14 +66,19 @@ class CodeProduct:
         return self.shapes.record(contraction.result, shape)
 
     def activation_sums(self, times: int = 1) -> ir.Value:
-        """`[M, blocks]`."""
+        """`[M, blocks]`, or `[M, groups]`."""
         activations, format = self.scheme.activations, self.sum_format
         key = behind_reshapes(self.activations), activations.format, self.k, self.block, format, times
         if key in self.shared:
             return self.shared[key]
         shape = self.m, ceildiv(self.k, self.block or self.k)
         with ir.Location.name("sum the activations", self.gemm.contraction.location):
-            if times == 1:
+            if self.gemm.windows:  # only a GEMM can read them without their being stored
+                one = partial(constant, type_of(self.stored), 1)
+                sums = self._in_groups(
+                    elementwise(self.shapes, (self.groups, self.k), self.stored, {}, one), self._new_id()
+                )
+            elif times == 1:
                 reads = {"p": Read(self.activations, [0, 1], activations.format, format.name)}
                 axes = [0, Blocked(1, self.block) if self.block else None]
                 sums = reduction(self.shapes, shape, format, axes, reads, lambda total, p: add(total, p))
@@ -82,6 +93,16 @@ class CodeProduct:
         shape, axes = ((self.n, 1), [0, None]) if self.k_axis else ((1, self.n), [None, 1])
         sums = reduction(self.shapes, shape, "s32", axes, reads, lambda total, q: add(total, q), loops=(2, self.k_axis))
         return self.shapes.reshape(sums, (self.n, 1))
+
+    def _in_groups(self, weights: ir.Value, number: int) -> ir.Value:
+        formats = self.scheme.activations.format, self.stored
+        sums = contract_in_groups(self.shapes, self.activations, weights, formats, self.sum_format.name)
+        sums.owner.attributes[ID] = to_attribute(number)
+        return self.shapes.reshape(sums, (self.m, self.shapes.of(weights)[0]))
+
+    def _new_id(self) -> int:
+        *_, module = ancestors(self.gemm.contraction)
+        return 1 + max(read_attribute(op, ID, 0) for op in contractions(module))
 
     def _aligned(self, codes: ir.Value) -> ir.Value:
         """With zeros after each block that is not a whole number of the micro-kernel's steps."""

@@ -25,18 +25,33 @@ _F32, _S32 = FORMATS["f32"], FORMATS["s32"]
 
 
 def real_product(product: CodeProduct) -> ir.Value:
+    if product.gemm.windows and _needs_p(product):
+        product.activation_sums()  # a GEMM too, which must come first to leave the epilogue to this one
     sums = product.sums()
     with ir.Location.name("dequantize", product.gemm.contraction.location):
         return _after_blocks(product, sums) if product.block else _after_whole_k(product, sums)
 
 
+def _needs_p(product: CodeProduct) -> bool:
+    return bool(product.shift or product.scheme.weights.zero_point or product.scheme.weights.offset)
+
+
+def _p(product: CodeProduct) -> Read:
+    """Each group of a convolution has its own."""
+    sums, shapes, exact = product.activation_sums(), product.shapes, product.sum_format
+    if product.groups == 1:
+        return Read(sums, [M, None], exact, exact.name)
+    spread = shapes.copy(sums, [0, 1], (product.m, product.groups, product.n // product.groups))
+    return Read(shapes.reshape(spread, (product.m, product.n)), [M, N], exact, exact.name)
+
+
 def _after_whole_k(product: CodeProduct, sums: ir.Value) -> ir.Value:
     """The formula as it stands. With integer codes, the zero points come out exactly."""
     a, w, exact = product.scheme.activations, product.scheme.weights, product.sum_format
-    is_scaled, needs_p = not is_integer(product.gemm.init), product.shift or w.zero_point or w.offset
+    is_scaled = not is_integer(product.gemm.init)
     reads = {
         "sums": Read(sums, [M, N], exact, exact.name),
-        "p": Read(product.activation_sums(), [M, None], exact, exact.name) if needs_p else None,
+        "p": _p(product) if _needs_p(product) else None,
         "za": _read(a.zero_point, M, to=exact.name),
         "sa": _read(a.scale, M),
         "zw": _read(w.zero_point, N, to=exact.name),

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from .gather import is_gather
 from .gemm import Gemm
-from .mlir import body_of, func, ir, linalg, refuse
-from .shapes import Shapes, behind_reshapes, is_reshape
+from .mlir import body_of, captured_values, ir, is_marked, linalg, refuse, tensor
+from .ordering import inputs_of
+from .reshapes import behind_reshapes, is_reshape
+from .shapes import Shapes
 from .sizes import Shape
-from .structured import axes_of, indexing_maps, is_blockwise, is_elementwise, is_structured
+from .structured import DECODE, axes_of, indexing_maps, is_blockwise, is_elementwise, is_structured
 
 
 @dataclass(frozen=True)
@@ -41,31 +43,35 @@ class Group:
     outputs: list[ir.Value] = field(default_factory=list)  # results that are needed outside
 
 
-def fusion_groups(function: func.FuncOp, shapes: Shapes) -> list[Group]:
+def fusion_groups(block: ir.Block, shapes: Shapes) -> list[Group]:
     nodes: dict[ir.Value, Node] = {}
     order: list[Node] = []
     readers: dict[ir.Value, list[tuple[Node | None, bool]]] = defaultdict(list)
     gemm_groups: list[Group] = []
-    gemms = {gemm.summing: gemm for gemm in Gemm.all_in(function)}
+    gemms = {gemm.summing: gemm for gemm in Gemm.all_in(block.owner)}
 
     # Forwards: an op joins the last GEMM that it depends on, if it reads that GEMM's group only in order.
-    for op in function.entry_block.operations:
-        if op not in gemms and (is_blockwise(op) or is_gather(op) or not is_elementwise(op)):
-            for operand in [] if is_reshape(op) or op.operation.name == "tensor.dim" else op.operands:
-                readers[behind_reshapes(operand)].append((None, False))
-            if is_structured(op):
-                # It joins no group, but what reads it still comes after the GEMMs that it reads.
-                sources = (nodes[root] for operand in op.operands if (root := behind_reshapes(operand)) in nodes)
-                newest_gemm = max((source.newest_gemm for source in sources), default=-1)
-                nodes.update(dict.fromkeys(op.results, Node(op, (), [], newest_gemm=newest_gemm)))
+    for op in block.operations:
+        if is_reshape(op) or isinstance(op, tensor.DimOp):
+            continue
+        is_apart = op not in gemms and (
+            is_blockwise(op) or is_gather(op) or is_marked(op, DECODE) or not is_elementwise(op)
+        )
+        needed = inputs_of(op) if is_apart else captured_values(op)
+        stored = [behind_reshapes(value) for value in needed if isinstance(value.type, ir.ShapedType)]
+        for root in stored:
+            readers[root].append((None, False))
+        latest = max((nodes[root].newest_gemm for root in stored if root in nodes), default=-1)
+        if is_apart:  # it joins no group, but what reads it still comes after the GEMMs that it reads
+            nodes.update(dict.fromkeys(op.results, Node(op, (), [], newest_gemm=latest)))
             continue
         node = Node(op, shapes.of(op.results[0]), _reads(op, shapes))
         producers = [(nodes[root], read) for read in node.reads if (root := behind_reshapes(read.source)) in nodes]
-        node.newest_gemm = max((producer.newest_gemm for producer, _ in producers), default=-1)
+        node.newest_gemm = max([latest, *(producer.newest_gemm for producer, _ in producers)])
         if op in gemms:
             node.newest_gemm, node.group = len(gemm_groups), Group(gemms[op])
             gemm_groups.append(node.group)
-        elif node.newest_gemm >= 0:
+        elif node.newest_gemm > latest:
             group = gemm_groups[node.newest_gemm]
             newest = [(producer, read) for producer, read in producers if producer.newest_gemm == node.newest_gemm]
             if all(producer.group is group and read.in_order for producer, read in newest):

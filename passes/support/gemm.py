@@ -1,6 +1,6 @@
 """A fused GEMM as the passes see it: a contraction and the ops that travel with it.
 
-    %a    = linalg.generic {gemmc.decode} ins(%x)         optional: widens the activations
+    %a    = linalg.generic {gemmc.decode} ins(%x)         optional: widens the activations, or gathers them
     %b    = linalg.generic {gemmc.decode} ins(%w)         optional: packs weights given at run time
     %zero = linalg.fill                                   absent when it adds to earlier sums
     %sums = linalg.generic {gemmc.id = 0} ins(%a, %b) outs(%zero)         loops (m, n, k)
@@ -42,8 +42,11 @@ from .mlir import (
     to_attribute,
     users,
 )
-from .scalars import add, element_of, multiply, unwiden, widen
+from .scalars import add, element_of, multiply, type_of, unwiden, widen
+from .shapes import Shapes
+from .sizes import product
 from .structured import (
+    DECODE,
     Blocked,
     axes_of,
     blocks_in,
@@ -60,13 +63,13 @@ from .structured import (
     tile,
     zeros,
 )
+from .windows import Windows
 
 ID = "gemmc.id"
 EPILOGUE = "gemmc.epilogue"
 RESCALE = "gemmc.rescale"
 # On a rescale that only dequantizes the weights. An input with rows is then the activations' sum for each block.
 OF_WEIGHTS = "gemmc.of_weights"
-DECODE = "gemmc.decode"
 PANELS = "gemmc.panels"  # on the loop over the panels of one cache block
 ROW_TILES = "gemmc.row_tiles"  # on the loop that reuses one panel of weights
 K_STEPS = "gemmc.k_steps"  # on a micro-kernel's main loop
@@ -99,8 +102,8 @@ def formats_of(contraction: ir.OpView) -> tuple[Format, Format]:
     products = (
         op for op in body_of(contraction).operations if isinstance(op, arith.MulFOp | arith.MulIOp | math.FmaOp)
     )
-    product = next((op for op in products if not isinstance(op.result.type, ir.IndexType)), None)
-    factors = [unwiden(factor) for factor in list(product.operands)[:2]] if product else []
+    term = next((op for op in products if not isinstance(op.result.type, ir.IndexType)), None)
+    factors = [unwiden(factor) for factor in list(term.operands)[:2]] if term else []
     match sorted(factors, key=lambda factor: factor[0] != body_of(contraction).arguments[0]):
         case (_, Format() as lhs), (_, Format() as rhs):
             return lhs, rhs
@@ -119,7 +122,21 @@ def contract(
             b = arith.shrui(b, nibble_shift(Index(linalg.IndexOp(depth).result), plan.instruction))
         return [add(total, multiply(widen(a, formats[0], total.type), widen(b, formats[1], total.type)))]
 
-    return generic(operands[:2], operands[2:], maps, body, reduced=depth)
+    return generic(operands[:2], operands[2:], maps, body, set(range(depth + 1)) - set(axes_of(maps[2])))
+
+
+def contract_in_groups(
+    shapes: Shapes, rows: ir.Value, weights: ir.Value, formats: Sequence[Format], accumulator: str
+) -> ir.Value:
+    """`[M, K]` by `[N, K]`, or `[groups, M, K]` by the same, with a part of N for each group."""
+    *groups, m, k = shapes.of(rows)
+    *batch, m_loop, n_loop, k_loop = range(len(groups) + 3)
+    n = shapes.of(weights)[0] // product(groups)  # type: ignore[operator]
+    start = zeros(shapes.empty((m, *groups, n), type_of(accumulator)))
+    axes = [*batch, m_loop, k_loop], [*batch, n_loop, k_loop], [m_loop, *batch, n_loop]
+    maps = [projection(k_loop + 1, each) for each in axes]
+    op = contract([rows, shapes.reshape(weights, (*groups, n, k)), start], maps, formats)
+    return shapes.record(op.result, (m, *groups, n))
 
 
 def rescale_of(partial_sums: ir.Value) -> linalg.GenericOp | None:
@@ -183,6 +200,7 @@ class Gemm:
         self.init = self.summing.outputs[0]
         self.starts_at_zero = is_zero_fill(self.init.owner)
         self.lhs_decode = lhs.owner if is_marked(lhs.owner, DECODE) else None
+        self.windows = Windows.of(lhs.owner)
         self.rhs_decode = rhs.owner if is_marked(rhs.owner, DECODE) else None
         self.epilogue, self.unpadded = _epilogue_of(self.summing.result) if self.starts_at_zero else (None, None)
         self.last = self.epilogue or self.summing
@@ -267,7 +285,10 @@ class Gemm:
             # A tile is always read whole. Its rows each start a cache line, an odd number of lines apart.
             line = _LINE_BITS // element.width
             allocated = [height.round_up(self.plan.instruction.rows), width.round_up(2 * line) + line]
-        return tile(self.lhs_decode, [rows, depth], {1: scratch([height, depth.size], element, allocated)}).result
+        block = scratch([height, depth.size], element, allocated)
+        if self.windows:
+            return self.windows.moved(rows.offset, depth.offset).gather(block)
+        return tile(self.lhs_decode, [rows, depth], {1: block}).result
 
     def rhs(self, columns: Span, depth: Span) -> ir.Value:
         """A block of the weights, packed or decoded here if they need it."""

@@ -24,7 +24,7 @@ Body = Callable[..., ir.Value]  # takes each operand by its name; an absent one 
 
 def elementwise(shapes: Shapes, shape: Shape, format: Format | str, reads: Reads, body: Body) -> ir.Value:
     start = shapes.empty(shape, type_of(format))
-    op = _kernel(len(shape), reads, start, range(len(shape)), lambda _, **scalars: body(**scalars), None)
+    op = _kernel(len(shape), reads, start, range(len(shape)), lambda _, **scalars: body(**scalars), ())
     return shapes.record(op.result, shape)
 
 
@@ -39,11 +39,11 @@ def reduction(
 ) -> ir.Value:
     """Starts at zero. `body` takes the total so far first. `loops` is how many there are, and which is reduced."""
     start = zeros(shapes.empty(shape, type_of(format)))
-    return shapes.record(_kernel(loops[0], reads, start, axes, body, loops[1]).result, shape)
+    return shapes.record(_kernel(loops[0], reads, start, axes, body, loops[1:]).result, shape)
 
 
 def _kernel(
-    rank: int, reads: Reads, start: ir.Value, axes: Sequence[Axis], body: Body, reduced: int | None
+    rank: int, reads: Reads, start: ir.Value, axes: Sequence[Axis], body: Body, reduced: Sequence[int]
 ) -> ir.OpView:
     present = {name: read for name, read in reads.items() if read}
 

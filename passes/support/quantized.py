@@ -13,10 +13,13 @@ from typing import NamedTuple
 from .blocking import ceildiv
 from .formats import Format
 from .mlir import arith, body_of, clone, find_all, ir, terminator
-from .scalars import element_of, unwiden
-from .shapes import Shapes, behind_reshapes
+from .reshapes import behind_reshapes
+from .scalars import convert, element_of, subtract, unwiden
+from .shapes import Shapes
 from .sizes import Shape, Size, factors, product
-from .structured import Axis, Blocked, axes_of, blocked, indexing_maps, is_elementwise, results_of
+from .structured import Blocked, axes_of, blocked, indexing_maps, is_elementwise, results_of
+
+Axis = int | Blocked | None
 
 
 class Parameter(NamedTuple):
@@ -43,6 +46,19 @@ class Quantized:
     @property
     def groups(self) -> set[int]:
         return {each.group for each in self.parameters if each.group}
+
+    @property
+    def exact_format(self) -> str:
+        """In which the zero point is taken from the codes."""
+        return "s32" if self.format.is_integer else "f32"
+
+
+def dequantize(
+    codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None, offset: ir.Value | None = None
+) -> ir.Value:
+    centred = codes if zero_point is None else subtract(codes, zero_point)
+    scaled = arith.mulf(convert(centred, scale.type), scale)
+    return scaled if offset is None else arith.addf(scaled, offset)
 
 
 def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str | None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from .blocking import round_up
 from .formats import Format
 from .quantized import Parameter, Quantized
-from .shapes import behind_reshapes
+from .reshapes import behind_reshapes
 from .structured import is_blockwise, is_structured
+from .windows import Windows
 
 # Groups are padded to this much of K, which for a smaller group could cost more than the codes save.
 _ALIGNMENT, _LEAST_RAGGED_GROUP = 8, 16
@@ -55,14 +56,24 @@ class Scheme:
         )
 
 
-def weights_objection(weights: Quantized) -> str | None:
+def _is_in_steps(weights: Quantized) -> bool:
+    return bool(weights.groups) or weights.format.bits == 4
+
+
+def weights_objection(weights: Quantized, windows: Windows | None) -> str | None:
     block = math.gcd(*weights.groups)
+    # Zeros between the blocks, or a sum of the activations for each, would have every window stored.
+    is_plain = not (weights.zero_point or weights.offset or block % _ALIGNMENT)
+    if windows and _is_in_steps(weights) and not (is_plain and windows.groups == 1 and windows.depth % _ALIGNMENT == 0):
+        return f"4-bit or grouped codes need a convolution of one group, no zero point, and K in steps of {_ALIGNMENT}"
     if block % _ALIGNMENT and (block < _LEAST_RAGGED_GROUP or len(weights.groups) > 1):
         return f"their parameters change every {block} of K, and a group must be {_LEAST_RAGGED_GROUP} or more"
     return None
 
 
-def activations_objection(activations: Quantized, weights: Quantized) -> str | None:
+def activations_objection(activations: Quantized, weights: Quantized, windows: Windows | None) -> str | None:
+    if windows and _is_in_steps(weights):
+        return "a convolution multiplies integers only by 8-bit weights with a scale for each channel"
     if activations.format.bits != 8 or activations.offset:
         return "only 8-bit codes with a scale and a zero point are multiplied as they are"
     if activations.format.is_integer and not weights.format.is_integer:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from .sizes import Shape, Size, sources, spell
+from .sizes import Shape, Size, names_in, sources, spell
 
 LAYER = "layer"
 PREPARE = "layer_prepare"  # computes the layer's constants from the user's, once
@@ -21,6 +21,7 @@ class Argument:
     shape: Shape
     in_place: tuple[str, ...] = ()  # for an output, the inputs that may be the very same memory
     limits: tuple[tuple[Size, int], ...] = ()  # depths of integer products, each with the most that cannot overflow
+    floors: tuple[tuple[Size, int], ...] = ()  # sizes, each with the least that holds a convolution's kernel
 
     def __str__(self) -> str:
         return f"{self.name}: " * (self.role == "input") + f"{self.dtype}{spell(self.shape)}"
@@ -40,3 +41,11 @@ class Signature:
     def sizes(self) -> dict[str, tuple[int, int, int]]:
         """The dynamic sizes in order, each with the input, the axis and the factor that give it."""
         return sources(argument.shape for argument in self.with_role("input"))
+
+    def at_least(self, sizes: dict[str, int]) -> dict[str, int]:
+        """Those values of the dynamic sizes, raised until a call would take them."""
+        floors = [floor for argument in self.arguments for floor in argument.floors]
+        return {
+            name: max([value, *(least for size, least in floors if name in names_in(size))])
+            for name, value in sizes.items()
+        }

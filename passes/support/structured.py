@@ -1,11 +1,13 @@
 """Reading, building and tiling linalg's structured ops."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from .index import Index, IndexLike, Span, dim, split_mixed
 from .mlir import arith, before, body_of, constant, find_all, ir, linalg, tensor, terminator
 from .scalars import element_of
+
+DECODE = "gemmc.decode"  # on an op that makes an operand of a GEMM, and is tiled with it
 
 
 class Blocked(NamedTuple):
@@ -15,7 +17,14 @@ class Blocked(NamedTuple):
     size: int
 
 
-Axis = int | Blocked | None
+class Sliding(NamedTuple):
+    """An axis of a convolution's image, indexed by the sum of two loops, each times its step."""
+
+    loops: tuple[int, int]
+    steps: tuple[int, int]
+
+
+Axis = int | Blocked | Sliding | None
 
 
 def is_structured(op: object) -> bool:
@@ -52,6 +61,21 @@ def blocked(result: ir.AffineExpr) -> Blocked | None:
     return Blocked(loop.position, size.value) if is_plain else None
 
 
+def sliding(result: ir.AffineExpr) -> Sliding | None:
+    def term(side: ir.AffineExpr) -> tuple[int, int] | None:
+        loop, step = (
+            (side.lhs, side.rhs) if isinstance(side, ir.AffineMulExpr) else (side, ir.AffineExpr.get_constant(1))
+        )
+        loop, step = loop.maybe_downcast(), step.maybe_downcast()
+        is_plain = isinstance(loop, ir.AffineDimExpr) and isinstance(step, ir.AffineConstantExpr) and step.value > 0
+        return (loop.position, step.value) if is_plain else None
+
+    if not isinstance(result, ir.AffineAddExpr):
+        return None
+    left, right = term(result.lhs.maybe_downcast()), term(result.rhs.maybe_downcast())
+    return Sliding((left[0], right[0]), (left[1], right[1])) if left and right else None
+
+
 def blocks_in(*maps: ir.AffineMap) -> list[Blocked]:
     """Every `loop floordiv size` in the maps, however deep in an expression."""
     pending, found = [result for map in maps for result in results_of(map)], []
@@ -67,6 +91,8 @@ def projection(rank: int, axes: Sequence[Axis]) -> ir.AffineMap:
     """The inverse of `axes_of`. None is the constant 0, which broadcasts an axis of size 1."""
 
     def expression(axis: Axis) -> ir.AffineExpr:
+        if isinstance(axis, Sliding):
+            return expression(axis.loops[0]) * axis.steps[0] + expression(axis.loops[1]) * axis.steps[1]
         if isinstance(axis, Blocked):
             return ir.AffineExpr.get_floor_div(ir.AffineDimExpr.get(axis.loop), axis.size)
         return ir.AffineConstantExpr.get(0) if axis is None else ir.AffineDimExpr.get(axis)
@@ -98,7 +124,7 @@ def generic(
     outputs: Sequence[ir.Value],
     maps: Sequence[ir.AffineMap],
     body: Callable[..., Sequence[ir.Value]],
-    reduced: int | None = None,
+    reduced: Container[int] = (),
 ) -> linalg.GenericOp:
     """A `linalg.generic`, all of whose loops but `reduced` are parallel."""
     op = linalg.GenericOp(
@@ -114,8 +140,8 @@ def generic(
     return op
 
 
-def iterators(count: int, reduced: int | None = None) -> ir.ArrayAttr:
-    kinds = ("reduction" if axis == reduced else "parallel" for axis in range(count))
+def iterators(count: int, reduced: Container[int] = ()) -> ir.ArrayAttr:
+    kinds = ("reduction" if axis in reduced else "parallel" for axis in range(count))
     return ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds])
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .mlir import body_of, ir, tensor, users
+from .reshapes import behind_reshapes
 from .scalars import element_of
-from .shapes import Shapes, behind_reshapes
+from .shapes import Shapes
 from .sizes import Shape, Size
 from .structured import (
     axes_of,

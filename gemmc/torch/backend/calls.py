@@ -1,7 +1,6 @@
 """A region at run time: compiled when it first sees its weights, and again when they have changed."""
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,8 @@ from ...layer import Layer
 from ...passes.support.errors import Error
 from ..embedding import address_of, compile_for_torch
 from ..tensors import NAMES
-from .nodes import behind_views, shape_of, static, tensor_of
+from .nodes import behind_views, inverse, order_in_memory, shape_of, static, tensor_of
+from .packings import Packings
 from .regions import Region
 from .steps import COLUMN, MATRIX, NARROWED, ROW, SCALAR, Operand, Step
 
@@ -38,8 +38,7 @@ class RegionCall:
         weights = [step.weights for step in region.steps.values() if step.weights]
         self._stamps = {root: each.stamp for each in weights for root in each.roots}
         self.arguments = [*(each.node for each in self._inputs.values()), *self._stamps]
-        # One graph may run on the weights of many modules.
-        self._layers: dict[tuple[int, ...], tuple[list[object], Layer]] = {}
+        self._layers = Packings[Layer]()
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         layer = self._layer_for(tensors[len(self._inputs) :])
@@ -59,19 +58,10 @@ class RegionCall:
         return results
 
     def _layer_for(self, weights: Sequence[torch.Tensor]) -> Layer:
-        key, stamps = (
-            tuple(map(id, weights)),
-            [stamp(w) for stamp, w in zip(self._stamps.values(), weights, strict=True)],
+        stamps = [stamp(each) for stamp, each in zip(self._stamps.values(), weights, strict=True)]
+        return self._layers.get(
+            weights, stamps, lambda: compile_for_torch(self._graph(dict(zip(self._stamps, weights, strict=True))))
         )
-        known = self._layers.get(key)
-        if known is None or known[0] != stamps:
-            for tensor in () if known else weights:
-                weakref.finalize(tensor, _forget, weakref.ref(self), key)
-            known = self._layers[key] = (
-                stamps,
-                compile_for_torch(self._graph(dict(zip(self._stamps, weights, strict=True)))),
-            )
-        return known[1]
 
     def _width(self, node: Node) -> Any:
         return static(shape_of(node)[-1]) or "N"
@@ -81,7 +71,7 @@ class RegionCall:
         batch, k = ("B",) * (len(shape_of(a)) - 2), self._depth or "K"
         self._rows = "*".join((*batch, "M"))
         for name, node, shape in ("a", a, (*batch, "M", k)), ("b", b, (*batch, k, self._width(product))):
-            order = _order_in_memory(tensor_of(node))
+            order = order_in_memory(tensor_of(node))
             self._inputs[name] = _Input(node, tuple(shape[axis] for axis in order), tensor_of(node).dtype, order)
 
     def _resolve(self, step: Step) -> list[Any]:
@@ -126,24 +116,7 @@ class RegionCall:
             if reads[0].shape[1] != self._width(node):
                 raise Error("a layer has changed its shape since this graph was traced; call torch.compiler.reset()")
         elif step.factors:
-            a, b = (ops.transpose(values[name], _inverse(self._inputs[name].order or ())) for name in "ab")
+            a, b = (ops.transpose(values[name], inverse(self._inputs[name].order or ())) for name in "ab")
             reads.insert(0, ops.reshape(a @ b, (self._rows, self._width(node))))
         result = step.build(*reads)
         return result if result.dtype == dtype else ops.cast(result, dtype)
-
-
-def _forget(call: Callable[[], RegionCall | None], key: tuple[int, ...]) -> None:
-    if alive := call():
-        alive._layers.pop(key, None)
-
-
-def _order_in_memory(tensor: torch.Tensor) -> tuple[int, ...]:
-    """In the call that was traced. Should another differ, it is copied into this order."""
-    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.stride()]
-    walked = [axis for axis in range(tensor.ndim) if static(tensor.shape[axis]) != 1 and strides[axis]]
-    order = iter(sorted(walked, key=lambda axis: -strides[axis]))
-    return tuple(next(order) if axis in walked else axis for axis in range(tensor.ndim))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)

@@ -25,23 +25,23 @@ class Weights(NamedTuple):
 
     @property
     def roots(self) -> list[Node]:
-        return list(dict.fromkeys(root for operand in self.operands for root in _roots(operand)))
+        return list(dict.fromkeys(root for operand in self.operands for root in roots_of(operand)))
 
     def evaluate(self, given: Mapping[Node, torch.Tensor]) -> tuple[Any, str | None]:
-        return self.make(*(_evaluate(operand, given) for operand in self.operands))
+        return self.make(*(evaluate(operand, given) for operand in self.operands))
 
 
-def _roots(node: Node) -> Iterator[Node]:
+def roots_of(node: Node) -> Iterator[Node]:
     if node.op != "call_function":
         yield node
     for operand in node.all_input_nodes:
-        yield from _roots(operand)
+        yield from roots_of(operand)
 
 
-def _evaluate(node: Node, given: Mapping[Node, torch.Tensor]) -> torch.Tensor:
+def evaluate(node: Node, given: Mapping[Node, torch.Tensor]) -> torch.Tensor:
     if node in given:
         return given[node].detach()
-    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: _evaluate(operand, given))
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: evaluate(operand, given))
     return node.target(*args, **kwargs)
 
 
@@ -56,7 +56,7 @@ def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST)
 
 
 def of_converted_layer(key: Node) -> Weights:
-    return Weights((key,), lambda key: (packed_for(key).weights(), packed_for(key).activations), packed_for)
+    return Weights((key,), lambda key: (packed_for(key).weights()["weight"], packed_for(key).activations), packed_for)
 
 
 def of_matrix(node: Node) -> Weights:

@@ -59,3 +59,15 @@ def behind_views(node: Node) -> Node:
 
 def viewed_sizes(node: Node) -> Any:
     return node.args[1] if node.target in _RESHAPES else None
+
+
+def order_in_memory(tensor: torch.Tensor) -> tuple[int, ...]:
+    """In the call that was traced. Should another differ, it is copied into this order."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.stride()]
+    walked = [axis for axis in range(tensor.ndim) if static(tensor.shape[axis]) != 1 and strides[axis]]
+    order = iter(sorted(walked, key=lambda axis: -strides[axis]))
+    return tuple(next(order) if axis in walked else axis for axis in range(tensor.ndim))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)

@@ -22,6 +22,9 @@ MATRIX, ROW, COLUMN, SCALAR = "matrix", "row", "column", "scalar"
 NARROWED = {torch.float64: torch.float32, torch.int64: torch.int32}  # for a scale or a zero point that is one number
 
 
+Layouts = dict[str, tuple[Any, ...]]  # the shapes that an op's operands may have, with all the result's axes
+
+
 class Operand(NamedTuple):
     node: Node
     layout: str  # how it is broadcast to the result
@@ -95,7 +98,7 @@ def step_of(node: Node, parameters: Collection[Node]) -> Step | None:
         return None
     if 0 in map(static, result.shape) or not _is_contiguous(result):
         return None
-    return _elementwise(node) if short_name(node) in _ELEMENTWISE else _product(node, parameters)
+    return elementwise_step(node, _layouts(node)) or _product(node, parameters)
 
 
 def _is_contiguous(tensor: torch.Tensor) -> bool:
@@ -103,24 +106,25 @@ def _is_contiguous(tensor: torch.Tensor) -> bool:
     return all(are_equal([tensor.stride(axis)], [math.prod(tensor.shape[axis + 1 :])]) for axis in axes)
 
 
-def _operand(node: Any, result: Node) -> Operand | None:
+def _layouts(result: Node) -> Layouts:
+    *rows, columns = whole = shape_of(result)
+    return {MATRIX: whole, SCALAR: (1,) * len(whole), ROW: (*[1] * len(rows), columns), COLUMN: (*rows, 1)}
+
+
+def _operand(node: Any, result: Node, layouts: Layouts) -> Operand | None:
     if (tensor := tensor_of(node)) is None or (NARROWED.get(tensor.dtype, tensor.dtype) not in NAMES):
         return None
-    shape, whole = shape_of(node), shape_of(result)
-    layouts = {
-        MATRIX: whole,
-        SCALAR: (1,) * len(shape),
-        ROW: (1,) * (len(shape) - 1) + whole[-1:],
-        COLUMN: (*whole[:-1], 1),
-    }
+    shape = (1,) * (tensor_of(result).ndim - tensor.ndim) + shape_of(node)
     layout = next((layout for layout, wanted in layouts.items() if are_equal(shape, wanted)), None)
     is_exact = tensor.dtype in NAMES or (layout == SCALAR and "quantize" in short_name(result))
     return Operand(node, layout) if layout and is_exact else None
 
 
-def _elementwise(node: Node) -> Step | None:
+def elementwise_step(node: Node, layouts: Layouts) -> Step | None:
+    if short_name(node) not in _ELEMENTWISE:
+        return None
     arguments, function = arguments_of(node), _ELEMENTWISE[short_name(node)]
-    operands = [_operand(each, node) for each in arguments if isinstance(each, Node)]
+    operands = [_operand(each, node, layouts) for each in arguments if isinstance(each, Node)]
 
     def build(*values: Value) -> Value:
         given = iter(values)
@@ -152,7 +156,7 @@ def _product(node: Node, parameters: Collection[Node]) -> Step | None:
             weights = Weights((packed, scales_and_zeros), partial(_int4_weights, group_size=group_size))
         case _:
             return None
-    operand = None if addend is None else _operand(addend, node)
+    operand = None if addend is None else _operand(addend, node, _layouts(node))
     factors = [tensor_of(each) for each in (a, b) if each is not None]
     if (addend is not None and not operand) or any(each is None or 0 in map(static, each.shape) for each in factors):
         return None

@@ -1,0 +1,138 @@
+"""Operations on each element."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..arrays import as_number, as_reals
+from ..dtypes import CODES, FLOATS, dtype_name, promote
+from ..graph import Value
+from ..passes.support.errors import Error
+from ..passes.support.formats import FORMATS
+from ..passes.support.sizes import Shape, spell
+from .operands import as_operand, as_real, as_value, broadcast, constant
+from .views import channels_first, channels_last
+
+
+def elementwise(
+    shape: Shape, dtype: str, op: str, operands: tuple[Value, ...], parameters: tuple[Any, ...] = ()
+) -> Value:
+    """What follows a convolution is done with the channels last too, so that it fuses."""
+    for each in operands:
+        if each._op == "channels_first" and each.shape == shape:
+            moved = tuple(channels_last(operand, len(shape)) for operand in operands)
+            return channels_first(Value(each._operands[0].shape, dtype, op, moved, parameters))
+    return Value(shape, dtype, op, operands, parameters)
+
+
+def cast(x: Any, dtype: Any) -> Value:
+    """Rounds to a float `dtype`, to nearest even."""
+    x, dtype = as_value(x, "cast's x"), dtype_name(dtype)
+    if dtype not in FLOATS:
+        raise Error(f"cast gives {', '.join(FLOATS)}, not {dtype}; for codes use ops.quantize(x, 1, 0, dtype)")
+    return elementwise(x.shape, dtype, "cast", (x,))
+
+
+def dequantize(x: Any, scale: Any, zero_point: Any = 0) -> Value:
+    """`(x - zero_point) * scale` in f32. The two broadcast to x, and each is a number, an array or a graph value."""
+    x = as_value(x, "dequantize's x")
+    if x.dtype in FLOATS:
+        raise Error(f"dequantize's x must be {', '.join(CODES)} or s32, not {x.dtype}")
+    return elementwise(
+        x.shape, "f32", "dequantize", (x, *_scale_and_zero_point("dequantize", x, x.dtype, scale, zero_point))
+    )
+
+
+def quantize(y: Any, scale: Any, zero_point: Any, dtype: Any) -> Value:
+    """`y / scale`, rounded half to even, plus the zero point, saturated to u8, s8 or fp8."""
+    y, dtype = as_real(y, "quantize's y"), dtype_name(dtype)
+    if dtype not in CODES:
+        raise Error(f"quantize's dtype must be one of {', '.join(CODES)}, not {dtype}")
+    return elementwise(y.shape, dtype, "quantize", (y, *_scale_and_zero_point("quantize", y, dtype, scale, zero_point)))
+
+
+def relu(x: Any) -> Value:
+    return _unary("relu", x)
+
+
+def gelu(x: Any, approximate: str = "none") -> Value:
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise Error(f"gelu's approximate must be 'none' or 'tanh', not {approximate!r:.60}")
+    return _unary("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def silu(x: Any) -> Value:
+    return _unary("silu", x)
+
+
+def sigmoid(x: Any) -> Value:
+    return _unary("sigmoid", x)
+
+
+def tanh(x: Any) -> Value:
+    return _unary("tanh", x)
+
+
+def hardswish(x: Any) -> Value:
+    return _unary("hardswish", x)
+
+
+def hardsigmoid(x: Any) -> Value:
+    return _unary("hardsigmoid", x)
+
+
+def leaky_relu(x: Any, slope: float = 0.01) -> Value:
+    return _unary("leaky_relu", x, as_number(slope, "leaky_relu's slope"))
+
+
+def clamp(x: Any, low: float | None = None, high: float | None = None) -> Value:
+    """None leaves that side open."""
+    low = -math.inf if low is None else as_number(low, "clamp's low")
+    high = math.inf if high is None else as_number(high, "clamp's high")
+    if not low <= high:
+        raise Error(f"clamp needs low <= high, not {low} and {high}")
+    return _unary("clamp", x, low, high)
+
+
+def binary(op: str, left: Any, right: Any) -> Value:
+    operands = as_operand(left, f"{op}'s left operand"), as_operand(right, f"{op}'s right operand")
+    shape = broadcast(operands[0].shape, operands[1].shape)
+    if shape is None:
+        raise Error(
+            f"cannot {op} shapes {spell(operands[0].shape)} and {spell(operands[1].shape)}: they do not broadcast"
+        )
+    return elementwise(shape, promote(*(value.dtype for value in operands if value._op != "number")), op, operands)
+
+
+def _unary(op: str, x: Any, *parameters: float) -> Value:
+    x = as_real(x, f"{op}'s x")
+    return elementwise(x.shape, x.dtype, op, (x,), parameters)
+
+
+def _scale_and_zero_point(op: str, x: Value, dtype: str, scale: Any, zero_point: Any) -> list[Value]:
+    """A zero point that is known to be 0 is left out."""
+    what, format = f"{op}'s zero_point", FORMATS[dtype]
+    given = {
+        "scale": as_real(scale, f"{op}'s scale")
+        if isinstance(scale, Value)
+        else constant(as_reals(scale, f"{op}'s scale"))
+    }
+    if isinstance(zero_point, Value):
+        if not FORMATS[zero_point.dtype].is_integer:
+            raise Error(f"{what} must be u8, s8 or s32, not {zero_point.dtype}")
+        given["zero_point"] = zero_point
+    elif zero_point is not None and (known := as_reals(zero_point, what)).any():
+        low, high = max(format.low, -(2**24) + 1), min(format.high, 2**24 - 1)
+        if format.is_integer and (known != np.rint(known).clip(low, high)).any():
+            raise Error(f"{what} must be whole, and from {low} to {high} for {dtype}")
+        given["zero_point"] = constant(known.astype(np.int32))
+    if "zero_point" in given and not format.is_integer:
+        raise Error(f"fp8 codes have no zero point, so {what} must be 0")
+    for name, value in given.items():
+        if broadcast(x.shape, value.shape) != x.shape:
+            raise Error(
+                f"{op}'s {name} has shape {spell(value.shape)}, which does not broadcast to {spell(x.shape)}; "
+                "one value for each row needs a last axis of 1"
+            )
+    return list(given.values())

@@ -1,0 +1,89 @@
+"""Finds each convolution, and the chain of ops after it that only the next one reads."""
+
+import operator
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from ..tensors import FLOAT_DTYPES, NAMES
+from .constants import is_constant
+from .nodes import arguments_of, name_of, shape_of, static, tensor_of
+from .steps import MATRIX, PROLOGUES, ROW, SCALAR, Operand, Step, elementwise_step, short_name
+
+_NORM = "aten._native_batch_norm_legit_no_training.default"
+_MOST_LINKS = 30
+
+
+class Norm(NamedTuple):
+    """Batch norm with running statistics."""
+
+    image: Node
+    constants: list[Any]  # the weight, the bias, the mean and the variance; the first two may be None
+    epsilon: float
+
+
+class Chain(NamedTuple):
+    convolution: Node
+    links: dict[Node, Step | Norm]  # with the prologues that it computes again
+    last: Node
+
+
+def chains_of(graph: Graph, parameters: Collection[Node]) -> list[Chain]:
+    chains, claimed = [], set[Node]()
+    # Of two convolutions that are added, the later takes the sum.
+    for convolution in (node for node in reversed(graph.nodes) if _is_taken(node, parameters)):
+        links, last = dict[Node, Step | Norm](), convolution
+        while len(links) < _MOST_LINKS and (link := _after(last, parameters)) and link[0] not in claimed:
+            last, links[link[0]] = link[0], link[1]
+        claimed.update(links)
+        chains.append(Chain(convolution, links, last))
+    for chain in chains:
+        operands = (each for step in chain.links.values() if isinstance(step, Step) for each in step.operands)
+        pending = [chain.convolution.args[0], *(each.node for each in operands if each.layout == MATRIX)]
+        for node in pending:
+            if node not in claimed and short_name(node) in PROLOGUES and (step := _step_of(node)):
+                chain.links[node] = step
+                pending += (each.node for each in step.operands if each.layout == MATRIX)
+    return chains[::-1]
+
+
+def _is_taken(node: Node, parameters: Collection[Node]) -> bool:
+    if name_of(node) not in ("aten.convolution.default", "gemmc.conv.default") or tensor_of(node) is None:
+        return False
+    image, weights, bias, *rest = arguments_of(node)
+    if tensor_of(node).dtype not in FLOAT_DTYPES or 0 in map(static, (*shape_of(node), *shape_of(image))):
+        return False
+    if name_of(node) == "gemmc.conv.default":
+        return True
+    is_fixed = all(isinstance(number, int) for each in rest for number in (each if isinstance(each, list) else [each]))
+    is_plain = tensor_of(image).ndim in (3, 4, 5) and static(shape_of(image)[1]) is not None
+    return is_fixed and is_plain and is_constant(weights, parameters) and (bias is None or tensor_of(bias) is not None)
+
+
+def _after(node: Node, parameters: Collection[Node]) -> tuple[Node, Step | Norm] | None:
+    """Codes end a chain, so that whatever dequantizes them can multiply them as they are."""
+    if len(node.users) != 1 or tensor_of(node).dtype not in FLOAT_DTYPES:
+        return None
+    [user] = node.users
+    if name_of(user) == "aten.clone.default":
+        return user, Step([Operand(node, MATRIX)], lambda x: x)
+    if name_of(user) != _NORM:
+        step = _step_of(user)
+        return (user, step) if step and Operand(node, MATRIX) in step.operands else None
+    image, *constants, _, epsilon = arguments_of(user)
+    picked = [each for each in user.users if each.target is operator.getitem and each.args[1] == 0]
+    is_fixed = isinstance(epsilon, float) and all(each is None or is_constant(each, parameters) for each in constants)
+    return (picked[0], Norm(node, constants, epsilon)) if is_fixed and image is node and picked else None
+
+
+def _step_of(node: Node) -> Step | None:
+    """With the channels last, one value for each is a row."""
+    result: torch.Tensor | None = tensor_of(node)
+    if result is None or result.dtype not in NAMES or result.ndim < 3:
+        return None
+    ones = (1,) * result.ndim
+    step = elementwise_step(node, {MATRIX: shape_of(node), SCALAR: ones, ROW: (1, result.shape[1], *ones[2:])})
+    images = (each.node for each in (step.operands if step else ()) if each.layout == MATRIX)
+    return step if all(tensor_of(each).ndim == result.ndim for each in images) else None

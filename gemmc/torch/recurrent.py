@@ -1,0 +1,145 @@
+"""The module that a converted `nn.LSTM` becomes."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import ops
+from ..graph import Graph
+from ..passes.support.errors import Error
+from ..passes.support.sizes import spell
+from . import operators
+from .converted import Converted, is_traced
+from .packed import Packed
+from .scheme import Scheme, Weights
+from .tensor_layer import TensorLayer
+from .tensors import NAMES
+
+Cell = Callable[[int, Tensor, Tensor, Tensor], Sequence[Tensor]]  # one layer in one direction, by its number
+
+
+class PackedLSTM(Packed):
+    def __init__(self, matrices: dict[str, Weights], directions: int, dtype: torch.dtype, has_biases: bool) -> None:
+        """`matrices` are in PyTorch's order."""
+        self._cells, given = list[TensorLayer](), iter(matrices.values())
+        for w_ih, w_hh in zip(given, given, strict=True):
+            graph, (gates, width), name = Graph(), w_hh.shape, NAMES[dtype]
+            x = graph.input("input", ("T", "B", w_ih.shape[1]), name)
+            h0, c0 = (graph.input(state, ("B", width), name) for state in ("h0", "c0"))
+            bias = (
+                graph.input("bias_ih", (gates,), name) + graph.input("bias_hh", (gates,), name) if has_biases else None
+            )
+            graph.output(*ops.lstm(x, h0, c0, w_ih, w_hh, bias, reverse=len(self._cells) % directions == 1))
+            self._cells.append(TensorLayer(graph))
+        super().__init__(matrices, (cell.layer for cell in self._cells), dtype, has_bias=False)
+
+    def __call__(self, number: int, x: Tensor, h: Tensor, c: Tensor, biases: Sequence[Tensor]) -> list[Tensor]:
+        return self._cells[number](x, h, c, *biases)
+
+
+def run_stack(
+    cell: Cell, x: Tensor, h0: Tensor, c0: Tensor, directions: int, dropout: float = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Every layer and direction, with time first."""
+    hs, cs = [], []
+    for first in range(0, len(h0), directions):
+        x = nn.functional.dropout(x, dropout) if first and dropout else x
+        results = [cell(number, x, h0[number], c0[number]) for number in range(first, first + directions)]
+        x = results[0][0] if directions == 1 else torch.cat([y for y, _, _ in results], -1)
+        hs += [h for _, h, _ in results]
+        cs += [c for _, _, c in results]
+    return x, torch.stack(hs), torch.stack(cs)
+
+
+class LSTM(Converted[PackedLSTM]):
+    """An LSTM with packed weights, for inference. `gemmc.torch.optimize` makes them."""
+
+    __module__ = "gemmc.torch"  # which is all that a pickle names
+
+    def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
+        if isinstance(input, PackedSequence):
+            return self._on_sequences(input, hx)
+        if input.ndim not in (2, 3):
+            raise Error(f"a converted LSTM's input has shape {spell(input.shape)}; expected 2 or 3 axes")
+        if input.ndim == 2:
+            y, h, c = self._run(self._cell, input.unsqueeze(1), 1, hx and (hx[0].unsqueeze(1), hx[1].unsqueeze(1)))
+            return y.squeeze(1), (h.squeeze(1), c.squeeze(1))
+        x = input.transpose(0, 1) if self.batch_first else input
+        y, h, c = self._run(self._cell, x, x.shape[1], hx)
+        return y.transpose(0, 1) if self.batch_first else y, (h, c)
+
+    def _on_sequences(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
+        def reordered(states: Any, order: Tensor | None) -> Any:
+            return states if states is None or order is None else tuple(each.index_select(1, order) for each in states)
+
+        runs = [(len(list(steps)), batch) for batch, steps in itertools.groupby(input.batch_sizes.tolist())]
+        y, h, c = self._run(partial(self._in_runs, runs), input.data, runs[0][1], reordered(hx, input.sorted_indices))
+        return input._replace(data=y), reordered((h, c), input.unsorted_indices)
+
+    def _in_runs(self, runs: list[tuple[int, int]], number: int, data: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        """A call for each run of steps that the same sequences last through."""
+        parts, order = (
+            list(data.split([steps * batch for steps, batch in runs])),
+            -1 if number % self._directions else 1,
+        )
+        for position, (steps, batch) in list(enumerate(runs))[::order]:
+            y, new_h, new_c = self._cell(number, parts[position].unflatten(0, (steps, batch)), h[:batch], c[:batch])
+            parts[position], h, c = y.flatten(0, 1), torch.cat([new_h, h[batch:]]), torch.cat([new_c, c[batch:]])
+        return [torch.cat(parts), h, c]
+
+    def _run(self, cell: Cell, x: Tensor, batch: int, hx: Any) -> tuple[Tensor, Tensor, Tensor]:
+        shape = self.num_layers * self._directions, batch, self.hidden_size
+        h0, c0 = (x.new_zeros(shape),) * 2 if hx is None else hx
+        if h0.shape != shape or c0.shape != shape:
+            raise Error(
+                f"a converted LSTM's h0 and c0 are {spell(h0.shape)} and {spell(c0.shape)}; expected {spell(shape)}"
+            )
+        if torch.is_autocast_enabled("cpu"):
+            x, h0, c0 = x.to(self._dtype), h0.to(self._dtype), c0.to(self._dtype)
+        return run_stack(cell, x, h0, c0, self._directions, self.dropout * self.training)
+
+    def _cell(self, number: int, x: Tensor, h: Tensor, c: Tensor) -> Sequence[Tensor]:
+        suffix = self._suffix(number)
+        biases = [self._parameters[f"bias_ih{suffix}"], self._parameters[f"bias_hh{suffix}"]] if self.bias else []
+        if is_traced(x):
+            return operators.lstm(x, self._key, h, c, *(biases or (None, None)), number)
+        return self._current()(number, x, h, c, biases)
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    def _suffix(self, number: int) -> str:
+        return f"_l{number // self._directions}" + "_reverse" * (number % self._directions)
+
+    def flatten_parameters(self) -> None:
+        """Models call it for cuDNN's sake."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self._weight(name) if name.startswith("weight_") and name in self._shapes else super().__getattr__(name)
+
+    def _adopt(self, module: Any) -> bool:
+        for name in "_flat_weights", "_flat_weight_refs":  # which would keep the floats alive
+            del self.__dict__[name]
+        return False
+
+    def _weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes, width = dict[str, tuple[int, ...]](), self.hidden_size
+        for number in range(self.num_layers * self._directions):
+            features, suffix = (
+                self.input_size if number < self._directions else width * self._directions,
+                self._suffix(number),
+            )
+            shapes |= {f"weight_ih{suffix}": (4 * width, features), f"weight_hh{suffix}": (4 * width, width)}
+        return shapes
+
+    def _compile(self, matrices: dict[str, Weights], scheme: Scheme) -> PackedLSTM:
+        return PackedLSTM(matrices, self._directions, self._dtype, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{nn.LSTM.extra_repr(self)}, gemmc={self._description()!r}"

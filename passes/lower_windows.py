@@ -1,0 +1,136 @@
+"""Lowers the gathering of a block of windows to copies of vectors.
+
+    linalg.generic {gemmc.windows} ins(%image) outs(%block)
+
+    scf.for %row { scf.for %line, of the kernel {
+      scf.if the line lies in the image { copy all its taps as one run }
+      else { scf.for %tap { copy its channels, or store padding } }
+    } }
+
+With channels last, neighbouring taps are neighbours in memory. So even three channels make runs as long as a vector.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from .support.annotations import target_of
+from .support.base import Pass
+from .support.buffers import load_vector, require_buffers
+from .support.index import Index, dims, loop, values
+from .support.lookups import all_of, is_below, ravel, tap_of
+from .support.mlir import before, constant, find_all, ir, linalg, memref, scf, vector
+from .support.scalars import convert, element_of
+from .support.windows import Windows
+
+_UNROLLED = 4  # vectors in a trip of a loop that copies
+
+Source = Callable[[Index, int], ir.Value]  # so many elements, from that far into a run
+
+
+@dataclass(frozen=True)
+class LowerWindows(Pass):
+    """Lower the gathering of a convolution's windows to runs of vector loads and stores."""
+
+    needs_target = True
+
+    def run(self, module: ir.Module) -> None:
+        for op in find_all(module, linalg.GenericOp):
+            if windows := Windows.of(op):
+                require_buffers(op)
+                with before(op):
+                    _Gatherer(windows, op.outputs[0], target_of(module).lanes).emit()
+                op.erase()
+
+
+@contextmanager
+def _branches(condition: ir.Value) -> Iterator[tuple[ir.InsertionPoint, ir.InsertionPoint]]:
+    branch = scf.IfOp(condition, has_else=True)
+    points = ir.InsertionPoint(branch.then_block), ir.InsertionPoint(branch.else_block)
+    yield points
+    for point in points:
+        with point:
+            scf.YieldOp([])
+
+
+class _Gatherer:
+    def __init__(self, windows: Windows, block: ir.Value, lanes: int) -> None:
+        self.windows, self.block, self.element = windows, block, element_of(block)
+        self.chunk = _UNROLLED * lanes * 32 // self.element.width
+        *self.heights, self.width = dims(block)
+        self.is_whole = self.width.static == windows.depth  # and not one thread's slice of K
+        self.sizes = dims(windows.image)[1:-1]
+        if windows.padding is None:
+            self.padding = constant(element_of(windows.image), 0)
+        else:
+            self.padding = memref.load(windows.padding, values([0, 0]))
+
+    def emit(self) -> None:
+        windows, (first_group, top, _) = self.windows, self.windows.corner
+        *outer, last = windows.slides
+        with ExitStack() as nest:
+            self.row = [nest.enter_context(loop(0, height)).index for height in self.heights]
+            self.channel = sum(self.row[:-1], first_group) * windows.channels
+            number, *window = windows.window_at(top + self.row[-1])
+            taps = [nest.enter_context(loop(0, slide.taps)).index for slide in outer]
+            self.line = [number, *map(tap_of, outer, window, taps)]
+            column = ravel([0, *taps, 0], [0, *(slide.taps for slide in windows.slides)]) * windows.channels
+            if last.taps == 1 or last.dilation > 1 or windows.groups > 1 or not self.is_whole:
+                self._tap_by_tap(window[-1], column)
+                return
+            ends = [tap_of(last, window[-1], tap) for tap in (0, last.taps - 1)]
+            if not windows.is_padded:
+                self._store(partial(self._load, ends[0]), column, last.taps * windows.channels)
+                return
+            with _branches(self._is_inside(*ends)) as (inside, at_the_edge):
+                with inside:
+                    self._store(partial(self._load, ends[0]), column, last.taps * windows.channels)
+                with at_the_edge:
+                    self._tap_by_tap(window[-1], column)
+
+    def _is_inside(self, *places: Index) -> ir.Value:
+        along = (is_below(place, self.sizes[-1]) for place in places)
+        return all_of([*map(is_below, self.line[1:], self.sizes), *along])
+
+    def _tap_by_tap(self, window: Index, first_column: Index) -> None:
+        slide, channels = self.windows.slides[-1], self.windows.channels
+        with loop(0, slide.taps) as tap:
+            place, column = tap_of(slide, window, tap.index), first_column + tap.index * channels
+            if not self.windows.is_padded:
+                self._store(partial(self._load, place), column, channels)
+                return
+            with _branches(self._is_inside(place)) as (inside, outside):
+                with inside:
+                    self._store(partial(self._load, place), column, channels)
+                with outside:
+                    self._store(self._pad, column, channels)
+
+    def _load(self, place: Index, offset: Index, count: int) -> ir.Value:
+        """It may run on into the next pixels."""
+        return load_vector(self.windows.image, [*self.line, place, self.channel + offset], count)
+
+    def _pad(self, _: Index, count: int) -> ir.Value:
+        return vector.broadcast(ir.VectorType.get([count], self.padding.type), self.padding)
+
+    def _store(self, source: Source, column: Index, length: int) -> None:
+        """A run that starts at that column of the whole matrix."""
+        left = self.windows.corner[2]
+
+        def copy(offset: Index, count: int) -> None:
+            items = convert(source(offset, count), self.element, self.windows.is_unsigned)
+            vector.store(items, self.block, values([*self.row, column + offset - left]))
+
+        chunk = min(self.chunk, 1 << length.bit_length() - 1)
+        start, stop = Index(0), Index(length)
+        if not self.is_whole:
+            start, stop = ((end.max(column) - column).min(length) for end in (left, left + self.width))
+        whole = start + (stop - start).round_down(chunk)
+        with loop(start, whole, chunk) as chunks:
+            copy(chunks.index, chunk)
+        if not self.is_whole:
+            with loop(whole, stop) as rest:
+                copy(rest.index, 1)
+        elif length % chunk:  # the last vector overlaps the one before
+            count = 1 << (length % chunk - 1).bit_length()
+            copy(Index(length - count), count)

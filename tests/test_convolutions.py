@@ -1,0 +1,199 @@
+"""`ops.conv` and `ops.conv_transpose`, against PyTorch in float64."""
+
+import pickle
+import re
+
+import numpy as np
+import pytest
+from convolutions import RandomConvolution, by_pytorch, last
+from helpers import DTYPES, against_guard_page, assert_close, random
+from hypothesis import given, note
+from hypothesis import strategies as st
+from machines import assert_instruction, assert_integer_instruction, compile_for
+from quantized import random_codes
+
+import gemmc
+from gemmc import Blocking, ops
+
+OPS = "conv", "conv_transpose"
+seeds = st.integers(0, 2**32)
+blockings = st.none() | st.builds(
+    Blocking,
+    threads=st.none() | st.tuples(*[st.integers(1, 3)] * 3),
+    cache=st.none() | st.tuples(st.integers(1, 40), st.integers(1, 70), st.integers(1, 50)),
+)
+
+
+def graph_of(function, *inputs):
+    graph = gemmc.Graph()
+    graph.output(function(*(graph.input(f"x{number}", *each) for number, each in enumerate(inputs))))
+    return graph
+
+
+def workspace_of(layer, *sizes):
+    return layer._executable.workspace_bytes(sizes)
+
+
+@pytest.mark.parametrize("op", OPS)
+@given(st.sampled_from(list(DTYPES)), blockings, seeds)
+def test_any_float_convolution_agrees_with_pytorch(target, op, dtype, blocking, seed):
+    note(case := RandomConvolution(rng := np.random.default_rng(seed), op))
+    w, bias = random(rng, case.w_shape, dtype, case.depth**-0.5), random(rng, case.filters, dtype)
+    given = [(w.shape, dtype)] * int(rng.integers(4) == 0)
+    graph = graph_of(lambda x, w=w: ops.relu(case.apply(x, w, bias)), (case.x_shape, dtype), *given)
+    layer = compile_for(graph, target, None if blocking else 2, blocking=blocking)
+    for side in "start", "end":
+        inputs = against_guard_page(x := random(rng, case.a_shape(), dtype), side), *[w] * len(given)
+        expected = np.maximum(case.expected(x, w, bias), 0).astype(DTYPES[dtype])
+        assert_close(layer(*inputs), expected)
+        assert_close(gemmc.reference(graph, *inputs), expected)
+
+
+@pytest.mark.parametrize("op", OPS)
+@given(st.sampled_from(["u8", "s8"]), blockings, seeds)
+def test_any_int8_convolution_agrees_with_pytorch(integer_target, op, dtype, blocking, seed):
+    note(case := RandomConvolution(rng := np.random.default_rng(seed), op))
+    codes, zero_point = random_codes(rng, case.w_shape, "s8"), int(random_codes(rng, (), dtype))
+    for_each_filter = [
+        size if axis == OPS.index(op) and rng.integers(4) else 1 for axis, size in enumerate(codes.shape)
+    ]
+    scale, shift = rng.uniform(0.01, 0.02, for_each_filter).astype(np.float32), int(rng.choice([0, 0, 3]))
+    graph = graph_of(
+        lambda x: case.apply(ops.dequantize(x, 0.5, zero_point), ops.dequantize(codes, scale, shift)),
+        (case.x_shape, dtype),
+    )
+    layer = compile_for(graph, integer_target, None if blocking else 2, blocking=blocking)
+    x = against_guard_page(random_codes(rng, case.a_shape(), dtype), "end")
+    expected = case.expected((x.astype(float) - zero_point) / 2, (codes.astype(float) - shift) * scale)
+    assert_close(layer(x), expected.astype(np.float32))
+    assert "dequantized to f32" not in layer.explain()
+
+
+def test_a_residual_block_is_one_kernel_that_works_in_place(target, dtype, rng):
+    w, bias = random(rng, (32, 16, 3, 3), dtype, 1 / 12), random(rng, 32, dtype)
+    graph = graph_of(
+        lambda x, r: ops.relu(ops.conv(x, w, bias, stride=2, padding=1, channels_last=True) + r),
+        (("N", "H", "W", 16), dtype),
+        (("N", "(H+1)//2", "(W+1)//2", 32), dtype),
+    )
+    layer = compile_for(graph, target, 2)
+    x, residual = random(rng, (2, 9, 12, 16), dtype), random(rng, (2, 5, 6, 32), dtype)
+    expected = np.maximum(by_pytorch("conv", x, w, bias, True, stride=2, padding=1) + residual.astype(float), 0)
+    assert_close(layer(x, residual, out=residual), expected.astype(DTYPES[dtype]))
+    assert_instruction(layer, target, dtype)
+    assert re.search("fused +bias, add, relu", layer.explain()) and "outside the GEMMs" not in layer.explain()
+
+
+def test_int8_layers_pass_codes_and_pad_with_the_zero_point(integer_target, rng):
+    first, second = random_codes(rng, (24, 8, 3, 3), "s8"), random_codes(rng, (16, 24, 3, 3), "s8")
+
+    def block(x):
+        y = ops.conv(ops.dequantize(x, 1, 100), ops.dequantize(first, 1), padding=1, channels_last=True)
+        y = ops.dequantize(ops.quantize(y, 1024, 77, "u8"), 1, 77)
+        return ops.conv(y, ops.dequantize(second, 1), padding=2, channels_last=True)
+
+    layer = compile_for(graph_of(block, (("N", 7, 5, 8), "u8")), integer_target, 2)
+    x = random_codes(rng, (2, 7, 5, 8), "u8")
+    between = np.clip(np.rint(by_pytorch("conv", x - 100.0, first, None, True, padding=1) / 1024), -77, 178)
+    assert np.array_equal(layer(x), by_pytorch("conv", between, second, None, True, padding=2))
+    assert_integer_instruction(layer, integer_target, "u8")
+    assert "outside the GEMMs" not in layer.explain()
+
+
+def test_codes_give_exact_s32(rng):
+    w, x = random_codes(rng, (5, 4, 3), "s8"), random_codes(rng, (2, 4, 9), "u8")
+    y = gemmc.compile(graph_of(lambda x: ops.conv(x, w, padding=1), (x.shape, "u8")))(x)
+    assert y.dtype == np.int32 and np.array_equal(y, by_pytorch("conv", x, w, padding=1))
+
+
+def test_a_chain_with_channels_first_is_transposed_only_at_its_ends(rng):
+    w, scale, x = random(rng, (8, 8, 3, 3), scale=1 / 8), random(rng, (8, 1, 1)), random(rng, (2, 8, 6, 7))
+
+    def chain(conv, activation, x):
+        y = activation(conv(x, w, padding="same") * scale)
+        return conv(conv(y, w, padding=1) + y, w, padding="valid")
+
+    layer = gemmc.compile(graph_of(lambda x: chain(ops.conv, ops.tanh, x), (("N", 8, "H", "W"),)))
+    expected = chain(lambda *a, **k: by_pytorch("conv", *a, **k), np.tanh, x)
+    assert_close(layer(x), expected.astype(np.float32))
+    assert re.findall(r"outside the GEMMs\s+kernels +(\w+)\s+(\w+)\nmemory", layer.explain()) == [
+        ("transpose", "channels_first")
+    ]
+    assert layer(x[:0]).shape == (0, 8, 4, 5)
+
+
+def test_the_workspace_does_not_grow_with_the_image(rng):
+    w = random(rng, (64, 64, 3, 3))
+    layer = gemmc.compile(
+        graph_of(lambda x: ops.conv(x, w, padding=1, channels_last=True), (("N", "H", "W", 64),)), threads=2
+    )
+    assert workspace_of(layer, 64, 1000, 1000) == workspace_of(layer, 4, 500, 500) < 1 << 24
+
+
+def test_a_transposed_convolution_multiplies_no_inserted_zeros(rng):
+    w = random(rng, (8, 16, 4, 4))
+    graph = graph_of(lambda x: ops.conv_transpose(x, w, stride=2, padding=1, channels_last=True), ((1, 20, 20, 8),))
+    [shape] = re.findall(r"M = (\d+), N = (\d+), K = (\d+)", gemmc.compile(graph).explain())
+    assert tuple(map(int, shape)) == (21 * 21, 4 * 16, 2 * 2 * 8)
+
+
+def test_the_padding_is_zero_beside_infinities(rng):
+    x, w = np.full((1, 4, 2, 2), np.inf, np.float32), np.ones((4, 1, 1, 1), np.float32)
+    for weights, groups in (w, 4), (w.repeat(4, 1), 1):
+        y = gemmc.compile(graph_of(lambda x: ops.conv(x, weights, padding=1, groups=groups), (x.shape,)))(x)  # noqa: B023
+        assert np.array_equal(y, np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]))
+
+
+def test_a_convolution_pickles(rng):
+    w, x = random(rng, (6, 2, 3, 2)), last(random(rng, (1, 6, 5, 5)))
+    graph = graph_of(
+        lambda x: ops.conv_transpose(ops.conv(x, w, groups=3, channels_last=True), w, stride=2, channels_last=True),
+        (("N", "H", 5, 6),),
+    )
+    layer = gemmc.compile(graph)
+    assert np.array_equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
+
+
+W = np.ones((6, 4, 3, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "message"),
+    [
+        (lambda x: ops.conv(x, W), (1, 5, 8, 8), "x has 5 channels, but its w takes 4"),
+        (lambda x: ops.conv(x, W, groups=2), (1, 4, 8, 8), r"takes 8 \(2 groups of 4\)"),
+        (lambda x: ops.conv(x, W, groups=4), (1, 16, 8, 8), "6 filters, which 4 groups do not divide"),
+        (lambda x: ops.conv_transpose(x, W, groups=4), (1, 6, 8, 8), "6 input channels, which 4 groups do not"),
+        (lambda x: ops.conv(x, W, groups=0), (1, 4, 8, 8), "groups must be"),
+        (lambda x: ops.conv(x, W), (1, "C", 8, 8), "x has C channels"),
+        (lambda x: ops.conv(x, W), (4, 8, 8), "with a batch first"),
+        (lambda x: ops.conv(x, W, dilation=4), (1, 4, 8, 9), r"\[8, 9\] is too small for a kernel that spans \[9, 9\]"),
+        (lambda x: ops.conv_transpose(x, W, padding=2), (1, 6, 2, 8), r"the result would be \[0, 6\]"),
+        (lambda x: ops.conv(x, W, stride=0), (1, 4, 8, 8), "stride must be an int from 1"),
+        (lambda x: ops.conv(x, W, stride=1.5), (1, 4, 8, 8), "stride must be an int"),
+        (lambda x: ops.conv(x, W, padding=-1), (1, 4, 8, 8), "padding must be an int from 0"),
+        (lambda x: ops.conv(x, W, padding=(1, 1, 1)), (1, 4, 8, 8), "each of the 2 spatial axes"),
+        (lambda x: ops.conv(x, W, padding="same", stride=2), (1, 4, 8, 8), "needs a stride of 1"),
+        (lambda x: ops.conv(x, W, padding=2**31 - 1), (1, 4, 8, 8), "past the limits"),
+        (lambda x: ops.conv_transpose(x, W, stride=2, output_padding=2), (1, 6, 8, 8), "must be less than"),
+        (lambda x: ops.conv(x, W, np.ones(4, np.float32)), (1, 4, 8, 8), r"bias has shape \[4\]; expected \[6\]"),
+        (lambda x: ops.conv(x, W, channels_last="yes"), (1, 4, 8, 8), "True or False"),
+        (lambda x: ops.conv(x, W.astype(np.int8)), (1, 4, 8, 8), "two floats or two 8-bit integers"),
+        (lambda x: ops.conv(x, gemmc.quantize_weight(W[0, 0], 8)), (1, 4, 8, 8), "ops.dequantize"),
+        (lambda x: ops.conv(x, x), ("N", 4, 8, 8), "static shape"),
+    ],
+)
+def test_impossible_convolutions_are_refused_with_the_cause(function, shape, message):
+    with pytest.raises(gemmc.Error, match=message):
+        graph_of(function, (shape,))
+
+
+def test_a_call_refuses_an_image_that_is_too_small():
+    graph = graph_of(lambda x: ops.conv(ops.conv(x, W, stride=2), W.swapaxes(0, 1)), ((1, 4, "H", "W"),))
+    layer = gemmc.compile(graph)
+    assert layer(np.ones((1, 4, 7, 8), np.float32)).shape == (1, 4, 1, 1)
+    for height in 6, 2, 0:
+        with pytest.raises(gemmc.Error, match=f"H = {height} is too small for a convolution; it must be at least 7"):
+            layer(x := np.ones((1, 4, height, 8), np.float32))
+        with pytest.raises(gemmc.Error, match="too small"):
+            gemmc.reference(graph, x)

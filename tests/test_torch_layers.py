@@ -1,0 +1,204 @@
+"""Convolutions and LSTMs of PyTorch's, through `optimize` and through the backend."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+from helpers import optional
+from test_torch_backend import compiled, ops_run_by, quantized
+from test_torch_optimize import distance, inference  # noqa: F401  (a fixture)
+
+import gemmc
+
+torch = optional("torch")
+nn = torch.nn
+
+CONVOLUTIONS = {
+    "1d": (partial(nn.Conv1d, 6, 8, 4, padding="same", padding_mode="reflect"), (2, 6, 11)),
+    "2d": (partial(nn.Conv2d, 6, 8, (3, 2), stride=2, padding=1, groups=2, bias=False), (2, 6, 9, 8)),
+    "3d": (partial(nn.Conv3d, 3, 4, 2, dilation=(1, 2, 1)), (1, 3, 4, 5, 3)),
+    "depthwise": (partial(nn.Conv2d, 12, 12, 3, padding=1, groups=12), (2, 12, 5, 6)),
+    "transposed 1d": (partial(nn.ConvTranspose1d, 6, 4, 5, stride=3, output_padding=2, groups=2), (2, 6, 7)),
+    "transposed 2d": (partial(nn.ConvTranspose2d, 6, 8, 4, stride=2, padding=1), (2, 6, 5, 4)),
+    "transposed 3d": (partial(nn.ConvTranspose3d, 2, 3, 2, stride=2), (1, 2, 3, 2, 4)),
+}
+THEIRS = {"convolution", "mkldnn_rnn_layer", "addmm", "native_batch_norm", "relu", "sigmoid_", "mm"}
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def assert_same(ours, theirs, tolerance=1e-5):
+    leaves = torch.utils._pytree.tree_leaves
+    for one, other in zip(leaves(ours), leaves(theirs), strict=True):
+        assert one.shape == other.shape and one.dtype == other.dtype
+        assert distance(one, other) < tolerance if one.is_floating_point() else torch.equal(one, other)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_each_convolution_by_both_routes(name):
+    make, shape = CONVOLUTIONS[name]
+    original, x = make(), torch.randn(shape)
+    converted = gemmc.torch.optimize(copy.deepcopy(original))
+    assert type(converted) is gemmc.torch.Conv and "weight" not in dict(converted.named_parameters())
+    for each in x, x[0], x[:0], x.repeat(1, 1, *[2] * (x.ndim - 2)):
+        y = converted(each)
+        assert y.is_contiguous() and torch.allclose(y, original(each), atol=1e-5)
+    assert_same(converted.state_dict(), original.state_dict(), 1e-30)
+    assert torch.equal(saved_and_loaded(converted)(x), converted(x))
+    for fast in compiled(original), compiled(converted):
+        assert_same(fast(x), original(x))
+        assert fast(x).is_contiguous() and not ops_run_by(fast, x) & {*THEIRS, "conv"}
+
+
+def test_a_converted_convolution_keeps_pytorchs_memory_formats_and_output_size():
+    original, x = nn.ConvTranspose2d(4, 6, 3, stride=2), torch.randn(2, 4, 5, 5)
+    converted = gemmc.torch.optimize(copy.deepcopy(original))
+    assert_same(converted(x, output_size=(12, 11)), original(x, output_size=(12, 11)))
+    for format in torch.channels_last, torch.contiguous_format:
+        assert converted(x.to(memory_format=format)).stride() == original(x.to(memory_format=format)).stride()
+    for format in torch.channels_last, torch.contiguous_format:
+        assert converted.to(memory_format=format)(x).stride() == original.to(memory_format=format)(x).stride()
+    for bad, message in (x[:, :3], r"expected \[N, 4, H, W\]"), (x.double(), "float64"), (x[:, :, :0], "too small"):
+        with pytest.raises(gemmc.Error, match=message):
+            converted(bad)
+    with pytest.raises(gemmc.Error, match="output_size"):
+        converted(x, output_size=(13, 11))
+    with torch.inference_mode(False), torch.enable_grad(), pytest.raises(gemmc.Error, match="no gradients"):
+        converted(torch.randn(2, 4, 5, 5, requires_grad=True)).sum().backward()
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.up = nn.Conv1d(16, 32, 3), nn.ConvTranspose1d(32, 16, 2, stride=2)
+        self.lstm, self.projected = nn.LSTM(16, 32, batch_first=True), nn.LSTM(32, 8, proj_size=4, batch_first=True)
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        return self.projected(self.lstm(self.up(self.conv(x)).transpose(1, 2))[0])[0]
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(("weights", "tolerance"), [("int8", 0.02), ("int4", 0.2)])
+def test_quantized_convolutions_and_lstms_save_and_load(weights, tolerance):
+    original, x = Mixed(), torch.randn(2, 16, 7)
+    model = gemmc.torch.optimize(copy.deepcopy(original), weights, "int8-block")
+    assert 0 < distance(y := model(x), original(x)) < tolerance
+    assert {"conv.weight_codes", "lstm.weight_hh_l0_scale"} < model.state_dict().keys()
+    other = gemmc.torch.optimize(Mixed(), weights)
+    for state in model.state_dict(), original.state_dict():
+        other.load_state_dict(state)
+        assert torch.equal(other(x), y)
+    assert torch.equal(saved_and_loaded(model)(x), y) and torch.equal(copy.deepcopy(model)(x), y)
+    assert distance(model.lstm.weight_hh_l0, original.lstm.weight_hh_l0) < tolerance
+    report = gemmc.torch.report(model)
+    assert "3 of 4 layers" in report and "left alone: it has a projection" in report and "activations" not in report
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_layers": 2, "bidirectional": True, "batch_first": True}, {"bias": False}], ids=["deep", "plain"]
+)
+def test_an_lstm_by_both_routes(options):
+    original = nn.LSTM(12, 20, **options).eval()
+    converted = gemmc.torch.optimize(copy.deepcopy(original))
+    assert type(converted) is gemmc.torch.LSTM and not any("weight" in name for name, _ in converted.named_parameters())
+    x = torch.randn(5, 5, 12)
+    state = original(x)[1]
+    sequences = nn.utils.rnn.pack_sequence([torch.randn(n, 12) for n in (2, 6, 1, 6, 3)], enforce_sorted=False)
+    for inputs in (x,), (x, state), (x[0],), (x[0], tuple(each[:, 0] for each in state)), (sequences, state):
+        assert_same(converted(*inputs), original(*inputs))
+    with pytest.raises(gemmc.Error, match="h0 and c0"):
+        converted(x[:2, :2], state)
+    for fast in compiled(original), compiled(converted):
+        for inputs in (x, state), (torch.randn(7, 3, 12),):
+            assert_same(fast(*inputs), original(*inputs))
+        assert not ops_run_by(fast, x, state) & THEIRS
+    original.weight_hh_l0.data.mul_(2)
+    converted.weight_hh_l0 = nn.Parameter(original.weight_hh_l0.clone())
+    assert_same(compiled(original)(x, state), original(x, state))
+    assert_same(converted(x), original(x))
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_other_recurrent_layers_and_other_backends_are_as_they_were():
+    x = torch.randn(3, 5, 4)
+    for layer in nn.GRU(4, 6, 2, batch_first=True, bidirectional=True), nn.LSTM(4, 6, proj_size=2):
+        assert_same(compiled(layer)(x), layer(x))
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN"):
+        torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)(x)
+    with torch.inference_mode(False), torch.enable_grad():
+        layer = nn.LSTM(4, 6)
+        torch.compile(layer, backend="gemmc")(torch.randn(3, 5, 4))[0].sum().backward()
+        assert layer.weight_hh_l0.grad.any()
+
+
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+
+        def normed(*arguments, **options):
+            layers = nn.Sequential(nn.Conv2d(*arguments, bias=False, **options), nn.BatchNorm2d(arguments[1]))
+            for tensor in *layers[1].parameters(), layers[1].running_mean, layers[1].running_var:
+                tensor.data.uniform_(0.5, 1.5)
+            return layers
+
+        self.main = nn.Sequential(normed(8, 4, 1), nn.ReLU(inplace=True), normed(4, 16, 3, stride=2, padding=1))
+        self.shortcut = normed(8, 16, 1, stride=2)
+
+    def forward(self, x):
+        y = self.main(x)
+        y += self.shortcut(x)
+        return y.relu()
+
+
+@pytest.mark.parametrize("format", [torch.channels_last, torch.contiguous_format], ids=["last", "first"])
+def test_the_backend_folds_batch_norm_and_fuses_the_activation_and_the_residual(format):
+    block = Bottleneck().eval().to(memory_format=format)
+    fast = compiled(block)
+    for shape in (2, 8, 9, 6), (3, 8, 5, 12):
+        x = torch.randn(shape).to(memory_format=format)
+        assert_same(fast(x), block(x))
+        assert fast(x).stride() == block(x).stride()
+    copies = {"contiguous", "clone", "empty_like", "copy_"} if format is torch.contiguous_format else set()
+    assert ops_run_by(fast, x) <= {"", "empty", "movedim", "resolve_neg", "permute", "as_strided", *copies}
+    block.shortcut[1].running_var.mul_(3)
+    assert_same(fast(x), block(x))
+
+
+def test_a_convolution_trains_through_the_backend():
+    with torch.inference_mode(False), torch.enable_grad():
+        block, x = Bottleneck(), torch.randn(2, 8, 6, 6)
+        gradients = [
+            torch.autograd.grad(each(x).square().sum(), list(block.parameters())) for each in (compiled(block), block)
+        ]
+    assert_same(*gradients, 1e-3)
+
+
+def test_the_backend_multiplies_a_quantized_convolution_as_codes(monkeypatch):
+    from gemmc.torch import tensor_layer
+
+    made, original = [], tensor_layer.compile_for_torch
+    monkeypatch.setattr(tensor_layer, "compile_for_torch", lambda graph: made.append(original(graph)) or made[-1])
+    model = nn.Module()
+    model.register_buffer("codes", torch.randint(-127, 128, (8, 8, 3, 3), dtype=torch.int8))
+    model.register_buffer("scales", torch.full((8,), 2.0**-9))
+
+    def forward(x):
+        for _ in range(2):
+            w = quantized.dequantize_per_channel(model.codes, model.scales, None, 0, -127, 127, torch.int8)
+            y = nn.functional.conv2d(quantized.dequantize_per_tensor(x, 1 / 64, 3, 0, 255, torch.uint8), w, padding=1)
+            x = quantized.quantize_per_tensor(y.relu(), 1 / 32, 3, 0, 255, torch.uint8)
+        return x
+
+    x = torch.randint(0, 256, (2, 8, 5, 5), dtype=torch.uint8)
+    assert torch.equal(compiled(forward)(x), forward(x))
+    assert len(made) == 2 and all("u8 x s8" in layer.explain() for layer in made)

@@ -15,8 +15,11 @@ def _plus(x: ir.Value, addend: float) -> ir.Value:
 
 
 def _clamp(x: ir.Value, low: float, high: float) -> ir.Value:
-    x = x if low == -real.inf else arith.maximumf(x, constant(x.type, low))
-    return x if high == real.inf else arith.minimumf(x, constant(x.type, high))
+    """Each side is one instruction on x86, where `maximumf` is three. NaN fails both comparisons, and stays."""
+    for predicate, bound, none in (arith.CmpFPredicate.OLT, low, -real.inf), (arith.CmpFPredicate.OGT, high, real.inf):
+        if bound != none:
+            x = arith.select(arith.cmpf(predicate, x, limit := constant(x.type, bound)), limit, x)
+    return x
 
 
 def _over_one_plus_exp(numerator: ir.Value, exponent: ir.Value) -> ir.Value:

@@ -34,7 +34,7 @@ from .support.buffers import is_temporary, load_vector, merge_inner_axes
 from .support.decoding import decode_step
 from .support.gemm import K_STEPS, RUNS_AHEAD, contractions
 from .support.index import Index, Loop, loop, remembering_constants, values
-from .support.mlir import before, constant, ir, refuse, scf, to_attribute, vector
+from .support.mlir import before, constant, ir, llvm, refuse, scf, to_attribute, vector
 from .support.products import (
     Activations,
     Sums,
@@ -63,7 +63,15 @@ class LowerContraction(Pass):
             kernel = _MicroKernel(op, target_of(module))
             with before(kernel.summing), remembering_constants():
                 kernel.emit_every_height()
+                _claim_registers(target_of(module))
             kernel.erase()
+
+
+def _claim_registers(target: Target) -> None:
+    """Otherwise LLVM may keep an epilogue's constants in registers throughout, and spill the sums to make room."""
+    count = 16 if target.architecture == "x86_64" and "avx512f" not in target.features else 32
+    names = (f"{'xmm' if target.architecture == 'x86_64' else 'v'}{number}" for number in range(count))
+    llvm.InlineAsmOp(None, [], "", ",".join(f"~{{{name}}}" for name in names), has_side_effects=True)
 
 
 class _MicroKernel(RegisterTile):

@@ -2,15 +2,17 @@
 
     linalg.generic {gemmc.windows} ins(%image) outs(%block)
 
-    scf.for %row { scf.for %line, of the kernel {
-      scf.if the line lies in the image { copy all its taps as one run }
+    scf.for %row {
+      scf.if the window lies in the image { scf.for %line, of the kernel { copy all its taps as one run } }
       else { scf.for %tap { copy its channels, or store padding } }
-    } }
+    }
 
 With channels last, neighbouring taps are neighbours in memory. So even three channels make runs as long as a vector.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,13 +20,14 @@ from functools import partial
 from .support.annotations import target_of
 from .support.base import Pass
 from .support.buffers import load_vector, require_buffers
-from .support.index import Index, dims, loop, values
+from .support.index import Index, IndexLike, dims, loop, values
 from .support.lookups import all_of, is_below, ravel, tap_of
 from .support.mlir import before, constant, find_all, ir, linalg, memref, scf, vector
 from .support.scalars import convert, element_of
 from .support.windows import Windows
 
 _UNROLLED = 4  # vectors in a trip of a loop that copies
+_UNROLLED_RUNS = 9  # of a window, if each is short
 
 Source = Callable[[Index, int], ir.Value]  # so many elements, from that far into a run
 
@@ -60,7 +63,7 @@ class _Gatherer:
         self.chunk = _UNROLLED * lanes * 32 // self.element.width
         *self.heights, self.width = dims(block)
         self.is_whole = self.width.static == windows.depth  # and not one thread's slice of K
-        self.sizes = dims(windows.image)[1:-1]
+        self.sizes, self.taps = dims(windows.image)[1:-1], [slide.taps for slide in windows.slides]
         if windows.padding is None:
             self.padding = constant(element_of(windows.image), 0)
         else:
@@ -68,47 +71,57 @@ class _Gatherer:
 
     def emit(self) -> None:
         windows, (first_group, top, _) = self.windows, self.windows.corner
-        *outer, last = windows.slides
         with ExitStack() as nest:
             self.row = [nest.enter_context(loop(0, height)).index for height in self.heights]
             self.channel = sum(self.row[:-1], first_group) * windows.channels
-            number, *window = windows.window_at(top + self.row[-1])
-            taps = [nest.enter_context(loop(0, slide.taps)).index for slide in outer]
-            self.line = [number, *map(tap_of, outer, window, taps)]
-            column = ravel([0, *taps, 0], [0, *(slide.taps for slide in windows.slides)]) * windows.channels
-            if last.taps == 1 or last.dilation > 1 or windows.groups > 1 or not self.is_whole:
-                self._tap_by_tap(window[-1], column)
-                return
-            ends = [tap_of(last, window[-1], tap) for tap in (0, last.taps - 1)]
+            self.number, *self.window = windows.window_at(top + self.row[-1])
             if not windows.is_padded:
-                self._store(partial(self._load, ends[0]), column, last.taps * windows.channels)
+                self._in_runs()
                 return
-            with _branches(self._is_inside(*ends)) as (inside, at_the_edge):
+            ends = (self._pixel([0] * len(self.taps)), self._pixel([count - 1 for count in self.taps]))
+            with _branches(all_of(map(self._is_inside, ends))) as (inside, at_the_edge):
                 with inside:
-                    self._store(partial(self._load, ends[0]), column, last.taps * windows.channels)
+                    self._in_runs()
                 with at_the_edge:
-                    self._tap_by_tap(window[-1], column)
+                    self._tap_by_tap()
 
-    def _is_inside(self, *places: Index) -> ir.Value:
-        along = (is_below(place, self.sizes[-1]) for place in places)
-        return all_of([*map(is_below, self.line[1:], self.sizes), *along])
+    def _pixel(self, taps: Sequence[IndexLike]) -> list[Index]:
+        return list(map(tap_of, self.windows.slides, self.window, taps))
 
-    def _tap_by_tap(self, window: Index, first_column: Index) -> None:
-        slide, channels = self.windows.slides[-1], self.windows.channels
-        with loop(0, slide.taps) as tap:
-            place, column = tap_of(slide, window, tap.index), first_column + tap.index * channels
-            if not self.windows.is_padded:
-                self._store(partial(self._load, place), column, channels)
-                return
-            with _branches(self._is_inside(place)) as (inside, outside):
+    def _is_inside(self, pixel: list[Index]) -> ir.Value:
+        return all_of(map(is_below, pixel, self.sizes))
+
+    def _in_runs(self) -> None:
+        windows, counts = self.windows, list(self.taps)
+        if windows.slides[-1].dilation == windows.groups == 1:
+            counts[-1] = 1
+        length, first = windows.depth // math.prod(counts), self._pixel([0] * len(counts))
+
+        def copy(taps: Sequence[IndexLike]) -> None:
+            steps = [Index(tap) * slide.dilation for tap, slide in zip(taps, windows.slides, strict=True)]
+            start = ravel(steps, self.sizes) * windows.channels * windows.groups
+            self._store(partial(self._load, first, start), ravel(taps, counts) * length, length)
+
+        if self.is_whole and length <= self.chunk and math.prod(counts) <= _UNROLLED_RUNS:
+            for taps in itertools.product(*map(range, counts)):
+                copy(taps)
+            return
+        with ExitStack() as nest:
+            copy([nest.enter_context(loop(0, count)).index for count in counts])
+
+    def _tap_by_tap(self) -> None:
+        with ExitStack() as nest:
+            taps, channels = [nest.enter_context(loop(0, count)).index for count in self.taps], self.windows.channels
+            pixel, column = self._pixel(taps), ravel(taps, self.taps) * channels
+            with _branches(self._is_inside(pixel)) as (inside, outside):
                 with inside:
-                    self._store(partial(self._load, place), column, channels)
+                    self._store(partial(self._load, pixel, Index(0)), column, channels)
                 with outside:
                     self._store(self._pad, column, channels)
 
-    def _load(self, place: Index, offset: Index, count: int) -> ir.Value:
-        """It may run on into the next pixels."""
-        return load_vector(self.windows.image, [*self.line, place, self.channel + offset], count)
+    def _load(self, pixel: list[Index], start: Index, offset: Index, count: int) -> ir.Value:
+        """It may lie in a later pixel."""
+        return load_vector(self.windows.image, [self.number, *pixel, self.channel + start + offset], count)
 
     def _pad(self, _: Index, count: int) -> ir.Value:
         return vector.broadcast(ir.VectorType.get([count], self.padding.type), self.padding)

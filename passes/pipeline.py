@@ -12,6 +12,7 @@ from .check_input import CheckInput
 from .decode_activations import DecodeActivations
 from .decode_panels import DecodePanels
 from .emulate_amx import EmulateAmx
+from .expand_depthwise import ExpandDepthwise
 from .expand_fp8 import ExpandFp8
 from .expand_math import ExpandMath
 from .factor_scales import FactorScales
@@ -49,7 +50,6 @@ from .tile_cache import TileCache
 from .tile_registers import TileRegisters
 from .tile_rows import TileRows
 from .tile_threads import TileThreads
-from .unroll_depthwise import UnrollDepthwise
 from .vectorize import Vectorize
 
 PIPELINE: tuple[Pass, ...] = (
@@ -58,7 +58,7 @@ PIPELINE: tuple[Pass, ...] = (
     Generalize(),
     InferSignature(),
     SplitTransposed(),
-    UnrollDepthwise(),
+    ExpandDepthwise(),
     GatherWindows(),
     NormalizeContractions(),
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue

@@ -5,7 +5,8 @@
                                                        epilogue ins(%sums) outs(%y)
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows.
-Where K is short, as in attention's scores, the stores would wait as long as the sums took.
+Where K is short, as in attention's scores, the stores would wait as long as the sums took. The same goes for
+the loads of a residual.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .support.gemm import EPILOGUE, contractions
 from .support.index import dim, loop, values
 from .support.mlir import before, bytes_of, ir, is_marked, memref
 from .support.scalars import element_of
+from .support.structured import indexing_maps
 
 _LINE = 64
 _INTO_L1 = 3
@@ -24,7 +26,7 @@ _WIDEST_TILE = 512  # bytes
 
 @dataclass(frozen=True)
 class PrefetchOutputs(Pass):
-    """Prefetch each register tile's part of the output ahead of its micro-kernel."""
+    """Prefetch each register tile's part of the output, and of a residual, ahead of its micro-kernel."""
 
     def run(self, module: ir.Module) -> None:
         for contraction in contractions(module):
@@ -33,10 +35,11 @@ class PrefetchOutputs(Pass):
             later = block[block.index(contraction) + 1 :]
             epilogue = next((op for op in later if is_marked(op, EPILOGUE)), None)
             unmoved = set(later)
-            for output in epilogue.outputs if epilogue else ():
-                _move_up(output, contraction, unmoved)
-                with before(contraction):
-                    _ask_for(output)
+            for position, tile in enumerate(epilogue.operands if epilogue else ()):
+                if position and indexing_maps(epilogue)[position] == ir.AffineMap.get_identity(2):
+                    _move_up(tile, contraction, unmoved)
+                    with before(contraction):
+                        _ask_for(tile, is_written=position >= len(epilogue.inputs))
 
 
 def _move_up(view: ir.Value, anchor: ir.OpView, later: set[ir.OpView]) -> None:
@@ -47,9 +50,9 @@ def _move_up(view: ir.Value, anchor: ir.OpView, later: set[ir.OpView]) -> None:
         op.move_before(anchor)
 
 
-def _ask_for(tile: ir.Value) -> None:
+def _ask_for(tile: ir.Value, is_written: bool) -> None:
     size = bytes_of(element_of(tile))
     width = min(dim(tile, 1).upper_bound or _WIDEST_TILE, _WIDEST_TILE // size)
     with loop(0, dim(tile, 0)) as row:
         for column in range(0, width, _LINE // size):
-            memref.prefetch(tile, values([row.index, column]), True, _INTO_L1, True)
+            memref.prefetch(tile, values([row.index, column]), is_written, _INTO_L1, True)

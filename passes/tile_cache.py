@@ -72,7 +72,8 @@ class TileCache(Pass):
         lhs_bits, rhs_bits = (format.bits for format in formats_of(gemm.contraction))
         mr, nr, group = gemm.granules
         on_tiles = bool(gemm.plan and gemm.plan.instruction.on_tiles)
-        rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, bool(gemm.rhs_decode), on_tiles)
+        repacks = bool(gemm.rhs_decode)
+        rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, repacks, on_tiles, n)
         if tuned := choice_of(gemm.contraction).cache:
             rule = CacheBlocks(*tuned, reason="as tuned")
         few = 0 if self.kc or tuned or gemm.rhs_decode or on_tiles or not k or k <= rule.kc else mr

@@ -9,7 +9,8 @@
 
 The loops stay rolled: the code for an epilogue is emitted once, however large the register tile.
 An index that the body computes becomes a broadcast, a plain load or a gather, according to how it
-varies along the row.
+varies along the row. A loop in the body stays one, and carries vectors. The columns are then taken a strip at a time,
+so that what the loop reads for one row is still in L1 for the next.
 
 If an operand has one element for each block of a row, a loop over the blocks goes round the loop
 over vectors. A reduction keeps a vector of totals through its block, and folds the lanes at the end.
@@ -18,10 +19,11 @@ over vectors. A reduction keeps a vector of totals through its block, and folds 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from math import gcd
+from math import gcd, prod
 
 from .support.annotations import target_of
 from .support.base import Pass
+from .support.blocking import columns_in_l1
 from .support.buffers import require_buffers
 from .support.gemm import RESCALE, is_contraction
 from .support.index import Index, Span, blocks, dim, loop, values
@@ -50,6 +52,8 @@ from .support.scalars import element_of
 from .support.structured import REDUCTIONS, axes_of, blocks_in, combiners, indexing_maps, indices_at, results_of
 from .support.target import Target
 
+_LONG = math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
+_SUMS = 4  # vectors that a loop in a body carries at once, which hides the latency of its adds
 _UNROLLED = 2  # vectors; a block as short as this needs no loop
 
 
@@ -97,13 +101,20 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
     maps = indexing_maps(op)
     *heights, width = (_extent(op, axis) for axis in range(maps[0].n_dims))
     block = gcd(*(size for axis, size in blocks_in(*maps) if axis == len(heights)))
+    loops, span = find_all(op, scf.ForOp), Span.whole(width)
     with ExitStack() as nest:
+        if loops:
+            trips = prod(Index(each.upperBound).upper_bound or 1 for each in loops)
+            span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes), []))[0]
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
-        span = nest.enter_context(blocks(width, block, []))[0] if block else Span.whole(width)
+        span = nest.enter_context(blocks(width, block, []))[0] if block else span
         lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
         if not block and _is_long(op) and (width.upper_bound or 0) % (2 * lanes) == 0:
             lanes *= 2
         folds = [] if _runs_along(maps[-1]) else combiners(op) or []
+        if loops and (wide := span.size.round_down(_SUMS * target.lanes)).static != 0:
+            _emit_span(_Body(op, _SUMS * target.lanes, [*outer, span.offset]), wide, [], target)
+            span = Span(span.offset + wide, span.size - wide)
         body = _Body(op, lanes, [*outer, span.offset])
         totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner in folds], target)
         for combiner, total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
@@ -116,7 +127,7 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
 
 def _is_long(op: ir.OpView) -> bool:
     """A core looks too little way ahead to overlap such bodies, so LLVM is given two vectors to interleave."""
-    return any(isinstance(inner, math.ErfOp | math.ExpOp | math.TanhOp) for inner in body_of(op).operations)
+    return any(isinstance(inner, _LONG) for inner in body_of(op).operations)
 
 
 def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:
@@ -218,6 +229,9 @@ class _Body:
             self.scalars[op.result] = self.position[-1].value
             self.counting.add(op.result)
             return
+        if isinstance(op, scf.ForOp):
+            self._translate_loop(op)
+            return
         changing = [value for value in op.operands if value in self.counting or not self._has_scalar(value)]
         counts_up = len(changing) == 1 and changing[0] in self.counting
         stays_scalar = not changing or (counts_up and isinstance(op, arith.AddIOp))
@@ -232,6 +246,20 @@ class _Body:
             widened = clone(op, {value: self._vector(value) for value in op.operands})
             widened.result.set_type(self._type(op.result.type))
             self.vectors[op.result] = widened.result
+
+    def _translate_loop(self, op: scf.ForOp) -> None:
+        bounds = op.lowerBound, op.upperBound, op.step
+        if any(each in self.counting or not self._has_scalar(each) for each in bounds):
+            raise refuse(op, "must have the same bounds all along a row to be vectorized")
+        starts, outside = list(map(self._vector, op.initArgs)), dict(self.vectors)
+        first, stop, step = (self.scalars.get(each, each) for each in bounds)
+        with loop(first, stop, step, starts) as inner:
+            self.scalars[op.induction_variable] = inner.index.value
+            self.vectors.update(zip(op.inner_iter_args, inner.carried, strict=True))
+            for each in list(op.body.operations)[:-1]:
+                self._translate(each)
+            inner.carried = list(map(self._vector, terminator(op).operands))
+        self.vectors = outside | dict(zip(op.results, inner.carried, strict=True))
 
     def _has_scalar(self, value: ir.Value) -> bool:
         return value in self.scalars or value not in self.vectors

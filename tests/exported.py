@@ -1,6 +1,5 @@
 """Exported layers as C programs: built with gcc and, for another architecture, run under qemu."""
 
-import math
 import os
 import platform
 import re
@@ -69,8 +68,10 @@ class ExportedLayer:
             (size for _, shape in self.inputs for size in shape), (n for a in arrays for n in a.shape), strict=True
         )
         known = dict(axes)
-        names = {"floor": math.floor, **known}
-        results = [np.empty([eval(size, names) for size in shape], dtype) for dtype, shape in self.outputs]
+        results = [
+            np.empty([known[size] if size in known else eval(size, dict(known)) for size in shape], dtype)
+            for dtype, shape in self.outputs
+        ]
         counts = len(arrays), len(arrays + results), *(a.nbytes for a in arrays + results), *map(known.get, self.sizes)
         command = [*self.command, self.folder / "layer.weights", *map(str, counts)]
         done = subprocess.run(command, input=b"".join(a.tobytes() for a in arrays), capture_output=True, timeout=300)

@@ -51,6 +51,13 @@ def test_rows_stay_in_cache_if_enough_fit_and_a_square_does_otherwise():
     assert cache_blocks(4096, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (372, 320, 1024)
 
 
+def test_a_shallow_and_wide_product_goes_row_by_row_unless_its_weights_would_not_stay():
+    def rows(n, repacks=False):
+        return cache_blocks(64, (6, 64, 1), 32, 32, BUDGETS, repacks, n=n).mc
+
+    assert rows(256) == 12 and rows(64) == rows(4096) == rows(256, repacks=True) == 2046
+
+
 @settings(max_examples=200)
 @given(st.integers(1, 10**7), st.sampled_from([2, 4]), st.sampled_from([1, 2]), st.booleans())
 def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repacks):

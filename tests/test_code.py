@@ -36,6 +36,16 @@ def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme):
     assert not calls(asm)
 
 
+def test_an_epilogues_constants_do_not_crowd_out_the_sums():
+    graph = gemmc.Graph()
+    x = ops.dequantize(graph.input("x", ("N", 56, 56, 256), "u8"), 0.5)
+    w = ops.dequantize(np.ones((128, 256, 1, 1), np.int8), np.ones((128, 1, 1, 1), np.float32))
+    y = ops.conv(x, w, np.ones(128, np.float32), channels_last=True)
+    graph.output(ops.quantize(ops.relu(y), 0.5, 0, "u8"))
+    _, loops = assembly_and_loops(graph, "avx2", "znver3")
+    assert loops and not any(loop.spills for loop in loops)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_target_has_its_instructions(target):
     for dtype in "f32", "bf16":

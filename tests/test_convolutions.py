@@ -14,6 +14,8 @@ from quantized import random_codes
 
 import gemmc
 from gemmc import Blocking, ops
+from gemmc.passes.support.size_text import parse_size
+from gemmc.passes.support.sizes import derived, evaluate
 
 OPS = "conv", "conv_transpose"
 seeds = st.integers(0, 2**32)
@@ -152,6 +154,22 @@ def test_a_convolution_pickles(rng):
     )
     layer = gemmc.compile(graph)
     assert np.array_equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
+
+
+def test_a_convolution_can_be_tuned(empty_cache, rng):
+    w, x = random(rng, (16, 8, 3, 3)), random(rng, (1, 9, 9, 8))
+    layer = gemmc.compile(graph_of(lambda x: ops.conv(x, w, channels_last=True), (x.shape,)), threads=1, tune=1)
+    assert "tuning" in layer.explain()
+    assert_close(layer(x), by_pytorch("conv", x, w, None, True).astype(np.float32))
+
+
+def test_derived_sizes_keep_their_values_and_their_spelling(rng):
+    for _ in range(300):
+        size, values = parse_size("H"), np.arange(200, 260)
+        for factor, addend, divisor in rng.integers((1, -3, 1), (4, 6, 4), (rng.integers(1, 4), 3)).tolist():
+            size, values = derived(factor * size, addend, divisor), (factor * values + addend) // divisor
+        assert [evaluate(size, {"H": height}, int) for height in range(200, 260)] == values.tolist()
+        assert parse_size(str(size)) == size
 
 
 W = np.ones((6, 4, 3, 3), np.float32)

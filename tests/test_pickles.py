@@ -193,6 +193,9 @@ def test_the_sample_pickles_open_whole(folder):
     assert "at most 3" in loaded["layer"].explain()
     assert (loaded["text_layer"](np.full((3, 2), 3, np.float32)) == 9).all()
     assert (loaded["tuned_layer"](np.ones((3, 512), np.float32)) == 512).all()
+    graph, inputs, results = loaded["convolutions"]
+    for ours, stored in zip(gemmc.compile(graph)(*inputs), results, strict=True):
+        assert_close(ours, stored)
     weight, layer = loaded["group_index"]
     assert weight.dequantize().tolist() == layer(np.eye(3, dtype=np.float32)).T.tolist() == [[1, 20, 3]]
 

@@ -13,7 +13,16 @@ import pytest
 from helpers import optional, run_python
 
 ROOT = Path(__file__).parents[1]
-PAGES_WITH_EXAMPLES = "interface", "model-files", "pytorch", "quantization", "storage", "targets", "tuning"
+PAGES_WITH_EXAMPLES = (
+    "convolutions",
+    "interface",
+    "model-files",
+    "pytorch",
+    "quantization",
+    "storage",
+    "targets",
+    "tuning",
+)
 
 
 def test_passes_import_nothing_from_the_rest_of_gemmc():

@@ -3,6 +3,7 @@
 import copy
 import io
 from functools import partial
+from pathlib import Path
 
 import pytest
 from helpers import optional
@@ -139,6 +140,24 @@ def test_other_recurrent_layers_and_other_backends_are_as_they_were():
         layer = nn.LSTM(4, 6)
         torch.compile(layer, backend="gemmc")(torch.randn(3, 5, 4))[0].sum().backward()
         assert layer.weight_hh_l0.grad.any()
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("stored/format*")), ids=lambda folder: folder.name)
+def test_the_sample_of_convolutions_and_an_lstm_opens_whole(folder):
+    model, state, x, y = torch.load(folder / "convolutions.pt", weights_only=False).values()
+    assert_same(model(x)[0], y)
+    model.load_state_dict(state)
+    assert_same(model(x)[0], y)
+
+
+def test_a_transformers_model_of_convolutions_opens_converted_and_saves_its_codes(tmp_path):
+    transformers = optional("transformers")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
+    (original := transformers.ResNetModel(config).eval()).save_pretrained(tmp_path / "floats")
+    model, x = gemmc.torch.from_pretrained(tmp_path / "floats", weights="int8"), torch.randn(1, 3, 16, 16)
+    assert "3 of 3 layers" in gemmc.torch.report(model) and 0 < distance(model(x)[0], original(x)[0]) < 0.03
+    model.save_pretrained(tmp_path / "codes")
+    assert torch.equal(gemmc.torch.from_pretrained(tmp_path / "codes")(x)[0], model(x)[0])
 
 
 class Bottleneck(nn.Module):

@@ -1,7 +1,9 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx512 threads=1 emulate=true until=prefetch-outputs" --run | FileCheck %s
 
 // Each row of a 6x64 tile of f32 is four lines. They are asked for before the sums, and stored to after them.
+// The residual's are asked for too.
 // CHECK-LABEL: func.func @layer(
+// CHECK-COUNT-4:   memref.prefetch {{.*}}, read, locality<3>, data
 // CHECK:           memref.prefetch %[[TILE:.*]][%[[ROW:.*]], %c0], write, locality<3>, data
 // CHECK-NEXT:      memref.prefetch %[[TILE]][%[[ROW]], %c16]
 // CHECK-NEXT:      memref.prefetch %[[TILE]][%[[ROW]], %c32]

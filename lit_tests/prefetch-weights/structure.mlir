@@ -17,7 +17,7 @@ func.func @f(%a: tensor<18x40xf32>, %b: tensor<40x32xf32> {gemmc.role = "constan
 
 // Weights that are packed in the call are in cache already.
 // CHECK-LABEL: func.func @layer(
-// CHECK-NOT:     memref.prefetch {{.*}} read
+// CHECK-NOT:     memref.prefetch {{.*}} read, locality<2>
 func.func @f(%a: tensor<18x40xf32>, %b: tensor<40x32xf32>, %c: tensor<18x32xf32>)
     -> tensor<18x32xf32> {
   %y = linalg.matmul ins(%a, %b : tensor<18x40xf32>, tensor<40x32xf32>) outs(%c : tensor<18x32xf32>) -> tensor<18x32xf32>

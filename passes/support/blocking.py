@@ -23,6 +23,7 @@ MIN_K_SLICE = 256
 TYPICAL_SIZE = 768  # stands for a dynamic N where a choice must be made at compile time
 # Storing and reloading the sums costs under 1% at this depth; more only crowds out rows.
 _MAX_KC = 2048
+_SHALLOW = 512  # bytes of weights in a column
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
 # Storing a decoded vector and loading it from L2, in multiply-accumulate slots. Narrow vectors of floats take half.
@@ -135,6 +136,11 @@ def rows_in_l1(width: int) -> int:
     return max(_L1_ELEMENTS // width, 1)
 
 
+def columns_in_l1(taps: int, granule: int) -> int:
+    """How many channels of a depthwise convolution's window fit in L1, beside its weights."""
+    return max(_L1_ELEMENTS // taps // granule, 1) * granule
+
+
 class Grid(NamedTuple):
     """How many threads divide each of M, N and K."""
 
@@ -220,9 +226,14 @@ def cache_blocks(
     budgets: Budgets,
     repacks: bool,
     on_tiles: bool = False,
+    n: int | None = None,
 ) -> CacheBlocks:
-    """For a thread whose share of K is `k`, if known. If it `repacks`, each block of rows packs the weights again."""
+    """For a thread's shares of K and N, if they are known. If it `repacks`, each block of rows packs the weights."""
     mr, nr, group = granules
+    is_shallow = k and n and k * rhs_bits <= 8 * _SHALLOW and 2 * k <= n <= 8 * budgets.rows // (k * rhs_bits)
+    if k and is_shallow and not repacks and not on_tiles:
+        reason = "all the weights stay in L2, and K is so short that the result must be written row by row"
+        return CacheBlocks(2 * mr, nr, round_up(k, group), reason)
     lhs_bytes = lhs_bits // 8
     budget, level = (budgets.tiles, "L1") if on_tiles else (budgets.weights, "L2")
     deepest = max(min(8 * budget // (nr * rhs_bits), _MAX_KC * max(2 // lhs_bytes, 1)), group)

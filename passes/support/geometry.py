@@ -30,10 +30,6 @@ class Slide(NamedTuple):
         """The size of the image that so many cover."""
         return derived(windows * self.stride, self.span - self.stride - self.before - self.after)
 
-    def may_leave(self, tap: int) -> bool:
-        """Whether that tap of some window lies in the padding."""
-        return not self.before <= tap * self.dilation < self.span - self.after
-
 
 def windows_in(sizes: Iterable[Size], slides: Sequence[Slide]) -> Shape:
     return tuple(slide.windows(size) for slide, size in zip(slides, sizes, strict=True))

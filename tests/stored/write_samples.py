@@ -57,6 +57,25 @@ def write_torch_samples(folder):
     torch.save({"state": model.state_dict(), "x": x, "y": model(x).detach()}, folder / "state.pt")
 
 
+def write_convolution_samples(folder):
+    """A graph of convolutions and an LSTM, and a model of them, each with its inputs and results."""
+    rng, graph = np.random.default_rng(0), gemmc.Graph()
+    w, w_ih, w_hh = (rng.standard_normal(shape, np.float32) / 4 for shape in ((4, 2, 3), (8, 4), (8, 2)))
+    y = ops.conv(graph.input("x", ("T", 4, "W")), w, w[:, 0, 0], stride=2, padding=1, groups=2)
+    y = ops.conv_transpose(ops.relu(y), w, stride=2, output_padding=1, groups=2)
+    state, weights = graph.input("state", (y.shape[2], 2)), (gemmc.quantize_weight(w_ih, 8), ops.tanh(w_hh))
+    graph.output(*ops.lstm(ops.transpose(y, (0, 2, 1)), state, state, *weights, reverse=True))
+    inputs = [rng.standard_normal(shape, np.float32) for shape in ((3, 4, 5), (8, 2))]
+    (folder / "convolutions.pickle").write_bytes(pickle.dumps((graph, inputs, gemmc.reference(graph, *inputs)), 5))
+
+    torch.manual_seed(0)
+    layers = torch.nn.Conv1d(4, 6, 3), torch.nn.ConvTranspose1d(6, 4, 2, 2, groups=2), torch.nn.LSTM(6, 4, 2)
+    model, x = torch.nn.Sequential(*layers), torch.randn(2, 4, 5)
+    gemmc.torch.optimize(model, "int8", skip="0")
+    y = gemmc.torch.optimize(model)(x)[0].detach()
+    torch.save({"model": model, "state": model.state_dict(), "x": x, "y": y}, folder / "convolutions.pt")
+
+
 def with_group_index():
     w = gemmc.QuantizedWeight(np.int8([[1, 2, 3]]), np.array([[1, 10]]), group_size=2, group_index=np.int8([0, 1, 0]))
     return w, gemmc.compile(linear_graph(w))
@@ -93,6 +112,7 @@ def main():
     np.savez(folder / "numbers.npz", *inputs, *gemmc.reference(graph, *inputs))
     (folder / record.subject.path.name).write_text(json.dumps(record.to_state(), indent=1) + "\n")
     write_torch_samples(folder)
+    write_convolution_samples(folder)
 
 
 if __name__ == "__main__":

@@ -155,8 +155,9 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                 case (("conv" | "conv_transpose"), operands):
                     image, kernel = (rounded(each).astype(np.float64) for each in operands)
                     result = _convolve(value._op, image, kernel, [Slide(*each) for each in value._parameters])
-                case "lstm", (projected, h0, c0, *gates):
-                    w_hh = np.concatenate([rounded(each) for each in gates]).astype(np.float64)
+                case "lstm", (projected, h0, c0, *weights):
+                    w_hh = np.concatenate([rounded(each) for each in weights[:4]]).astype(np.float64)
+                    w_hh = w_hh[:, np.argsort(exact[weights[4]])] if weights[4:] else w_hh
                     result, *last[value] = _lstm(
                         exact[projected], exact[h0], exact[c0], w_hh, value.dtype, *value._parameters
                     )

@@ -155,7 +155,7 @@ class _Kernel:
             return lambda: constant(read.scalar.type, 0)
         walked = [(axis, size) for axis, size in zip(read.axes, self.shapes.of(read.source), strict=True) if size != 1]
         sides = self._sides(node.shape)
-        patterns = {(ROW, COLUMN): varying_axes(node.shape), (): []} | {(side,): axes for side, axes in sides.items()}
+        patterns = {(): [], (ROW, COLUMN): varying_axes(node.shape)} | {(side,): axes for side, axes in sides.items()}
         for loops, axes in patterns.items():
             if axes == [axis for axis, _ in walked]:
                 return self._input(read.source, loops)

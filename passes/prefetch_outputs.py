@@ -35,7 +35,9 @@ class PrefetchOutputs(Pass):
             later = block[block.index(contraction) + 1 :]
             epilogue = next((op for op in later if is_marked(op, EPILOGUE)), None)
             unmoved = set(later)
-            for position, tile in enumerate(epilogue.operands if epilogue else ()):
+            if epilogue is None:
+                continue
+            for position, tile in enumerate(epilogue.operands):
                 if position and indexing_maps(epilogue)[position] == ir.AffineMap.get_identity(2):
                     _move_up(tile, contraction, unmoved)
                     with before(contraction):

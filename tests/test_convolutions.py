@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -146,6 +147,16 @@ def test_the_padding_is_zero_beside_infinities(rng):
         assert np.array_equal(y, np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]))
 
 
+def test_a_transposed_convolution_undoes_the_sizes_of_a_strided_one(rng):
+    w, x = random(rng, (4, 4, 3)), random(rng, (2, 4, 9))
+
+    def both(conv, transposed, x):
+        return transposed(conv(x, w, stride=2, padding=1), w, stride=2, output_padding=1)
+
+    graph = graph_of(partial(both, ops.conv, ops.conv_transpose), ((2, 4, "L"),))
+    assert_close(gemmc.compile(graph)(x), both(*(partial(by_pytorch, op) for op in OPS), x).astype(np.float32))
+
+
 def test_a_convolution_pickles(rng):
     w, x = random(rng, (6, 2, 3, 2)), last(random(rng, (1, 6, 5, 5)))
     graph = graph_of(
@@ -164,12 +175,12 @@ def test_a_convolution_can_be_tuned(empty_cache, rng):
 
 
 def test_derived_sizes_keep_their_values_and_their_spelling(rng):
-    for _ in range(300):
+    for _ in range(2000):
         size, values = parse_size("H"), np.arange(200, 260)
         for factor, addend, divisor in rng.integers((1, -3, 1), (4, 6, 4), (rng.integers(1, 4), 3)).tolist():
             size, values = derived(factor * size, addend, divisor), (factor * values + addend) // divisor
         assert [evaluate(size, {"H": height}, int) for height in range(200, 260)] == values.tolist()
-        assert parse_size(str(size)) == size
+        assert parse_size(str(size)) == size == derived(derived(size, addend), -addend)
 
 
 W = np.ones((6, 4, 3, 3), np.float32)

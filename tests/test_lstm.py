@@ -87,6 +87,21 @@ def test_quantized_weights_stay_codes_and_pickle(bits, group_size, rng):
     assert layer.explain().count("weight-only") == 5
 
 
+def test_a_state_of_one_number(rng):
+    weights, inputs = weights_of(rng, 1, 1), inputs_of(rng, 3, 1, 1, 1)
+    y, *_ = gemmc.compile(lstm_graph(*weights, batch=1))(*inputs)
+    assert_close(y, by_pytorch(*inputs, *weights)[0].astype(np.float32))
+
+
+def test_recurrent_weights_may_have_a_group_index(rng):
+    (w_ih, _, bias), inputs = weights_of(rng, 8, 16), inputs_of(rng, 4, 3, 8, 16)
+    codes, groups = rng.integers(-9, 9, (64, 16), np.int8), rng.permutation(16) // 8
+    w_hh = gemmc.QuantizedWeight(codes, np.tile([0.1, 0.01], (64, 1)), group_size=8, group_index=groups)
+    graph, expected = lstm_graph(w_ih, w_hh, bias), by_pytorch(*inputs, w_ih, codes * 0.1 ** (1 + groups), bias)[0]
+    for y, *_ in gemmc.compile(graph)(*inputs), gemmc.reference(graph, *inputs):
+        assert_close(y, expected.astype(np.float32))
+
+
 def test_layers_stack_in_one_graph(rng):
     first, second, (x, h, c) = weights_of(rng, 8, 16), weights_of(rng, 16, 16), inputs_of(rng, 4, 2, 8, 16)
     graph = gemmc.Graph()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -77,6 +78,20 @@ def test_a_converted_convolution_keeps_pytorchs_memory_formats_and_output_size()
         converted(torch.randn(2, 4, 5, 5, requires_grad=True)).sum().backward()
 
 
+def test_a_result_with_one_channel_does_not_change_the_format_of_what_follows():
+    class Gated(nn.Sequential):
+        def forward(self, x):
+            return (self[0](x) + x).view(len(x), -1)
+
+    original, x = Gated(nn.Conv2d(4, 1, 1)), torch.randn(2, 4, 5, 5)
+    converted = gemmc.torch.optimize(copy.deepcopy(original))
+    assert converted[0](x).stride() == compiled(original[0])(x).stride() == original[0](x).stride()
+    with warnings.catch_warnings(action="ignore"):
+        traced = torch.jit.trace(converted, x)
+    for model in converted, compiled(original), traced:
+        assert_same(model(x), original(x))
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -123,6 +138,8 @@ def test_an_lstm_by_both_routes(options):
         for inputs in (x, state), (torch.randn(7, 3, 12),):
             assert_same(fast(*inputs), original(*inputs))
         assert not ops_run_by(fast, x, state) & THEIRS
+    torch.compiler.reset()
+    assert_same(compiled(original.train(), dynamic=True)(x), original(x))
     original.weight_hh_l0.data.mul_(2)
     converted.weight_hh_l0 = nn.Parameter(original.weight_hh_l0.clone())
     assert_same(compiled(original)(x, state), original(x, state))
@@ -188,7 +205,17 @@ def test_the_backend_folds_batch_norm_and_fuses_the_activation_and_the_residual(
         assert_same(fast(x), block(x))
         assert fast(x).stride() == block(x).stride()
     copies = {"contiguous", "clone", "empty_like", "copy_"} if format is torch.contiguous_format else set()
-    assert ops_run_by(fast, x) <= {"", "empty", "movedim", "resolve_neg", "permute", "as_strided", *copies}
+    assert ops_run_by(fast, x) <= {
+        "",
+        "empty",
+        "movedim",
+        "resolve_neg",
+        "permute",
+        "as_strided",
+        "flatten",
+        "view",
+        *copies,
+    }
     block.shortcut[1].running_var.mul_(3)
     assert_same(fast(x), block(x))
 

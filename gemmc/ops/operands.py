@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import Array, as_constant, as_number, is_number
 from ..dtypes import FLOATS, dtype_name, numpy_dtype
-from ..graph import Value
+from ..graph import Value, constant_array
 from ..passes.support.errors import Error
 from ..passes.support.sizes import Shape, check_shape
 from ..weights import QuantizedWeight
@@ -21,7 +21,7 @@ def as_value(x: Any, what: str) -> Value:
         codes = Value(x.shape, "s8" if x._format.is_integer else "fp8", "codes", _parameters=(x,))
         operands = codes, *map(constant, parameters.values())
         weight = Value(x.shape, "f32", "weight", operands, (x.bits, x.group_size, *parameters))
-        return weight if x._places is None else gather(weight, x._places)
+        return weight if x._places is None else gather(weight, constant(x._places.astype(np.int32)))
     array = as_constant(x, what)
     try:
         return constant(array)
@@ -47,8 +47,15 @@ def constant(array: Array) -> Value:
     return Value(array.shape, dtype, "constant", _parameters=(np.array(array, numpy_dtype(dtype), order="C"),))
 
 
-def gather(x: Value, columns: Array) -> Value:
-    return Value(x.shape, x.dtype, "gather", (x, constant(columns.astype(np.int32))))
+def gather(x: Value, columns: Value) -> Value:
+    return Value(x.shape, x.dtype, "gather", (x, columns))
+
+
+def as_stored(w: Value) -> tuple[Value, Value | None]:
+    """Weights with a group index lie sorted by group. Then this also gives the order to put the activations in."""
+    if w._op != "gather":
+        return w, None
+    return w._operands[0], constant(np.argsort(constant_array(w._operands[1])).astype(np.int32))
 
 
 def broadcast(left: Shape, right: Shape) -> Shape | None:

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from ..dtypes import FLOATS, promote
-from ..graph import Value, constant_array
+from ..graph import Value
 from ..passes.support.errors import Error
 from ..passes.support.sizes import factors, spell
-from .operands import as_operand, as_real, as_value, broadcast, gather
+from .operands import as_operand, as_real, as_stored, as_value, broadcast, gather
 from .views import reshape, transpose
 
 
@@ -23,9 +21,8 @@ def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) 
         raise Error(
             f"linear takes x of shape [..., K] and w of shape [N, K], not {spell(x.shape)} and {spell(w.shape)}"
         )
-    if w._op == "gather":  # the weights lie sorted by group, so it is x that is put in their order
-        w, places = w._operands
-        x = gather(x, np.argsort(constant_array(places)))
+    w, order = as_stored(w)
+    x = gather(x, order) if order else x
     y = _product(x if activations is None else _on_the_fly(x, w, activations), w, x.dtype)
     return with_bias("linear", y, bias)
 

@@ -9,7 +9,7 @@ from ..graph import Value
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from .elementwise import sigmoid, tanh
-from .operands import as_real
+from .operands import as_real, as_stored, gather
 from .products import linear, with_bias
 from .views import rows_of
 
@@ -42,13 +42,18 @@ def lstm(
                 f"expected {spell(shape)} for x of {spell(x.shape)} and H = {width}"
             )
     projected = with_bias("lstm", linear(x, w_ih), bias, is_vector=True)
-    gates = (rows_of(w_hh, gate * width, width) for gate in range(4))
-    y = Value((steps, batch, width), x.dtype, "lstm", (projected, h0, c0, *gates), (bool(reverse),))
+    w_hh, order = as_stored(w_hh)
+    weights = *(rows_of(w_hh, gate * width, width) for gate in range(4)), *([order] if order else [])
+    y = Value((steps, batch, width), x.dtype, "lstm", (projected, h0, c0, *weights), (bool(reverse),))
     return y, Value(h0.shape, x.dtype, "last_h", (y,)), Value(h0.shape, x.dtype, "last_c", (y,))
 
 
 def step(projected: Sequence[Value], h: Value, c: Value, weights: Sequence[Value]) -> tuple[Value, Value]:
-    """A product for each gate, whose epilogue takes what the one before it gave. So they run as one kernel."""
+    """A product for each gate, whose epilogue takes what the one before it gave. So they run as one kernel.
+
+    After the four gates' `weights` may come the order of their columns.
+    """
+    h = gather(h, weights[4]) if weights[4:] else h
 
     def gate(number: int) -> Value:
         return linear(h, weights[number]) + projected[number]

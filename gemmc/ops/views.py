@@ -73,7 +73,7 @@ def rows_of(matrix: Value, start: int, count: int) -> Value:
         case "codes":
             codes = QuantizedWeight(constant_array(matrix)[start : start + count], 1, bits=matrix._parameters[0].bits)
             return Value(shape, matrix.dtype, "codes", _parameters=(codes,))
-        case "weight" | "dequantize" | "gather":
+        case "weight" | "dequantize":
             operands = tuple(rows_of(each, start, count) for each in matrix._operands)
             return Value(shape, matrix.dtype, matrix._op, operands, matrix._parameters)
     return Value(shape, matrix.dtype, "rows", (matrix,), (start,))

@@ -10,14 +10,13 @@ from .. import ops
 from ..graph import Graph, Value
 from ..ops.convolutions import convolution, slides_of
 from ..passes.support.errors import Error
-from ..passes.support.geometry import Slide
 from ..passes.support.sizes import spell
 from . import operators
 from .converted import Converted, is_traced
 from .packed import Packed
 from .scheme import Scheme, Weights
 from .tensor_layer import TensorLayer
-from .tensors import NAMES
+from .tensors import NAMES, row_major
 
 
 class Geometry(NamedTuple):
@@ -75,31 +74,25 @@ class Conv(Converted[PackedConv]):
             input = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
         extra = self.output_padding if output_size is None else self._output_padding(input.shape[2:], output_size)
         if is_traced(input):
-            shape = [input.shape[0], self.out_channels, *self._sizes(input.shape[2:], extra)]
-            result = operators.conv(input, self._key, self.bias, shape, extra)
+            geometry = self.out_channels, self.transposed, self.stride, self._growth(extra)
+            result = operators.conv(input, self._key, self.bias, *geometry, extra)
         else:
             result = self._current()(input, self._parameters.get("bias"), extra)
-        return result if stays_last else result.contiguous()
+        return result if stays_last else row_major(result)
 
-    def _sizes(self, sizes: Sequence[int], output_padding: Sequence[int]) -> list[int]:
-        """Of the result."""
-        if self.padding == "same" and self.padding_mode == "zeros":
-            return list(sizes)
-        result = []
-        for axis, size in enumerate(sizes):
-            span = Slide(self.kernel_size[axis], dilation=self.dilation[axis]).span
-            margins = 0 if self.padding == "valid" or self.padding_mode != "zeros" else 2 * self.padding[axis]
-            stride, extra = self.stride[axis], output_padding[axis]
-            result.append(
-                (size - 1) * stride + span - margins + extra
-                if self.transposed
-                else (size + margins - span) // stride + 1
-            )
-        return result
+    def _growth(self, output_padding: Sequence[int]) -> list[int]:
+        """As `operators.convolved_sizes` takes it."""
+        growth = []
+        for axis, taps in enumerate(self.kernel_size):
+            span = (taps - 1) * self.dilation[axis] + 1
+            margins = sum(self._reversed_padding_repeated_twice[::-1][2 * axis : 2 * axis + 2])
+            margins = margins if self.padding_mode == "zeros" else 0
+            growth.append(span - margins + output_padding[axis] if self.transposed else margins - span)
+        return growth
 
     def _output_padding(self, sizes: Sequence[int], output_size: Sequence[int]) -> list[int]:
-        least, wanted = self._sizes(sizes, [0] * len(sizes)), output_size[-len(sizes) :]
-        extra = [size - each for size, each in zip(wanted, least, strict=False)]
+        least = operators.convolved_sizes(sizes, self.transposed, self.stride, self._growth([0] * len(sizes)))
+        extra = [size - each for size, each in zip(output_size[-len(sizes) :], least, strict=False)]
         if (
             not self.transposed
             or len(extra) != len(sizes)

@@ -1,6 +1,7 @@
 """A converted layer as an operator, which is how autograd, tracers and `torch.compile` see it."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,8 @@ class Owner(Protocol):
 
 
 _CHANGED = "a converted layer has changed its shape since this graph was traced; trace it again"
+# Spelled out, since `torch.jit.trace` fails on the lists of symbolic ints that annotations would give.
+_CONV = "(Tensor x, Tensor key, Tensor? bias, int n, bool transposed, int[] steps, int[] growth, int[] more) -> Tensor"
 
 _owners: WeakValueDictionary[int, Owner] = WeakValueDictionary()
 
@@ -39,11 +42,24 @@ def _linear(x: Tensor, key: Tensor, bias: Tensor | None, n: int) -> Tensor:
     return packed(x, bias)
 
 
-def _conv(x: Tensor, key: Tensor, bias: Tensor | None, shape: list[int], output_padding: list[int]) -> Tensor:
-    packed = packed_for(key)
-    if packed.has_bias != (bias is not None) or list((y := packed(x, bias, output_padding)).shape) != shape:
+def convolved_sizes(
+    sizes: Sequence[int], is_transposed: bool, strides: Sequence[int], growth: Sequence[int]
+) -> list[int]:
+    """`growth` is what the kernel and the padding together add along each axis."""
+    axes = zip(sizes, strides, growth, strict=True)
+    return [(size - 1) * stride + more if is_transposed else (size + more) // stride + 1 for size, stride, more in axes]
+
+
+def _conv(x: Tensor, key: Tensor, bias: Tensor | None, filters: int, *geometry: Any) -> Tensor:
+    packed, (*sizing, output_padding) = packed_for(key), geometry
+    shape = len(x), filters, *convolved_sizes(x.shape[2:], *sizing)
+    if packed.has_bias != (bias is not None) or (y := packed(x, bias, output_padding)).shape != shape:
         raise Error(_CHANGED)
     return y
+
+
+def _like_conv(x: Tensor, key: Tensor, bias: Tensor | None, filters: int, *geometry: Any) -> Tensor:
+    return x.new_empty((x.shape[0], *convolved_sizes(x.shape[2:], *geometry[:-1]), filters)).movedim(-1, 1)
 
 
 def _lstm(
@@ -70,11 +86,11 @@ def _backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
 
 
 linear = torch.library.custom_op("gemmc::linear", _linear, mutates_args=())
-conv = torch.library.custom_op("gemmc::conv", _conv, mutates_args=())
+conv = torch.library.custom_op("gemmc::conv", _conv, mutates_args=(), schema=_CONV)
 lstm = torch.library.custom_op("gemmc::lstm", _lstm, mutates_args=())
 _refuse_gradient = torch.library.custom_op("gemmc::refuse_gradient", _refuse, mutates_args=())
 linear.register_fake(lambda x, key, bias, n: x.new_empty((*x.shape[:-1], n)))
-conv.register_fake(lambda x, key, bias, shape, _: x.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1))
+conv.register_fake(_like_conv)
 lstm.register_fake(
     lambda x, key, h, c, *_: (x.new_empty((x.shape[0], *h.shape)), x.new_empty(h.shape), x.new_empty(h.shape))
 )

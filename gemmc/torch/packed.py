@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..arrays import Array
+from ..dtypes import FLOATS
 from ..graph import CONSTANTS
 from ..layer import Layer
 from ..weights import QuantizedWeight
@@ -55,12 +56,12 @@ def _parts_of(layer: Layer) -> Iterator[_Part]:
     assert not isinstance(layer._outline, str)
     nodes = layer._outline.nodes
     positions = {number: at for at, number in enumerate(n for n, (op, *_) in enumerate(nodes) if op in CONSTANTS)}
-    of_codes = {operand for op, _, _, operands, _ in nodes if op in ("weight", "gather") for operand in operands}
-    for number, (op, _, _, operands, described) in enumerate(nodes):
+    of_codes = {operand for op, _, _, operands, _ in nodes if op == "weight" for operand in operands}
+    for number, (op, dtype, _, operands, described) in enumerate(nodes):
         if op == "weight":
             (codes, *arrays), (bits, group_size, *names) = (layer._original(positions[n]) for n in operands), described
             yield _Part(codes, dict(zip(names, arrays, strict=True)), bits, group_size)
-        elif op == "constant" and number not in of_codes:
+        elif op == "constant" and dtype in FLOATS and number not in of_codes:
             yield _Part(layer._original(positions[number]), {})
 
 

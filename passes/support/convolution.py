@@ -177,12 +177,12 @@ class Convolution:
         slides = []
         for slide, axis, loop in zip(self.slides, self._axes, self._windows, strict=True):
             covered, size = slide.covered(self._loops[loop]), self.shapes.of(self.last.result)[axis]
-            if (spare := difference(whole[axis], covered)) is None or spare < 0:
+            spare, cut_off = difference(whole[axis], covered), difference(whole[axis], size)
+            if spare is None or cut_off is None or spare < 0:
                 raise refuse(self.op, f"writes {covered} elements along an axis of {whole[axis]}")
             for each in self._loops[loop], size:
                 self.shapes.facts.require(each, 1)
-            after = (difference(covered, size) or 0) - offsets[axis]
-            slides.append(slide._replace(before=offsets[axis], after=after))
+            slides.append(slide._replace(before=offsets[axis], after=cut_off - spare - offsets[axis]))
         return slides
 
     @property

@@ -122,6 +122,8 @@ def derived(size: Size, addend: int, divisor: int = 1) -> Size:
         return common * derived(size // common, addend // common)
     if isinstance(inner, Derived) and not others and 1 in (factor, inner.divisor):
         return derived(factor * inner.base, factor * inner.addend + addend * inner.divisor, divisor * inner.divisor)
+    if isinstance(inner, Derived) and not others and not 0 <= addend < factor:
+        return derived(factor * derived(size // factor, addend // factor), addend % factor, divisor)
     return Dynamic(1, (Derived(size, addend, divisor),))
 
 

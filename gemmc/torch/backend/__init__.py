@@ -15,11 +15,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.passes.tools_common import stable_topological_sort
 
+from ..tensors import row_major
 from . import recurrences
 from .calls import RegionCall
 from .chains import Chain, chains_of
 from .images import ChainCall
-from .nodes import inverse, order_in_memory, tensor_of
+from .nodes import inverse, order_of_image, tensor_of
 from .regions import Region, regions_of
 
 Nodes = dict[Node, Node]
@@ -60,7 +61,7 @@ def _call_chains(original: Graph, parameters: Collection[Node], graph: Graph, co
     for chain in sorted(chains_of(original, parameters), key=lambda chain: chain.last):
         with graph.inserting_before(copies[chain.last]):
             images[chain.last] = _call_chain(chain, graph, copies | images)
-            restored = graph.call_function(_in_order, (images[chain.last], order_in_memory(tensor_of(chain.last))))
+            restored = graph.call_function(_in_order, (images[chain.last], order_of_image(tensor_of(chain.last))))
         restored.meta["val"] = tensor_of(chain.last)
         replacements[copies[chain.last]] = restored
     return replacements
@@ -76,8 +77,7 @@ def _call_chain(chain: Chain, graph: Graph, copies: Nodes) -> Node:
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    turned = tensor.permute(order)
-    return tensor if turned.is_contiguous() else turned.contiguous().permute(inverse(order))
+    return row_major(tensor.permute(order)).permute(inverse(order))
 
 
 def _call_regions(original: Graph, parameters: Collection[Node], graph: Graph, copies: Nodes) -> Nodes:

@@ -1,5 +1,6 @@
 """What is known of the tensors in an ATen graph."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,6 +68,16 @@ def order_in_memory(tensor: torch.Tensor) -> tuple[int, ...]:
     walked = [axis for axis in range(tensor.ndim) if static(tensor.shape[axis]) != 1 and strides[axis]]
     order = iter(sorted(walked, key=lambda axis: -strides[axis]))
     return tuple(next(order) if axis in walked else axis for axis in range(tensor.ndim))
+
+
+def order_of_image(tensor: torch.Tensor) -> tuple[int, ...]:
+    """As `order_in_memory`. Where axes of size 1 leave a choice, their strides still say if the channels are last."""
+    first, last = tuple(range(tensor.ndim)), (0, *range(2, tensor.ndim), 1)
+    for order in first, last:
+        sizes = [tensor.shape[axis] for axis in order]
+        if are_equal([tensor.stride(axis) for axis in order], [math.prod(sizes[place + 1 :]) for place in first]):
+            return order
+    return order_in_memory(tensor)
 
 
 def inverse(order: Sequence[int]) -> list[int]:

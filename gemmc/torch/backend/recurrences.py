@@ -41,7 +41,7 @@ def keep_whole(module: GraphModule) -> None:
             ), both, batch_first:
                 if not node.meta["example_value"][0].requires_grad:
                     states = [states] if isinstance(states, Node) else list(states)
-                    settings = has_biases, float(dropout * is_training), both, batch_first
+                    settings = has_biases, dropout if is_training else 0.0, both, batch_first
                     node.target, node.args = (
                         torch.ops.gemmc.recurrent.default,
                         (_KINDS[node.target], x, states, parameters, *settings),

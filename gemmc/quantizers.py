@@ -12,6 +12,7 @@ from .passes.support.structured import Blocked
 
 _BLOCK = 32  # of "int8-block"
 _MOST_MULTIPLIER = 2.0**126  # so that its reciprocal, the scale, is a normal number
+_ROUNDER = 1.5 * 2**23  # adding it rounds a small number half to even, and leaves that in the lowest bits
 _UNDER_HALF = 0.49999997  # a whole half would carry the greatest f32 below a tie across it
 
 _Compare = arith.CmpFPredicate
@@ -23,15 +24,24 @@ def quantize(y: ir.Value, scale: ir.Value, zero_point: ir.Value | None, format: 
     if not format.is_integer:
         bounded = arith.minimumf(arith.maximumf(steps, constant(y.type, -FP8_MAX)), constant(y.type, FP8_MAX))
         return convert(bounded, type_of(format))
-    steps = math.roundeven(arith.select(arith.cmpf(_Compare.UNO, steps, steps), constant(y.type, 0), steps))
-    return _saturate(steps if zero_point is None else arith.addf(steps, zero_point), format)
+    if zero_point is not None or format.low:  # NaN stands for 0, which is not then the lowest code
+        steps = arith.select(arith.cmpf(_Compare.UNO, steps, steps), constant(y.type, 0), steps)
+    code = arith.addf(steps, constant(y.type, _ROUNDER))
+    code = code if zero_point is None else arith.addf(code, zero_point)
+    code = _bounded(code, _ROUNDER + format.low, _ROUNDER + format.high)
+    return arith.trunci(type_of(format), arith.bitcast(integer_type(32), code))
+
+
+def _bounded(x: ir.Value, low: float, high: float) -> ir.Value:
+    """NaN fails the first comparison, and so becomes `low`."""
+    for predicate, bound in (_Compare.OGT, low), (_Compare.OLT, high):
+        x = arith.select(arith.cmpf(predicate, x, constant(x.type, bound)), x, constant(x.type, bound))
+    return x
 
 
 def _saturate(x: ir.Value, format: Format) -> ir.Value:
-    """It rounds towards zero. NaN fails the first comparison, and so cannot reach the conversion."""
-    for predicate, bound in (_Compare.OGT, format.low), (_Compare.OLT, format.high):
-        x = arith.select(arith.cmpf(predicate, x, constant(x.type, bound)), x, constant(x.type, bound))
-    return arith.trunci(type_of(format), arith.fptosi(integer_type(32), x))
+    """It rounds towards zero."""
+    return arith.trunci(type_of(format), arith.fptosi(integer_type(32), _bounded(x, format.low, format.high)))
 
 
 def quantize_on_the_fly(shapes: Shapes, x: Read, by_blocks: bool) -> ir.Value:

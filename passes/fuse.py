@@ -7,7 +7,7 @@
 
 A kernel has a result for each value that is needed outside it. An operand that is not a whole
 matrix, a row, a column or a scalar (a transpose; `[S, N]` against `[B * S, N]`) cannot be
-described by an indexing map, so the body computes its index.
+described by an indexing map, so the body computes its index. A transpose that stands alone keeps its map.
 
 Upstream's elementwise fusion is not used: it would recompute producers inside the contraction,
 and it moves reshapes by giving the contraction more loops, not fewer.
@@ -44,6 +44,7 @@ from .support.scalars import element_of
 from .support.shapes import Shapes
 from .support.sizes import Shape, product
 from .support.structured import generic, is_blockwise, projection
+from .support.turns import Turn
 
 ROW, COLUMN = 0, 1
 
@@ -57,7 +58,7 @@ class Fuse(Pass):
         for function in functions(module):
             shapes = Shapes(function)
             groups = [group for block in blocks_of(function) for group in fusion_groups(block, shapes)]
-            kernels = [_Kernel(group, shapes, function) for group in groups]
+            kernels = [Turn.of(group, shapes) or _Kernel(group, shapes, function) for group in groups]
             for kernel in kernels:
                 kernel.take_over()
             # A kernel stands where its last op stood, which may be after a reader of its first.

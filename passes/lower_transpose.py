@@ -1,4 +1,4 @@
-"""Lowers the decoding of activations that are stored K x M to transposes in registers.
+"""Lowers a lone transpose, or the decoding of activations that are stored K x M, to transposes in registers.
 
 linalg.generic ins(%x : memref<KxMxf16>) outs(%rows : memref<MxKxf32>) { extf }
 
@@ -13,9 +13,9 @@ from .support.annotations import target_of
 from .support.base import Pass
 from .support.buffers import interleave, load_vector, reinterpret, require_buffers
 from .support.index import Index, dims, loop, values
-from .support.mlir import before, body_of, clone, find_all, integer_type, ir, linalg, memref, terminator, users, vector
+from .support.mlir import before, body_of, clone, find_all, integer_type, ir, linalg, memref, terminator, vector
 from .support.scalars import element_of, like
-from .support.structured import axes_of, indexing_maps, indices_at, is_elementwise
+from .support.structured import indexing_maps, indices_at, swaps_last_axes
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,11 @@ class LowerTranspose(Pass):
     needs_target = True
 
     def run(self, module: ir.Module) -> None:
-        for op in filter(_swaps_axes, find_all(module, linalg.GenericOp)):
+        for op in filter(swaps_last_axes, find_all(module, linalg.GenericOp)):
             require_buffers(op)
             with before(op):
                 _emit(op, target_of(module).lanes)
             op.erase()
-
-
-def _swaps_axes(op: linalg.GenericOp) -> bool:
-    if not is_elementwise(op) or len(op.operands) != 2 or users(body_of(op).arguments[1]):
-        return False
-    source, result = indexing_maps(op)
-    only_converts = all(len(inner.operands) == 1 for inner in body_of(op).operations)
-    is_turned = source.is_permutation and axes_of(source)[-1:] == [source.n_dims - 2]
-    return only_converts and is_turned and result == ir.AffineMap.get_identity(result.n_dims)
 
 
 def _emit(op: linalg.GenericOp, lanes: int) -> None:

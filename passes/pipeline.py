@@ -50,6 +50,7 @@ from .tile_cache import TileCache
 from .tile_registers import TileRegisters
 from .tile_rows import TileRows
 from .tile_threads import TileThreads
+from .tile_transposes import TileTransposes
 from .vectorize import Vectorize
 
 PIPELINE: tuple[Pass, ...] = (
@@ -72,6 +73,7 @@ PIPELINE: tuple[Pass, ...] = (
     PassDestinations(),  # before any loop hides which op computes a result
     # Outermost first: each level sizes its blocks by what the one above left it.
     TileRows(),
+    TileTransposes(),
     SplitRowClasses(),
     TileThreads(),
     SplitFewRows(),

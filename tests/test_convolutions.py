@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 import pytest
 from convolutions import RandomConvolution, by_pytorch, last
+from exported import ExportedLayer
 from helpers import DTYPES, against_guard_page, assert_close, random
 from hypothesis import given, note
 from hypothesis import strategies as st
-from machines import assert_instruction, assert_integer_instruction, compile_for
+from machines import NATIVE, assert_instruction, assert_integer_instruction, compile_for
 from quantized import random_codes
 
 import gemmc
@@ -122,7 +123,16 @@ def test_a_chain_with_channels_first_is_transposed_only_at_its_ends(rng):
     assert re.findall(r"outside the GEMMs\s+kernels +(\w+)\s+(\w+)\nmemory", layer.explain()) == [
         ("transpose", "channels_first")
     ]
+    assert "vector.gather" not in layer.ir("vectorize")
     assert layer(x[:0]).shape == (0, 8, 4, 5)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "u8"])
+def test_a_lone_transpose_is_exact_at_every_edge(target, dtype, rng):
+    layer = compile_for(graph_of(lambda x: ops.transpose(x, (0, 2, 1)), (("B", "P", "C"), dtype)), target, 3)
+    for shape in (2, 200, 131), (1, 3, 20000), (5, 17, 16), (0, 4, 4), (2, 0, 9):
+        x = random_codes(rng, shape, dtype) if dtype == "u8" else random(rng, shape, dtype)
+        assert np.array_equal(layer(against_guard_page(x, "end")), x.swapaxes(1, 2))
 
 
 def test_the_workspace_does_not_grow_with_the_image(rng):
@@ -215,6 +225,13 @@ W = np.ones((6, 4, 3, 3), np.float32)
 def test_impossible_convolutions_are_refused_with_the_cause(function, shape, message):
     with pytest.raises(gemmc.Error, match=message):
         graph_of(function, (shape,))
+
+
+def test_an_exported_convolution_refuses_an_image_that_is_too_small():
+    layer = ExportedLayer(graph_of(lambda x: ops.conv(x, W), ((1, 4, "H", 3),)), NATIVE[0])
+    assert (layer(np.ones((1, 4, 3, 3), np.float32)) == 36).all()
+    with pytest.raises(AssertionError, match="dim_H is too small for a convolution"):
+        layer(np.ones((1, 4, 2, 3), np.float32))
 
 
 def test_a_call_refuses_an_image_that_is_too_small():

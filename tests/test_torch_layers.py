@@ -78,6 +78,13 @@ def test_a_converted_convolution_keeps_pytorchs_memory_formats_and_output_size()
         converted(torch.randn(2, 4, 5, 5, requires_grad=True)).sum().backward()
 
 
+def test_gemmc_moves_the_channels_of_a_large_image_itself():
+    original, x = nn.Conv2d(20, 24, 3), torch.randn(2, 20, 17, 19)
+    for model in gemmc.torch.optimize(copy.deepcopy(original)), compiled(original):
+        assert_same(model(x), original(x))
+        assert model(x).is_contiguous() and "copy_" not in ops_run_by(model, x)
+
+
 def test_a_result_with_one_channel_does_not_change_the_format_of_what_follows():
     class Gated(nn.Sequential):
         def forward(self, x):

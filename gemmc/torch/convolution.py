@@ -13,10 +13,11 @@ from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from . import operators
 from .converted import Converted, is_traced
+from .layouts import row_major, with_channels_first, with_channels_last
 from .packed import Packed
 from .scheme import Scheme, Weights
 from .tensor_layer import TensorLayer
-from .tensors import NAMES, row_major
+from .tensors import NAMES
 
 
 class Geometry(NamedTuple):
@@ -50,7 +51,7 @@ class PackedConv(Packed):
         """The shapes have the channels first, and the result's memory has them last."""
         if (key := tuple(output_padding)) not in self._calls:
             self._calls |= PackedConv(self.weights()["weight"], self.geometry, key, self.dtype, self.has_bias)._calls
-        return self._calls[key](x.movedim(1, -1), *[] if bias is None else [bias])[0].movedim(-1, 1)
+        return self._calls[key](with_channels_last(x), *[] if bias is None else [bias])[0].movedim(-1, 1)
 
 
 class Conv(Converted[PackedConv]):
@@ -76,9 +77,9 @@ class Conv(Converted[PackedConv]):
         if is_traced(input):
             geometry = self.out_channels, self.transposed, self.stride, self._growth(extra)
             result = operators.conv(input, self._key, self.bias, *geometry, extra)
-        else:
-            result = self._current()(input, self._parameters.get("bias"), extra)
-        return result if stays_last else row_major(result)
+            return result if stays_last else row_major(result)
+        result = self._current()(input, self._parameters.get("bias"), extra)
+        return result if stays_last else with_channels_first(result)
 
     def _growth(self, output_padding: Sequence[int]) -> list[int]:
         """As `operators.convolved_sizes` takes it."""

@@ -29,8 +29,3 @@ def to_tensor(array: Array) -> torch.Tensor:
     tensor = torch.empty(array.shape, dtype=DTYPES[dtype_name(array.dtype)], device="cpu")
     bits = f"u{array.itemsize}"
     return tensor.copy_(torch.from_numpy(array.view(bits)).view(tensor.dtype))
-
-
-def row_major(tensor: torch.Tensor) -> torch.Tensor:
-    """In the strides of its axes of size 1 too, from which PyTorch's next op may choose its own memory format."""
-    return tensor.contiguous().flatten().view(tensor.shape)

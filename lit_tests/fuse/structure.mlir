@@ -46,11 +46,13 @@ func.func @f(%x: tensor<?x?x8xf32>, %w: tensor<4x8xf32>, %c: !t, %position: tens
 // CHECK-NOT:       math.tanh
 // CHECK:         linalg.generic
 // CHECK:           tensor.extract
+// CHECK:           arith.mulf
 // CHECK:           math.tanh
 !t = tensor<4x4xf32>
 func.func @f(%a: !t, %b: !t, %c: !t) -> !t {
   %sum = linalg.matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
   %turned = linalg.transpose ins(%sum : !t) outs(%c : !t) permutation = [1, 0]
-  %y = math.tanh %turned : !t
+  %scaled = arith.mulf %turned, %a : !t
+  %y = math.tanh %scaled : !t
   return %y : !t
 }

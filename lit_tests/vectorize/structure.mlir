@@ -30,6 +30,7 @@ func.func @f(%x: tensor<?x24xf32>) -> tensor<?x24xf32> {
 // CHECK:         vector.gather
 !t = tensor<9x9xf32>
 func.func @f(%x: !t) -> !t {
-  %y = linalg.transpose ins(%x : !t) outs(%x : !t) permutation = [1, 0]
+  %turned = linalg.transpose ins(%x : !t) outs(%x : !t) permutation = [1, 0]
+  %y = arith.addf %turned, %x : !t
   return %y : !t
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from .index import Index, IndexLike, Span, dim, split_mixed
-from .mlir import arith, before, body_of, constant, find_all, ir, linalg, tensor, terminator
+from .mlir import arith, before, body_of, constant, find_all, ir, linalg, tensor, terminator, users
 from .scalars import element_of
 
 DECODE = "gemmc.decode"  # on an op that makes an operand of a GEMM, and is tiled with it
@@ -179,6 +179,16 @@ def is_copy(op: object) -> bool:
 
 def is_transpose(op: ir.OpView) -> bool:
     return is_copy(op) and all(map.is_permutation and map.n_dims for map in indexing_maps(op))
+
+
+def swaps_last_axes(op: ir.OpView) -> bool:
+    """Whether `op` transposes a matrix, or a batch of them, and at most converts its elements."""
+    if not is_elementwise(op) or len(op.operands) != 2 or users(body_of(op).arguments[1]):
+        return False
+    source, result = indexing_maps(op)
+    only_converts = all(len(inner.operands) == 1 for inner in body_of(op).operations)
+    is_turned = source.is_permutation and axes_of(source)[-1:] == [source.n_dims - 2]
+    return only_converts and is_turned and result == ir.AffineMap.get_identity(result.n_dims)
 
 
 def empty(sizes: Sequence[IndexLike], element: ir.Type) -> ir.Value:

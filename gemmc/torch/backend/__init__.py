@@ -15,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.passes.tools_common import stable_topological_sort
 
-from ..tensors import row_major
+from ..layouts import row_major, with_channels_first
 from . import recurrences
 from .calls import RegionCall
 from .chains import Chain, chains_of
@@ -77,6 +77,8 @@ def _call_chain(chain: Chain, graph: Graph, copies: Nodes) -> Node:
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    if list(order) == sorted(order):
+        return with_channels_first(tensor)
     return row_major(tensor.permute(order)).permute(inverse(order))
 
 

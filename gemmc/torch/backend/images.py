@@ -11,6 +11,7 @@ from ... import ops
 from ...graph import Graph, Value
 from ...ops.convolutions import convolution, in_groups, slides_of
 from ...ops.operands import as_value
+from ..layouts import with_channels_last
 from ..operators import packed_for
 from ..stamps import stamp_of
 from ..tensor_layer import TensorLayer
@@ -100,7 +101,7 @@ class ChainCall:
 
 def _as_input(tensor: torch.Tensor, operand: Operand) -> torch.Tensor:
     if operand.layout == MATRIX:
-        return tensor.movedim(1, -1)
+        return with_channels_last(tensor)
     if operand.layout == ROW:
         return tensor if tensor.ndim == 1 else tensor.reshape(-1)
     return tensor.reshape(()).to(NARROWED.get(tensor.dtype, tensor.dtype))

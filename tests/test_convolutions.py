@@ -2,12 +2,13 @@
 
 import pickle
 import re
+import subprocess
 from functools import partial
 
 import numpy as np
 import pytest
 from convolutions import RandomConvolution, by_pytorch, last
-from exported import ExportedLayer
+from exported import build
 from helpers import DTYPES, against_guard_page, assert_close, random
 from hypothesis import given, note
 from hypothesis import strategies as st
@@ -227,11 +228,18 @@ def test_impossible_convolutions_are_refused_with_the_cause(function, shape, mes
         graph_of(function, (shape,))
 
 
-def test_an_exported_convolution_refuses_an_image_that_is_too_small():
-    layer = ExportedLayer(graph_of(lambda x: ops.conv(x, W), ((1, 4, "H", 3),)), NATIVE[0])
-    assert (layer(np.ones((1, 4, 3, 3), np.float32)) == 36).all()
-    with pytest.raises(AssertionError, match="dim_H is too small for a convolution"):
-        layer(np.ones((1, 4, 2, 3), np.float32))
+def test_an_exported_convolution_refuses_an_image_that_is_too_small(tmp_path):
+    gemmc.export(graph_of(lambda x: ops.conv(x, W), ((1, 4, "H", 3),)), tmp_path, target=NATIVE[0])
+    (tmp_path / "main.c").write_text("""#include "layer.h"
+        int main(void) {
+            float x[36] = {2}, y[6];
+            void *weights;
+            if (layer_load("layer.weights", &weights) || layer_run(weights, x, y, 3)) return 1;
+            printf("%g, %s", y[5], layer_run(weights, x, y, 2));
+            return 0;
+        }""")
+    printed = subprocess.check_output(build(tmp_path, NATIVE[0], "main.c", "layer.o"), cwd=tmp_path, text=True)
+    assert printed == "2, dim_H is too small for a convolution"
 
 
 def test_a_call_refuses_an_image_that_is_too_small():

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import nn
 
-from ..dtypes import numpy_dtype
+from ..dtypes import dtype_name
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from ..stored import FORMAT, State, reading
@@ -117,12 +117,8 @@ class Converted(nn.Module, Generic[Kernels]):
     def _pack(self, matrices: dict[str, Weights]) -> Kernels:
         scheme = self._scheme.fitted_to(max(matrices.values(), key=lambda each: each.shape[1]))
         scheme = scheme if self._quantizes_activations else scheme._replace(activations=None)
-        for name, each in matrices.items():
-            if (
-                not isinstance(each, QuantizedWeight)
-                and scheme.weights is None
-                and each.dtype != numpy_dtype(NAMES[self._dtype])
-            ):
+        for name, each in matrices.items() if scheme.weights is None else ():
+            if not isinstance(each, QuantizedWeight) and dtype_name(each.dtype) != NAMES[self._dtype]:
                 matrices[name] = to_array(to_tensor(each).to(self._dtype))
         self._packed, self._scheme, self._unopened = self._compile(matrices, scheme), scheme, {}
         return self._packed

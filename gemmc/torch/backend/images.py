@@ -27,7 +27,7 @@ Given = Mapping[Node, torch.Tensor]
 
 class ChainCall:
     def __init__(self, chain: Chain) -> None:
-        self._chain, self._layers = chain, Packings[TensorLayer]()
+        self._chain, self._layers = chain, Packings[tuple[TensorLayer, list[int]]]()
         image, weights, bias, *self._settings = arguments_of(chain.convolution)
         self._image, self._weights, self._bias = Operand(image, MATRIX), weights, bias and Operand(bias, ROW)
         self._is_converted = name_of(chain.convolution) == "gemmc.conv.default"
@@ -43,20 +43,18 @@ class ChainCall:
         self.arguments = [*(each.node for each in self._inputs), *self._stamps]
 
     def _computes(self, operand: Operand) -> bool:
-        return operand.layout == MATRIX and (
-            operand.node in self._chain.links or operand.node is self._chain.convolution
-        )
+        return operand.layout == MATRIX and operand.node in (self._chain.convolution, *self._chain.links)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         weights = tensors[len(self._inputs) :]
         stamps = [stamp(each) for stamp, each in zip(self._stamps.values(), weights, strict=True)]
-        layer = self._layers.get(
-            weights, stamps, lambda: TensorLayer(self._graph(dict(zip(self._stamps, weights, strict=True))))
-        )
-        [result] = layer(*map(_as_input, tensors, self._inputs))
+        layer, order = self._layers.get(weights, stamps, lambda: self._compile(weights))
+        [result] = layer(*[_as_input(tensors[position], self._inputs[position]) for position in order])
         return result.movedim(-1, 1)
 
-    def _graph(self, given: Given) -> Graph:
+    def _compile(self, weights: Sequence[torch.Tensor]) -> tuple[TensorLayer, list[int]]:
+        """With the order in which it takes the inputs."""
+        given = dict(zip(self._stamps, weights, strict=True))
         graph, chain, inputs = Graph(), self._chain, dict[Operand, Value]()
 
         def value_of(operand: Operand, image: tuple[Any, ...]) -> Value:
@@ -67,7 +65,7 @@ class ChainCall:
             dtype = NAMES[NARROWED.get(tensor_of(node).dtype, tensor_of(node).dtype)]
             if operand not in inputs:
                 shape = {MATRIX: image, ROW: image[-1:], SCALAR: ()}[layout]
-                inputs[operand] = graph.input(f"input{self._inputs.index(operand)}", shape, dtype)
+                inputs[operand] = graph.input(f"input{len(inputs)}", shape, dtype)
             return inputs[operand]
 
         @cache
@@ -86,8 +84,7 @@ class ChainCall:
         batch, channels, *sizes = (static(size) or f"S{axis}" for axis, size in enumerate(shape_of(self._image.node)))
         sums = self._convolved(value_of(self._image, (batch, *sizes, channels)), given)
         graph.output(computed(chain.last, sums.shape))
-        graph._inputs = {value._parameters[0]: value for value in map(inputs.__getitem__, self._inputs)}
-        return graph
+        return TensorLayer(graph), list(map(self._inputs.index, inputs))
 
     def _convolved(self, x: Value, given: Given) -> Value:
         if self._is_converted:

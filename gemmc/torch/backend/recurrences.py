@@ -9,6 +9,7 @@ from torch._dynamo.symbolic_convert import tls
 from torch.fx import GraphModule, Node
 
 from ..recurrent import PackedLSTM, run_stack
+from ..scheme import Weights
 from ..stamps import stamp_of
 from ..tensors import FLOAT_DTYPES, to_array
 from .packings import Packings
@@ -34,18 +35,14 @@ def allow_tracing() -> None:
 
 def keep_whole(module: GraphModule) -> None:
     """In the graph that Dynamo gives."""
-    for node in module.graph.nodes:
-        match node.args if node.op == "call_function" and node.target in _KINDS and not node.kwargs else None:
-            case Node() as x, states, [*parameters], bool(has_biases), int(), dropout, bool(
-                is_training
-            ), both, batch_first:
-                if not node.meta["example_value"][0].requires_grad:
-                    states = [states] if isinstance(states, Node) else list(states)
-                    settings = has_biases, dropout if is_training else 0.0, both, batch_first
-                    node.target, node.args = (
-                        torch.ops.gemmc.recurrent.default,
-                        (_KINDS[node.target], x, states, parameters, *settings),
-                    )
+    for node in (node for node in module.graph.nodes if node.op == "call_function" and node.target in _KINDS):
+        is_packed = len(node.args) != 9 or not isinstance(node.args[3], bool)
+        if not is_packed and not node.meta["example_value"][0].requires_grad:
+            x, states, parameters, has_biases, _, dropout, is_training, *layout = node.args
+            states = [states] if isinstance(states, Node) else list(states)
+            settings = has_biases, dropout if is_training else 0.0, *layout
+            node.args = _KINDS[node.target], x, states, list(parameters), *settings
+            node.target = torch.ops.gemmc.recurrent.default
     module.recompile()
 
 
@@ -65,8 +62,8 @@ def _recurrent(
         weights = [tensor for position, tensor in enumerate(parameters) if position % each < 2]
 
         def compile() -> PackedLSTM:
-            matrices = {str(position): to_array(tensor) for position, tensor in enumerate(weights)}
-            return PackedLSTM(dict(matrices), directions, x.dtype, has_biases)
+            matrices: dict[str, Weights] = {str(position): to_array(tensor) for position, tensor in enumerate(weights)}
+            return PackedLSTM(matrices, directions, x.dtype, has_biases)
 
         def cell(number: int, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
             return packed(number, x, h, c, parameters[number * each + 2 : (number + 1) * each])
@@ -75,10 +72,8 @@ def _recurrent(
         y, *last = run_stack(cell, x, states[0], states[1], directions, dropout)
     else:
         settings = has_biases, len(states[0]) // directions, dropout, dropout > 0, is_bidirectional, False
-        y, *last = (
-            each.contiguous()
-            for each in getattr(torch, kind)(x, states if kind == "lstm" else states[0], parameters, *settings)
-        )
+        results = getattr(torch, kind)(x, states if kind == "lstm" else states[0], parameters, *settings)
+        y, *last = map(Tensor.contiguous, results)
     return [y.transpose(0, 1) if batch_first else y, *last]
 
 

@@ -37,7 +37,7 @@ _LINALG_OPS = _named(
     "generic map elementwise fill copy transpose broadcast "
     "add sub mul div max min abs negf exp erf tanh sqrt rsqrt reciprocal square floor ceil",
 )
-_NAMED_CONVOLUTION = re.compile(r"linalg\.(depthwise_)?conv_[123]d(_[a-z]{3,})*")  # less those that end in _q
+_NAMED_CONVOLUTION = re.compile(r"linalg\.(depthwise_)?conv_[123]d(_[a-z]{2,})*")  # less those that end in _q
 _STORED = ("f32", "bf16", "f16", "f8E4M3FN", "i8", "i32")
 _EXPECTED = f"expected ranked tensors of {', '.join(_STORED)}"
 _CONVERSIONS = arith.ExtFOp | arith.TruncFOp

@@ -168,6 +168,20 @@ def test_a_transposed_convolution_undoes_the_sizes_of_a_strided_one(rng):
     assert_close(gemmc.compile(graph)(x), both(*(partial(by_pytorch, op) for op in OPS), x).astype(np.float32))
 
 
+def test_mlir_text_may_hold_a_named_convolution(rng):
+    x, w = random(rng, (2, 9, 4)), random(rng, (3, 4))
+    layer = gemmc.compile("""
+    func.func @f(%x: tensor<2x?x4xf32>, %w: tensor<3x4xf32>, %c: tensor<2x?x4xf32>) -> tensor<2x?x4xf32> {
+      %y = linalg.depthwise_conv_1d_nwc_wc ins(%x, %w : tensor<2x?x4xf32>, tensor<3x4xf32>)
+          outs(%c : tensor<2x?x4xf32>) -> tensor<2x?x4xf32>
+      return %y : tensor<2x?x4xf32>
+    }""")
+    expected = by_pytorch("conv", x, w.T[:, None], None, True, groups=4) + 1
+    assert_close(layer(x, w, np.ones((2, 7, 4), np.float32)), expected.astype(np.float32))
+    with pytest.raises(gemmc.Error, match=r"expected \[2, d0-2, 4\]"):
+        layer(x, w, x)
+
+
 def test_a_convolution_pickles(rng):
     w, x = random(rng, (6, 2, 3, 2)), last(random(rng, (1, 6, 5, 5)))
     graph = graph_of(

@@ -45,8 +45,9 @@ class GroupGemms(Pass):
         groups: Groups = {}
         sharing: dict[object, list[list[Gemm]]] = {}
         constants, gemms = constant_values(function), {gemm.last: gemm for gemm in Gemm.all_in(function)}
+        blocks = blocks_of(function)
         for gemm in gemms.values():
-            if gemm.epilogue is None or gemm.layout or gemm.last.operation.block not in blocks_of(function):
+            if gemm.epilogue is None or gemm.layout or gemm.last.operation.block not in blocks:
                 raise refuse(gemm.contraction, "is not as fuse leaves it; run that just before")
         for gemm in (gemms[op] for op in operations_of(function) if op in gemms):
             lhs = gemm.contraction.operands[0]

@@ -8,7 +8,7 @@ from functools import reduce
 
 from .geometry import Slide
 from .index import Index, IndexLike, select
-from .mlir import arith, constant, integer_type, ir, linalg, tensor
+from .mlir import arith, ir, linalg, tensor
 from .shapes import Shapes
 from .sizes import Shape, product
 from .structured import generic
@@ -55,7 +55,7 @@ def is_below(index: IndexLike, extent: IndexLike) -> ir.Value:
 
 
 def all_of(conditions: Iterable[ir.Value]) -> ir.Value:
-    return reduce(arith.andi, list(conditions) or [constant(integer_type(1), 1)])
+    return reduce(arith.andi, conditions)
 
 
 def tap_of(slide: Slide, window: Index, tap: IndexLike) -> Index:
@@ -68,7 +68,5 @@ def windows_along(slide: Slide, size: Index) -> Index:
 
 def read_if(conditions: list[ir.Value], flat: ir.Value, start: Index, column: Index, otherwise: ir.Value) -> ir.Value:
     """`flat[start + column]`. Unless the conditions hold, it reads `flat[column]`, and gives `otherwise`."""
-    if not conditions:
-        return tensor.extract(flat, [(start + column).value])
     holds = all_of(conditions)
     return arith.select(holds, tensor.extract(flat, [(select(holds, start, 0) + column).value]), otherwise)

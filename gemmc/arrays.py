@@ -14,7 +14,7 @@ from .passes.support.sizes import spell
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -34,7 +34,7 @@ class _AsBits:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.tensor.__dlpack__(**options)
-        name = _capsule_name(capsule)
+        name = capsule_name(capsule)
         code = ctypes.c_uint8.from_address(capsule_pointer(capsule, name) + _TENSOR_OFFSET[name] + _TYPE_CODE_OFFSET)
         if code.value in _UNKNOWN_TO_NUMPY:
             code.value, self.true_dtype = _UINT, _UNKNOWN_TO_NUMPY[code.value]

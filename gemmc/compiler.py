@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from .cache import cached
-from .graph import Graph
+from .graph import Graph, Value, constant_array
 from .layer import Layer
 from .options import Blocking, Options
 from .outline import Outline, outline_of
 from .passes.support.errors import Error
-from .program import Kernel
-from .runtime.executable import Embedding
+from .program import Kernel, Program
+from .runtime.executable import Embedding, Executable
+from .stored import State
+from .targets import is_gpu
+from .tuning.cpu_space import CpuSpace
 from .tuning.lookup import Budget, results_for
 from .tuning.records import Record
 
@@ -23,13 +26,32 @@ def compile(
     *,
     blocking: Blocking | None = None,
     emulate: bool = False,
+    instance: str | None = None,
 ) -> Layer:
     """Compiles a `Graph`, or MLIR text with one `func.func` of linalg on tensors, into a callable layer.
 
     `tune=True` times candidate kernels first, and `tune=SECONDS` does so for at most about that long.
+    `blocking` overrides the tiles for a CPU, and `instance`, a name from `gemmc instances`, for a GPU.
     """
     require_graph("compile", graph)
+    if is_gpu(target):
+        from .gpu import compiler, options
+
+        for_gpu = options.GpuOptions.checked(target, instance, emulate, threads=threads, blocking=blocking)
+        return compiler.build_layer(graph, for_gpu, Budget.checked(tune))
+    if instance is not None:
+        raise Error("instance is for GPU targets; to choose a CPU's tiles, give a gemmc.Blocking as blocking")
     return build_layer(graph, Options.checked(target, threads, blocking, emulate), Budget.checked(tune))
+
+
+def rebuild_layer(graph: Graph | str, stored: State, carried: Sequence[Record]) -> Layer:
+    """From a pickle. A layer for a GPU stays one, whether or not there is a GPU here."""
+    if not is_gpu(stored["target"]):
+        return build_layer(graph, Options.for_this_cpu(stored), carried=carried)
+    from .gpu import compiler, options
+
+    for_gpu = options.GpuOptions.checked(stored["target"], stored["instance"], stored["emulate"])
+    return compiler.build_layer(graph, for_gpu, carried=carried)
 
 
 def require_graph(caller: str, graph: Any) -> None:
@@ -43,6 +65,10 @@ def key_of(graph: Graph | str) -> Outline | str:
     return outline_of(graph) if isinstance(graph, Graph) else str.__str__(graph)
 
 
+def constants_of(graph: Graph | str) -> list[Value]:
+    return graph._constants() if isinstance(graph, Graph) else []
+
+
 def build_layer(
     graph: Graph | str,
     options: Options,
@@ -51,14 +77,15 @@ def build_layer(
     embedding: Embedding | None = None,
 ) -> Layer:
     """`carried` are tuning results that came in a pickle."""
-    outline = key_of(graph)
-    tuning = results_for(graph, outline, options, budget, carried)
+    outline, constants = key_of(graph), constants_of(graph)
+    tuning = results_for(graph, outline, CpuSpace(options), budget, carried)
     schedules = tuning.schedules
 
-    def build() -> Kernel:
+    def build() -> Kernel[Program]:
         from . import lowering
 
         return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
 
     kernel = cached(("kernel", outline, options.target, options.settings, schedules), build)
-    return Layer(kernel, outline, graph._constants() if isinstance(graph, Graph) else [], options, tuning, embedding)
+    executable = Executable(kernel.program, kernel.code, list(map(constant_array, constants)), embedding)
+    return Layer(kernel, executable, outline, constants, options, tuning)

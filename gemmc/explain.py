@@ -4,15 +4,17 @@ import math
 
 from .dtypes import numpy_dtype
 from .passes.support.remarks import Remark
-from .program import Program
+from .passes.support.signature import Signature
+from .passes.support.target import Target
+from .program import Loaded
 from .runtime.arguments import concrete_shape
-from .runtime.executable import Executable
 
 _TOPICS = (
     "windows",
     "grouped",
     "scheme",
     "instruction",
+    "instance",
     "decoding",
     "threads",
     "caches",
@@ -23,44 +25,48 @@ _TOPICS = (
 _EXAMPLE_SIZES = (1, 256)
 
 
-def explain(program: Program, remarks: list[Remark], executable: Executable) -> str:
-    constants = program.layer.with_role("constant")
+def explain(layer: Signature, remarks: list[Remark], executable: Loaded) -> str:
+    constants = layer.with_role("constant")
     held = sum(math.prod(concrete_shape(c.shape, {})) * numpy_dtype(c.dtype).itemsize for c in constants)
-    lines = [*describe_choices(program, remarks), "memory", *_rows("constants", [f"{spell_bytes(held)}, packed once"])]
-    lines += _rows("workspace", _workspace(program, executable)) + _rows("code", [spell_bytes(executable.code_bytes)])
+    lines = [*executable.describe_target(), *describe_gemms(remarks), "memory"]
+    lines += rows("constants", [f"{spell_bytes(held)}, packed once"])
+    lines += rows("workspace", _workspace(layer, executable)) + rows("code", [spell_bytes(executable.code_bytes)])
     return "\n".join(lines)
 
 
-def describe_choices(program: Program, remarks: list[Remark]) -> list[str]:
-    target = program.target
-    weights, rows, square, tiles = map(spell_bytes, target.budgets)
-    budgets = f"budgets of {weights} for weights, {rows} for rows, {square} for a square block"
-    lines = [f"target {target.name}", *_rows("features", [", ".join(target.features)])]
+def describe_target(target: Target) -> list[str]:
+    weights, of_rows, square, tiles = map(spell_bytes, target.budgets)
+    budgets = f"budgets of {weights} for weights, {of_rows} for rows, {square} for a square block"
+    lines = [f"target {target.name}", *rows("features", [", ".join(target.features)])]
     if target.emulated:
-        lines += _rows("emulated", [f"{', '.join(target.emulated)}: by plain code, so its speed means nothing"])
-    lines += _rows("threads", [f"at most {target.threads}"])
-    lines += _rows("cache", [budgets + f", {tiles} for weights on tiles" * ("tdpbf16ps" in target.instructions)])
+        lines += rows("emulated", [f"{', '.join(target.emulated)}: by plain code, so its speed means nothing"])
+    lines += rows("threads", [f"at most {target.threads}"])
+    return lines + rows("cache", [budgets + f", {tiles} for weights on tiles" * ("tdpbf16ps" in target.instructions)])
+
+
+def describe_gemms(remarks: list[Remark]) -> list[str]:
+    lines = []
     distinct = dict.fromkeys(remarks)  # a nest with K whole and one with K sliced can say the same
     for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
         lines.append(f"GEMM {gemm}: {shape}")
         for topic in _TOPICS:
-            lines += _rows(topic, [line for r in distinct if r[:2] == (gemm, topic) for line in r.text.splitlines()])
+            lines += rows(topic, [line for r in distinct if r[:2] == (gemm, topic) for line in r.text.splitlines()])
     if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
-        lines += ["outside the GEMMs", *_rows("kernels", unfused)]
+        lines += ["outside the GEMMs", *rows("kernels", unfused)]
     return lines
 
 
-def _rows(label: str, texts: list[str]) -> list[str]:
+def rows(label: str, texts: list[str]) -> list[str]:
     return [f"  {'' if number else label:13}{text}" for number, text in enumerate(texts)]
 
 
-def _workspace(program: Program, executable: Executable) -> list[str]:
+def _workspace(layer: Signature, executable: Loaded) -> list[str]:
     if executable.refusal:
         return [f"not known, since {executable.refusal}"]
-    names = list(program.layer.sizes)
+    names = list(layer.sizes)
     if not names:
         return [spell_bytes(executable.workspace_bytes([]))]
-    examples = (program.layer.at_least(dict.fromkeys(names, 1) | {names[0]: size}) for size in _EXAMPLE_SIZES)
+    examples = (layer.at_least(dict.fromkeys(names, 1) | {names[0]: size}) for size in _EXAMPLE_SIZES)
     return [
         f"{spell_bytes(executable.workspace_bytes(list(sizes.values())))} at "
         + ", ".join(f"{name} = {size}" for name, size in sizes.items())

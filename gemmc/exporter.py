@@ -8,8 +8,8 @@ from typing import Any
 
 from . import jit
 from .c_header import c_header
-from .compiler import key_of, require_graph
-from .explain import describe_choices
+from .compiler import constants_of, key_of, require_graph
+from .explain import describe_gemms, describe_target
 from .graph import Graph, constant_array
 from .options import Blocking, Options
 from .passes.support.errors import Error
@@ -18,6 +18,7 @@ from .program import Program
 from .runtime.native import runtime_source
 from .runtime.preparation import prepare_alone
 from .targets import emulating
+from .tuning.cpu_space import CpuSpace
 from .tuning.lookup import results_for
 from .weights_file import WeightsFile
 
@@ -40,14 +41,14 @@ def export(
 
     from . import lowering
 
-    tuned = results_for(graph, key_of(graph), options, None, ()).schedules
+    tuned = results_for(graph, key_of(graph), CpuSpace(options), None, ()).schedules
     source = lowering.source_of(graph, options.target, options.settings, tuned)
-    constants = list(map(constant_array, graph._constants())) if isinstance(graph, Graph) else []
+    constants = list(map(constant_array, constants_of(graph)))
     program, preparation, remarks = lowering.lower_apart(source, emulating(options.target))
     packed = prepare_alone(preparation, constants) if preparation else constants
     weights = WeightsFile(packed, [program.llvm_ir, *program.target.features])
     header, code = (
-        c_header(name, program, weights, describe_choices(program, remarks)),
+        c_header(name, program, weights, [*describe_target(program.target), *describe_gemms(remarks)]),
         _object_code(program, name, weights.digest),
     )
     try:

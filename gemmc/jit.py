@@ -21,7 +21,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 @functools.cache
-def _initialize() -> None:
+def initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # At LLVM's 16 bytes, a short loop runs up to a tenth slower or not, by where it happens to start.
@@ -30,7 +30,7 @@ def _initialize() -> None:
 
 def _machine(features: Collection[str], effort: int) -> llvm.TargetMachine:
     """For this operating system, on the architecture that has `features`."""
-    _initialize()
+    initialize()
     architecture, system = architecture_of(features), llvm.get_process_triple().partition("-")[2]
     # MMLA's loop is bound by dispatch, where LLVM's model of Neoverse V2 has a paired load as three single ones.
     tuning = ["disable-ldp"] if "i8mm" in features else []
@@ -57,7 +57,7 @@ def _optimized(source: str, machine: llvm.TargetMachine, context: llvm.ContextRe
     if machine.triple.startswith("aarch64"):
         # The default is an in-order core, for which LLVM starts loads so early that the sums spill.
         source = _with_attribute(source, "tune-cpu", "neoverse-v2")
-    module = _parsed(source, machine, context)
+    module = parsed(source, machine, context)
     cleanup = llvm.create_new_module_pass_manager()
     cleanup.add_sroa_pass()
     cleanup.add_instruction_combine_pass()
@@ -68,7 +68,7 @@ def _optimized(source: str, machine: llvm.TargetMachine, context: llvm.ContextRe
     return module
 
 
-def _parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
+def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     try:
         module = llvm.parse_assembly(source, context or llvm.create_context())
         module.verify()
@@ -96,7 +96,7 @@ def standalone_object(source: str, features: Collection[str], exports: Mapping[s
         module.get_function(old).name = new
     # The linker keeps one copy of the runtime for all of a program's layers, so it must run on any CPU.
     runtime = _with_attribute(runtime, "target-features", f"+{BASELINES[architecture_of(features)]}")
-    shared = _parsed(runtime, machine, context)
+    shared = parsed(runtime, machine, context)
     for value in (*shared.functions, *shared.global_variables):
         if not value.is_declaration and value.linkage == llvm.Linkage.external:
             value.linkage = llvm.Linkage.weak_odr
@@ -107,7 +107,7 @@ def standalone_object(source: str, features: Collection[str], exports: Mapping[s
 def glue_code(source: str) -> bytes:
     """For the runtime's own straight-line code, which needs no vectors and little optimization."""
     machine = _machine(_baseline(), effort=1)
-    return bytes(machine.emit_object(_parsed(source, machine)))
+    return bytes(machine.emit_object(parsed(source, machine)))
 
 
 @functools.cache

@@ -1,20 +1,22 @@
 """A compiled layer: what `gemmc.compile` returns."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
 
-from . import jit
 from .arrays import Array
 from .explain import explain
 from .graph import Value, constant_array
-from .options import Options
 from .outline import Outline, load_graph, store_graph
 from .passes.support.errors import Error
-from .program import Kernel
+from .program import Kernel, Loaded
 from .runtime.arguments import call_with_any_arrays, concrete_shape, in_order
-from .runtime.executable import Embedding, Executable
 from .stored import FORMAT, State, reading
 from .tuning.lookup import Tuning
 from .tuning.records import Record
+
+
+class _Options(Protocol):
+    def to_state(self) -> State: ...
 
 
 class Layer:
@@ -24,24 +26,23 @@ class Layer:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: Kernel[Any],
+        executable: Loaded,
         outline: Outline | str,
         constants: list[Value],
-        options: Options,
+        options: _Options,
         tuning: Tuning,
-        embedding: Embedding | None,
     ) -> None:
         self._kernel, self._program = kernel, kernel.program
         self._outline, self._options, self._tuning = outline, options, tuning
-        self._executable = Executable(kernel.program, kernel.code, list(map(constant_array, constants)), embedding)
-        self._enter = self._executable.enter
+        self._executable, self._enter = executable, executable.enter
         self._input_names = [argument.name for argument in kernel.program.layer.with_role("input")]
         is_packed = not self._executable.refusal
         # For a pickle. What can be read back from its packed form is not kept a second time.
         self._originals = [None if is_packed and i in kernel.unpackings else each for i, each in enumerate(constants)]
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
-        """Returns new NumPy arrays or, given `out` (a tuple, for several outputs), writes into it and returns it."""
+        """Returns new arrays or, given `out` (a tuple, for several outputs), writes into it and returns it."""
         try:
             if named:
                 inputs = in_order(self._input_names, inputs, named)
@@ -55,7 +56,7 @@ class Layer:
 
     def explain(self) -> str:
         """The instruction, the blockings and why, what was fused and tuned, and the memory used."""
-        return explain(self._program, [*self._kernel.remarks, *self._tuning.remarks()], self._executable)
+        return explain(self._program.layer, [*self._kernel.remarks, *self._tuning.remarks()], self._executable)
 
     def ir(self, after: str | None = None) -> str:
         """The MLIR that the pipeline starts from or, given the name of a pass, as that pass left it."""
@@ -65,29 +66,30 @@ class Layer:
 
     def asm(self) -> str:
         """The assembly of the code that a call runs."""
-        return jit.assembly(self._program.llvm_ir, self._program.target.features)
+        return self._executable.assembly()
 
     def __getstate__(self) -> State:
         """The graph and the options, and no machine code: any CPU, and any later release, can compile it again."""
-        outline, constants = self._outline, map(self._original, range(len(self._originals)))
+        packed = self._executable.constants if any(each is None for each in self._originals) else ()
+        outline, constants = self._outline, (self._original(each, packed) for each in range(len(self._originals)))
         graph = outline if isinstance(outline, str) else store_graph(outline, constants)
         tuned = [record.to_state() for record in self._tuning.records]
         return {"format": FORMAT, "graph": graph, "options": self._options.to_state(), "tuned": tuned}
 
     def __setstate__(self, state: State) -> None:
-        from .compiler import build_layer  # which imports this module
+        from .compiler import rebuild_layer  # which imports this module
 
         with reading(state, "the pickled layer"):
             graph = state["graph"] if isinstance(state["graph"], str) else load_graph(state["graph"])
             carried, stored_options = list(map(Record.from_state, state["tuned"])), state["options"]
-        self.__dict__ = build_layer(graph, Options.for_this_cpu(stored_options), carried=carried).__dict__
+        self.__dict__ = rebuild_layer(graph, stored_options, carried).__dict__
 
-    def _original(self, position: int) -> Array:
+    def _original(self, position: int, packed: Sequence[Array]) -> Array:
         if (kept := self._originals[position]) is not None:
             return constant_array(kept)
         assert self._program.prepare is not None
         given, unpacking = self._program.prepare.arguments[position], self._kernel.unpackings[position]
-        return unpacking.apply(self._executable.constants, concrete_shape(given.shape, {}), given.dtype)
+        return unpacking.apply(packed, concrete_shape(given.shape, {}), given.dtype)
 
     def __copy__(self, _: object = None) -> Self:
         """A layer never changes."""

@@ -1,6 +1,6 @@
 """Drives the passes. This is the part of `compile` that needs MLIR, and it is imported on first use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from . import jit
@@ -20,7 +20,7 @@ from .passes.support.mlir import context, functions, ir, llvm, refuse, to_attrib
 from .passes.support.parsing import parse
 from .passes.support.remarks import Remark
 from .passes.support.signature import LAYER, PREPARE
-from .passes.support.target import Target
+from .passes.support.target import GPU_ATTRIBUTE, Target
 from .program import Kernel, Program
 from .unpacking import Unpacking
 
@@ -35,15 +35,24 @@ _TILE_INTRINSICS = {
 def source_of(graph: Graph | str, target: Target, settings: Settings, schedules: Schedules | None = None) -> str:
     """The pipeline's input, which holds all that shapes the code."""
     with context():
-        module = to_mlir(graph) if isinstance(graph, Graph) else _parse_users(graph)
+        module = module_of(graph)
         configure(module, target, settings, schedules or {})
         return module.operation.get_asm(enable_debug_info=True)
 
 
+def module_of(graph: Graph | str) -> ir.Module:
+    return to_mlir(graph) if isinstance(graph, Graph) else _parse_users(graph)
+
+
 def configure(module: ir.Module, target: Target, settings: Settings, schedules: Schedules) -> None:
+    write_choices(module, settings, schedules)
+    set_target(module, target)
+
+
+def write_choices(module: ir.Module, settings: Mapping[str, object], schedules: Schedules) -> None:
+    """In place of any attributes that it has."""
     for name in list(module.operation.attributes):
         del module.operation.attributes[name]
-    set_target(module, target)
     for name, options in settings.items():
         module.operation.attributes[f"gemmc.{name}"] = to_attribute(options)
     if tuned := {str(gemm): fields for gemm, each in schedules.items() if (fields := each.to_fields())}:
@@ -63,7 +72,7 @@ def _parse_users(text: str) -> ir.Module:
     return module
 
 
-def build(source: str) -> Kernel:
+def run_tracing_constants(module: ir.Module, passes: Sequence[Pass]) -> dict[int, Unpacking]:
     unpackings: dict[int, Unpacking] = {}
 
     @contextmanager
@@ -72,9 +81,14 @@ def build(source: str) -> Kernel:
         if isinstance(step, HoistConstants) and (first := functions(module)[0]).sym_name.value == PREPARE:
             unpackings.update(unpackings_of(first))
 
+    run_passes(module, passes, tracing)
+    return unpackings
+
+
+def build(source: str) -> Kernel[Program]:
     with context(), collect_remarks() as remarks:
         module = ir.Module.parse(source)
-        run_passes(module, PIPELINE, tracing)
+        unpackings = run_tracing_constants(module, PIPELINE)
         program = program_of(module)
     try:
         return Kernel(source, program, jit.object_code(program.llvm_ir, program.target.features), remarks, unpackings)
@@ -101,10 +115,22 @@ def lower_apart(source: str, preparing: Target) -> tuple[Program, Program | None
         return program_of(module), program_of(other, PREPARE), remarks
 
 
+def is_for_gpu(module: ir.Module) -> bool:
+    return GPU_ATTRIBUTE in module.operation.attributes
+
+
+def pipeline_for(gpu: bool) -> tuple[Pass, ...]:
+    if not gpu:
+        return PIPELINE
+    from .passes.gpu.pipeline import GPU_PIPELINE
+
+    return GPU_PIPELINE
+
+
 def print_after(source: str, name: str | None) -> str:
     with context():
         module = ir.Module.parse(source)
-        run_passes(module, () if name is None else passes_until(name))
+        run_passes(module, () if name is None else passes_until(name, pipeline_for(is_for_gpu(module))))
         return str(module)
 
 

@@ -67,8 +67,7 @@ class Options:
     def checked(cls, target: Any, threads: Any, blocking: Any, emulate: Any = False) -> Self:
         if not isinstance(blocking, Blocking | None):
             raise Error(f"blocking must be a gemmc.Blocking, not {type(blocking).__name__}")
-        if not isinstance(emulate, bool):
-            raise Error(f"emulate must be True or False, not {emulate!r:.60}")
+        require_flag("emulate", emulate)
         chosen = resolve_target(target, _thread_count(threads, blocking := blocking or Blocking()))
         return cls(emulating(chosen) if emulate else chosen, threads and chosen.threads, blocking, emulate)
 
@@ -93,6 +92,12 @@ class Options:
         if options.target.instructions == tuple(state["instructions"]):
             return options
         return dataclasses.replace(options, blocking=dataclasses.replace(options.blocking, cache=None, register=None))
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Error(f"{name} must be True or False, not {value!r:.60}")
+    return value
 
 
 def _thread_count(threads: Any, blocking: Blocking) -> Any:

@@ -13,10 +13,16 @@ from .passes.support.instructions import INSTRUCTIONS
 from .passes.support.limits import MAX_THREADS
 from .passes.support.target import AMX, Target, architecture_of, usable
 
+GPU_TARGETS = "gfx90a", "gfx942", "sm_80", "sm_90", "opencl"  # only their names, so that nothing of theirs is loaded
+
 # For a system that does not report its caches.
 _LEAST_L1, _LEAST_L2 = 32 << 10, 256 << 10
 # Zen converts on pipes of its own, and Intel's cores on the FMA ports. Arm's convert on only some of theirs.
 _DECODE_COSTS = {"amd": 0, "arm": 2}
+
+
+def is_gpu(name: Any) -> bool:
+    return isinstance(name, str) and name in GPU_TARGETS
 
 
 def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Target:
@@ -67,9 +73,11 @@ def is_allowed_here(name: str) -> bool:
 def _named_features(name: Any, what: str) -> tuple[str, ...]:
     if isinstance(name, str) and (name in TARGETS or name in CPUS):
         return usable(TARGETS.get(name) or CPUS[name].features)
-    similar = difflib.get_close_matches(f"{name!s:.60}".lower(), TARGETS, n=1)
+    if is_gpu(name):
+        raise Error(f"the {what} {name} is a GPU, which only gemmc.compile takes; choose a CPU here, such as host")
+    similar = difflib.get_close_matches(f"{name!s:.60}".lower(), [*TARGETS, *GPU_TARGETS], n=1)
     raise Error(
-        f"unknown {what} {name!r:.60}; choose from host, {', '.join(TARGETS)}, or LLVM's name for a CPU"
+        f"unknown {what} {name!r:.60}; choose from host, {', '.join((*TARGETS, *GPU_TARGETS))}, or LLVM's name for a CPU"
         + (f" (did you mean {similar[0]}?)" if similar else ", such as znver4")
     )
 

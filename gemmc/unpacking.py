@@ -20,7 +20,7 @@ class Move(NamedTuple):
     result_shape: tuple[int, ...]
     place: tuple[Expression, ...]
     flipped_bits: int = 0
-    shifts: tuple[int, ...] = ()  # of 4-bit codes within the word that they were moved to
+    shifts: tuple[int, ...] = ()  # of codes within the word that they were moved to
 
     def undo(self, result: Array) -> Array:
         loops = np.ix_(*map(range, self.extents))
@@ -38,7 +38,7 @@ class Unpacking(NamedTuple):
         bits = packed[self.packed].view(f"u{packed[self.packed].itemsize}")
         for move in self.moves:
             bits = move.undo(bits)
-        if any(move.shifts for move in self.moves):
+        if any(len(move.shifts) == 8 for move in self.moves):
             bits = (bits << 4).view(np.int8) >> 4  # a graph's 4-bit codes are signed
         return np.array(bits.view(numpy_dtype(dtype)).reshape(shape), order="C")
 

@@ -10,7 +10,7 @@ The coefficients are minimax fits in relative error. Evaluated in f32, `exp` is 
 `erf` and `tanh` within 4e-7. NaN stays NaN, and `exp` underflows to zero without denormals.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,19 +58,23 @@ class ExpandMath(Pass):
     needs_target = True
 
     def run(self, module: ir.Module) -> None:
-        for op in find_all(module):
-            if _computes_on_narrow_floats(op) and _is_rewritable(op):
-                with before(op):
-                    replace(op, [_in_f32(op)])
-        features = set(target_of(module).features)
-        # Twice, since the first round's polynomials are made of multiply-adds.
-        for kinds, lookup in (_FUNCTIONS, _function), (SOMETIMES_MISSING, partial(missing_instruction, features)):
-            for op in find_each(module, kinds):
-                expansion = lookup(name_of(op), str(element_of(op.operands[0])), str(element_of(op.result)))
-                if expansion and _is_in_registers(op.result) and _is_rewritable(op):
-                    with before(op):
-                        replace(op, [expansion(*op.operands)])
+        expand_math(module, partial(missing_instruction, set(target_of(module).features)))
         run_upstream(module, "canonicalize")
+
+
+def expand_math(module: ir.Module, missing: Callable[[str, str, str], Expansion | None]) -> None:
+    """`missing` takes an op's name, and the types that it is from and to."""
+    for op in find_all(module):
+        if _computes_on_narrow_floats(op) and _is_rewritable(op):
+            with before(op):
+                replace(op, [_in_f32(op)])
+    # Twice, since the first round's polynomials are made of multiply-adds.
+    for kinds, lookup in (_FUNCTIONS, _function), (SOMETIMES_MISSING, missing):
+        for op in find_each(module, kinds):
+            expansion = lookup(name_of(op), str(element_of(op.operands[0])), str(element_of(op.result)))
+            if expansion and _is_in_registers(op.result) and _is_rewritable(op):
+                with before(op):
+                    replace(op, [expansion(*op.operands)])
 
 
 def _is_rewritable(op: ir.OpView) -> bool:

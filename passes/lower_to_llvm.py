@@ -68,11 +68,11 @@ class LowerToLLVM(Pass):
         spell_floats_as_bits(ops)
 
 
-def llvm_ops(module: ir.Module, refusal: str) -> list[ir.OpView]:
-    """All of the module's ops, which must be in that dialect."""
+def llvm_ops(module: ir.Module, refusal: str, dialects: tuple[str, ...] = ("llvm.",)) -> list[ir.OpView]:
+    """All of the module's ops, which must be in those dialects."""
     *ops, _ = find_all(module)
     for op in (*module.body.operations, *ops):
-        if not name_of(op).startswith("llvm."):
+        if not name_of(op).startswith(dialects):
             raise refuse(op, refusal)
     return ops
 
@@ -122,7 +122,7 @@ def spell_floats_as_bits(ops: list[ir.OpView]) -> None:
         and "value" in op.attributes
         and isinstance(op.value, ir.FloatAttr | ir.DenseFPElementsAttr)
     ]
-    for op, bits in zip(holders, _bits_of([op.value for op in holders]), strict=True):
+    for op, bits in zip(holders, bits_of([op.value for op in holders]), strict=True):
         if isinstance(op, llvm.GlobalOp):
             op.attributes["value"] = bits
             op.attributes["global_type"] = ir.TypeAttr.get(_integers_like(op.global_type.value))
@@ -133,7 +133,7 @@ def spell_floats_as_bits(ops: list[ir.OpView]) -> None:
             replace(op, [llvm.bitcast(op.result.type, frozen)])
 
 
-def _bits_of(floats: list[ir.Attribute]) -> list[ir.Attribute]:
+def bits_of(floats: list[ir.Attribute]) -> list[ir.Attribute]:
     """Lets upstream fold `arith.bitcast`, which knows every float format."""
     scratch = ir.Module.create()
     with ir.InsertionPoint(scratch.body):

@@ -139,11 +139,11 @@ class Upstream(Pass):
         return self.text
 
 
-def passes_until(name: str) -> tuple[Pass, ...]:
-    names = [step.name for step in PIPELINE]
+def passes_until(name: str, pipeline: tuple[Pass, ...] = PIPELINE) -> tuple[Pass, ...]:
+    names = [step.name for step in pipeline]
     if not isinstance(name, str) or name not in names:
         raise Error(f"there is no pass {name!r:.60} in the pipeline; it has {', '.join(names)}")
-    return PIPELINE[: names.index(name) + 1]
+    return pipeline[: names.index(name) + 1]
 
 
 def run_passes(

@@ -46,7 +46,7 @@ def bind_sizes(expected: Sequence[Argument], shapes: Sequence[tuple[int, ...]]) 
         if (count := evaluate(extent, sizes, int)) < least:
             raise Error(f"the size {extent} = {count} is too small for a convolution; it must be at least {least}")
     for shape, argument in zip(shapes, expected, strict=True):
-        _check_shape(shape, argument, sizes, f"the input {argument.name!r}")
+        check_shape_of(shape, argument, sizes, f"the input {argument.name!r}")
     for name, size in sizes.items():
         if size > MAX_DIMENSION:
             raise Error(f"the size {name} = {size} is past the limit of {MAX_DIMENSION}")
@@ -77,7 +77,7 @@ def _checked(array: Array, argument: Argument, what: str) -> Array:
     return array
 
 
-def _check_shape(shape: tuple[int, ...], argument: Argument, sizes: Sizes, what: str) -> None:
+def check_shape_of(shape: tuple[int, ...], argument: Argument, sizes: Sizes, what: str) -> None:
     if shape != concrete_shape(argument.shape, sizes):
         bound = ", ".join(f"{name} = {sizes[name]}" for name in names_in(product(argument.shape)))
         raise Error(
@@ -85,17 +85,29 @@ def _check_shape(shape: tuple[int, ...], argument: Argument, sizes: Sizes, what:
         )
 
 
-def _bind_outputs(expected: Sequence[Argument], out: Any, sizes: Sizes) -> list[Array]:
+def check_output_sizes(outputs: Sequence[Argument], sizes: Sizes) -> None:
+    for argument in outputs:
+        if evaluate(product(argument.shape), sizes, int) > MAX_ELEMENTS:
+            raise Error(
+                f"an output of shape {spell(concrete_shape(argument.shape, sizes))} is past the limit of 2^40 elements"
+            )
+
+
+def listed_outputs(expected: Sequence[Argument], out: Any) -> dict[str, Any]:
+    """By what a message calls each."""
     given = out if isinstance(out, tuple | list) else (out,)
     if len(given) != len(expected):
         raise Error(
             f"out must hold one array for each of the layer's {len(expected)} outputs, but it holds {len(given)}"
         )
+    return {f"out[{position}]" if given is out else "out": value for position, value in enumerate(given)}
+
+
+def bind_outputs(expected: Sequence[Argument], out: Any, sizes: Sizes) -> list[Array]:
     arrays = []
-    for position, (value, argument) in enumerate(zip(given, expected, strict=True)):
-        what = f"out[{position}]" if given is out else "out"
+    for (what, value), argument in zip(listed_outputs(expected, out).items(), expected, strict=True):
         array = _checked(as_array(value, what), argument, what)
-        _check_shape(array.shape, argument, sizes, what)
+        check_shape_of(array.shape, argument, sizes, what)
         if isinstance(value, np.generic) or not array.flags.writeable:
             raise Error(f"{what} is read-only; pass a writable array, or leave out unset")
         if _overlaps_itself(array):
@@ -129,13 +141,9 @@ def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given:
     """The general path: it copies whatever is strided, misaligned, or in the way of an output."""
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
     arrays, sizes = bind_inputs(inputs, given, {})
-    for argument in outputs:
-        if evaluate(product(argument.shape), sizes, int) > MAX_ELEMENTS:
-            raise Error(
-                f"an output of shape {spell(concrete_shape(argument.shape, sizes))} is past the limit of 2^40 elements"
-            )
+    check_output_sizes(outputs, sizes)
     arrays = list(map(_for_entry, arrays, inputs))
-    destinations = [] if out is None else _bind_outputs(outputs, out, sizes)
+    destinations = [] if out is None else bind_outputs(outputs, out, sizes)
     if destinations and all(map(_is_plain, destinations)):
         views = tuple(map(_for_entry, destinations, outputs))
         if enter(views if len(views) > 1 else views[0], *arrays) is not None:

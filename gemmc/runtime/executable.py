@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .. import jit
 from ..arrays import Array
+from ..explain import describe_target
 from ..passes.support.errors import Error
 from ..passes.support.signature import WORKSPACE_SUFFIX
 from ..program import Program
@@ -26,7 +28,7 @@ class Executable:
     def __init__(
         self, program: Program, code: bytes, constants: Sequence[Array], embedding: Embedding | None = None
     ) -> None:
-        self.code_bytes, self._layer = len(code), program.layer
+        self.code_bytes, self._program = len(code), program
         self.refusal = why_not_runnable(program.target)
         if self.refusal:
             self.enter = self._refuse
@@ -42,7 +44,13 @@ class Executable:
         self.enter = make_entry(program.layer, symbols, (self._library, held), by_address=bool(embedding))
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
-        return call(self._library[self._layer.name + WORKSPACE_SUFFIX], sizes)
+        return call(self._library[self._program.layer.name + WORKSPACE_SUFFIX], sizes)
+
+    def assembly(self) -> str:
+        return jit.assembly(self._program.llvm_ir, self._program.target.features)
+
+    def describe_target(self) -> list[str]:
+        return describe_target(self._program.target)
 
     def _refuse(self, *_: Any) -> None:
         raise Error(f"{self.refusal}; choose the target host, or compile it with emulation to check its numbers")

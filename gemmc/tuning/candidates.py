@@ -15,7 +15,7 @@ from ..passes.support.instructions import INSTRUCTIONS
 from ..passes.support.limits import MAX_DIMENSION
 from ..passes.support.target import Target
 from .model import Blocks, estimate, lhs_bits
-from .problem import Problem, RowClass, Weights
+from .problem import Problem, RowClass, Tunable, Weights
 
 _HOPELESS = 1.6  # times the estimate of what it would replace
 _MOST_VECTORS = 6  # in the width of a tile
@@ -44,14 +44,14 @@ def choice_for(schedule: Schedule, rows: RowClass) -> Choice:
     return next((choice for least, choice in reversed(schedule.classes) if least <= rows.least), Choice())
 
 
-def with_choice(problem: Problem, schedule: Schedule, rows: RowClass, choice: Choice) -> Schedule:
+def with_choice(problem: Tunable, schedule: Schedule, rows: RowClass, choice: Choice) -> Schedule:
     """Neighbours that agree are one class."""
     choices = [(each.least, choice if each == rows else choice_for(schedule, each)) for each in problem.classes]
     pairs = itertools.pairwise([(0, Choice()), *choices])
     return replace(schedule, classes=tuple(this for before, this in pairs if this[1] != before[1]))
 
 
-def describe(problem: Problem, schedule: Schedule) -> str:
+def describe(problem: Tunable, schedule: Schedule) -> str:
     parts = [spell(replace(schedule, classes=()))] if schedule.instruction else []
     parts += [
         f"{each}, {spell(Schedule(), choice)}"
@@ -68,6 +68,7 @@ def spell(kernel: Schedule, choice: Choice = Choice()) -> str:  # noqa: B008  (i
         f"{choice.mr}-row tiles": choice.mr,
         f"threads {choice.threads}": choice.threads,
         f"cache {cache}": choice.cache,
+        f"{choice.instance}": choice.instance,
     }
     return ", ".join(text for text, is_set in parts.items() if is_set)
 

@@ -23,7 +23,7 @@ from ..program import Program
 from .problem import Problem, Site, Weights
 
 
-def sites_of(graph: Graph | str, options: Options) -> list[Site]:
+def sites_of(graph: Graph | str, options: Options) -> list[Site[Problem]]:
     source = lowering.source_of(graph, options.target, options.settings)
     with context():
         module = ir.Module.parse(source)
@@ -41,7 +41,7 @@ def lower_probe(probe: str, options: Options, schedule: Schedule, gemms: int) ->
         return lowering.program_of(module)
 
 
-def _site(group: Group, constants: set[ir.Value]) -> Site:
+def _site(group: Group, constants: set[ir.Value]) -> Site[Problem]:
     leader, numbers = group.leader, tuple(gemm.id or 0 for gemm in group.members)
     is_static = all(operand.type.has_static_shape for operand in leader.contraction.operands)
     if not is_static and not leader.is_one_fixed_matrix:

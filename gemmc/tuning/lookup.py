@@ -10,15 +10,14 @@ from typing import Any, NamedTuple, Self
 from ..cache import cached
 from ..folders import is_caching
 from ..graph import Graph
-from ..options import Options
 from ..passes.support.choices import Schedule
 from ..passes.support.errors import Error
 from ..passes.support.remarks import Remark
-from ..targets import why_not_runnable
 from . import records
-from .candidates import describe, is_legal
-from .problem import Problem, Site
-from .records import Record, Subject
+from .candidates import describe
+from .problem import P, Tunable
+from .records import Record
+from .space import Space
 
 _SECONDS_EACH = 30.0  # for each problem, with `tune=True`
 _LEAST_SECONDS = 2.0  # less would all go into compiling the default
@@ -45,7 +44,7 @@ class Budget(NamedTuple):
 
 @dataclass
 class Tuning:
-    found: list[tuple[tuple[int, ...], Problem | None, Record | None]] = field(default_factory=list)  # for each group
+    found: list[tuple[tuple[int, ...], Tunable | None, Record | None]] = field(default_factory=list)  # for each group
     was_interrupted: bool = False
 
     @property
@@ -69,30 +68,22 @@ class Tuning:
 
 
 def results_for(
-    graph: Graph | str, key: object, options: Options, budget: Budget | None, carried: Sequence[Record]
+    graph: Graph | str, key: object, space: Space[P], budget: Budget | None, carried: Sequence[Record]
 ) -> Tuning:
     """`key` stands for the graph in the cache."""
-    if options.emulate or why_not_runnable(options.target):
-        if budget:
-            reason = "emulated code's speed means nothing" if options.emulate else why_not_runnable(options.target)
-            raise Error(f"tuning times the code, but {reason}; leave tune at False")
-        return Tuning()
-    if not (budget or carried or (is_caching() and os.path.isdir(records.tuning_folder()))):
+    if budget and space.refusal:
+        raise Error(f"tuning times the code, but {space.refusal}; leave tune at False")
+    if not (budget or carried or (is_caching() and os.path.isdir(records.tuning_folder()))) or space.refusal:
         return Tuning()
 
-    def find_sites() -> list[Site]:
-        from .extraction import sites_of
-
-        return sites_of(graph, options)
-
-    sites = cached(("sites", key, options.target, options.settings), find_sites)
+    sites = cached(("sites", key, *space.key), lambda: space.sites(graph))
     distinct = {str(site.problem): (site.problem, site.probe) for site in sites if site.problem}
-    known = {name: _known(problem, options, carried) for name, (problem, _) in distinct.items()}
+    known = {name: _known(problem, space, carried) for name, (problem, _) in distinct.items()}
     tuning = Tuning()
     if budget and distinct:
         count, each = budget.shares(len(distinct))
-        largest = sorted(distinct, key=lambda name: -_weights_in(distinct[name][0]))[:count]
-        known = {name: known[name] or Record(Subject.of(problem, options)) for name, (problem, _) in distinct.items()}
+        largest = sorted(distinct, key=lambda name: -distinct[name][0].weights)[:count]
+        known = {name: known[name] or Record(space.subject(problem)) for name, (problem, _) in distinct.items()}
         unfinished = [
             (*distinct[name], record)
             for name, record in known.items()
@@ -101,21 +92,17 @@ def results_for(
         if unfinished:
             from .search import tune_all
 
-            tuning.was_interrupted = not tune_all(unfinished, options, each)
+            tuning.was_interrupted = not tune_all(unfinished, space, each)
     for gemms, problem, _ in sites:
         if (record := known.get(str(problem))) or budget:
             tuning.found.append((gemms, problem, record))
     return tuning
 
 
-def _weights_in(problem: Problem) -> int:
-    return problem.k * sum(member.n for member in problem.members)
-
-
-def _known(problem: Problem, options: Options, carried: Sequence[Record]) -> Record | None:
-    subject = Subject.of(problem, options)
+def _known(problem: P, space: Space[P], carried: Sequence[Record]) -> Record | None:
+    subject = space.subject(problem)
     record = next((each for each in carried if each.subject == subject), None) or records.load(subject)
-    if record and not is_legal(problem, options.target, record.schedule):
+    if record and not space.is_legal(problem, record.schedule):
         warnings.warn(f"the tuning result {subject.path} cannot run on this target. It is ignored.", stacklevel=2)
         return None
     return record

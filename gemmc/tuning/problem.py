@@ -1,7 +1,7 @@
 """What is tuned: a group of GEMMs, without their epilogues, so that one result serves every layer of that shape."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ..passes.support.instruction import Tile
 
@@ -29,6 +29,26 @@ _CLASSES = (
 )
 
 
+class Tunable(Protocol):
+    """A problem, on any kind of target. Stored results are found by its `str`."""
+
+    @property
+    def m(self) -> int | None: ...
+
+    @property
+    def classes(self) -> tuple[RowClass, ...]: ...
+
+    @property
+    def weights(self) -> int:
+        """How many there are. A short budget goes to the problems with the most."""
+
+    @property
+    def has_constant_weights(self) -> bool: ...
+
+
+P = TypeVar("P", bound=Tunable)
+
+
 class Weights(NamedTuple):
     """Of one GEMM of the group."""
 
@@ -53,6 +73,14 @@ class Problem:
     def classes(self) -> tuple[RowClass, ...]:
         return _CLASSES if self.m is None else (RowClass(self.m, self.m, (self.m,)),)
 
+    @property
+    def weights(self) -> int:
+        return self.k * sum(member.n for member in self.members)
+
+    @property
+    def has_constant_weights(self) -> bool:
+        return not all(member.given_as for member in self.members)
+
     def __str__(self) -> str:
         """Stored results are found by this text, so it is part of their format."""
         weights = dict.fromkeys(each[1:4] for each in self.members)
@@ -66,9 +94,9 @@ class Problem:
         return f"{batch}{shape}, {self.activations}{turned} by {' and '.join(spelled)}"
 
 
-class Site(NamedTuple):
+class Site(NamedTuple, Generic[P]):
     """A group in a graph."""
 
     gemms: tuple[int, ...]
-    problem: Problem | None  # None if more than M is dynamic, so that there is no size to time it at
+    problem: P | None  # None if more than M is dynamic, so that there is no size to time it at
     probe: str  # MLIR of the problem alone

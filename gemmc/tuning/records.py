@@ -24,7 +24,7 @@ class Subject(NamedTuple):
     """All that a result holds for."""
 
     problem: str
-    cpu: str
+    cpu: str  # or the GPU
     features: list[str]
     threads: int
     blocking: Settings

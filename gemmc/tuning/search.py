@@ -6,18 +6,17 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic
 
 from tqdm import tqdm
 
-from ..options import Options
 from ..passes.support.choices import Choice, Schedule
 from ..passes.support.errors import Error
 from . import records
-from .candidates import Candidates, choice_for, spell, with_choice
-from .problem import FEW_ROWS, Problem, RowClass
+from .candidates import choice_for, spell, with_choice
+from .problem import FEW_ROWS, P, RowClass
 from .records import Record, Timing, Trial
-from .timing import Bench, Contender, Sample
+from .space import Sample, Space
 
 _BEST_FEW = 4
 _FOR_KERNELS, _FOR_SEARCH = 0.35, 0.8  # of the time, at most; the rest is for racing the winners again
@@ -31,7 +30,7 @@ class _OutOfTime(Exception):
     pass
 
 
-def tune_all(unfinished: Sequence[tuple[Problem, str, Record]], options: Options, seconds_each: float) -> bool:
+def tune_all(unfinished: Sequence[tuple[P, str, Record]], space: Space[P], seconds_each: float) -> bool:
     """Brings each record up to date, and saves it as it goes. False if Ctrl-C ended that early."""
     total = sum(seconds_each - record.seconds for *_, record in unfinished)
     shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of at most {total:.0f} s{postfix}"
@@ -39,7 +38,7 @@ def tune_all(unfinished: Sequence[tuple[Problem, str, Record]], options: Options
         with tqdm(total=total, bar_format=shape, leave=False, disable=not sys.stderr) as progress:
             for problem, probe, record in unfinished:
                 progress.set_description_str(f"tuning {problem}")
-                _Search(problem, options, record, progress).run(probe, seconds_each)
+                _Search(problem, space, record, progress).run(probe, seconds_each)
     except KeyboardInterrupt:
         tqdm.write("gemmc: tuning was interrupted; what it had found is kept", file=sys.stderr)
         return False
@@ -53,16 +52,16 @@ def _alone(kernel: Schedule, choice: Choice) -> Schedule:
     return replace(kernel, classes=((1, choice),) if choice != Choice() else ())
 
 
-class _Search:
-    def __init__(self, problem: Problem, options: Options, record: Record, progress: Any) -> None:
-        self.problem, self.options, self.record, self.progress = problem, options, record, progress
-        self.candidates = Candidates(problem, options.target, options.blocking)
+class _Search(Generic[P]):
+    def __init__(self, problem: P, space: Space[P], record: Record, progress: Any) -> None:
+        self.problem, self.space, self.record, self.progress = problem, space, record, progress
+        self.candidates = space.candidates(problem)
         self.tried = {(trial.scope, trial.candidate) for trial in record.trials}
         self.clock = time.perf_counter()
 
     def run(self, probe: str, seconds: float) -> None:
         try:
-            self.bench, self.limit = Bench(self.problem, probe, self.options), seconds * _FOR_KERNELS
+            self.bench, self.limit = self.space.bench(self.problem, probe), seconds * _FOR_KERNELS
             has_all_kernels = self._try_all(self._kernels())
             self.limit = seconds * _FOR_SEARCH
             has_all_blocks = self._try_all(self._blocks())
@@ -154,7 +153,7 @@ class _Search:
         ):
             ratios = []
             for m in sizes:
-                is_few = m <= FEW_ROWS and not all(each.given_as for each in self.problem.members)
+                is_few = m <= FEW_ROWS and self.problem.has_constant_weights
                 if Sample(m, is_few) not in timings and (wrong := self.bench.error_of(contenders[0], m)):
                     warnings.warn(f"a candidate for {self.problem} is wrong; this is a bug in gemmc", stacklevel=2)
                     return f"wrong at M = {m}, by {wrong:.1e}", []
@@ -168,9 +167,9 @@ class _Search:
                 return "not clearly faster", list(timings.values())
         return "faster", list(timings.values())
 
-    def _race(self, contenders: list[Contender], sample: Sample, rounds: int) -> tuple[float, float, Timing]:
+    def _race(self, contenders: list[Any], sample: Sample, rounds: int) -> tuple[float, float, Timing]:
         """The challenger's time over the incumbent's, over the quicker of that and the default, and as measured."""
-        times: dict[Contender, list[float]] = {each: [] for each in contenders}
+        times: dict[Any, list[float]] = {each: [] for each in contenders}
         for turn in range(rounds):
             self._check_time()
             for each in list(times)[:: -1 if turn % 2 else 1]:

@@ -4,7 +4,6 @@ import ctypes
 import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,16 +22,12 @@ from ..runtime.native import native_symbols
 from ..runtime.preparation import call, load, prepare
 from .extraction import lower_probe
 from .problem import Problem
+from .space import Sample
 
 _BURST_SECONDS = 1e-3
 _LEAST_POOL, _MOST_POOL = 64 << 20, 512 << 20  # bytes of rotating weights: twice L3, within these
 _PATTERN = 100_003  # elements before random operands repeat; a prime, so that no two rows agree
 _LINES = 128
-
-
-class Sample(NamedTuple):
-    m: int
-    from_memory: bool  # whether each call gets another copy of the weights
 
 
 class Contender:

@@ -36,6 +36,7 @@ class Choice:
     mr: int | None = None
     threads: Grid | None = None
     cache: tuple[int, int, int] | None = None
+    instance: str | None = None  # on a GPU, in place of those
 
     def to_fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value}
@@ -45,7 +46,10 @@ class Choice:
         mr, threads = _fields(fields).get("mr"), _counts(fields, "threads", 3)
         if threads:
             require_count("a tuned number of threads", (threads := Grid(*threads)).threads, MAX_THREADS)
-        return cls(None if mr is None else require_count("a tuned mr", mr, 64), threads, _counts(fields, "cache", 3))
+        if not isinstance(instance := fields.get("instance"), str | None):
+            raise Error(f"a tuned instance must be its name, not {instance!r:.60}")
+        mr = None if mr is None else require_count("a tuned mr", mr, 64)
+        return cls(mr, threads, _counts(fields, "cache", 3), instance)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from .instructions import INSTRUCTIONS
 from .limits import MAX_DIMENSION, MAX_THREADS
 
 ATTRIBUTE = "gemmc.target"
+GPU_ATTRIBUTE = "gemmc.gpu"  # in its place
 
 # Features have LLVM's names. Each architecture has one that all its CPUs have.
 BASELINES = {"x86_64": "sse2", "aarch64": "neon"}

@@ -1,0 +1,35 @@
+"""`gemmc.compile` for a GPU."""
+
+from collections.abc import Sequence
+
+from ..cache import cached
+from ..compiler import constants_of, key_of
+from ..graph import Graph, constant_array
+from ..layer import Layer
+from ..program import Kernel
+from ..tuning.lookup import Budget, Tuning, results_for
+from ..tuning.records import Record
+from .executable import GpuExecutable
+from .options import GpuOptions
+from .program import GpuProgram
+from .tuning import GpuSpace
+
+
+def build_layer(
+    graph: Graph | str, options: GpuOptions, budget: Budget | None = None, carried: Sequence[Record] = ()
+) -> Layer:
+    return layer_with(graph, options, results_for(graph, key_of(graph), GpuSpace(options), budget, carried))
+
+
+def layer_with(graph: Graph | str, options: GpuOptions, tuning: Tuning) -> Layer:
+    outline, constants = key_of(graph), constants_of(graph)
+
+    def build() -> Kernel[GpuProgram]:
+        from . import lowering
+
+        return lowering.build(lowering.source_of(graph, options, tuning.schedules))
+
+    kernel = cached(("kernel", outline, options, tuning.schedules), build)
+    return Layer(
+        kernel, GpuExecutable(kernel, list(map(constant_array, constants))), outline, constants, options, tuning
+    )

@@ -1,0 +1,72 @@
+"""An NVIDIA GPU, through its driver alone. The driver compiles the PTX."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..passes.gpu.support.frames import Frame
+from ..passes.gpu.support.machines import Gpu
+from ..passes.support.errors import Error
+from .drivers import Driver
+
+_DL_CUDA = 2
+
+
+def open_device(gpu: Gpu) -> "Cuda":
+    """The one that is current in this thread, or else the first."""
+    _call("Init", 0)
+    device = _device(int(_call("CtxGetDevice")) if int(_call("CtxGetCurrent")) else 0)
+    if device.capability < int(gpu.name.removeprefix("sm_")):
+        raise Error(f"the GPU, {device.name}, is only sm_{device.capability}")
+    return device
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise Error("cuda-bindings is not installed; it comes with gemmc's extra [cuda]") from None
+    return driver
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    try:
+        status, *results = getattr(_bindings(), f"cu{function}")(*arguments)
+    except RuntimeError as error:
+        raise Error(f"NVIDIA's driver cannot be used: {str(error).splitlines()[0]:.200}") from None
+    if status:
+        raise Error(f"NVIDIA's driver fails in cu{function}, with {status.name}")
+    return next(iter(results), None)
+
+
+class Cuda(Driver):
+    def __init__(self, number: int) -> None:
+        handle, attributes = _call("DeviceGet", number), _bindings().CUdevice_attribute
+        self.name, self.dlpack = _call("DeviceGetName", 256, handle).partition(b"\0")[0].decode(), (_DL_CUDA, number)
+        major, minor = (
+            _call("DeviceGetAttribute", attributes[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"], handle)
+            for part in ("MAJOR", "MINOR")
+        )
+        self.capability = 10 * major + minor
+        self._context = _call("DevicePrimaryCtxRetain", handle)  # the one that PyTorch and CuPy use
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        return _call(function, *arguments)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        _call("CtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            _call("CtxPopCurrent")
+
+    def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
+        limit = _bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call("FuncSetAttribute", function, limit, frame.shared_bytes)
+        return frame.shared_bytes
+
+
+_device = functools.cache(Cuda)

@@ -1,0 +1,103 @@
+"""CUDA's driver and HIP, whose functions differ only in name. `cuda.py` and `hip.py` have the differences."""
+
+import ctypes
+import weakref
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..arrays import Array
+from ..passes.gpu.support.frames import Frame
+from ..passes.support.errors import Error
+from .devices import Device, Queue
+from .plans import Address
+
+
+@dataclass(eq=False)
+class Handle:
+    """An address on the device, or a module."""
+
+    value: int
+
+
+class _Kernel(NamedTuple):
+    function: int
+    threads: int
+    dynamic_shared_bytes: int
+    module: Handle
+
+
+class Driver(Device):
+    @abstractmethod
+    def call(self, function: str, *arguments: Any) -> Any:
+        """By CUDA's name less its `cu`. It returns what the function gives, and raises if that fails."""
+
+    @abstractmethod
+    def current(self) -> AbstractContextManager[None]:
+        """Makes this thread's calls go to this device."""
+
+    def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
+        """For its launches to ask for."""
+        return 0
+
+    def owned(self, value: Any, release: str) -> Handle:
+        handle = Handle(int(value))
+        weakref.finalize(handle, self._release, release, handle.value).atexit = False
+        return handle
+
+    def _release(self, function: str, value: int) -> None:
+        with suppress(Error), self.current():  # the driver may be gone, as it is after a fork
+            self.call("CtxSynchronize")  # a caller's stream may still be using it
+            self.call(function, value)
+
+    def load(self, code: bytes, frames: Sequence[Frame]) -> list[Any]:
+        with self.current():
+            module, kernels = self.owned(self.call("ModuleLoadData", code + b"\0"), "ModuleUnload"), []
+            for frame in frames:
+                function = int(self.call("ModuleGetFunction", module.value, frame.name.encode()))
+                kernels.append(_Kernel(function, frame.threads, self.dynamic_shared_bytes(function, frame), module))
+        return kernels
+
+    @contextmanager
+    def queue(self, stream: int = 0) -> Iterator[Queue]:
+        with self.current():
+            queue = _Stream(self, stream)
+            try:
+                yield queue
+            finally:
+                for buffer in queue.temporaries:
+                    self.call("MemFreeAsync", buffer.value, stream)
+
+
+class _Stream(Queue):
+    def __init__(self, driver: Driver, stream: int) -> None:
+        self.driver, self.call, self.stream, self.temporaries = driver, driver.call, stream, list[Handle]()
+
+    def allocate(self, size: int, keep: bool = False) -> Handle:
+        if keep:
+            return self.driver.owned(self.call("MemAlloc", max(size, 1)), "MemFree")
+        self.temporaries.append(Handle(int(self.call("MemAllocAsync", max(size, 1), self.stream))))
+        return self.temporaries[-1]
+
+    def write(self, buffer: Handle, source: Array) -> None:
+        self.call("MemcpyHtoDAsync", buffer.value, source.ctypes.data, source.nbytes, self.stream)
+
+    def read(self, destination: Array, buffer: Handle) -> None:
+        self.call("MemcpyDtoHAsync", destination.ctypes.data, buffer.value, destination.nbytes, self.stream)
+        self.finish()
+
+    def copy(self, destination: Address, source: Address, size: int) -> None:
+        self.call("MemcpyDtoDAsync", *(at.buffer.value + at.offset for at in (destination, source)), size, self.stream)
+
+    def launch(self, kernel: _Kernel, blocks: int, words: Sequence[Address | int]) -> None:
+        flat = [part for w in words for part in ((w.buffer.value, w.offset) if isinstance(w, Address) else (w,))]
+        values = (ctypes.c_uint64 * len(flat))(*flat)
+        start = ctypes.addressof(values)
+        pointers = (ctypes.c_uint64 * len(flat))(*range(start, start + ctypes.sizeof(values), 8))
+        shape = blocks, 1, 1, kernel.threads, 1, 1, kernel.dynamic_shared_bytes
+        self.call("LaunchKernel", kernel.function, *shape, self.stream, ctypes.addressof(pointers), 0)
+
+    def finish(self) -> None:
+        self.call("StreamSynchronize", self.stream)

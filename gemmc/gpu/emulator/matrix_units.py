@@ -1,0 +1,71 @@
+"""The instructions that a warp carries out together, with the lane layouts of their makers' manuals.
+
+These are from the manuals, and share nothing with the passes: AMD's "CDNA3 Instruction Set Architecture", with its
+Matrix Instruction Calculator, and NVIDIA's "Parallel Thread Execution ISA". Each layout gives, for every lane and every
+element of its registers, a row and a column.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...arrays import Array
+from .threads import Threads
+
+Layout = tuple[Array, Array]
+
+
+class Layouts(NamedTuple):
+    shape: tuple[int, int, int]
+    a: Layout  # M x K
+    b: Layout  # K x N
+    sums: Layout
+
+
+def _grid(lanes: int, elements: int) -> tuple[Array, Array]:
+    lane, element = np.indices((lanes, elements))
+    return lane, element
+
+
+def mfma(side: int, depth: int) -> Layouts:
+    """32x32x8 or 16x16x16, on f16 or bf16."""
+    lane, element = _grid(64, 4)
+    outer, k = lane % side, 4 * (lane // side) + element
+    lane, register = _grid(64, side * side // 64)
+    row = 8 * (register // 4) + 4 * (lane // side) + register % 4
+    return Layouts((side, side, depth), (outer, k), (k, outer), (row, lane % side))
+
+
+def mma() -> Layouts:
+    """m16n8k16, on f16 or bf16."""
+    lane, i = _grid(32, 8)
+    a = lane // 4 + 8 * (i // 2 % 2), 2 * (lane % 4) + i % 2 + 8 * (i // 4)
+    lane, i = _grid(32, 4)
+    b = 2 * (lane % 4) + i % 2 + 8 * (i // 2), lane // 4
+    return Layouts((16, 8, 16), a, b, (lane // 4 + 8 * (i // 2), 2 * (lane % 4) + i % 2))
+
+
+def _by_warp(registers: Array, threads: Threads) -> Array:
+    return threads.spread(registers).reshape(-1, threads.lanes, registers.shape[-1])
+
+
+def multiply(layouts: Layouts, a: Array, b: Array, sums: Array, threads: Threads) -> Array:
+    threads.together(threads.lanes, "a matrix instruction")
+
+    def matrices(registers: Array, layout: Layout, *shape: int) -> Array:
+        warps = _by_warp(registers.astype(np.float32), threads)
+        filled = np.empty((len(warps), *shape), np.float32)
+        filled[:, *layout] = warps
+        return filled
+
+    m, n, k = layouts.shape
+    products = matrices(a, layouts.a, m, k) @ matrices(b, layouts.b, k, n)
+    return sums + products[:, *layouts.sums].reshape(*threads.shape, -1)
+
+
+def ldmatrix(rows: Array, count: int, transpose: bool, threads: Threads) -> Array:
+    """Lane `8 i + r` has read row r of the 8x8 matrix i. Of each matrix, every lane gets two neighbours."""
+    threads.together(threads.lanes, "ldmatrix")
+    lane, i = _grid(32, 2 * count)
+    row, column = (lane // 4, 2 * (lane % 4) + i % 2)[:: -1 if transpose else 1]
+    return _by_warp(rows, threads)[:, 8 * (i // 2) + row, column].reshape(*threads.shape, -1)

@@ -1,0 +1,104 @@
+"""A program loaded onto a GPU, with its constants prepared there."""
+
+import math
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ..arrays import Array
+from ..dtypes import numpy_dtype
+from ..explain import rows, spell_bytes
+from ..passes.gpu.support.machines import Gpu
+from ..passes.support.errors import Error
+from ..passes.support.signature import Argument
+from ..program import Kernel
+from ..runtime.arguments import Sizes, concrete_shape
+from . import backends, calls
+from .code_objects import resources
+from .devices import Device, Queue
+from .plans import Planner
+from .program import GpuProgram
+
+_DRIVERS = {"amd": "hip", "nvidia": "cuda", "opencl": "opencl"}
+
+
+def open_device(gpu: Gpu, is_emulated: bool) -> Device:
+    return import_module(f".{'emulator' if is_emulated else _DRIVERS[gpu.family]}", __package__).open_device(gpu)
+
+
+class _Kernels(list[Any]):
+    """A list that can be referred to weakly."""
+
+
+_loaded: WeakValueDictionary[tuple[Device, bytes], _Kernels] = WeakValueDictionary()  # layers of one shape share them
+
+
+def size_of(argument: Argument, sizes: Sizes) -> int:
+    return math.prod(concrete_shape(argument.shape, sizes)) * numpy_dtype(argument.dtype).itemsize
+
+
+class GpuExecutable:
+    def __init__(self, kernel: Kernel[GpuProgram], constants: Sequence[Array]) -> None:
+        self._kernel, self._program, self.code_bytes = kernel, (program := kernel.program), len(kernel.code)
+        self._planner, self.refusal = Planner(program.planner, program.layer, program.frames), None
+        try:
+            self.device = device = open_device(program.gpu, program.is_emulated)
+            if (kernels := _loaded.get((device, kernel.code))) is None:
+                kernels = _loaded[device, kernel.code] = _Kernels(device.load(kernel.code, program.frames))
+        except Error as error:
+            self.refusal = f"code for {program.gpu.name} cannot run here: {error}"
+            return
+        self._kernels, self.held = kernels, []
+        if program.prepare:
+            with device.queue() as queue:
+                self.held = [
+                    queue.allocate(size_of(each, {}), keep=True) for each in program.prepare.with_role("output")
+                ]
+                plan = Planner(program.planner, program.prepare, program.frames).plan()
+                queue.run(plan, kernels, [*map(queue.upload, constants), *self.held])
+                queue.finish()
+
+    def enter(self, out: Any, *inputs: Any) -> Any:
+        if self.refusal:
+            raise Error(f"{self.refusal}. To check its numbers on the CPU, compile it with emulate=True")
+        return calls.call(self.device, self._program.layer, self.run, inputs, out)
+
+    def run(self, queue: Queue, inputs: list[Any], outputs: list[Any], sizes: Sizes, held: Sequence[Any] = ()) -> None:
+        plan = self._planner.plan(*map(sizes.__getitem__, self._program.layer.sizes))
+        queue.run(plan, self._kernels, [*inputs, *(held or self.held), *outputs])
+
+    @property
+    def constants(self) -> Sequence[Array]:
+        """Copies, for a pickle."""
+        arguments = self._program.layer.with_role("constant")
+        arrays = (np.empty(concrete_shape(each.shape, {}), numpy_dtype(each.dtype)) for each in arguments)
+        with self.device.queue() as queue:
+            return list(map(queue.download, arrays, self.held))
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int:
+        return self._planner.plan(*sizes).workspace_bytes
+
+    def assembly(self) -> str:
+        if not self._program.is_emulated:
+            return backends.assembly(self._program.kernels, self._program.gpu)
+        from .lowering import real_kernels
+
+        return backends.assembly(real_kernels(self._kernel.source), self._program.gpu)
+
+    def describe_target(self) -> list[str]:
+        program = self._program
+        lines = [
+            f"target {program.gpu.name}",
+            *rows("device", [f"none: {self.refusal}" if self.refusal else self.device.name]),
+        ]
+        if program.gpu.family != "amd" or program.is_emulated:
+            return lines
+        described = [
+            f"{name}: {registers} registers, {spell_bytes(shared)} shared, {spell_bytes(spilled) if spilled else 'none'} spilled"
+            for name, (registers, shared, spilled) in resources(self._kernel.code).items()
+            if name.startswith("gemm")
+        ]
+        return lines + rows("code object", described)

@@ -1,0 +1,91 @@
+"""An AMD GPU, through the HIP runtime."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+from ..passes.gpu.support.machines import Gpu
+from ..passes.support.errors import Error
+from .drivers import Driver
+
+_DL_ROCM = 10
+_LIBRARY = "libamdhip64.so"
+
+# By CUDA's name: HIP's own, what it gives through its first parameter, and its other parameters.
+_FUNCTIONS: dict[str, tuple[str, Any, list[Any]]] = {
+    "GetDevice": ("GetDevice", c_int, []),
+    "SetDevice": ("SetDevice", None, [c_int]),
+    "DeviceGetName": ("DeviceGetName", None, [c_char_p, c_int, c_int]),
+    "CtxSynchronize": ("DeviceSynchronize", None, []),
+    "StreamSynchronize": ("StreamSynchronize", None, [c_void_p]),
+    "ModuleLoadData": ("ModuleLoadData", c_void_p, [c_char_p]),
+    "ModuleUnload": ("ModuleUnload", None, [c_void_p]),
+    "ModuleGetFunction": ("ModuleGetFunction", c_void_p, [c_void_p, c_char_p]),
+    "LaunchKernel": ("ModuleLaunchKernel", None, [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]),
+    "MemAlloc": ("Malloc", c_void_p, [c_size_t]),
+    "MemFree": ("Free", None, [c_void_p]),
+    "MemAllocAsync": ("MallocAsync", c_void_p, [c_size_t, c_void_p]),
+    "MemFreeAsync": ("FreeAsync", None, [c_void_p, c_void_p]),
+    **{
+        f"Memcpy{way}Async": (f"Memcpy{way}Async", None, [c_void_p, c_void_p, c_size_t, c_void_p])
+        for way in ("HtoD", "DtoH", "DtoD")
+    },
+}
+
+
+def open_device(gpu: Gpu) -> "Hip":
+    """The one that is current in this thread. If it is of another architecture, it refuses the code."""
+    return _device(_call("GetDevice"))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """By its bare name first, which finds the copy that PyTorch has loaded."""
+    rocm = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", _LIBRARY)
+    try:
+        library = ctypes.CDLL(_LIBRARY)
+    except OSError:
+        try:
+            library = ctypes.CDLL(rocm)
+        except OSError as error:
+            raise Error(f"the HIP runtime cannot be loaded ({error}); install ROCm, or set ROCM_PATH") from None
+    for name, result, parameters in _FUNCTIONS.values():
+        if not hasattr(library, f"hip{name}"):
+            raise Error(f"the HIP runtime is too old to have hip{name}")
+        getattr(library, f"hip{name}").argtypes = [*([POINTER(result)] if result else []), *parameters]
+    library.hipGetErrorName.restype = c_char_p
+    return library
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    name, result, _ = _FUNCTIONS[function]
+    given = [result()] if result else []
+    if status := getattr(_library(), f"hip{name}")(*given, *arguments):
+        raise Error(f"the HIP runtime fails in hip{name}, with {_library().hipGetErrorName(status).decode()}")
+    return given[0].value if given else None
+
+
+class Hip(Driver):
+    def __init__(self, number: int) -> None:
+        name = ctypes.create_string_buffer(256)
+        _call("DeviceGetName", name, len(name), number)
+        self.name, self.dlpack, self._number = name.value.decode(), (_DL_ROCM, number), number
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        return _call(function, *arguments)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        former = _call("GetDevice")
+        _call("SetDevice", self._number)
+        try:
+            yield
+        finally:
+            _call("SetDevice", former)
+
+
+_device = functools.cache(Hip)

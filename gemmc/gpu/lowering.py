@@ -1,0 +1,87 @@
+"""Drives the GPU passes. It needs MLIR, so it is imported on first use."""
+
+from .. import jit, lowering
+from ..graph import Graph
+from ..passes.fuse import Fuse
+from ..passes.gpu.lower_kernels import TRANSLATED
+from ..passes.gpu.pipeline import GPU_PIPELINE
+from ..passes.gpu.select_instances import SelectInstances
+from ..passes.gpu.support.attributes import gpu_of, is_emulated, set_gpu
+from ..passes.gpu.support.instances import Workload
+from ..passes.gpu.support.launches import frame_of, kernels_of
+from ..passes.gpu.support.workloads import workload_of
+from ..passes.lower_to_llvm import llvm_ops
+from ..passes.pipeline import internal_error, passes_until, run_passes
+from ..passes.support.annotations import signature_of
+from ..passes.support.base import collect_remarks
+from ..passes.support.errors import Error, InternalError
+from ..passes.support.gemm import Gemm
+from ..passes.support.mlir import context, functions, ir, llvm
+from ..passes.support.shapes import Shapes
+from ..passes.support.signature import LAYER, PREPARE
+from ..program import Kernel
+from . import backends
+from .options import GpuOptions
+from .program import GpuProgram
+
+
+def source_of(graph: Graph | str, options: GpuOptions, schedules: lowering.Schedules) -> str:
+    with context():
+        module = lowering.module_of(graph)
+        settings = {SelectInstances.name: {"instance": options.instance}} if options.instance else {}
+        lowering.write_choices(module, settings, schedules)
+        set_gpu(module, options.gpu.name, options.emulate)
+        return module.operation.get_asm(enable_debug_info=True)
+
+
+def build(source: str) -> Kernel[GpuProgram]:
+    with context(), collect_remarks() as remarks:
+        module = ir.Module.parse(source)
+        unpackings = lowering.run_tracing_constants(module, GPU_PIPELINE[:-1])
+        program = finish(module)
+    try:
+        code = program.kernels.encode() if program.is_emulated else backends.code(program.kernels, program.gpu)
+    except InternalError as fault:
+        raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--emit=asm"]) from fault
+    return Kernel(source, program, code, remarks, unpackings)
+
+
+def finish(module: ir.Module) -> GpuProgram:
+    """From what `outline-kernels` leaves."""
+    gpu, emulated, kernels = gpu_of(module), is_emulated(module), kernels_of(module)
+    assert kernels is not None
+    frames = tuple(map(frame_of, functions(kernels)))
+    if functions(module):
+        run_passes(module, GPU_PIPELINE[-1:])
+    text = str(kernels) if emulated else translate(module)
+    kernels.erase()
+    defined = {op.sym_name.value: op for op in module.body.operations}
+    prepare = signature_of(defined[PREPARE]) if PREPARE in defined else None
+    planner = jit.glue_code(str(llvm.translate_module_to_llvmir(module.operation)))
+    return GpuProgram(gpu, emulated, signature_of(defined[LAYER]), prepare, frames, text, planner)
+
+
+def translate(module: ir.Module) -> str:
+    """The kernels, to LLVM IR."""
+    if (kernels := kernels_of(module)) is None:
+        raise Error("the module has no kernels yet; run the whole --gemmc-pipeline first")
+    llvm_ops(kernels, "is not in the LLVM dialect; run lower-kernels, without emulation, first", TRANSLATED)
+    return str(llvm.translate_module_to_llvmir(kernels.operation))
+
+
+def workloads_of(graph: Graph | str, options: GpuOptions) -> dict[int, Workload]:
+    """By the number of each GEMM."""
+    with context():
+        module = ir.Module.parse(source_of(graph, options, {}))
+        run_passes(module, passes_until(Fuse.name, GPU_PIPELINE))
+        shapes = Shapes(functions(module)[0])
+        return {gemm.id or 0: workload_of(gemm, shapes) for gemm in Gemm.all_in(module)}
+
+
+def real_kernels(source: str) -> str:
+    """The LLVM IR that an emulated layer would have had."""
+    with context():
+        module = ir.Module.parse(source)
+        set_gpu(module, gpu_of(module).name, emulated=False)
+        run_passes(module, GPU_PIPELINE)
+        return translate(module)

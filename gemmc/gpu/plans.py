@@ -1,0 +1,58 @@
+"""Runs a program's host function, to learn the launches of a call.
+
+That function only does arithmetic on addresses. So it gets made-up ones, whose high bits number the call's buffers,
+and what it lists holds for any call with the same sizes.
+"""
+
+import ctypes
+import functools
+from typing import Any, NamedTuple
+
+from .. import jit
+from ..passes.gpu.support.frames import COPY, Frame
+from ..passes.support.errors import Error
+from ..passes.support.signature import WORKSPACE_SUFFIX, Signature
+from ..runtime.preparation import call
+
+_OFFSET_BITS = 52
+_MOST_THREADS = 2**32 - 1  # of a launch, in HIP
+_Launcher = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
+
+
+class Address(NamedTuple):
+    buffer: Any  # in a plan, its number: the function's arguments, and then its workspace
+    offset: int
+
+
+class Launch(NamedTuple):
+    kernel: int
+    blocks: int
+    words: list[Address | int]
+
+
+class Plan(NamedTuple):
+    workspace_bytes: int
+    launches: list[Launch]
+
+
+class Planner:
+    def __init__(self, code: bytes, signature: Signature, frames: tuple[Frame, ...]) -> None:
+        self._library = jit.link(code, [signature.name, signature.name + WORKSPACE_SUFFIX])
+        self.plan = functools.lru_cache(64)(functools.partial(_plan, self._library, signature, frames))
+
+
+def _plan(library: Any, signature: Signature, frames: tuple[Frame, ...], *sizes: int) -> Plan:
+    launches = []
+
+    def note(kernel: int, words: Any, blocks: int) -> None:
+        kinds = (True, True) if kernel == COPY else frames[kernel].addresses
+        split = (Address(*divmod(words[at], 1 << _OFFSET_BITS)) if kind else words[at] for at, kind in enumerate(kinds))
+        launches.append(Launch(kernel, blocks, list(split)))
+
+    *tensors, workspace = (number << _OFFSET_BITS for number in range(len(signature.arguments) + 1))
+    launcher = _Launcher(note)
+    call(library[signature.name], [*tensors, *sizes, workspace, ctypes.cast(launcher, ctypes.c_void_p).value or 0])
+    for kernel, blocks, _ in launches:
+        if kernel != COPY and blocks * frames[kernel].threads > _MOST_THREADS:
+            raise Error(f"this call needs {blocks} blocks, which is past the limit of 2^32 threads; split its batch")
+    return Plan(call(library[signature.name + WORKSPACE_SUFFIX], sizes), [each for each in launches if each.blocks])

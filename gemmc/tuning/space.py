@@ -1,0 +1,54 @@
+"""What the search needs of a kind of target. `cpu_space.py` provides it for CPUs, and `gemmc/gpu/tuning.py` for GPUs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..graph import Graph
+from ..passes.support.choices import Choice, Schedule
+from .problem import P, RowClass, Site
+from .records import Subject
+
+
+class Sample(NamedTuple):
+    m: int
+    from_memory: bool  # whether each call gets another copy of the weights
+
+
+class Proposer(Protocol):
+    def kernels(self) -> list[Schedule]:
+        """Those that change every class of M at once, the most hopeful first."""
+
+    def for_class(self, best: Schedule, rows: RowClass) -> list[list[Choice]]:
+        """Three kinds, each ranked in the same way."""
+
+
+class Timer(Protocol):
+    def contender(self, schedule: Schedule) -> Any:
+        """The problem, compiled."""
+
+    def keep_weights_of(self, contenders: Sequence[Any]) -> None: ...
+
+    def error_of(self, contender: Any, m: int) -> float:
+        """0 unless its result differs from the default's by more than rounding."""
+
+    def seconds(self, contender: Any, sample: Sample) -> float: ...
+
+
+class Space(Protocol[P]):
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The options that a graph's sites depend on."""
+
+    @property
+    def refusal(self) -> str | None:
+        """Why nothing can be timed, if that is so."""
+
+    def sites(self, graph: Graph | str) -> list[Site[P]]: ...
+
+    def subject(self, problem: P) -> Subject: ...
+
+    def is_legal(self, problem: P, schedule: Schedule) -> bool: ...
+
+    def candidates(self, problem: P) -> Proposer: ...
+
+    def bench(self, problem: P, probe: str) -> Timer: ...

@@ -1,0 +1,50 @@
+"""The passes for a GPU, in order."""
+
+from ..bufferize import Bufferize
+from ..c_signature import CSignature
+from ..expand_fp8 import ExpandFp8
+from ..fuse import Fuse
+from ..hoist_constants import HoistConstants
+from ..normalize_contractions import NormalizeContractions
+from ..pass_destinations import PassDestinations
+from ..pipeline import passes_until
+from ..plan_workspace import PlanWorkspace
+from ..support.base import Pass
+from .branch_on_rows import BranchOnRows
+from .decode_weights import DecodeWeights
+from .expand_kernel_math import ExpandKernelMath
+from .lower_kernels import LowerKernels
+from .map_threads import MapThreads
+from .outline_kernels import OutlineKernels
+from .pipeline_tiles import PipelineTiles
+from .schedule_waves import ScheduleWaves
+from .select_instances import SelectInstances
+from .split_k import SplitK
+from .tile_blocks import TileBlocks
+from .tile_warps import TileWarps
+
+GPU_PIPELINE: tuple[Pass, ...] = (
+    # The same matrices and epilogues as for a CPU.
+    *passes_until(NormalizeContractions.name),
+    DecodeWeights(),  # before fuse, which puts the scales that wait into the epilogue
+    Fuse(),
+    SelectInstances(),
+    HoistConstants(),
+    PassDestinations(),
+    Bufferize(),  # a whole op is a kernel, so nothing is tiled on tensors
+    # Outermost first.
+    BranchOnRows(),
+    SplitK(),
+    TileBlocks(),
+    TileWarps(),
+    PipelineTiles(),
+    ScheduleWaves(),
+    MapThreads(),
+    ExpandFp8(),
+    ExpandKernelMath(),
+    # To kernels, and a C function that lists their launches.
+    CSignature(),
+    PlanWorkspace(),
+    OutlineKernels(),  # the emulator runs what this leaves
+    LowerKernels(),
+)

@@ -1,0 +1,187 @@
+"""Overlaps the phases of the loop over K, by giving each a tile that is further ahead. For CompV4:
+
+    for t:                          fetch 0, commit 0, fetch 1
+      fetch t, commit t             for all but the last t:
+      barrier                ->       barrier
+      read t, multiply t              read t, commit t + 1, fetch t + 2, multiply t
+      barrier                       barrier, read and multiply the last
+
+A pipeline is only such a table. The hot loop is unrolled until no value has to move between registers, since moving
+one would wait for its load. The tail takes the last round, whole or not, so any number of tiles works. A load that
+would pass the last tile reads that tile again, and nothing uses it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..support.base import Pass
+from ..support.index import Index, remembering_constants, values
+from ..support.lookups import is_below
+from ..support.mlir import arith, before, clone, find_all, ir, is_marked, mark, replace, scf, terminator, users
+from .support.attributes import RowClass, gpu_of, instance_of, set_classes
+from .support.instances import Instance
+from .support.launches import HOT, TILES, barrier, commit_copies, phase_of, wait_for_copies
+from .support.machines import Gpu
+
+
+class _Step(NamedTuple):
+    names: str  # of phases, which keep their order; or `barrier`
+    ahead: int = 0  # in tiles
+
+
+_BARRIER = _Step("barrier")
+_ON_SHARED_MEMORY = {"copy", "commit", "read"}
+
+
+def _schedule(instance: Instance, gpu: Gpu) -> list[_Step]:
+    stages = instance.stages
+    if instance.reads_ahead():
+        arriving = _Step("commit", 1), _Step("fetch", 2)
+        return [_BARRIER, *arriving, _Step("multiply"), _Step("stream", 1), _BARRIER, _Step("read", 1)]
+    if instance.buffers(gpu) == 1:
+        ahead = 1 if instance.pipeline == "compv3" else stages
+        arriving = _Step("fetch", ahead), _Step("stream", ahead)
+        return [_Step("commit"), _BARRIER, arriving[0], _Step("read multiply"), arriving[1], _BARRIER]
+    if gpu.family == "amd" and instance.scheduler == "intrawave":  # its scheduler moves no write past a read
+        return [_BARRIER, _Step("read"), _Step("commit", 1), _Step("fetch", 2), _Step("multiply"), _Step("stream", 2)]
+    arriving = _Step("commit", 1), _Step("fetch", 2)
+    return [_BARRIER, _Step("copy", stages - 1), *arriving, _Step("read multiply"), _Step("stream", stages)]
+
+
+@dataclass(frozen=True)
+class PipelineTiles(Pass):
+    """Software-pipeline each GEMM's loop over K, as its instance says."""
+
+    def run(self, module: ir.Module) -> None:
+        gpu = gpu_of(module)
+        for loop in [op for op in find_all(module, scf.ForOp) if is_marked(op, TILES)]:
+            with before(loop), remembering_constants():
+                replace(loop, _Pipeline(loop, gpu).emit())
+
+
+class _Pipeline:
+    """Tiles are numbered from `self.base`."""
+
+    def __init__(self, loop: scf.ForOp, gpu: Gpu) -> None:
+        self.loop, self.instance, self.tiles = loop, instance_of(loop), Index(loop.upperBound)
+        self.buffers, self.schedule = self.instance.buffers(gpu), _schedule(self.instance, gpu)
+        self.phases = {op: name for op in loop.body.operations if (name := phase_of(op))}
+        self.buffer = next((op.result for op in loop.body.operations if isinstance(op, arith.RemUIOp)), None)
+        self.has_copies = "copy" in self.phases.values()
+
+        ahead = {name: step.ahead for step in self.schedule for name in step.names.split()}
+        # The values that outlive an iteration, each for the tiles that have been made and not yet used.
+        self.carried = [
+            (tile, result)
+            for op, name in self.phases.items()
+            for result in op.results
+            for tile in range(min(ahead[each] for each in self._readers(result) or [name]), ahead[name])
+        ]
+        self.round = max([1, *(sum(each == result for _, each in self.carried) for _, result in self.carried)])
+
+        self.base, self.sums = Index(0), list(loop.initArgs)
+        self.values: dict[int, dict[ir.Value, ir.Value]] = defaultdict(dict)
+        self.owes_barrier = False
+
+    def _readers(self, result: ir.Value) -> list[str]:
+        found = (op.operation.parent.opview for op in users(result))
+        return [self.phases[op] for op in found if op in self.phases]
+
+    def emit(self) -> list[ir.Value]:
+        if self.tiles.static is not None or self.instance.split > 1:
+            return self._emit()
+        start = self.sums
+        some = scf.IfOp(is_below(0, self.tiles), [value.type for value in start], has_else=True)
+        for block, emit in (some.then_block, self._emit), (some.else_block, lambda: start):
+            with ir.InsertionPoint(block):
+                scf.YieldOp(emit())
+        return list(some.results)
+
+    def _emit(self) -> list[ir.Value]:
+        self._prologue()
+        stop = (self.tiles - 1) // self.round * self.round
+        if stop.static != 0:
+            self._hot_loop(stop)
+        self.base = stop
+        self._tail(0, (self.tiles - stop).static)
+        if self.has_copies:  # any of a tile past the last must land before the memory has another use
+            wait_for_copies()
+        return self.sums
+
+    def _prologue(self) -> None:
+        for first in range(-max(step.ahead for step in self.schedule), 0):
+            for step in (step for step in self.schedule if step != _BARRIER and first + step.ahead >= 0):
+                self.owes_barrier = step.names == "read"
+                self._step(step, first)
+
+    def _hot_loop(self, stop: Index) -> None:
+        def state(first: int) -> list[ir.Value]:
+            return [*self.sums, *(self.values[first + tile][old] for tile, old in self.carried)]
+
+        def restore(state: Sequence[ir.Value]) -> None:
+            self.sums, self.values = list(state)[: len(self.sums)], defaultdict(dict)
+            for (tile, old), value in zip(self.carried, list(state)[len(self.sums) :], strict=True):
+                self.values[tile][old] = value
+
+        hot = mark(scf.ForOp(*values([0, stop, self.round]), state(0)), HOT)
+        set_classes(hot, [RowClass(None, self.instance)])
+        with ir.InsertionPoint(hot.body):
+            self.base = Index(hot.induction_variable)
+            restore(hot.inner_iter_args)
+            for first in range(self.round):
+                for step in self.schedule:
+                    self._step(step, first)
+            self._pay_barrier()
+            scf.YieldOp(state(self.round))
+        restore(hot.results)
+
+    def _tail(self, first: int, left: int | None) -> None:
+        """From 1 to a round of tiles are `left`, if that is known."""
+        for step in self.schedule:
+            if first + step.ahead < (left or self.round):
+                self._step(step, first)
+            elif step.names == "copy" and self.has_copies:
+                commit_copies()  # an empty group keeps the count that the waits go by
+        if first + 1 == (left or self.round):
+            return
+        if left:
+            self._tail(first + 1, left)
+            return
+        done = self.sums
+        more = scf.IfOp(is_below(self.base + (first + 1), self.tiles), [value.type for value in done], has_else=True)
+        with ir.InsertionPoint(more.then_block):
+            self._tail(first + 1, left)
+            scf.YieldOp(self.sums)
+        with ir.InsertionPoint(more.else_block):
+            scf.YieldOp(done)
+        self.sums = list(more.results)
+
+    def _step(self, step: _Step, first: int) -> None:
+        if step == _BARRIER:
+            self.owes_barrier = True
+            return
+        tile, names = first + step.ahead, step.names.split()
+        phases = [op for op, name in self.phases.items() if name in names]
+        if phases and (_ON_SHARED_MEMORY.intersection(names) or "fetch" in names):
+            self._pay_barrier()
+        mapping, number = self.values[tile], self.base + tile
+        mapping[self.loop.induction_variable] = (number.min(self.tiles - 1) if step.ahead else number).value
+        if self.buffer is not None:
+            mapping[self.buffer] = (number % self.buffers).value
+        mapping.update(zip(self.loop.inner_iter_args, self.sums, strict=True))
+        for op in phases:
+            clone(op, mapping)
+        if "multiply" in names:
+            self.sums = [mapping[value] for value in terminator(self.loop).operands]
+        if "copy" in names and self.has_copies:
+            commit_copies()
+
+    def _pay_barrier(self) -> None:
+        """One is put off until it has something to guard, so the last of the tail is left out."""
+        if self.owes_barrier:
+            if self.has_copies:
+                wait_for_copies(but=self.buffers - 2)
+            barrier()
+        self.owes_barrier = False

@@ -1,0 +1,104 @@
+"""Gives each GEMM its instance or, if M is dynamic, one for each class of M.
+
+    linalg.generic {gemmc.id = 0}     ->     linalg.generic {gemmc.id = 0, gemmc.instances = [{most = 8, name = ...
+
+It is the one that was asked for, or else the tuned one, or else the first by the cost model. Every instance takes A
+row-major, so one that is not is transposed first. The ops of each GEMM also close up, since they become one kernel.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from ..support.annotations import schedule_of
+from ..support.base import Pass, remark
+from ..support.choices import Schedule
+from ..support.gemm import Gemm, K
+from ..support.mlir import before, functions, ir, refuse
+from ..support.reshapes import is_reshape
+from ..support.shapes import Shapes
+from ..support.structured import axes_of, indexing_maps, maps_attribute, projection
+from .support.attributes import RowClass, gpu_of, set_classes
+from .support.catalogue import objection
+from .support.costs import ROW_CLASSES, ranked
+from .support.instances import Instance, Workload
+from .support.machines import KIB, Gpu
+from .support.workloads import workload_of
+
+
+@dataclass(frozen=True)
+class SelectInstances(Pass):
+    """Choose the instance that describes each GEMM's kernel."""
+
+    instance: str | None = dataclasses.field(default=None, metadata={"help": "its name, for every GEMM"})
+
+    def __post_init__(self) -> None:
+        if self.instance is not None:
+            Instance.named(self.instance)
+
+    def run(self, module: ir.Module) -> None:
+        gpu = gpu_of(module)
+        for function in functions(module):
+            shapes = Shapes(function)
+            for gemm in Gemm.all_in(function):
+                workload = workload_of(gemm, shapes)
+                chosen = self._choose(gemm, gpu, workload, schedule_of(module, gemm.id))
+                for each, _ in chosen:
+                    if reason := objection(each.instance, gpu, workload):
+                        raise refuse(gemm.contraction, f"({workload}) cannot take {each.instance}, for its {reason}")
+                set_classes(gemm.contraction, [each for each, _ in chosen])
+                _explain(gemm, gpu, workload, chosen)
+                _close_up(gemm)
+                if gemm.lhs_axes[-1] != K:
+                    with before(gemm.contraction):
+                        _turn_activations(gemm, shapes)
+
+    def _choose(self, gemm: Gemm, gpu: Gpu, workload: Workload, tuned: Schedule) -> list[tuple[RowClass, str]]:
+        """Each with why."""
+        if workload.dtype_on(gpu) is None:
+            raise refuse(
+                gemm.contraction,
+                f"multiplies {workload.activations} by {workload.weights}, and {gpu.name} multiplies f16 by f16, bf16 "
+                "by bf16, or either by one quantized matrix of weights; cast the operands, or choose the target opencl",
+            )
+        if self.instance:
+            return [(RowClass(None, Instance.named(self.instance)), "as asked")]
+        chosen: list[tuple[RowClass, str]] = []
+        m = workload.sizes[0]
+        least = m or 1
+        for most, rows in [(None, m)] if m else ROW_CLASSES:
+            name = next((each.instance for start, each in reversed(tuned.classes) if start <= least), None)
+            instance = Instance.named(name) if name else ranked(gpu, workload, rows)[0]
+            if chosen and chosen[-1][0].instance == instance:
+                chosen.pop()
+            chosen.append((RowClass(most, instance), "as tuned" if name else "by the cost model"))
+            least = (most or 0) + 1
+        return chosen
+
+
+def _close_up(gemm: Gemm) -> None:
+    """Otherwise bufferization might let an op between them overwrite an operand."""
+    assert gemm.epilogue is not None
+    chain = [gemm.epilogue.inputs[0].owner]
+    while is_reshape(chain[0]):
+        chain.insert(0, chain[0].operands[0].owner)
+    for op in (gemm.init.owner, *chain):
+        op.move_before(gemm.epilogue)
+
+
+def _turn_activations(gemm: Gemm, shapes: Shapes) -> None:
+    lhs, maps = gemm.contraction.operands[0], indexing_maps(gemm.contraction)
+    order = sorted(range(lhs.type.rank), key=lambda axis: gemm.lhs_axes[axis] or 0)
+    places, shape = [order.index(axis) for axis in range(len(order))], tuple(shapes.of(lhs)[axis] for axis in order)
+    with ir.Location.name("transpose the activations", gemm.contraction.location):
+        gemm.contraction.operands[0] = shapes.copy(lhs, places, shape)
+    maps[0] = projection(maps[0].n_dims, [axes_of(maps[0])[axis] for axis in order])
+    gemm.contraction.attributes["indexing_maps"] = maps_attribute(maps)
+
+
+def _explain(gemm: Gemm, gpu: Gpu, workload: Workload, chosen: list[tuple[RowClass, str]]) -> None:
+    sizes = (f"{name} = {size or 'dynamic'}" for name, size in zip("MNK", workload.sizes, strict=True))
+    remark(gemm.id, "shape", "a batch of " * gemm.is_batched + ", ".join(sizes))
+    for (most, instance), why in chosen:
+        rows = f"up to {most} rows, " if most else "more rows, " * (len(chosen) > 1)
+        frame = f"{instance.threads(gpu)} threads and {instance.shared_bytes(gpu) / KIB:g} KiB of shared memory"
+        remark(gemm.id, "instance", f"{instance}\n  {rows}{why}; {frame}")

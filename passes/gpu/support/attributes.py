@@ -1,0 +1,56 @@
+"""How the GPU and the instances are written in the IR.
+
+module attributes {gemmc.gpu = {name = "gfx942", emulated = 0}} {
+  linalg.generic {gemmc.id = 0, gemmc.instances = [{most = 8, name = "f16_rc_16x64x128_..."}, {name = "..."}]}
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...support.errors import Error
+from ...support.mlir import ir, read_attribute, refuse, to_attribute
+from ...support.target import GPU_ATTRIBUTE
+from .instances import Instance
+from .machines import GPUS, Gpu
+
+_INSTANCES = "gemmc.instances"
+
+
+def gpu_of(module: ir.Module) -> Gpu:
+    match read_attribute(module.operation, GPU_ATTRIBUTE):
+        case {"name": str(name)} if name in GPUS:
+            return GPUS[name]
+    raise Error(f"this pass needs a GPU: run set-target with one of {', '.join(GPUS)} first")
+
+
+def is_emulated(module: ir.Module) -> bool:
+    gpu_of(module)
+    return bool(read_attribute(module.operation, GPU_ATTRIBUTE).get("emulated"))
+
+
+def set_gpu(module: ir.Module, name: str, emulated: bool) -> None:
+    module.operation.attributes[GPU_ATTRIBUTE] = to_attribute({"name": name, "emulated": emulated})
+
+
+class RowClass(NamedTuple):
+    most: int | None  # rows; None for the last class
+    instance: Instance
+
+
+def set_classes(op: ir.OpView, classes: Sequence[RowClass]) -> None:
+    entries = [{"name": str(instance)} | ({"most": most} if most else {}) for most, instance in classes]
+    op.attributes[_INSTANCES] = to_attribute(entries)
+
+
+def classes_of(op: ir.OpView) -> list[RowClass]:
+    match read_attribute(op, _INSTANCES):
+        case ({}, *_) as entries if all(isinstance(each, dict) for each in entries):
+            return [RowClass(each.get("most"), Instance.named(each.get("name"))) for each in entries]
+    raise refuse(op, "has no instance yet; run select-instances first")
+
+
+def instance_of(op: ir.OpView) -> Instance:
+    first, *others = classes_of(op)
+    if others:
+        raise refuse(op, "has an instance for each class of M; run branch-on-rows first")
+    return first.instance

@@ -1,0 +1,53 @@
+"""Reads from a GEMM on tensors what the choice of its instance depends on."""
+
+import math
+
+from ...support.gemm import Gemm, K, formats_of
+from ...support.mlir import ir, is_marked, refuse
+from ...support.ordering import CODES
+from ...support.scalars import element_of
+from ...support.shapes import Shapes
+from ...support.sizes import Size, factors, product
+from ...support.structured import blocks_in, indexing_maps
+from .accesses import alignment_of
+from .bodies import runs_along_rows
+from .instances import WORD_BITS, Workload
+
+_ANY = 16  # packed codes are read in their own way
+
+
+def workload_of(gemm: Gemm, shapes: Shapes) -> Workload:
+    contraction, epilogue = gemm.contraction, gemm.epilogue
+    if epilogue is None:
+        raise refuse(contraction, "has no epilogue; run fuse first")
+    if str(element_of(contraction.result)) != "f32":
+        raise refuse(contraction, "sums integers, and a GPU target multiplies only floats; choose a CPU target")
+
+    def alignment(tensor: ir.Value) -> int:
+        return alignment_of(tensor, factors(shapes.of(tensor)[-1])[0])
+
+    (lhs, rhs, sums), (*batch, m, n, k) = contraction.operands, shapes.loops(contraction)
+    activations, weights = (each.name for each in formats_of(contraction))
+    if is_decoded := is_marked(rhs.owner, CODES):
+        weights = f"s{WORD_BITS // blocks_in(indexing_maps(rhs.owner)[0])[0].size}"
+    matrices = (
+        each for each, map in zip(epilogue.operands, indexing_maps(epilogue), strict=True) if runs_along_rows(map)
+    )
+    return Workload(
+        batch=_static(product(batch)),
+        sizes=(_static(m), _static(n), _static(k)),
+        multiples=(factors(m)[0], factors(n)[0], factors(k)[0]),
+        activations=activations,
+        weights=weights,
+        is_decoded=is_decoded,
+        layout="rc" if gemm.rhs_axes[-1] == K else "rr",
+        alignments=(
+            alignment(lhs) if gemm.lhs_axes[-1] == K else math.gcd(_ANY, factors(k)[0]),
+            _ANY if is_decoded else alignment(rhs),
+            math.gcd(alignment(sums), *map(alignment, matrices)),
+        ),
+    )
+
+
+def _static(size: Size) -> int | None:
+    return size if isinstance(size, int) else None

@@ -22,6 +22,7 @@ from gemmc.commands.problem import Problem, random_array
 from gemmc.dtypes import numpy_dtype
 from gemmc.graph import constant_array
 from gemmc.host import host
+from gemmc.runtime.executable import Executable
 from gemmc.runtime.preparation import prepare
 
 from . import markdown, without_cache
@@ -115,7 +116,7 @@ def packing_cost() -> Rows:
 
         def pack(layer: gemmc.Layer = layer, graph: gemmc.Graph = graph) -> list[Array]:
             constants = list(map(constant_array, graph._constants()))
-            assert layer._program.prepare is not None
+            assert layer._program.prepare is not None and isinstance(layer._executable, Executable)
             return prepare(layer._executable._library, layer._program.prepare, constants)
 
         seconds, held = statistics.median(timeit.repeat(pack, number=1)), sum(array.nbytes for array in pack())

@@ -1,13 +1,10 @@
 """The text of `layer.explain()`, from the remarks that the passes left."""
 
-import math
-
-from .dtypes import numpy_dtype
 from .passes.support.remarks import Remark
 from .passes.support.signature import Signature
 from .passes.support.target import Target
 from .program import Loaded
-from .runtime.arguments import concrete_shape
+from .runtime.arguments import size_of
 
 _TOPICS = (
     "windows",
@@ -26,8 +23,7 @@ _EXAMPLE_SIZES = (1, 256)
 
 
 def explain(layer: Signature, remarks: list[Remark], executable: Loaded) -> str:
-    constants = layer.with_role("constant")
-    held = sum(math.prod(concrete_shape(c.shape, {})) * numpy_dtype(c.dtype).itemsize for c in constants)
+    held = sum(size_of(each, {}) for each in layer.with_role("constant"))
     lines = [*executable.describe_target(), *describe_gemms(remarks), "memory"]
     lines += rows("constants", [f"{spell_bytes(held)}, packed once"])
     lines += rows("workspace", _workspace(layer, executable)) + rows("code", [spell_bytes(executable.code_bytes)])
@@ -61,7 +57,7 @@ def rows(label: str, texts: list[str]) -> list[str]:
 
 
 def _workspace(layer: Signature, executable: Loaded) -> list[str]:
-    if executable.refusal:
+    if not executable.knows_workspace:
         return [f"not known, since {executable.refusal}"]
     names = list(layer.sizes)
     if not names:

@@ -1,6 +1,5 @@
 """A compiled layer: what `gemmc.compile` returns."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 from .arrays import Array
@@ -70,8 +69,7 @@ class Layer:
 
     def __getstate__(self) -> State:
         """The graph and the options, and no machine code: any CPU, and any later release, can compile it again."""
-        packed = self._executable.constants if any(each is None for each in self._originals) else ()
-        outline, constants = self._outline, (self._original(each, packed) for each in range(len(self._originals)))
+        outline, constants = self._outline, map(self._original, range(len(self._originals)))
         graph = outline if isinstance(outline, str) else store_graph(outline, constants)
         tuned = [record.to_state() for record in self._tuning.records]
         return {"format": FORMAT, "graph": graph, "options": self._options.to_state(), "tuned": tuned}
@@ -84,12 +82,14 @@ class Layer:
             carried, stored_options = list(map(Record.from_state, state["tuned"])), state["options"]
         self.__dict__ = rebuild_layer(graph, stored_options, carried).__dict__
 
-    def _original(self, position: int, packed: Sequence[Array]) -> Array:
+    def _original(self, position: int) -> Array:
         if (kept := self._originals[position]) is not None:
             return constant_array(kept)
         assert self._program.prepare is not None
         given, unpacking = self._program.prepare.arguments[position], self._kernel.unpackings[position]
-        return unpacking.apply(packed, concrete_shape(given.shape, {}), given.dtype)
+        return unpacking.apply(
+            self._executable.constant(unpacking.packed), concrete_shape(given.shape, {}), given.dtype
+        )
 
     def __copy__(self, _: object = None) -> Self:
         """A layer never changes."""

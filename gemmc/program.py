@@ -38,14 +38,14 @@ class Loaded(Protocol):
 
     refusal: str | None  # why it cannot be, if that is so
     code_bytes: int
+    knows_workspace: bool
 
     @property
     def enter(self) -> Callable[..., Any]:
         """It takes `out` and the inputs. It may give None for arguments that `arguments.py` has to mend or explain."""
 
-    @property
-    def constants(self) -> Sequence[Array]:
-        """As they were packed."""
+    def constant(self, position: int) -> Array:
+        """As it was packed."""
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int: ...
 

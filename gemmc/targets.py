@@ -74,10 +74,11 @@ def _named_features(name: Any, what: str) -> tuple[str, ...]:
     if isinstance(name, str) and (name in TARGETS or name in CPUS):
         return usable(TARGETS.get(name) or CPUS[name].features)
     if is_gpu(name):
-        raise Error(f"the {what} {name} is a GPU, which only gemmc.compile takes; choose a CPU here, such as host")
-    similar = difflib.get_close_matches(f"{name!s:.60}".lower(), [*TARGETS, *GPU_TARGETS], n=1)
+        raise Error(f"the {what} {name} is a GPU, but this takes only a CPU, such as host; gemmc.compile takes a GPU")
+    known = [*TARGETS, *GPU_TARGETS]
+    similar = difflib.get_close_matches(f"{name!s:.60}".lower(), known, n=1)
     raise Error(
-        f"unknown {what} {name!r:.60}; choose from host, {', '.join((*TARGETS, *GPU_TARGETS))}, or LLVM's name for a CPU"
+        f"unknown {what} {name!r:.60}; choose from host, {', '.join(known)}, or LLVM's name for a CPU"
         + (f" (did you mean {similar[0]}?)" if similar else ", such as znver4")
     )
 

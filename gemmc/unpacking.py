@@ -34,8 +34,8 @@ class Unpacking(NamedTuple):
     packed: int  # which of the layer's constants
     moves: tuple[Move, ...]  # the last first
 
-    def apply(self, packed: Sequence[Array], shape: Sequence[int], dtype: str) -> Array:
-        bits = packed[self.packed].view(f"u{packed[self.packed].itemsize}")
+    def apply(self, packed: Array, shape: Sequence[int], dtype: str) -> Array:
+        bits = packed.view(f"u{packed.itemsize}")
         for move in self.moves:
             bits = move.undo(bits)
         if any(len(move.shifts) == 8 for move in self.moves):

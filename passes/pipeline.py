@@ -103,8 +103,6 @@ PIPELINE: tuple[Pass, ...] = (
     LowerToLLVM(),
 )
 
-PASSES: dict[str, type[Pass]] = {step.name: type(step) for step in PIPELINE}
-
 
 @dataclass(frozen=True)
 class Upstream(Pass):

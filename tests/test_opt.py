@@ -14,7 +14,8 @@ from helpers import random
 import gemmc
 from gemmc import Blocking, ops
 from gemmc.commands.opt import main
-from gemmc.passes.pipeline import PASSES, PIPELINE
+from gemmc.commands.pass_flags import PASSES
+from gemmc.passes.pipeline import PIPELINE
 from gemmc.passes.support.gemm import Gemm
 from gemmc.passes.tile_cache import TileCache
 
@@ -54,8 +55,8 @@ def test_a_layers_ir_gives_its_very_assembly(dtype, options, save, rng, capsys):
 def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, capsys):
     layer = gemmc.compile(network(rng, "f16"), threads=3)
     text = layer.ir()
-    for name in PASSES:
-        assert main([save(text), f"--{name}"]) == 0
+    for step in PIPELINE:
+        assert main([save(text), f"--{step.name}"]) == 0
         text = capsys.readouterr().out
     assert text == layer.ir(after="lower-to-llvm")
 
@@ -64,7 +65,7 @@ def assert_every_stage_runs(layer, save, capsys):
     """Each pass reads the text that the last one printed. Of those that change it, each layer runs another quarter."""
     text = layer.ir()
     turn, stride = zlib.crc32(text.encode()), 1 if os.environ.get("GEMMC_TEST_EVERYTHING") else 4
-    for name in PASSES:
+    for name in (step.name for step in PIPELINE):
         assert main([save(text), f"--{name}"]) == 0
         if text != (text := capsys.readouterr().out) and (turn := turn + 1) % stride == 0:
             assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
@@ -165,6 +166,6 @@ def test_help_has_every_pass_and_option(capsys):
 def test_every_pass_has_its_own_file_and_lit_tests():
     root = Path(__file__).parents[1]
     for name in PASSES:
-        assert (root / "passes" / f"{name.replace('-', '_')}.py").exists()
+        assert any((root / folder / f"{name.replace('-', '_')}.py").exists() for folder in ("passes", "passes/gpu"))
         tests = "".join(path.read_text() for path in (root / "lit_tests" / name).glob("*.mlir"))
         assert "FileCheck" in tests and "--run" in tests and "error" in tests, name

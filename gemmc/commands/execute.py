@@ -12,6 +12,8 @@ from .. import jit
 from ..accuracy import TOLERANCES, relative_error, summation_error
 from ..arrays import Array
 from ..dtypes import DTYPES, dtype_name, numpy_dtype
+from ..gpu.executable import GpuExecutable
+from ..gpu.program import GpuProgram
 from ..passes.support.errors import Error
 from ..passes.support.formats import FORMATS
 from ..passes.support.gemm import contractions
@@ -19,9 +21,10 @@ from ..passes.support.mlir import find_all, ir
 from ..passes.support.scalars import element_of
 from ..passes.support.signature import Argument
 from ..passes.support.structured import axes_of, indexing_maps
-from ..program import Program
+from ..program import Kernel, Loaded, Program
 from ..runtime.arguments import Sizes, concrete_shape
 from ..runtime.executable import Executable
+from .emulated_lowering import has_kernels, lower_for_emulator
 from .generic_lowering import apply_description, infer_description, lower_generically, runnable_copy
 
 _FIRST_SIZES = (0, 1, 7, 67)  # nothing, a streamed row, a ragged tile, many tiles
@@ -43,7 +46,7 @@ class Comparison:
         copy = runnable_copy(module)
         if self._description:
             apply_description(copy, self._description)
-        transformed = lower_generically(copy)
+        transformed = lower_for_emulator(copy) if has_kernels(copy) else lower_generically(copy)
         if _interface(transformed) != _interface(self._original):
             raise Error("the passes changed the function's arguments or results, so --run cannot compare the two")
         # The IR may be anything, and write anywhere.
@@ -70,24 +73,27 @@ def _tolerance(module: ir.Module) -> float:
     return max(allowed)
 
 
-def _constants(program: Program) -> list[Argument]:
+def _constants(program: Program | GpuProgram) -> list[Argument]:
     return program.prepare.with_role("input") if program.prepare else program.layer.with_role("constant")
 
 
-def _interface(program: Program) -> list[list[object]]:
+def _interface(program: Program | GpuProgram) -> list[list[object]]:
     groups = _constants(program), program.layer.with_role("input"), program.layer.with_role("output")
     if not groups[-1] or any(argument.dtype not in DTYPES for group in groups for argument in group):
         raise Error(f"--run needs a function that takes and returns tensors of {', '.join(DTYPES)}")
     return [[(argument.dtype, argument.shape) for argument in group] for group in groups]
 
 
-def _compare(original: Program, transformed: Program, tolerance: float) -> float:
+def _load(program: Program | GpuProgram, constants: list[Array]) -> Loaded:
+    if isinstance(program, GpuProgram):
+        return GpuExecutable(Kernel("", program, program.kernels.encode(), [], {}), constants)
+    return Executable(program, jit.object_code(program.llvm_ir, program.target.features), constants)
+
+
+def _compare(original: Program, transformed: Program | GpuProgram, tolerance: float) -> float:
     rng = np.random.default_rng(0)
     constants = [_random(rng, argument, {}, may_be_weights=True) for argument in _constants(original)]
-    executables = [
-        Executable(each, jit.object_code(each.llvm_ir, each.target.features), [array.copy() for array in constants])
-        for each in (original, transformed)
-    ]
+    executables = [_load(each, [array.copy() for array in constants]) for each in (original, transformed)]
     worst = 0.0
     for sizes in map(original.layer.at_least, _sizes_to_try(list(original.layer.sizes))):
         inputs = [
@@ -110,7 +116,7 @@ def _sizes_to_try(names: list[str]) -> Iterator[Sizes]:
         yield {name: 2 + position % 2 if position else first for position, name in enumerate(names)}
 
 
-def _call(executable: Executable, inputs: list[Array], outputs: list[Argument], sizes: Sizes) -> tuple[Array, ...]:
+def _call(executable: Loaded, inputs: list[Array], outputs: list[Argument], sizes: Sizes) -> tuple[Array, ...]:
     """Outputs start with every bit set, which for a float is NaN, to show up any element that is not written."""
     out = tuple(np.empty(_checked_shape(output, sizes), numpy_dtype(output.dtype)) for output in outputs)
     for array in out:

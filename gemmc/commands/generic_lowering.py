@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..lowering import program_of
+from ..lowering import is_for_gpu, program_of
 from ..passes.bufferize import Bufferize
 from ..passes.c_signature import CSignature
 from ..passes.emulate_amx import EmulateAmx
@@ -77,7 +77,7 @@ def apply_description(module: ir.Module, description: Description) -> None:
 
 
 def lower_generically(module: ir.Module) -> Program:
-    run_passes(module, [SetTarget()])
+    run_passes(module, [SetTarget("host" if is_for_gpu(module) else None)])
     layer = _layer(module)
     if isinstance(layer, func.FuncOp):
         ending: list[Pass] = [] if any("parameter" in notes for notes in argument_notes(layer)) else [CSignature()]

@@ -8,16 +8,18 @@ from .. import __version__, export
 from ..cpus import TARGETS
 from ..dtypes import FLOATS
 from ..passes.support.errors import Refusal
+from ..targets import GPU_TARGETS
 from .console import read_mlir, report, run_command
 
 _TARGET_HELP = f"host (the default), {', '.join(TARGETS)}, or LLVM's name for a CPU"
+_WEIGHTS = "int8", "int4", "fp8"
 
 
 def counts(text: str) -> list[int]:
     return [int(count) for count in text.split(",")]
 
 
-def _add_layers(command: argparse.ArgumentParser) -> None:
+def _add_layers(command: argparse.ArgumentParser, targets: str) -> None:
     command.add_argument(
         "subjects",
         nargs="+",
@@ -25,11 +27,11 @@ def _add_layers(command: argparse.ArgumentParser) -> None:
         help="MxNxK such as 384x3072x768; a .safetensors, .gguf or .onnx file; a folder; or a name on Hugging Face",
     )
     command.add_argument("--dtype", choices=FLOATS, help="default: f32 for a shape, and a model's own")
-    command.add_argument("--weights", choices=("int8", "int4", "fp8"), help="quantize the float weights first")
+    command.add_argument("--weights", choices=_WEIGHTS, help="quantize the float weights first")
     command.add_argument("--group", type=int, help="weights for each scale (default: 32 for int4, else a channel)")
     command.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
     command.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
-    command.add_argument("--target", default="host", help=_TARGET_HELP)
+    command.add_argument("--target", default="host", help=targets)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,12 +40,21 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the CPU, its caches and the chosen target")
     bench = commands.add_parser("bench", help="time linear layers beside NumPy and whichever peers are installed")
-    _add_layers(bench)
+    _add_layers(bench, _TARGET_HELP)
     bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
     tune = commands.add_parser("tune", help="find the fastest kernels for linear layers, for later compiles to use")
-    _add_layers(tune)
+    _add_layers(tune, f"{_TARGET_HELP}; or a GPU: {', '.join(GPU_TARGETS)}")
     tune.add_argument("--seconds", type=float, help="the most to spend on each layer (default: 30)")
+    instances = commands.add_parser("instances", help="list a GPU target's kernels for a GEMM, the best first")
+    instances.add_argument("shape", metavar="MxNxK")
+    instances.add_argument("--target", choices=GPU_TARGETS, required=True)
+    instances.add_argument("--dtype", choices=FLOATS, help="default: f16, and f32 for opencl")
+    instances.add_argument("--weights", choices=_WEIGHTS, help="default: floats of the dtype")
+    instances.add_argument("--layout", choices=("rc", "rr"), default="rc", help="B as N x K (the default) or as K x N")
+    shown = instances.add_mutually_exclusive_group()
+    shown.add_argument("--all", action="store_true", help="list every one that fits, and not only the best")
+    shown.add_argument("--refused", action="store_true", help="list those that do not fit, each with its reason")
     cache = commands.add_parser("cache", help="show or empty the cache").add_subparsers(dest="action", required=True)
     cache.add_parser("info", help="show where it is and what it holds")
     clear = cache.add_parser("clear", help="remove the compiled code")
@@ -69,6 +80,11 @@ def _run(arguments: argparse.Namespace) -> int:
         from .cache import clear_cache, describe_cache
 
         print(describe_cache() if arguments.action == "info" else clear_cache(arguments.tuning))
+        return 0
+    if arguments.command == "instances":
+        from .instances import describe_instances
+
+        print("\n".join(describe_instances(arguments)))
         return 0
     if arguments.command == "tune":
         from .tune import tune

@@ -10,7 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .. import jit
-from ..lowering import translate
+from ..gpu import backends
+from ..gpu import lowering as gpu_lowering
+from ..lowering import is_for_gpu, translate
+from ..passes.gpu.support.attributes import gpu_of
 from ..passes.lower_to_llvm import spell_floats_as_bits
 from ..passes.pipeline import run_passes
 from ..passes.support.annotations import target_of
@@ -19,11 +22,12 @@ from ..passes.support.errors import Diagnostic, Error, Refusal
 from ..passes.support.limits import MAX_TEXT
 from ..passes.support.mlir import context, find_all, ir
 from ..passes.support.parsing import flatten, parse
+from ..passes.support.target import GPU_ATTRIBUTE
 from .console import read_mlir, report, run_command
 from .execute import Comparison
 from .expectations import unmet_expectations
 from .opt_options import COMMAND, SPLIT_MARKER, parse_command_line
-from .pass_flags import SetTarget
+from .pass_flags import SetTarget, resolved
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -34,9 +38,14 @@ def _run(words: Sequence[str]) -> int:
     with context() as current:
         arguments, passes = parse_command_line(words)
         current.allow_unregistered_dialects = arguments.allow_unregistered_dialect
+        text = read_mlir(arguments.input)
+        expected = resolved(passes, GPU_ATTRIBUTE in text)
         if arguments.dump_pass_pipeline:
-            print(f"builtin.module({','.join(map(str, passes))})", file=sys.stderr)
-        driver, text = _Driver(arguments, passes), read_mlir(arguments.input)
+            print(f"builtin.module({','.join(map(str, expected))})", file=sys.stderr)
+        printed = {*arguments.mlir_print_ir_before, *arguments.mlir_print_ir_after}
+        for name in printed - set(map(_bare_name, expected)):
+            raise Error(f"cannot print the IR at {name!r:.60}: it is not among the passes to run")
+        driver = _Driver(arguments, passes)
         pieces = _pieces(text) if arguments.split_input_file and len(text) <= MAX_TEXT else [(0, text)]
         with current.attach_diagnostic_handler(driver.note):
             outputs = [driver.process(piece, skipped) for skipped, piece in pieces]
@@ -68,8 +77,6 @@ class _Driver:
         self.arguments, self.passes = arguments, passes
         self.seconds: dict[str, float] = defaultdict(float)
         self.diagnostics: list[Diagnostic] = []
-        for name in {*arguments.mlir_print_ir_before, *arguments.mlir_print_ir_after} - set(map(_bare_name, passes)):
-            raise Error(f"cannot print the IR at {name!r:.60}: it is not among the passes to run")
 
     def note(self, reported: ir.Diagnostic) -> bool:
         """Takes upstream's warnings and remarks. Its errors arrive as exceptions."""
@@ -93,11 +100,16 @@ class _Driver:
     def _transform(self, text: str) -> str:
         module = parse(text)
         comparison = Comparison(module) if self.arguments.run else None
-        run_passes(module, self.passes, lambda step: self._watch(_bare_name(step), module))
+        run_passes(
+            module, resolved(self.passes, is_for_gpu(module)), lambda step: self._watch(_bare_name(step), module)
+        )
         if comparison:
             print(f"{COMMAND}: {comparison.check(module)}", file=sys.stderr)
         if self.arguments.emit == "mlir":
             return self._print(module)
+        if is_for_gpu(module):
+            source = gpu_lowering.translate(module)
+            return source if self.arguments.emit == "llvm" else backends.assembly(source, gpu_of(module))
         SetTarget().run(module)
         spell_floats_as_bits(find_all(module))  # in case upstream's passes did the lowering
         source = translate(module)

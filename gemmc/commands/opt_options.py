@@ -1,13 +1,14 @@
 """The command line of `gemmc-opt`."""
 
 import argparse
+import textwrap
 from collections.abc import Sequence
 
 from .. import __version__
-from ..passes.pipeline import PASSES
+from ..passes.gpu.pipeline import GPU_PIPELINE
 from ..passes.support.base import Pass
 from ..passes.support.errors import Error
-from .pass_flags import PIPELINE_OPTIONS, TARGET_OPTIONS, WHOLE_PIPELINE, SetTarget, parse_pipeline, passes_for
+from .pass_flags import PASSES, PIPELINE_OPTIONS, TARGET_OPTIONS, WHOLE_PIPELINE, SetTarget, parse_pipeline, passes_for
 
 COMMAND = "gemmc-opt"
 SPLIT_MARKER = "// -----"
@@ -96,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _describe_passes() -> str:
     entries = {
-        WHOLE_PIPELINE: ("All the passes below, in this order.", PIPELINE_OPTIONS),
+        WHOLE_PIPELINE: ("All the passes for the target's kind, in order.", PIPELINE_OPTIONS),
         SetTarget.name: (SetTarget.__doc__, TARGET_OPTIONS),
     } | {
         name: (kind.__doc__, {key: field.metadata["help"] for key, field in kind.options().items()})
@@ -105,4 +106,8 @@ def _describe_passes() -> str:
     lines = ["passes:"]
     for name, (summary, options) in entries.items():
         lines += [f"  --{name:24}{summary}", *(f"      {key + '=':24}{help}" for key, help in options.items())]
-    return "\n".join([*lines, "", "Any other flag is one of upstream's passes, such as --canonicalize or --cse."])
+    order = ", ".join(step.name for step in GPU_PIPELINE)
+    of_gpus = textwrap.fill(f"A CPU takes those up to lower-to-llvm. A GPU takes {order}.", 110, break_on_hyphens=False)
+    return "\n".join(
+        [*lines, "", of_gpus, "", "Any other flag is one of upstream's passes, such as --canonicalize or --cse."]
+    )

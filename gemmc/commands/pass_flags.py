@@ -3,20 +3,23 @@
 import re
 from dataclasses import dataclass, replace
 
-from ..passes.pipeline import PASSES, PIPELINE, Upstream, passes_until
+from ..lowering import is_for_gpu, pipeline_for
+from ..passes.gpu.support.attributes import gpu_of, is_emulated, set_gpu
+from ..passes.pipeline import Upstream, passes_until
 from ..passes.support.annotations import set_target, target_of
 from ..passes.support.base import Pass
 from ..passes.support.errors import Error
 from ..passes.support.limits import MAX_NESTING
 from ..passes.support.mlir import ir
-from ..passes.support.target import ATTRIBUTE
-from ..targets import emulating, resolve_target
+from ..passes.support.target import ATTRIBUTE, GPU_ATTRIBUTE
+from ..targets import emulating, is_gpu, resolve_target
 
+PASSES: dict[str, type[Pass]] = {step.name: type(step) for gpu in (False, True) for step in pipeline_for(gpu)}
 WHOLE_PIPELINE = "gemmc-pipeline"
 TARGET_OPTIONS = {
-    "target": "host, or a named target (default: the module's own, else host)",
+    "target": "host, or a named CPU or GPU (default: the module's own, else host)",
     "threads": "the most threads to use (default: the module's own, else this process's CPUs)",
-    "emulate": "true puts plain code in place of AMX, and of any instruction that this CPU lacks",
+    "emulate": "true puts plain code in place of AMX, and of what this CPU lacks; or keeps a GPU's kernels emulable",
 }
 PIPELINE_OPTIONS = TARGET_OPTIONS | {"until": "stop after this pass"}
 
@@ -30,11 +33,15 @@ class SetTarget(Pass):
     emulate: str | None = None
 
     def __post_init__(self) -> None:
-        resolve_target("avx2" if self.target is None else self.target, self.threads)
+        resolve_target("avx2" if self.target is None or is_gpu(self.target) else self.target, self.threads)
         if self.emulate not in (None, "true", "false"):
             raise Error(f"the option emulate must be true or false, not {self.emulate!r:.60}")
 
     def run(self, module: ir.Module) -> None:
+        if is_gpu(self.target) or (self.target is None and is_for_gpu(module)):
+            self._set_gpu(module)
+            return
+        _drop(module, GPU_ATTRIBUTE)
         if ATTRIBUTE not in module.operation.attributes:
             chosen = resolve_target(self.target or "host", self.threads)
         elif self.settings():
@@ -45,6 +52,42 @@ class SetTarget(Pass):
         else:
             return
         set_target(module, emulating(chosen) if self.emulate == "true" else chosen)
+
+    def _set_gpu(self, module: ir.Module) -> None:
+        if self.threads:
+            raise Error("the option threads is for CPU targets")
+        emulated = self.emulate == "true" if self.emulate or self.target else is_emulated(module)
+        set_gpu(module, self.target or gpu_of(module).name, emulated)
+        _drop(module, ATTRIBUTE)
+
+
+def _drop(module: ir.Module, attribute: str) -> None:
+    if attribute in module.operation.attributes:
+        del module.operation.attributes[attribute]
+
+
+@dataclass(frozen=True)
+class _WholePipeline(Pass):
+    """It stands for the CPU's passes or the GPU's, whichever the module turns out to be for."""
+
+    until: str | None
+
+    def __post_init__(self) -> None:
+        if self.until is not None:
+            passes_until(self.until, tuple(kind() for kind in PASSES.values()))
+
+
+def resolved(passes: list[Pass], for_gpu: bool) -> list[Pass]:
+    """`for_gpu` is whether the input is."""
+    found: list[Pass] = []
+    for step in passes:
+        if isinstance(step, SetTarget) and step.target:
+            for_gpu = is_gpu(step.target)
+        if isinstance(step, _WholePipeline):
+            found += passes_until(step.until, pipeline_for(for_gpu)) if step.until else pipeline_for(for_gpu)
+        else:
+            found.append(step)
+    return found
 
 
 def passes_for(name: str, options: str) -> list[Pass]:
@@ -59,7 +102,7 @@ def passes_for(name: str, options: str) -> list[Pass]:
     for key in settings.keys() - PIPELINE_OPTIONS.keys():
         raise Error(f"{name} has no option {key!r}; it has {', '.join(PIPELINE_OPTIONS)}")
     until = settings.pop("until", None)
-    return [SetTarget.with_settings(settings), *(PIPELINE if until is None else passes_until(str(until)))]
+    return [SetTarget.with_settings(settings), _WholePipeline(None if until is None else str(until))]
 
 
 def _parse_options(name: str, options: str) -> dict[str, int | str]:

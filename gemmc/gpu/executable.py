@@ -1,6 +1,5 @@
 """A program loaded onto a GPU, with its constants prepared there."""
 
-import math
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -13,9 +12,8 @@ from ..dtypes import numpy_dtype
 from ..explain import rows, spell_bytes
 from ..passes.gpu.support.machines import Gpu
 from ..passes.support.errors import Error
-from ..passes.support.signature import Argument
 from ..program import Kernel
-from ..runtime.arguments import Sizes, concrete_shape
+from ..runtime.arguments import Sizes, concrete_shape, size_of
 from . import backends, calls
 from .code_objects import resources
 from .devices import Device, Queue
@@ -36,11 +34,9 @@ class _Kernels(list[Any]):
 _loaded: WeakValueDictionary[tuple[Device, bytes], _Kernels] = WeakValueDictionary()  # layers of one shape share them
 
 
-def size_of(argument: Argument, sizes: Sizes) -> int:
-    return math.prod(concrete_shape(argument.shape, sizes)) * numpy_dtype(argument.dtype).itemsize
-
-
 class GpuExecutable:
+    knows_workspace = True
+
     def __init__(self, kernel: Kernel[GpuProgram], constants: Sequence[Array]) -> None:
         self._kernel, self._program, self.code_bytes = kernel, (program := kernel.program), len(kernel.code)
         self._planner, self.refusal = Planner(program.planner, program.layer, program.frames), None
@@ -49,6 +45,8 @@ class GpuExecutable:
             if (kernels := _loaded.get((device, kernel.code))) is None:
                 kernels = _loaded[device, kernel.code] = _Kernels(device.load(kernel.code, program.frames))
         except Error as error:
+            if program.is_emulated:
+                raise
             self.refusal = f"code for {program.gpu.name} cannot run here: {error}"
             return
         self._kernels, self.held = kernels, []
@@ -70,13 +68,11 @@ class GpuExecutable:
         plan = self._planner.plan(*map(sizes.__getitem__, self._program.layer.sizes))
         queue.run(plan, self._kernels, [*inputs, *(held or self.held), *outputs])
 
-    @property
-    def constants(self) -> Sequence[Array]:
-        """Copies, for a pickle."""
-        arguments = self._program.layer.with_role("constant")
-        arrays = (np.empty(concrete_shape(each.shape, {}), numpy_dtype(each.dtype)) for each in arguments)
+    def constant(self, position: int) -> Array:
+        argument = self._program.layer.with_role("constant")[position]
+        array = np.empty(concrete_shape(argument.shape, {}), numpy_dtype(argument.dtype))
         with self.device.queue() as queue:
-            return list(map(queue.download, arrays, self.held))
+            return queue.download(array, self.held[position])
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return self._planner.plan(*sizes).workspace_bytes
@@ -97,7 +93,7 @@ class GpuExecutable:
         if program.gpu.family != "amd" or program.is_emulated:
             return lines
         described = [
-            f"{name}: {registers} registers, {spell_bytes(shared)} shared, {spell_bytes(spilled) if spilled else 'none'} spilled"
+            f"{name}: {registers} registers, {spell_bytes(shared)} shared, {spell_bytes(spilled)} spilled"
             for name, (registers, shared, spilled) in resources(self._kernel.code).items()
             if name.startswith("gemm")
         ]

@@ -1,5 +1,6 @@
 """What the tuner needs to know of a GPU: a graph's workloads, the instances worth timing, and how to time them."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -20,13 +21,13 @@ from ..passes.gpu.support.instances import Instance, Workload
 from ..passes.support.choices import Choice, Schedule
 from ..passes.support.errors import Error
 from ..passes.support.formats import FORMATS
-from ..runtime.arguments import concrete_shape
+from ..runtime.arguments import concrete_shape, size_of
 from ..tuning.lookup import Tuning
 from ..tuning.problem import RowClass, Site
 from ..tuning.records import Subject
 from ..tuning.space import Sample
 from ..weights import QuantizedWeight
-from .executable import GpuExecutable, open_device, size_of
+from .executable import GpuExecutable, open_device
 from .options import GpuOptions
 from .plans import Address
 
@@ -131,7 +132,7 @@ class _Bench:
         self._contenders: dict[Schedule, Any] = {}
         self._operands: dict[int, tuple[list[Any], Any]] = {}
         self.default = self.contender(Schedule())
-        self.device, self._copies, self._turn = self.default._executable.device, list[list[Any]](), 0
+        self.device, self._copies, self._turns = self.default._executable.device, list[list[Any]](), itertools.count()
 
     def _random(self, shape: Sequence[int], dtype: str, scale: float = 1) -> Array:
         pattern = self.rng.standard_normal(100_003) * (40 if FORMATS[dtype].is_integer else scale)
@@ -197,8 +198,8 @@ class _Bench:
             def burst(count: int) -> float:
                 queue.finish()
                 start = time.perf_counter()
-                for self._turn in range(self._turn + 1, self._turn + 1 + count):
-                    executable.run(queue, inputs, [output], self._sizes(sample.m), copies[self._turn % len(copies)])
+                for turn in itertools.islice(self._turns, count):
+                    executable.run(queue, inputs, [output], self._sizes(sample.m), copies[turn % len(copies)])
                 queue.finish()
                 return (time.perf_counter() - start) / count
 

@@ -1,6 +1,7 @@
 """Checks a call's arguments, and brings those that the native entry will not take to a form that it will."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ Sizes = dict[str, int]
 
 def concrete_shape(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
     return tuple(evaluate(size, sizes, int) for size in shape)
+
+
+def size_of(argument: Argument, sizes: Sizes) -> int:
+    """In bytes."""
+    return math.prod(concrete_shape(argument.shape, sizes)) * numpy_dtype(argument.dtype).itemsize
 
 
 def in_order(names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -30,6 +30,7 @@ class Executable:
     ) -> None:
         self.code_bytes, self._program = len(code), program
         self.refusal = why_not_runnable(program.target)
+        self.knows_workspace = not self.refusal  # the function that gives it is part of the code
         if self.refusal:
             self.enter = self._refuse
             return
@@ -45,6 +46,9 @@ class Executable:
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return call(self._library[self._program.layer.name + WORKSPACE_SUFFIX], sizes)
+
+    def constant(self, position: int) -> Array:
+        return self.constants[position]
 
     def assembly(self) -> str:
         return jit.assembly(self._program.llvm_ir, self._program.target.features)

@@ -11,6 +11,7 @@ from ..arrays import Array
 from ..dtypes import FLOATS
 from ..graph import CONSTANTS
 from ..layer import Layer
+from ..runtime.arguments import size_of
 from ..weights import QuantizedWeight
 from .scheme import Weights
 
@@ -30,7 +31,7 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        return sum(constant.nbytes for layer in self.layers for constant in layer._executable.constants)
+        return sum(size_of(each, {}) for layer in self.layers for each in layer._program.layer.with_role("constant"))
 
     def weights(self) -> dict[str, Weights]:
         """Read back, exactly."""

@@ -1,4 +1,4 @@
-"""What the search needs of a kind of target. `cpu_space.py` provides it for CPUs, and `gemmc/gpu/tuning.py` for GPUs."""
+"""What the search needs of a kind of target. `cpu_space.py` has it for CPUs, and `gpu/tuning.py` for GPUs."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol

@@ -4,8 +4,8 @@
     %y = contraction(%x : f16, %w)      ->      %w = linalg.generic {gemmc.codes} ins(%words, %zw, %sw) : f16
                                                 %y = contraction(%x, %w) * %late
 
-A code less its zero point is exact in any of the types. So a scale for the whole of K waits for the sums, and nothing is
-rounded. With groups, each weight is rounded once. For f16 a power of two for each channel then waits instead, which
+A code less its zero point is exact in any of the types. So a scale for the whole of K waits for the sums, and nothing
+is rounded. With groups, each weight is rounded once. For f16 a power of two for each channel then waits instead, which
 keeps the weights within its range whatever their scales.
 
 Converting an integer is slow on a GPU. A code is instead put in the low bits of a float, whose high bits are then

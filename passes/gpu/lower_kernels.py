@@ -31,11 +31,11 @@ from ..support.mlir import (
     replace,
     run_upstream,
 )
+from .support.accesses import split_constant, subview
 from .support.attributes import gpu_of, is_emulated
 from .support.dialects import DIALECTS, Dialect
 from .support.frames import Frame
 from .support.launches import descriptor_fields, frame_of, kernels_of, named
-from .support.accesses import split_constant, subview
 
 TRANSLATED = "llvm.", "nvvm.", "rocdl."  # the dialects that LLVM IR can be made from
 _ACCESSES = "vector.load", "vector.store", "memref.load", "memref.store", "nvgpu.ldmatrix", "nvgpu.device_async_copy"
@@ -81,7 +81,7 @@ class LowerKernels(Pass):
 
 
 def _split_addresses(kernel: func.FuncOp) -> None:
-    """Each access becomes a constant offset into a view. LLVM would give each an address, and a register, of its own."""
+    """Each access becomes a constant offset into a view, or LLVM would keep an address of its own for each."""
     for op in named(kernel, *_ACCESSES):
         for position, view in [each for each in enumerate(op.operands) if isinstance(each[1].type, ir.MemRefType)]:
             numbers = range(position + 1, position + 1 + view.type.rank)

@@ -1,4 +1,4 @@
-"""Makes a kernel of each op that is no part of a GEMM. A thread takes a vector of its result, or reduces to one element.
+"""Makes a kernel of each op that is no part of a GEMM. A thread takes a vector, or reduces to one element.
 
 linalg.generic ins(%x) outs(%y)      ->      gpu.launch blocks(%count) threads(256) {
                                                scf.for %i = %block * 256 + %thread to %vectors step %count * 256

@@ -37,7 +37,7 @@ _ON_SHARED_MEMORY = {"copy", "commit", "read"}
 
 def _schedule(instance: Instance, gpu: Gpu) -> list[_Step]:
     stages = instance.stages
-    if instance.reads_ahead():
+    if instance.reads_ahead(gpu):
         arriving = _Step("commit", 1), _Step("fetch", 2)
         return [_BARRIER, *arriving, _Step("multiply"), _Step("stream", 1), _BARRIER, _Step("read", 1)]
     if instance.buffers(gpu) == 1:

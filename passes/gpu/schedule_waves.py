@@ -16,7 +16,9 @@ from ..support.base import Pass
 from ..support.blocking import ceildiv
 from ..support.mlir import before, find_all, ir, is_marked, name_of, refuse, scf, terminator
 from .support.attributes import gpu_of, instance_of
+from .support.instances import Instance
 from .support.launches import HOT, TILES, create, named, phase_of
+from .support.machines import Gpu
 
 _READS_FOR_EACH_MFMA = 2  # what can issue while one runs
 
@@ -26,7 +28,7 @@ class ScheduleWaves(Pass):
     """Add AMD's intrawave or interwave scheduling to each hot loop."""
 
     def run(self, module: ir.Module) -> None:
-        gpu_of(module)
+        gpu = gpu_of(module)
         for loop in find_all(module, scf.ForOp):
             if is_marked(loop, TILES):
                 raise refuse(loop, "is not pipelined; run pipeline-tiles first")
@@ -36,7 +38,7 @@ class ScheduleWaves(Pass):
             # Mem waits for memory whatever the order, and so does a streamed B.
             elif instance and instance.scheduler and instance.pipeline.startswith("comp") and not instance.is_streamed:
                 with before(terminator(loop)):
-                    _interleave(loop, instance.reads_ahead())
+                    _interleave(loop, instance, gpu)
 
 
 def _mask(name: str) -> str:
@@ -52,7 +54,7 @@ def _take_turns(loop: scf.ForOp) -> None:
                 create("rocdl.sched.barrier", mask=_mask("none"))
 
 
-def _interleave(loop: scf.ForOp, reads_last: bool) -> None:
+def _interleave(loop: scf.ForOp, instance: Instance, gpu: Gpu) -> None:
     def group(kind: str, size: int) -> None:
         if size > 0:
             create("rocdl.sched.group.barrier", mask=_mask(kind), size=f"{size} : i32", groupId="0 : i32")
@@ -65,14 +67,17 @@ def _interleave(loop: scf.ForOp, reads_last: bool) -> None:
     counts = Counter(
         (phase_of(op), name_of(inner).partition(".")[2]) for op in loop.body.operations for inner in find_all(op)
     )
-    loads, writes = counts["fetch", "load"], counts["commit", "store"]
+    reads_last = instance.reads_ahead(gpu)
+    # Otherwise a barrier parts the writes from the matrix instructions.
+    writes = counts["commit", "store"] if reads_last or instance.buffers(gpu) > 1 else 0
+    loads = counts["fetch", "load"]
     turns_of_reads = ceildiv(counts["read", "load"], _READS_FOR_EACH_MFMA)
     if not reads_last:  # the first matrix instruction needs some of them
-        ahead = turns_of_reads // instance_of(loop).repeats[2]
+        ahead = turns_of_reads // instance.repeats[2]
         group("ds_read", _READS_FOR_EACH_MFMA * ahead)
         read(turns_of_reads := turns_of_reads - ahead)
     spare = max(counts["multiply", "mfma"] - turns_of_reads, 0)
-    for turn in range(turns := min(loads, writes, spare // 2)):
+    for turn in range(turns := min(loads, writes or loads, spare // 2)):
         writing, loading, multiplying = (
             (turn + 1) * each // turns - turn * each // turns for each in (writes, loads, spare)
         )

@@ -1,8 +1,8 @@
 """Has each slice of K summed apart, by blocks of its own. A second kernel adds the slices and applies the epilogue.
 
-    linalg.generic outs(%sums : 8x64)                  linalg.generic outs(%sums : 4x8x64)        into (slice(k), m, n)
-    linalg.generic {gemmc.epilogue} ins(%sums)    ->   linalg.generic {gemmc.epilogue} ins(%sums) outs(%partial) { copy }
-                                                       linalg.generic ins(%partial[0], ..., %partial[3]) { add, epilogue }
+    contraction outs(%sums : 8x64)            contraction outs(%sums : 4x8x64)           into (slice(k), m, n)
+    epilogue ins(%sums)                ->     epilogue ins(%sums) outs(%partial)         which only stores them
+                                              linalg.generic ins(%partial[0], ..., %partial[3]) { add, old epilogue }
 
 The slices are added in f32 and in order, with no atomics, so a result is the same in every run. They are whole tiles
 of K, and differ by at most one.

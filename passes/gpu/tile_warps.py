@@ -60,7 +60,7 @@ class TileWarps(Pass):
 
 def _grouped(name: str, emit: Callable[[], Iterable[Registers]]) -> list[Registers]:
     """A phase that gives lists of values."""
-    lengths = []
+    lengths: list[int] = []
 
     def flattened() -> Registers:
         groups = list(emit())

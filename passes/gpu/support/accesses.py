@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ...support.index import Index, IndexLike, Span, dim, split_mixed, values
 from ...support.mlir import DYNAMIC, arith, bytes_of, integers, ir, memref, tensor, to_attribute, vector
 from ...support.scalars import element_of
-from .instances import VECTOR_BYTES
+from .instances import VECTOR_BYTES, alignment
 
 _SLICES = memref.SubViewOp | tensor.ExtractSliceOp
 _RESHAPES = (
@@ -59,8 +59,8 @@ def as_matrix(whole: ir.Value, row_axes: int) -> ir.Value:
 
 
 def alignment_of(view: ir.Value, row_multiple: int | None = None) -> int:
-    """A number of elements, up to 16, that divides the length of each row of a tensor or memref, and its place."""
-    found = math.gcd(16, row_multiple or (1 if view.type.is_dynamic_dim(view.type.rank - 1) else view.type.shape[-1]))
+    """A number of elements that divides the length of each row of a tensor or memref, and its place."""
+    found = alignment(row_multiple or (1 if view.type.is_dynamic_dim(view.type.rank - 1) else view.type.shape[-1]))
     while isinstance(view.owner, _RESHAPES):
         view = view.owner.operands[0]
     if isinstance(view.owner, _SLICES):

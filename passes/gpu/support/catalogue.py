@@ -36,7 +36,7 @@ _TILINGS: dict[Family, list[Tiling]] = {
     "nvidia": [
         *(Tiling((m, 256, k), (2, 4, 1), (16, 16, 16)) for m in (256, 128) for k in (32, 64)),
         *(Tiling((m, 128, k), (2, 2, 1), (16, 16, 16)) for m in (128, 64) for k in (32, 64)),
-        Tiling((64, 64, 64), (2, 2, 1), (16, 16, 16)),
+        *(Tiling((64, 64, k), (2, 2, 1), (16, 16, 16)) for k in (32, 64)),
         Tiling((16, 64, 64), (1, 4, 1), (16, 16, 16)),
         *(Tiling((m, 64, 128), (1, 4, 1), (8, 16, 32), True) for m in (8, 16)),
     ],
@@ -98,8 +98,8 @@ def objection(instance: Instance, gpu: Gpu, workload: Workload) -> Objection | N
 def registers(instance: Instance, gpu: Gpu, workload: Workload) -> int:
     """An estimate, for each thread: its sums, its operands, and the tiles on their way."""
     (m, n, k), threads, size = instance.block, instance.threads(gpu), instance.itemsize
-    depth = k if instance.reads_ahead() else instance.warp_tile[2] * (1 if gpu.family == "opencl" else 2)
-    operands = (m / instance.warps[0] + n / instance.warps[1]) * min(depth, k) * size / 4 / gpu.lanes
+    depth = k if instance.reads_ahead(gpu) else instance.warp_tile[2] * (1 if gpu.family == "opencl" else 2)
+    operands = instance.operand_registers(gpu, min(depth, k))
     in_flight = instance.stages if instance.pipeline.startswith("mem") else 1
     weight_bytes = FORMATS[workload.weights].bits / 8 + 0.5 * workload.is_decoded  # the half is for scales
     fetched = 0.0
@@ -111,7 +111,7 @@ def registers(instance: Instance, gpu: Gpu, workload: Workload) -> int:
         is_copied = instance.is_asynchronous(gpu) and is_plain and vector * size >= 4
         held = 0 if is_copied else elements * max(width / 4, 1 / vector if vector < instance.chunk else 0)
         stages = 1 if instance.is_asynchronous(gpu) and not instance.is_streamed else in_flight
-        fetched += held * stages + 2 * elements / vector * (1 if vector < instance.chunk else 0.5)  # and addresses
+        fetched += held * stages + elements / vector  # and addresses
     return math.ceil(m * n / threads + operands + fetched + _FOR_ADDRESSES)
 
 

@@ -16,7 +16,8 @@ _LATENCY, _LAUNCH, _BARRIER = 800, 4000, 40
 _SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 48, 28
 _MOST_BLOCKS = 8  # at once on a unit
 _UNHIDDEN = 0.15  # the share of the lesser costs of a tile that the greatest does not cover
-_SECTOR_BYTES = 32
+# Past this share of a thread's registers, the compilers begin to shuffle them in the hot loop, or to spill.
+_ROOMY, _CROWDED = {"amd": 0.6, "nvidia": 0.97, "opencl": 1}, 2
 
 
 def ranked(gpu: Gpu, workload: Workload, rows: int) -> list[Instance]:
@@ -34,14 +35,15 @@ def cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float
     # Other blocks on the unit fill a block's waits for memory and at barriers.
     busy, waits = _tile_cycles(instance, gpu, workload, rows), _BARRIER * (1 if instance.buffers(gpu) > 1 else 2)
     ahead = instance.stages - instance.is_asynchronous(gpu) if instance.pipeline.startswith("mem") else 1
-    step = max(together * busy + waits / together, (_LATENCY + busy) / (ahead + 0.5))
+    step = _overlapped(together * busy + waits / together, _LATENCY / ahead)
     storing = _epilogue_cycles(instance, gpu, min(rows, height))
     working = each_unit / together * (_LATENCY + tiles * step + together * storing)
 
     operand_bytes = k * (rows * FORMATS[workload.activations].bits + n * FORMATS[workload.weights].bits) / 8
     moving = batch * (operand_bytes + rows * n * instance.itemsize) / gpu.memory_bytes
     combining = _LAUNCH + 2 * 4 * instance.split * batch * rows * n / gpu.memory_bytes if instance.split > 1 else 0
-    return _LAUNCH + _overlapped(working, moving) + combining
+    is_crowded = registers(instance, gpu, workload) > _ROOMY[gpu.family] * gpu.registers
+    return _LAUNCH + _overlapped(working, moving) * (_CROWDED if is_crowded else 1) + combining
 
 
 def _overlapped(*costs: float) -> float:
@@ -72,8 +74,8 @@ def _tile_cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) ->
 
 
 def _epilogue_cycles(instance: Instance, gpu: Gpu, rows: int) -> float:
-    """Direct stores may write a part of a sector. The shuffle pays in barriers, and a trip through shared memory."""
+    """Direct stores of 16-bit results write half sectors. The shuffle pays for barriers and shared memory."""
     count = rows * instance.block[1]
     if instance.epilogue == "direct":
-        return count * max(instance.itemsize, _SECTOR_BYTES / 8) / _CACHE_BYTES
+        return count * 4 / _CACHE_BYTES
     return count * (instance.itemsize / _CACHE_BYTES + 8 / _SHARED_BYTES / 4) + 2 * _BARRIER * instance.repeats[0]

@@ -90,9 +90,15 @@ class Instance:
         """Whether tiles that need no decoding go to shared memory without passing through registers."""
         return gpu.copies_asynchronously and self.pipeline != "compv3"
 
-    def reads_ahead(self) -> bool:
+    def operand_registers(self, gpu: Gpu, depth: int) -> int:
+        """That a lane needs for so much of K."""
+        rows = sum(size // count for size, count in zip(self.block[:2], self.warps, strict=False))
+        return rows * depth * self.itemsize // 4 // gpu.lanes
+
+    def reads_ahead(self, gpu: Gpu) -> bool:
         """Whether a warp holds its operands for a whole tile of K, so that the next may be written meanwhile."""
-        return (self.pipeline, self.scheduler) == ("compv3", "intrawave")
+        has_room = self.operand_registers(gpu, self.block[2]) <= gpu.registers // 8
+        return has_room and (self.pipeline, self.scheduler) == ("compv3", "intrawave")
 
     def buffers(self, gpu: Gpu) -> int:
         return self.stages if self.pipeline == "compv4" or self.is_asynchronous(gpu) else 1
@@ -107,6 +113,11 @@ class Instance:
 def _sizes(text: str) -> Sizes:
     m, n, k = map(int, text.split("x"))
     return m, n, k
+
+
+def alignment(*multiples: int) -> int:
+    """In elements, of rows whose lengths and places are multiples of those. More than a vector's worth is of no use."""
+    return math.gcd(VECTOR_BYTES, *multiples)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Reads from a GEMM on tensors what the choice of its instance depends on."""
 
-import math
-
 from ...support.gemm import Gemm, K, formats_of
 from ...support.mlir import ir, is_marked, refuse
 from ...support.ordering import CODES
@@ -11,9 +9,7 @@ from ...support.sizes import Size, factors, product
 from ...support.structured import blocks_in, indexing_maps
 from .accesses import alignment_of
 from .bodies import runs_along_rows
-from .instances import WORD_BITS, Workload
-
-_ANY = 16  # packed codes are read in their own way
+from .instances import WORD_BITS, Workload, alignment
 
 
 def workload_of(gemm: Gemm, shapes: Shapes) -> Workload:
@@ -23,7 +19,7 @@ def workload_of(gemm: Gemm, shapes: Shapes) -> Workload:
     if str(element_of(contraction.result)) != "f32":
         raise refuse(contraction, "sums integers, and a GPU target multiplies only floats; choose a CPU target")
 
-    def alignment(tensor: ir.Value) -> int:
+    def of(tensor: ir.Value) -> int:
         return alignment_of(tensor, factors(shapes.of(tensor)[-1])[0])
 
     (lhs, rhs, sums), (*batch, m, n, k) = contraction.operands, shapes.loops(contraction)
@@ -42,9 +38,9 @@ def workload_of(gemm: Gemm, shapes: Shapes) -> Workload:
         is_decoded=is_decoded,
         layout="rc" if gemm.rhs_axes[-1] == K else "rr",
         alignments=(
-            alignment(lhs) if gemm.lhs_axes[-1] == K else math.gcd(_ANY, factors(k)[0]),
-            _ANY if is_decoded else alignment(rhs),
-            math.gcd(alignment(sums), *map(alignment, matrices)),
+            of(lhs) if gemm.lhs_axes[-1] == K else alignment(factors(k)[0]),
+            alignment() if is_decoded else of(rhs),  # packed codes are read in their own way
+            alignment(of(sums), *map(of, matrices)),
         ),
     )
 

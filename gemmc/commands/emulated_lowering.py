@@ -1,0 +1,37 @@
+"""Makes a module runnable once some of it is GPU kernels, which upstream cannot lower for a CPU."""
+
+from ..gpu.lowering import finish
+from ..gpu.program import GpuProgram
+from ..passes.c_signature import CSignature
+from ..passes.expand_fp8 import ExpandFp8
+from ..passes.gpu.expand_kernel_math import ExpandKernelMath
+from ..passes.gpu.map_threads import MapThreads
+from ..passes.gpu.outline_kernels import OutlineKernels
+from ..passes.gpu.support.attributes import gpu_of, set_gpu
+from ..passes.gpu.support.launches import kernels_of, named
+from ..passes.pipeline import run_passes
+from ..passes.plan_workspace import PlanWorkspace
+from ..passes.support.annotations import argument_notes
+from ..passes.support.base import Pass
+from ..passes.support.errors import Error
+from ..passes.support.mlir import functions, ir
+from ..passes.support.signature import WORKSPACE_SUFFIX
+
+
+def has_kernels(module: ir.Module) -> bool:
+    return kernels_of(module) is not None or bool(named(module, "gpu.launch"))
+
+
+def lower_for_emulator(module: ir.Module) -> GpuProgram:
+    set_gpu(module, gpu_of(module).name, emulated=True)
+    if (kernels := kernels_of(module)) is not None:
+        if len(functions(kernels)) < len(kernels.body.operations):
+            raise Error("--run cannot emulate kernels that are in the LLVM dialect; give the target emulate=true")
+        return finish(module)
+    passes: list[Pass] = [MapThreads(), ExpandFp8(), ExpandKernelMath()]
+    if not any("parameter" in notes for each in functions(module) for notes in argument_notes(each)):
+        passes.append(CSignature())
+    if not any(each.sym_name.value.endswith(WORKSPACE_SUFFIX) for each in functions(module)):
+        passes.append(PlanWorkspace())
+    run_passes(module, [*passes, OutlineKernels()])
+    return finish(module)

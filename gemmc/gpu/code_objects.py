@@ -32,6 +32,8 @@ _LAYOUT = {
     ".rodata": (_PROGBITS, _LOADED, 64, 0, 0),
     ".text": (_PROGBITS, _LOADED | _EXECUTED, _PAGE, 0, 0),
     ".dynamic": (_DYNAMIC, _LOADED | _WRITTEN, _PAGE, 4, 16),
+    ".symtab": (_SYMTAB, 0, 8, 9, _SYMBOL.size),  # the same symbols again: this is where ROCm's loader looks
+    ".strtab": (_STRTAB, 0, 1, 0, 0),
     ".shstrtab": (_STRTAB, 0, 1, 0, 0),
 }
 # Its segments: the kind, the first section (none, for the headers) and the last, and the permissions.
@@ -65,7 +67,7 @@ def _read(file: bytes) -> tuple[dict[str, bytes], list[_Symbol]]:
     symbols = [
         _Symbol(_text_at(contents[header[6]], name), info, other, names[section] if section < count else "", *rest)
         for header, table in zip(headers, contents, strict=True)
-        if header[1] in (_SYMTAB, _DYNSYM)
+        if header[1] == _SYMTAB
         for name, info, other, section, *rest in _SYMBOL.iter_unpack(table)
     ]
     return dict(zip(names, contents, strict=True)), symbols
@@ -85,9 +87,9 @@ def link(relocatable: bytes) -> bytes:
     (dynstr, name_offsets), (shstrtab, section_names) = _strings([each.name for each in exported]), _strings([*_LAYOUT])
     count = len(exported) + 1
     contents = {name: bytearray(given.get(name, b"")) for name in _LAYOUT} | {
-        ".dynsym": bytearray(count * _SYMBOL.size),
+        **dict.fromkeys((".dynsym", ".symtab"), bytearray(count * _SYMBOL.size)),
         ".hash": bytearray(struct.pack(f"<{3 + count}I", 1, count, count - 1, 0, *range(count - 1))),  # one chain
-        ".dynstr": bytearray(dynstr),
+        **dict.fromkeys((".dynstr", ".strtab"), bytearray(dynstr)),
         ".dynamic": bytearray(6 * 16),
         ".shstrtab": bytearray(shstrtab),
     }
@@ -118,7 +120,7 @@ def link(relocatable: bytes) -> bytes:
     file = file.ljust(round_up(end, 8) + _SECTION.size, b"\0")
     for at, (name, (kind, flags, alignment, linked, entry)) in zip(section_names, _LAYOUT.items(), strict=True):
         extent = starts[name] * bool(flags), starts[name], len(contents[name])
-        file += _SECTION.pack(at, kind, flags, *extent, linked, kind == _DYNSYM, min(alignment, 256), entry)
+        file += _SECTION.pack(at, kind, flags, *extent, linked, kind in (_DYNSYM, _SYMTAB), min(alignment, 256), entry)
     return file
 
 

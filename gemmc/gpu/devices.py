@@ -46,7 +46,8 @@ class Queue(ABC):
         return array
 
     def run(self, plan: Plan, kernels: Sequence[Any], tensors: Sequence[Any]) -> None:
-        buffers = [*tensors, self.allocate(plan.workspace_bytes) if plan.workspace_bytes else None]
+        workspace = self.allocate(plan.workspace_bytes) if plan.workspace_bytes else None
+        buffers = [*tensors, workspace, *map(self.upload, plan.literals)]
         for kernel, blocks, words in plan.launches:
             placed: list[Any] = [Address(buffers[w.buffer], w.offset) if isinstance(w, Address) else w for w in words]
             if kernel == COPY:

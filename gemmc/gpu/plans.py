@@ -8,7 +8,10 @@ import ctypes
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import jit
+from ..arrays import Array
 from ..passes.gpu.support.frames import COPY, Frame
 from ..passes.support.errors import Error
 from ..passes.support.signature import WORKSPACE_SUFFIX, Signature
@@ -20,7 +23,7 @@ _Launcher = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64
 
 
 class Address(NamedTuple):
-    buffer: Any  # in a plan, its number: the function's arguments, and then its workspace
+    buffer: Any  # in a plan, its number: the function's arguments, its workspace, and then the plan's literals
     offset: int
 
 
@@ -33,6 +36,7 @@ class Launch(NamedTuple):
 class Plan(NamedTuple):
     workspace_bytes: int
     launches: list[Launch]
+    literals: list[Array]  # of the MLIR, which lie in the host's code
 
 
 class Planner:
@@ -42,17 +46,25 @@ class Planner:
 
 
 def _plan(library: Any, signature: Signature, frames: tuple[Frame, ...], *sizes: int) -> Plan:
-    launches = []
+    launches, literals = [], list[Array]()
+
+    def address(word: int, size: int) -> Address:
+        number, offset = divmod(word, 1 << _OFFSET_BITS)
+        if number:
+            return Address(number - 1, offset)
+        literals.append(np.frombuffer(ctypes.string_at(word, size), np.uint8))  # only a copy's source is a real one
+        return Address(len(signature.arguments) + len(literals), 0)
 
     def note(kernel: int, words: Any, blocks: int) -> None:
         kinds = (True, True) if kernel == COPY else frames[kernel].addresses
-        split = (Address(*divmod(words[at], 1 << _OFFSET_BITS)) if kind else words[at] for at, kind in enumerate(kinds))
+        split = (address(words[at], blocks) if kind else words[at] for at, kind in enumerate(kinds))
         launches.append(Launch(kernel, blocks, list(split)))
 
-    *tensors, workspace = (number << _OFFSET_BITS for number in range(len(signature.arguments) + 1))
+    *tensors, workspace = (number << _OFFSET_BITS for number in range(1, len(signature.arguments) + 2))
     launcher = _Launcher(note)
     call(library[signature.name], [*tensors, *sizes, workspace, ctypes.cast(launcher, ctypes.c_void_p).value or 0])
     for kernel, blocks, _ in launches:
         if kernel != COPY and blocks * frames[kernel].threads > _MOST_THREADS:
             raise Error(f"this call needs {blocks} blocks, which is past the limit of 2^32 threads; split its batch")
-    return Plan(call(library[signature.name + WORKSPACE_SUFFIX], sizes), [each for each in launches if each.blocks])
+    workspace_bytes = call(library[signature.name + WORKSPACE_SUFFIX], sizes)
+    return Plan(workspace_bytes, [each for each in launches if each.blocks], literals)

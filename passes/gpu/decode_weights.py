@@ -23,14 +23,14 @@ from ..support.kernels import Read, elementwise, reduction
 from ..support.layout import SHIFTS
 from ..support.mlir import arith, before, constant, erase_dead_ops, functions, ir, linalg, mark, math, to_attribute
 from ..support.mlir import replace as replace_op
-from ..support.ordering import CODES
+from ..support.ordering import STAYS
 from ..support.quantized import Parameter, Quantized, is_dequantized, recognize
 from ..support.reshapes import cast_tensor
 from ..support.scalars import convert, element_of, type_of
 from ..support.schemes import Scheme
 from ..support.shapes import Shapes
 from ..support.structured import DECODE, Blocked, indexing_maps, projection
-from .support.attributes import gpu_of
+from .support.attributes import CODES, gpu_of
 from .support.instances import WORD_BITS
 from .support.machines import Gpu
 
@@ -141,7 +141,8 @@ def _decode(
     }
     reads |= {name: each and Read(each.values, _axes(each), each.format) for name, each in named.items()}
     decoded = elementwise(shapes, shape, dtype, reads, body)
-    mark(mark(decoded.owner, DECODE), CODES)
+    for tag in DECODE, CODES, STAYS:
+        mark(decoded.owner, tag)
     return decoded
 
 

@@ -12,11 +12,11 @@ from ..support.base import Pass, remark
 from ..support.gemm import is_contraction
 from ..support.index import Index, dim, loop, remembering_constants
 from ..support.lookups import unravel
-from ..support.mlir import before, bytes_of, find_all, func, functions, ir, refuse, source_name
+from ..support.mlir import before, bytes_of, find_all, func, functions, ir, memref, refuse, source_name, users
 from ..support.scalars import element_of
 from ..support.signature import LAYER
 from ..support.structured import Blocked, axes_of, blocked, indexing_maps, indices_at, is_structured, results_of
-from .support.accesses import alignment_of, load, store
+from .support.accesses import alignment_of, allocate, load, store
 from .support.attributes import gpu_of
 from .support.bodies import compute_run, inline_body, read_run, runs_along_rows, used_operands
 from .support.instances import VECTOR_BYTES
@@ -33,12 +33,23 @@ class MapThreads(Pass):
     def run(self, module: ir.Module) -> None:
         gpu_of(module)
         for function in functions(module):
+            for literal in find_all(function, memref.GetGlobalOp):
+                _send_to_device(literal)
             for op in [op for op in find_all(function) if is_structured(op)]:
                 if len(op.results) or is_contraction(op):
                     raise refuse(op, "is on tensors, or is a GEMM; run tile-warps first")
                 with before(op), remembering_constants():
                     _map(op, function)
                 op.erase()
+
+
+def _send_to_device(literal: memref.GetGlobalOp) -> None:
+    """It lies in the host's code."""
+    if not all(isinstance(op, memref.CopyOp) for op in users(literal.result)):
+        with ir.InsertionPoint.after(literal), literal.location:
+            copy = allocate(literal.result.type.shape, element_of(literal.result))
+            literal.result.replace_all_uses_with(copy)
+            memref.copy(literal.result, copy)
 
 
 def _extents(op: ir.OpView) -> list[Index]:

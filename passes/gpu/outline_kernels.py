@@ -73,20 +73,32 @@ class OutlineKernels(Pass):
                     _call(function, COPY, size, [_address(op.target), _address(op.source)])
                 op.erase()
         run_upstream(module, "canonicalize", "cse", "loop-invariant-code-motion", "cse")
+        for op in (op for function in functions(module) for op in named(function, "memref.load", "memref.store")):
+            raise refuse(op, "would have the host follow an address on the device")
 
 
 def _outline(op: ir.OpView, kernels: builtin.ModuleOp, name: str) -> list[ir.Value]:
-    used = captured_values(op)
-    given = [value for value in used if not isinstance(value.owner, arith.ConstantOp)]
-    for value in (each for each in given if not isinstance(each.type, ir.MemRefType | ir.IndexType)):
-        raise refuse(op, f"takes a {value.type} from the host, which can pass only buffers and sizes")
+    given: list[ir.Value] = []
+    repeated: list[ir.OpView] = []
+
+    def need(value: ir.Value) -> None:
+        """The host passes only buffers and sizes. It cannot read a number from the device, so the kernel does."""
+        if isinstance(value.type, ir.MemRefType | ir.IndexType) and not isinstance(value.owner, arith.ConstantOp):
+            given.extend([value] * (value not in given))
+        elif value.owner not in repeated:
+            for operand in value.owner.operands:
+                need(operand)
+            repeated.append(value.owner)
+
+    for value in captured_values(op):
+        need(value)
     with ir.InsertionPoint(kernels.body), op.location:
         kernel = func.FuncOp(name, ([value.type for value in given], []))
     kernel.attributes[KERNEL] = op.attributes[KERNEL]
     with ir.InsertionPoint(kernel.add_entry_block()), op.location:
         mapping = dict(zip(given, kernel.arguments, strict=True))
-        for value in (each for each in used if each not in given):
-            clone(value.owner, mapping)
+        for each in repeated:
+            clone(each, mapping)
         move_here(list(body_of(op).operations)[:-1])
         func.ReturnOp([])
     redirect(kernel, mapping)

@@ -13,7 +13,8 @@ from ..support.annotations import schedule_of
 from ..support.base import Pass, remark
 from ..support.choices import Schedule
 from ..support.gemm import Gemm, K
-from ..support.mlir import before, functions, ir, refuse
+from ..support.mlir import before, functions, ir, mark, refuse
+from ..support.ordering import STAYS, constant_values
 from ..support.reshapes import is_reshape
 from ..support.shapes import Shapes
 from ..support.structured import axes_of, indexing_maps, maps_attribute, projection
@@ -38,7 +39,7 @@ class SelectInstances(Pass):
     def run(self, module: ir.Module) -> None:
         gpu = gpu_of(module)
         for function in functions(module):
-            shapes = Shapes(function)
+            shapes, constants = Shapes(function), constant_values(function)
             for gemm in Gemm.all_in(function):
                 workload = workload_of(gemm, shapes)
                 chosen = self._choose(gemm, gpu, workload, schedule_of(module, gemm.id))
@@ -48,6 +49,8 @@ class SelectInstances(Pass):
                 set_classes(gemm.contraction, [each for each, _ in chosen])
                 _explain(gemm, gpu, workload, chosen)
                 _close_up(gemm)
+                if gemm.contraction.result in constants and gemm.last.results[0] not in constants:
+                    mark(gemm.contraction, STAYS)
                 if gemm.lhs_axes[-1] != K:
                     with before(gemm.contraction):
                         _turn_activations(gemm, shapes)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from .annotations import argument_notes
 from .mlir import DYNAMIC, captured_values, func, ir, is_marked, scf
 
-CODES = "gemmc.codes"  # on an op that decodes weights inside a GPU's kernel, so that it must not be done ahead of time
+STAYS = "gemmc.stays"  # on an op that is part of a kernel, and so is not done ahead of time even on constants
 
 
 def blocks_of(function: func.FuncOp) -> list[ir.Block]:
@@ -29,7 +29,7 @@ def constant_values(function: func.FuncOp) -> set[ir.Value]:
     known = {value for value, notes in arguments if notes.get("role") == "constant"}
     for op in operations_of(function):
         is_static = all(DYNAMIC not in getattr(result.type, "shape", ()) for result in op.results)
-        if is_static and not is_marked(op, CODES) and known.issuperset(inputs_of(op)):
+        if is_static and not is_marked(op, STAYS) and known.issuperset(inputs_of(op)):
             known.update(op.results)
     return known
 

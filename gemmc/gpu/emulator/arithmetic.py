@@ -17,6 +17,8 @@ Function = Callable[..., Any]
 
 def dtype_of(type: ir.Type) -> np.dtype[Any]:
     element = type.element_type if isinstance(type, ir.ShapedType) else type
+    if isinstance(element, ir.F64Type):  # of a literal
+        return np.dtype(np.float64)
     if isinstance(element, ir.FloatType):
         return numpy_dtype(str(format_of_type(element)))
     return np.dtype(

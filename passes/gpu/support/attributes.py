@@ -13,6 +13,7 @@ from ...support.target import GPU_ATTRIBUTE
 from .instances import Instance
 from .machines import GPUS, Gpu
 
+CODES = "gemmc.codes"  # on the op that decodes a GEMM's weights
 _INSTANCES = "gemmc.instances"
 
 

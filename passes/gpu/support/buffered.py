@@ -13,8 +13,8 @@ from ...support.buffers import VIEWS, root_of
 from ...support.gemm import EPILOGUE, ID
 from ...support.index import Index, dim
 from ...support.mlir import find_all, ir, is_marked, linalg, read_attribute, refuse, users
-from ...support.ordering import CODES
 from ...support.structured import indexing_maps, inner_axes
+from .attributes import CODES
 
 
 def _ops_on(buffer: ir.Value) -> Iterator[ir.OpView]:

@@ -56,6 +56,9 @@ class Amd(Dialect):
     def __init__(self, gpu: Gpu, kernels: builtin.ModuleOp) -> None:
         super().__init__(gpu, kernels)
         self.conversions = [f"convert-amdgpu-to-rocdl{{chipset={gpu.name}}}"]
+        # LLVM's default is the next version, which only the latest releases of ROCm load.
+        flag = '#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>'
+        kernels.body.append(ir.Operation.parse(f"llvm.module_flags [{flag}]"))
 
     def thread(self, frame: Frame) -> ir.Value:
         return _register("rocdl.workitem.id.x", frame.threads)

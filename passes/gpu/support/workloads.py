@@ -2,12 +2,12 @@
 
 from ...support.gemm import Gemm, K, formats_of
 from ...support.mlir import ir, is_marked, refuse
-from ...support.ordering import CODES
 from ...support.scalars import element_of
 from ...support.shapes import Shapes
 from ...support.sizes import Size, factors, product
 from ...support.structured import blocks_in, indexing_maps
 from .accesses import alignment_of
+from .attributes import CODES
 from .bodies import runs_along_rows
 from .instances import WORD_BITS, Workload, alignment
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint docs benchmarks model peers
+.PHONY: demo test lint docs benchmarks model peers gpu-tools
 
 demo: $(READY)
 	$(BIN)/gemmc info
@@ -36,6 +36,11 @@ model: $(READY)
 # Optional: with these, `gemmc bench` has more peers than NumPy, the Ray example runs, and so do their tests.
 peers: $(READY)
 	$(BIN)/pip install --quiet torch==2.13.0 onnx onnxruntime ray transformers accelerate gguf
+
+# Optional: an OpenCL device on the CPU, from conda-forge, and NVIDIA's assembler. The tests of GPU targets use them.
+gpu-tools: $(READY)
+	$(BIN)/pip install --quiet nvidia-cuda-nvcc-cu12
+	test -d .venv/pocl/etc/OpenCL/vendors || micromamba create --yes --quiet --prefix $(CURDIR)/.venv/pocl --channel conda-forge pocl
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,10 @@
 import itertools
 import os
+import sys
 import tempfile
 from collections import defaultdict
 from functools import wraps
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,10 @@ from gemmc.runtime.native import native_symbols
 _cache = tempfile.TemporaryDirectory(prefix="gemmc-tests-")
 os.environ["GEMMC_CACHE_DIR"] = _cache.name
 os.environ.pop("GEMMC_CACHE", None)
+# `make gpu-tools` puts an OpenCL device there. It too has a cache.
+if (_vendors := Path(sys.prefix, "pocl/etc/OpenCL/vendors")).exists():
+    os.environ.setdefault("OCL_ICD_VENDORS", str(_vendors))
+os.environ["POCL_CACHE_DIR"] = os.path.join(_cache.name, "pocl")
 
 # Seeded, so that a run is repeatable. Most run on each target; GEMMC_TEST_EXAMPLES=100 searches for longer.
 settings.register_profile(

@@ -46,7 +46,7 @@ class Cuda(Driver):
         handle, attributes = _call("DeviceGet", number), _bindings().CUdevice_attribute
         self.name, self.dlpack = _call("DeviceGetName", 256, handle).partition(b"\0")[0].decode(), (_DL_CUDA, number)
         major, minor = (
-            _call("DeviceGetAttribute", attributes[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"], handle)
+            _call("DeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"), handle)
             for part in ("MAJOR", "MINOR")
         )
         self.capability = 10 * major + minor

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..expand_math import expand_math
 from ..support.base import Pass
-from ..support.mlir import arith, before, constant, find_all, integer_type, ir, replace, users
+from ..support.mlir import arith, before, constant, find_each, integer_type, ir, replace, users
 from ..support.scalars import WIDENINGS, convert, is_nibble
 from ..support.soft_float import Expansion, missing_instruction
 from .support.attributes import gpu_of
@@ -28,16 +28,19 @@ class ExpandKernelMath(Pass):
                 missing_instruction({"sse2"}, name, source, result) if is_conversion and not has_narrow_floats else None
             )
 
-        for op in [op for op in find_all(module, arith.TruncIOp) if is_nibble(op.result)]:
+        for op in [
+            op for op in find_each(module, (arith.TruncIOp, arith.ExtSIOp, arith.ExtUIOp)) if is_nibble(op.result)
+        ]:
             for widening in [each for each in users(op.result) if isinstance(each, WIDENINGS)]:
                 with before(widening):
-                    replace(widening, [_from_low_bits(op.operands[0], widening)])
+                    stored = convert(op.operands[0], integer_type(32), isinstance(op, arith.ExtUIOp))
+                    replace(widening, [_from_low_bits(stored, widening)])
         expand_math(module, missing)
 
 
 def _from_low_bits(stored: ir.Value, widening: ir.OpView) -> ir.Value:
     i32, is_unsigned = integer_type(32), isinstance(widening, arith.ExtUIOp | arith.UIToFPOp)
-    top = arith.shli(convert(stored, i32), constant(i32, 28))
+    top = arith.shli(stored, constant(i32, 28))
     code = (arith.shrui if is_unsigned else arith.shrsi)(top, constant(i32, 28))
     is_narrower = isinstance(widening.result.type, ir.IntegerType) and widening.result.type.width < 32
     return arith.trunci(widening.result.type, code) if is_narrower else convert(code, widening.result.type)

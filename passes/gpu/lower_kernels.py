@@ -74,10 +74,10 @@ class LowerKernels(Pass):
         for op in [op for op in find_all(kernels, llvm.ConstantOp) if isinstance(op.result.type, llvm.ArrayType)]:
             with before(op):  # the sums that NVIDIA's instruction starts from, which have no one type to be cast to
                 replace(op, [llvm.mlir_zero(op.result.type)])
-        spell_floats_as_bits(llvm_ops(kernels, "has no lowering to LLVM", TRANSLATED))
         for op in (op for op in find_all(kernels, llvm.LLVMFuncOp) if op.sym_name.value in frames):
             op.attributes["CConv"] = ir.Attribute.parse(f"#llvm.cconv<{dialect.convention}>")
             dialect.finish(op, frames[op.sym_name.value])
+        spell_floats_as_bits(llvm_ops(kernels, "has no lowering to LLVM", TRANSLATED))
 
 
 def _split_addresses(kernel: func.FuncOp) -> None:

@@ -76,6 +76,13 @@ def write_convolution_samples(folder):
     torch.save({"model": model, "state": model.state_dict(), "x": x, "y": y}, folder / "convolutions.pt")
 
 
+def gpu_layer():
+    instance = "f16_rc_8x64x128_1x4x1_8x16x32_padmnk_v8x8x8_mem3_streamed_direct_split1"
+    graph, w = gemmc.Graph(), gemmc.QuantizedWeight(np.full((8, 64), 3, np.uint8), np.ones((8, 2)), 2, bits=4)
+    graph.output(ops.linear(graph.input("x", ("M", 64), "f16"), w))
+    return gemmc.compile(graph, "sm_80", emulate=True, instance=instance)
+
+
 def with_group_index():
     w = gemmc.QuantizedWeight(np.int8([[1, 2, 3]]), np.array([[1, 10]]), group_size=2, group_index=np.int8([0, 1, 0]))
     return w, gemmc.compile(linear_graph(w))
@@ -102,6 +109,7 @@ def main():
     samples = {
         "weight": weight,
         "graph": graph,
+        "gpu_layer": gpu_layer(),
         "layer": gemmc.compile(graph, "avx512", 3, blocking=gemmc.Blocking(register=(2, 64), max_k_slices=1)),
         "text_layer": gemmc.compile(TEXT),
         "tuned_layer": tuned,

@@ -96,6 +96,8 @@ def _compare_integers(predicate: str) -> Function:
 
 def _compare_floats(predicate: str, a: Array, b: Array) -> Array:
     is_unordered = np.isnan(a) | np.isnan(b)
+    if predicate.startswith("always"):
+        return np.full_like(is_unordered, predicate == "alwaystrue")
     if predicate in ("ord", "uno"):
         return is_unordered == (predicate == "uno")
     return np.where(is_unordered, predicate[0] == "u", _ORDERS[predicate[1:]](a, b))

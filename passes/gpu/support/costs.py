@@ -21,8 +21,10 @@ _ROOMY, _CROWDED = {"amd": 0.6, "nvidia": 0.97, "opencl": 1}, 2
 
 
 def ranked(gpu: Gpu, workload: Workload, rows: int) -> list[Instance]:
-    """The best first, for that value of M."""
-    return sorted(contenders(gpu, workload), key=lambda each: cycles(each, gpu, workload, rows))
+    """The best first, for that value of M. The last class never splits K, since its workspace would have no bound."""
+    is_unbounded = workload.sizes[0] is None and rows >= ROW_CLASSES[-1][1]
+    usable = (each for each in contenders(gpu, workload) if each.split == 1 or not is_unbounded)
+    return sorted(usable, key=lambda each: cycles(each, gpu, workload, rows))
 
 
 def cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float:

@@ -1,0 +1,77 @@
+"""What the tests of GPU targets share. A target runs on its device if there is one, and otherwise in the emulator."""
+
+import dataclasses
+import functools
+import os
+
+import numpy as np
+import pytest
+from helpers import ROUNDING
+
+import gemmc
+from gemmc.gpu.executable import open_device
+from gemmc.passes.gpu.support.instances import Instance
+from gemmc.passes.gpu.support.machines import GPUS
+
+TESTED = "gfx942", "sm_80", "opencl"
+INSTRUCTIONS = {"amd": "v_mfma", "nvidia": "mma.sync", "opencl": "fma"}
+
+# Small, so that a few hundred rows and columns are many blocks.
+_SMALL = {
+    "amd": "f16_rc_64x64x32_2x2x1_32x32x16_padmnk_v8x8x8_compv3_intrawave_shuffle_split1",
+    "nvidia": "f16_rc_64x64x32_2x2x1_16x16x16_padmnk_v8x8x8_compv3_shuffle_split1",
+    "opencl": "f32_rc_32x32x16_2x2x1_16x16x4_padmnk_v4x4x4_compv3_shuffle_split1",
+}
+FEW_ROWS = {
+    "amd": {"block": (16, 64, 128), "warps": (1, 4, 1), "warp_tile": (16, 16, 32), "is_streamed": True},
+    "nvidia": {"block": (8, 64, 128), "warps": (1, 4, 1), "warp_tile": (8, 16, 32), "is_streamed": True},
+    "opencl": {"block": (4, 32, 32), "warps": (1, 2, 1), "warp_tile": (4, 16, 4), "is_streamed": True},
+}
+
+
+def small(target, **changes):
+    return dataclasses.replace(Instance.named(_SMALL[GPUS[target].family]), **changes)
+
+
+def few_rows(target, **changes):
+    return small(target, **FEW_ROWS[GPUS[target].family] | changes)
+
+
+@functools.cache
+def has_device(target):
+    try:
+        open_device(GPUS[target], False)
+    except gemmc.Error:
+        return False
+    return True
+
+
+def need_opencl():
+    if not has_device("opencl"):
+        (pytest.fail if os.environ.get("GEMMC_TEST_NO_SKIPS") else pytest.skip)(
+            "no OpenCL device; run `make gpu-tools`"
+        )
+
+
+def compile_on(graph, target, instance=None, emulate=False):
+    if target == "opencl" and not emulate:
+        need_opencl()
+    layer = gemmc.compile(graph, target, emulate=emulate or not has_device(target), instance=instance and str(instance))
+    assert not instance or f"{instance}\n" in layer.explain()
+    assert "GEMM 0" not in layer.explain() or INSTRUCTIONS[GPUS[target].family] in layer.explain()
+    return layer
+
+
+def dtype_on(target, dtype="f16"):
+    return "f32" if target == "opencl" else dtype
+
+
+def assert_is_quantized_product(y, x, weights, dtype, rounds_weights):
+    """As `assert_is_product`, and where each weight is rounded, a little more than so many roundings add up to."""
+    x = x.astype(np.float64)
+    exact, spread = x @ weights.exact.T, np.sqrt(x**2 @ (weights.exact**2).T)
+    slack = 2.0**-21 * np.sqrt(x.shape[-1]) * np.sqrt(x**2 @ (weights.magnitude**2).T)
+    slack += 3 * ROUNDING[dtype] * spread * rounds_weights
+    assert y.shape == exact.shape and np.all(
+        np.abs(y.astype(np.float64) - exact) <= ROUNDING[dtype] * np.abs(exact) + slack
+    )

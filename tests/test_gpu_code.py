@@ -1,0 +1,134 @@
+"""The machine code for each GPU, as its maker's formats and assembler see it."""
+
+import io
+import re
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gpus import small
+from helpers import DTYPES, linear_graph, optional
+
+import gemmc
+from gemmc import ops
+from gemmc.gpu import backends
+from gemmc.passes.gpu.support.instances import Instance
+from gemmc.passes.gpu.support.machines import GPUS
+
+ARCHITECTURES = "gfx90a", "gfx942", "sm_80", "sm_90"
+
+
+def names_in(layer):
+    return [Instance.named(name) for name in re.findall(r"\w+_split\d+", layer.explain())]
+
+
+def amd_kernels(code):
+    """Their metadata, by name."""
+    [note] = optional("elftools.elf.elffile").ELFFile(io.BytesIO(code)).get_section_by_name(".note").iter_notes()
+    return {each[".name"]: each for each in optional("msgpack").unpackb(note["n_descdata"])["amdhsa.kernels"]}
+
+
+def assemble(layer, gpu, folder):
+    """Each kernel's spilled bytes."""
+    [ptxas] = [Path(each, "bin", "ptxas") for each in optional("nvidia.cuda_nvcc").__path__]
+    (folder / "layer.ptx").write_text(layer.asm())
+    command = [ptxas, "--verbose", "--warning-as-error", f"-arch={gpu}", "layer.ptx", "-o", "layer.cubin"]
+    report = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+    found = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+    return {name: int(stack) + int(spilled) for name, stack, spilled in found}
+
+
+def graph_of(kind, dtype):
+    graph = gemmc.Graph()
+    if kind == "square":
+        graph.output(ops.linear(graph.input("x", (4096, 4096), dtype), graph.input("w", (4096, 4096), dtype)))
+    elif kind == "ragged":
+        graph.output(ops.silu(graph.input("x", (3001, 2047), dtype) @ graph.input("w", (2047, 3000), dtype)))
+    else:
+        zero_points = np.arange(4096 * 16).reshape(4096, 16) % 16
+        codes, scales = np.zeros((4096, 2048), np.uint8), np.ones((4096, 16), np.float16)
+        weights, bias = gemmc.QuantizedWeight(codes, scales, zero_points, bits=4), np.ones(4096, DTYPES[dtype])
+        graph.output(ops.gelu(ops.linear(graph.input("x", ("M", 2048), dtype), weights, bias)))
+    return graph
+
+
+@pytest.mark.parametrize("gpu", ARCHITECTURES)
+@pytest.mark.parametrize("kind", ["square", "ragged", "int4"])
+def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind, tmp_path):
+    dtype = ("f16", "bf16")[(ARCHITECTURES.index(gpu) + len(kind) // 2) % 2]
+    layer = gemmc.compile(graph_of(kind, dtype), gpu)
+    instances, text = names_in(layer), layer.asm()
+    gemms = [frame.name for frame in layer._program.frames if frame.name.startswith("gemm")]
+    if gpu.startswith("sm"):
+        spills = assemble(layer, gpu, tmp_path)
+        assert spills.keys() >= set(gemms) and not any(spills.values())
+        assert f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32" in text and "ldmatrix" in text
+        assert "cp.async.cg" in text or kind == "ragged"
+        return
+    assert re.search(rf"v_mfma_f32_32x32x8_?{dtype}", text)
+    kernels = amd_kernels(layer._kernel.code)
+    for name, instance in zip(gemms, instances, strict=True):
+        kernel = kernels[name]
+        assert kernel[".vgpr_spill_count"] == kernel[".sgpr_spill_count"] == kernel[".private_segment_fixed_size"] == 0
+        assert kernel[".group_segment_fixed_size"] == instance.shared_bytes(GPUS[gpu]) <= 64 << 10
+        assert kernel[".max_flat_workgroup_size"] == instance.threads(GPUS[gpu]) and kernel[".vgpr_count"] <= 512
+        registers = int(re.search(rf"{name}: (\d+) registers, .* 0 bytes spilled", layer.explain())[1])
+        assert 0 <= registers - kernel[".vgpr_count"] < 8
+
+
+def compiled(gpu, instance):
+    return gemmc.compile(linear_graph(np.ones((256, 1024), np.float16), dtype="f16"), gpu, instance=str(instance))
+
+
+def test_the_code_object_is_linked_as_the_loader_needs():
+    layer = compiled("gfx942", small("gfx942", split=2))
+    code, elf = layer._kernel.code, optional("elftools.elf.elffile").ELFFile
+    linked, unlinked = (
+        elf(io.BytesIO(each)) for each in (code, backends.relocatable(layer._program.kernels, GPUS["gfx942"]))
+    )
+    assert (linked["e_type"], linked["e_flags"], linked["e_ident"]["EI_ABIVERSION"]) == (
+        "ET_DYN",
+        unlinked["e_flags"],
+        3,
+    )
+    assert linked.get_section_by_name(".text").data() == unlinked.get_section_by_name(".text").data()
+    [dynamic], symbols = linked.iter_segments("PT_DYNAMIC"), linked.get_section_by_name(".symtab")
+    for frame in layer._program.frames:
+        [entry], [descriptor] = (symbols.get_symbol_by_name(frame.name + suffix) for suffix in ("", ".kd"))
+        assert linked.get_section_by_name(".hash").get_symbol(frame.name)["st_value"] == entry["st_value"]
+        assert dynamic.get_symbol_by_name(f"{frame.name}.kd")[0]["st_value"] == descriptor["st_value"]
+        [at] = linked.address_offsets(descriptor["st_value"], 64)
+        assert descriptor["st_value"] + struct.unpack_from("<q", code, at + 16)[0] == entry["st_value"]
+        assert entry["st_value"] % 256 == 0
+        assert len(amd_kernels(code)[frame.name][".args"]) == len(frame.addresses) + sum(frame.addresses)
+
+
+def hot_loop(layer):
+    """A letter for each write, load, read, matrix instruction and change of priority."""
+    loop = re.search(r"^(\.LBB\w+):(?:(?!^\.LBB).)*?v_mfma(?:(?!^\.LBB).)*?s_cbranch\w* \1$", layer.asm(), re.S | re.M)
+    letters = {"ds_write": "w", "global_load": "g", "ds_read": "r", "v_mfma": "M", "s_setprio": "p"}
+    return "".join(letters[each] for each in re.findall("|".join(letters), loop[0]))
+
+
+def test_the_two_schedulers_lay_out_the_hot_loop_differently():
+    intrawave, interwave = (
+        hot_loop(compiled("gfx942", small("gfx942", block=(128, 128, 32), padded="m", scheduler=each)))
+        for each in ("intrawave", "interwave")
+    )
+    assert len(re.findall("wM+gM*", intrawave)) == 4 and "MrrM" in intrawave and "p" not in intrawave
+    assert interwave.count("p" + "M" * 8 + "p") == 2
+
+
+def test_no_mma_sinks_into_a_branch_that_only_some_lanes_take():
+    """With one row, a single store uses its result."""
+    graph = linear_graph(np.ones((64, 32), np.float16), dtype="f16", rows=1)
+    instance = small("sm_80", block=(16, 64, 32), warps=(1, 2, 1), padded="m", epilogue="direct")
+    text = gemmc.compile(graph, "sm_80", instance=str(instance)).asm()
+    assert text.rindex("mma.sync") < re.search(r"@!?%p\d+ bra", text).start()
+
+
+def test_an_emulated_layer_shows_the_real_assembly():
+    graph = linear_graph(np.ones((8, 8), np.float16), dtype="f16", rows=2)
+    assert gemmc.compile(graph, "sm_90", emulate=True).asm() == gemmc.compile(graph, "sm_90").asm()

@@ -1,0 +1,117 @@
+"""Weight-only int4, int8 and fp8 on the GPU targets."""
+
+import numpy as np
+import pytest
+from gpus import TESTED, assert_is_quantized_product, compile_on, dtype_on, few_rows, small
+from helpers import DTYPES, assert_close, linear_graph, random
+from hypothesis import given
+from hypothesis import strategies as st
+from quantized import random_weights
+
+import gemmc
+from gemmc import ops
+from gemmc.gpu.lowering import workloads_of
+from gemmc.gpu.options import GpuOptions
+from gemmc.passes.gpu.support.catalogue import contenders
+from gemmc.passes.gpu.support.machines import GPUS
+
+on_each = pytest.mark.parametrize("gpu", TESTED)
+
+
+def check(gpu, instance, rng, m, n, k, dtype, codes="s8", **scheme):
+    weights, x = random_weights(rng, n, k, dtype=codes, **scheme), random(rng, (m, k), dtype)
+    graph = linear_graph(weights.quantized, dtype=dtype)
+    layer = compile_on(graph, gpu, instance(graph) if callable(instance) else instance)
+    is_rounded = gpu != "opencl" and (weights.quantized.group_size < k or scheme.get("offset", False))
+    assert ("each weight is rounded" in layer.explain()) == is_rounded and "weight-only" in layer.explain()
+    assert_is_quantized_product(layer(x), x, weights, dtype, is_rounded)
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("form", "changes", "dtype"),
+    [
+        (small, {}, "f16"),
+        (small, {"pipeline": "mem3", "split": 4, "epilogue": "direct"}, "bf16"),
+        (few_rows, {"pipeline": "compv4", "epilogue": "direct"}, "bf16"),
+        (few_rows, {"pipeline": "mem3", "split": 2}, "f16"),
+    ],
+)
+def test_int4_with_zero_points(gpu, form, changes, dtype, rng):
+    """Through shared memory, and for few rows in registers. The last group is short."""
+    instance = form(gpu, dtype=dtype_on(gpu, dtype), **changes)
+    check(gpu, instance, rng, 19, 72, 648, dtype, bits=4, group=64, codes="u8", zero_point=True)
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("form", "scheme"),
+    [
+        (few_rows, {"bits": 8, "zero_point": True}),
+        (small, {"bits": 8, "group": 20, "offset": True}),
+        (few_rows, {"bits": 4, "group": 8, "zero_point": True, "offset": True}),
+        (small, {"codes": "fp8"}),
+    ],
+)
+def test_other_schemes_on_an_odd_k(gpu, form, scheme, rng):
+    check(gpu, form(gpu, vectors=(1, 1, 1)), rng, 5, 19, 141, "f16", **scheme)
+
+
+@on_each
+@given(data=st.data())
+def test_any_scheme_on_any_instance_that_fits(gpu, data):
+    m, n, k = (data.draw(st.integers(1, most)) * data.draw(st.sampled_from([8, 1])) for most in (9, 20, 70))
+    scheme = {"bits": data.draw(st.sampled_from([4, 8])), "group": data.draw(st.sampled_from([32, None, 128, 24, 7]))}
+    scheme |= {"zero_point": data.draw(st.booleans()), "offset": data.draw(st.booleans())}
+    choose, dtype = data.draw(st.randoms(use_true_random=False)).choice, data.draw(st.sampled_from(["f16", "bf16"]))
+
+    def instance(graph):
+        [workload] = workloads_of(graph, GpuOptions(GPUS[gpu], None, True)).values()
+        return choose(contenders(GPUS[gpu], workload))
+
+    check(gpu, instance, np.random.default_rng(m * n * k), m, n, k, dtype, **scheme)
+
+
+@on_each
+def test_codes_stay_packed_on_the_device(gpu, rng):
+    weights = gemmc.QuantizedWeight(rng.integers(0, 16, (256, 512), np.uint8), np.ones((256, 4), np.float16), 8, bits=4)
+    text = compile_on(linear_graph(weights, dtype="bf16", rows=1), gpu, emulate=True).explain()
+    assert "constants    66 KiB" in text and "streamed" in text
+
+
+@pytest.mark.parametrize("gpu", ["gfx942", "sm_80"])
+@pytest.mark.parametrize(("scale", "x"), [(3e4, 2.0**-14), (2.0**-30, 2.0**14)])
+def test_weights_may_be_past_the_range_of_f16(gpu, scale, x):
+    weights = gemmc.QuantizedWeight(np.full((8, 64), 7, np.int8), np.full((8, 2), scale), bits=4)
+    y = compile_on(linear_graph(weights, dtype="f16", rows=1), gpu)(np.full((1, 64), x, np.float16))
+    assert_close(y / np.float16(64 * 7 * scale * x), np.ones((1, 8), np.float16))
+
+
+@pytest.mark.parametrize("gpu", ["gfx942", "sm_80"])
+def test_a_scale_for_each_channel_rounds_no_weight(gpu):
+    """Rounded to bf16, 127 / 3 and 126 / 3 would differ by a quarter, and not a third."""
+    weights = gemmc.QuantizedWeight(np.int8([[127, 126]]), 1 / 3)
+    y = compile_on(linear_graph(weights, dtype="bf16", rows=1), gpu)(np.array([[1, -1]], DTYPES["bf16"]))
+    assert y == DTYPES["bf16"](1 / 3)
+
+
+@on_each
+def test_long_groups_with_a_zero_point(gpu):
+    weights = gemmc.QuantizedWeight(np.full((4, 1024), 5, np.uint8), np.full((4, 2), 0.25), 3, bits=4)
+    assert (compile_on(linear_graph(weights, dtype="f16", rows=2), gpu)(np.ones((2, 1024), np.float16)) == 512).all()
+
+
+@on_each
+def test_act_order_and_codes_that_come_with_the_call(gpu, rng):
+    order = rng.permutation(64) // 32
+    weights = gemmc.QuantizedWeight(
+        rng.integers(-8, 8, (24, 64), np.int8), rng.random((24, 2)), bits=4, group_index=order
+    )
+    graph = gemmc.Graph()
+    x, codes = graph.input("x", (3, 64), "f16"), graph.input("codes", (64, 40), "u8")
+    graph.output(ops.linear(x, weights), x @ ops.dequantize(codes, 1 / 64, 100))
+    inputs = random(rng, (3, 64), "f16"), rng.integers(0, 256, (64, 40), np.uint8)
+    layer = compile_on(graph, gpu, emulate=True)
+    assert layer.explain().count("weight-only") == 2
+    for ours, expected in zip(layer(*inputs), gemmc.reference(graph, *inputs), strict=True):
+        assert_close(ours, expected)

@@ -258,7 +258,7 @@ def exercise(driver, graph, target, x, r):
     if driver.is_cuda:
         with pytest.raises(gemmc.Error, match="Fake GPU, is only sm_86"):
             gemmc.compile(graph, "sm_90")(x, r)
-    del layer
+    layer = None
     gc.collect()
     assert not weights & set(driver.memory) and ("unload", 0) in driver.log
 

@@ -75,3 +75,48 @@ def assert_is_quantized_product(y, x, weights, dtype, rounds_weights):
     assert y.shape == exact.shape and np.all(
         np.abs(y.astype(np.float64) - exact) <= ROUNDING[dtype] * np.abs(exact) + slack
     )
+
+
+_UNARY = "math.absf math.sqrt math.rsqrt math.exp math.erf math.tanh math.floor math.ceil math.trunc math.roundeven"
+_ON_FLOATS = "addf subf mulf divf maximumf minimumf maxnumf minnumf"
+_ON_INTEGERS = "addi subi muli andi ori xori maxsi minsi maxui minui"
+
+
+def every_scalar_op():
+    """MLIR with a result for each."""
+    lines = ["%i = arith.fptosi %b : f32 to i32", "%size = math.absf %b : f32", "%j = arith.fptoui %size : f32 to i32"]
+    lines += ["%p = arith.cmpf ult, %a, %b : f32", "%q = arith.cmpi ugt, %i, %j : i32"]
+    floats = [f"{name} %a : f32" for name in (*_UNARY.split(), "arith.negf")] + ["math.fma %a, %b, %b : f32"]
+    floats += [f"arith.{name} %a, %b : f32" for name in _ON_FLOATS.split()] + ["arith.select %p, %a, %b : f32"]
+    for name in _ON_INTEGERS.split():
+        for type, operands in ("i32", "%i, %j"), ("i1", "%p, %q"):
+            lines.append(f"%{name}_{type} = arith.{name} {operands} : {type}")
+            floats.append(f"arith.{'s' if type == 'i32' else 'u'}itofp %{name}_{type} : {type} to f32")
+    lines += ["%low = arith.trunci %i : i32 to i1", "%either = arith.select %p, %q, %low : i1"]
+    lines += ["%less = arith.cmpi slt, %p, %q : i1", "%nibble = arith.extsi %p : i1 to i4"]
+    floats += [f"arith.sitofp %{name} : i1 to f32" for name in ("low", "either", "less")]
+    floats.append("arith.uitofp %nibble : i4 to f32")
+    for type in "i8", "i4":
+        lines.append(f"%as_{type} = arith.trunci %i : i32 to {type}")
+        floats += [f"arith.{sign}itofp %as_{type} : {type} to f32" for sign in "su"]
+    for type in "f16", "bf16", "f8E4M3FN":
+        lines.append(f"%as_{type} = arith.truncf %b : f32 to {type}")
+        floats.append(f"arith.extf %as_{type} : {type} to f32")
+    lines += [f"%r{number} = {text}" for number, text in enumerate(floats)]
+
+    def each(text):
+        return ", ".join(text.format(number) for number in range(len(floats)))
+
+    tensor, body = "tensor<24xf32>", "\n".join(lines)
+    return f"""
+    #m = affine_map<(i) -> (i)>
+    func.func @f(%x: {tensor}, %y: {tensor}) -> ({each(tensor)}) {{
+      %e = tensor.empty() : {tensor}
+      {each("%o{}")} = linalg.generic {{indexing_maps = [#m, #m, {each("#m")}], iterator_types = ["parallel"]}}
+          ins(%x, %y : {tensor}, {tensor}) outs({each("%e")} : {each(tensor)}) {{
+      ^bb0(%a: f32, %b: f32, {each("%u{}: f32")}):
+        {body}
+        linalg.yield {each("%r{}")} : {each("f32")}
+      }} -> ({each(tensor)})
+      return {each("%o{}")} : {each(tensor)}
+    }}"""

@@ -4,11 +4,13 @@ import io
 import re
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from gpus import small
+from exported import tool
+from gpus import every_scalar_op, small
 from helpers import DTYPES, linear_graph, optional
 
 import gemmc
@@ -45,7 +47,7 @@ def graph_of(kind, dtype):
     if kind == "square":
         graph.output(ops.linear(graph.input("x", (4096, 4096), dtype), graph.input("w", (4096, 4096), dtype)))
     elif kind == "ragged":
-        graph.output(ops.silu(graph.input("x", (3001, 2047), dtype) @ graph.input("w", (2047, 3000), dtype)))
+        graph.output(ops.silu(graph.input("x", (3001, 2046), dtype) @ graph.input("w", (2046, 2999), dtype)))
     else:
         zero_points = np.arange(4096 * 16).reshape(4096, 16) % 16
         codes, scales = np.zeros((4096, 2048), np.uint8), np.ones((4096, 16), np.float16)
@@ -76,6 +78,16 @@ def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind,
         assert kernel[".max_flat_workgroup_size"] == instance.threads(GPUS[gpu]) and kernel[".vgpr_count"] <= 512
         registers = int(re.search(rf"{name}: (\d+) registers, .* 0 bytes spilled", layer.explain())[1])
         assert 0 <= registers - kernel[".vgpr_count"] < 8
+
+
+@pytest.mark.parametrize("kind", ["square", "ragged", "int4", "scalars"])
+def test_the_spirv_is_valid(kind, tmp_path):
+    """PoCL reads much that another driver would refuse."""
+    graph = every_scalar_op() if kind == "scalars" else graph_of(kind, "f16")
+    (tmp_path / "layer.spv").write_bytes(gemmc.compile(graph, "opencl")._kernel.code)
+    validator = tool(str(Path(sys.prefix, "pocl/bin/spirv-val")))
+    done = subprocess.run([validator, "--target-env", "opencl2.2", tmp_path / "layer.spv"], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def compiled(gpu, instance):

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from gpus import TESTED, compile_on, dtype_on, small
+from gpus import TESTED, compile_on, dtype_on, every_scalar_op, small
 from helpers import DTYPES, assert_close, assert_is_product, linear_graph, random
 
 import gemmc
@@ -114,7 +114,8 @@ def test_literals_and_a_number_that_only_the_device_may_read(gpu):
     func.func @f(%x: tensor<2x3xf32>, %s: tensor<f32>) -> tensor<2xf32> {
       %start = arith.constant dense<[10.0, 20.0]> : tensor<2xf32>
       %scale = tensor.extract %s[] : tensor<f32>
-      %y = linalg.generic {indexing_maps = [affine_map<(m, k) -> (m, k)>, #rows], iterator_types = ["parallel", "reduction"]}
+      %y = linalg.generic {indexing_maps = [affine_map<(m, k) -> (m, k)>, #rows],
+                           iterator_types = ["parallel", "reduction"]}
           ins(%x : tensor<2x3xf32>) outs(%start : tensor<2xf32>) {
       ^bb0(%item: f32, %sum: f32):
         %term = arith.mulf %item, %scale : f32
@@ -124,51 +125,6 @@ def test_literals_and_a_number_that_only_the_device_may_read(gpu):
       return %y : tensor<2xf32>
     }"""
     assert compile_on(text, gpu)(np.ones((2, 3), np.float32), 2.0).tolist() == [16, 26]
-
-
-_UNARY = "math.absf math.sqrt math.rsqrt math.exp math.erf math.tanh math.floor math.ceil math.trunc math.roundeven"
-_ON_FLOATS = "addf subf mulf divf maximumf minimumf maxnumf minnumf"
-_ON_INTEGERS = "addi subi muli andi ori xori maxsi minsi maxui minui"
-
-
-def every_scalar_op():
-    """MLIR with a result for each."""
-    lines = ["%i = arith.fptosi %b : f32 to i32", "%size = math.absf %b : f32", "%j = arith.fptoui %size : f32 to i32"]
-    lines += ["%p = arith.cmpf ult, %a, %b : f32", "%q = arith.cmpi ugt, %i, %j : i32"]
-    floats = [f"{name} %a : f32" for name in (*_UNARY.split(), "arith.negf")] + ["math.fma %a, %b, %b : f32"]
-    floats += [f"arith.{name} %a, %b : f32" for name in _ON_FLOATS.split()] + ["arith.select %p, %a, %b : f32"]
-    for name in _ON_INTEGERS.split():
-        for type, operands in ("i32", "%i, %j"), ("i1", "%p, %q"):
-            lines.append(f"%{name}_{type} = arith.{name} {operands} : {type}")
-            floats.append(f"arith.{'s' if type == 'i32' else 'u'}itofp %{name}_{type} : {type} to f32")
-    lines += ["%low = arith.trunci %i : i32 to i1", "%either = arith.select %p, %q, %low : i1"]
-    lines += ["%less = arith.cmpi slt, %p, %q : i1", "%nibble = arith.extsi %p : i1 to i4"]
-    floats += [f"arith.sitofp %{name} : i1 to f32" for name in ("low", "either", "less")]
-    floats.append("arith.uitofp %nibble : i4 to f32")
-    for type in "i8", "i4":
-        lines.append(f"%as_{type} = arith.trunci %i : i32 to {type}")
-        floats += [f"arith.{sign}itofp %as_{type} : {type} to f32" for sign in "su"]
-    for type in "f16", "bf16", "f8E4M3FN":
-        lines.append(f"%as_{type} = arith.truncf %b : f32 to {type}")
-        floats.append(f"arith.extf %as_{type} : {type} to f32")
-    lines += [f"%r{number} = {text}" for number, text in enumerate(floats)]
-
-    def each(text):
-        return ", ".join(text.format(number) for number in range(len(floats)))
-
-    tensor, body = "tensor<24xf32>", "\n".join(lines)
-    return f"""
-    #m = affine_map<(i) -> (i)>
-    func.func @f(%x: {tensor}, %y: {tensor}) -> ({each(tensor)}) {{
-      %e = tensor.empty() : {tensor}
-      {each("%o{}")} = linalg.generic {{indexing_maps = [#m, #m, {each("#m")}], iterator_types = ["parallel"]}}
-          ins(%x, %y : {tensor}, {tensor}) outs({each("%e")} : {each(tensor)}) {{
-      ^bb0(%a: f32, %b: f32, {each("%u{}: f32")}):
-        {body}
-        linalg.yield {each("%r{}")} : {each("f32")}
-      }} -> ({each(tensor)})
-      return {each("%o{}")} : {each(tensor)}
-    }}"""
 
 
 @on_each

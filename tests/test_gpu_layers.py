@@ -177,7 +177,7 @@ def test_the_sample_pickle_opens(sample):
 
 @pytest.fixture
 def clock(monkeypatch, empty_cache):
-    """The real bursts run. But by what is reported, only another tile than the default's is faster, and for few rows."""
+    """The real bursts run, but what is reported is that any instance that does not stream B is faster."""
     need_opencl()
 
     def seconds(bench, contender, sample):

@@ -38,7 +38,7 @@ from .support.frames import Frame
 from .support.launches import descriptor_fields, frame_of, kernels_of, named
 
 TRANSLATED = "llvm.", "nvvm.", "rocdl."  # the dialects that LLVM IR can be made from
-_ACCESSES = "vector.load", "vector.store", "memref.load", "memref.store", "nvgpu.ldmatrix", "nvgpu.device_async_copy"
+_ACCESSES = "vector.load", "vector.store", "nvgpu.ldmatrix", "nvgpu.device_async_copy"
 _GLOBAL, _SHARED = 1, 3  # address spaces, which all three back ends number alike
 
 
@@ -70,6 +70,7 @@ class LowerKernels(Pass):
             *("canonicalize", "expand-strided-metadata", "lower-affine", "canonicalize", "cse"),
             *dialect.conversions,
             *("convert-vector-to-llvm", "convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts"),
+            "canonicalize{region-simplify=disabled}",  # which leaves no descriptor: SPIR-V's would be invalid
         )
         for op in [op for op in find_all(kernels, llvm.ConstantOp) if isinstance(op.result.type, llvm.ArrayType)]:
             with before(op):  # the sums that NVIDIA's instruction starts from, which have no one type to be cast to

@@ -1,6 +1,6 @@
 """To SPIR-V a boolean is no integer. LLVM's back end aborts on some arithmetic with one, and gets some of it wrong.
 
-This leaves booleans only to be made by comparisons, combined by logic, and tested.
+This leaves booleans only to be made by comparisons, combined by logic, and tested for a scalar or a branch.
 """
 
 from ...support.mlir import before, clone, find_all, integer_type, ir, llvm, name_of, replace
@@ -22,8 +22,20 @@ def _as_number(boolean: ir.Value, type: ir.Type, true: int) -> ir.Value:
     return llvm.select(boolean, _literal(type, true), _literal(type, 0))
 
 
-def widen_booleans(kernel: ir.OpView) -> None:
+def _select_each(condition: ir.Value, if_true: ir.Value, if_false: ir.Value) -> ir.Value:
+    """Before SPIR-V 1.4, one boolean cannot choose between vectors."""
+    result = if_true
+    for position in (_literal(integer_type(32), at) for at in range(if_true.type.shape[0])):
+        chosen = llvm.select(condition, *(llvm.extractelement(each, position) for each in (if_true, if_false)))
+        result = llvm.insertelement(result, chosen, position)
+    return result
+
+
+def legalize_booleans(kernel: ir.OpView) -> None:
     i32 = integer_type(32)
+    for op in [op for op in find_all(kernel, llvm.SelectOp) if isinstance(op.result.type, ir.VectorType)]:
+        with before(op):
+            replace(op, [_select_each(*op.operands)])
     for op in find_all(kernel):
         name = name_of(op)
         numbers = [

@@ -35,7 +35,7 @@ def cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float
     together = min(each_unit, _resident(instance, gpu, workload))
 
     # Other blocks on the unit fill a block's waits for memory and at barriers.
-    busy, waits = _tile_cycles(instance, gpu, workload, rows), _BARRIER * (1 if instance.buffers(gpu) > 1 else 2)
+    busy, waits = _tile_cycles(instance, gpu, workload, rows), _waiting_cycles(instance, gpu)
     ahead = instance.stages - instance.is_asynchronous(gpu) if instance.pipeline.startswith("mem") else 1
     step = _overlapped(together * busy + waits / together, _LATENCY / ahead)
     storing = _epilogue_cycles(instance, gpu, min(rows, height))
@@ -73,6 +73,13 @@ def _tile_cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) ->
         sum(loaded) * k / _CACHE_BYTES,
         n * k / _DECODES * workload.is_decoded,
     ) * (1.05 if instance.scheduler == "interwave" and m > 32 else 1)
+
+
+def _waiting_cycles(instance: Instance, gpu: Gpu) -> float:
+    """With one buffer, and no operands in hand, a block multiplies nothing while it writes the next tile."""
+    if instance.buffers(gpu) > 1:
+        return _BARRIER
+    return 2 * _BARRIER + (0 if instance.reads_ahead(gpu) else instance.tile_bytes / _SHARED_BYTES)
 
 
 def _epilogue_cycles(instance: Instance, gpu: Gpu, rows: int) -> float:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ...support.mlir import arith, builtin, constant, func, integer_type, ir, llvm, to_attribute
-from .booleans import widen_booleans
+from .booleans import legalize_booleans
 from .frames import Frame
 from .launches import create
 from .machines import Family, Gpu
@@ -121,7 +121,7 @@ class OpenCl(Dialect):
 
     def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
         kernel.attributes["reqd_work_group_size"] = ir.DenseI32ArrayAttr.get([frame.threads, 1, 1])
-        widen_booleans(kernel)
+        legalize_booleans(kernel)
 
     def _call(self, function: str, argument: int, result: ir.Type | None = None) -> list[ir.Value]:
         name, returned = f"_Z{len(function)}{function}j", "" if result is None else f"-> {result}"

@@ -83,6 +83,12 @@ class Instance:
         m, n, k = (b // (w * t) for b, w, t in zip(self.block, self.warps, self.warp_tile, strict=True))
         return m, n, k
 
+    @property
+    def tile_bytes(self) -> int:
+        """In shared memory, for one tile of K."""
+        m, n, k = self.block
+        return (m + n * (not self.is_streamed)) * k * self.itemsize
+
     def threads(self, gpu: Gpu) -> int:
         return math.prod(self.warps) * gpu.lanes
 
@@ -105,9 +111,8 @@ class Instance:
 
     def shared_bytes(self, gpu: Gpu) -> int:
         """The epilogue's rows of sums take the place of the tiles."""
-        m, n, k = self.block
-        tiles = self.buffers(gpu) * (m + n * (not self.is_streamed)) * k * self.itemsize
-        return max(tiles, 4 * self.warps[0] * self.warp_tile[0] * n * (self.epilogue == "shuffle"))
+        band = 4 * self.warps[0] * self.warp_tile[0] * self.block[1]
+        return max(self.buffers(gpu) * self.tile_bytes, band * (self.epilogue == "shuffle"))
 
 
 def _sizes(text: str) -> Sizes:

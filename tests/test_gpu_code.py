@@ -90,6 +90,12 @@ def test_the_spirv_is_valid(kind, tmp_path):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_the_spirv_does_not_depend_on_earlier_compiles():
+    """In one process, LLVM would give a quarter of these a label twice."""
+    layer = gemmc.compile(linear_graph(gemmc.quantize_weight(np.ones((4, 64), np.float32), 8, 32), rows=1), "opencl")
+    assert {backends.code(layer._program.kernels, GPUS["opencl"]) for _ in range(12)} == {layer._kernel.code}
+
+
 def compiled(gpu, instance):
     return gemmc.compile(linear_graph(np.ones((256, 1024), np.float16), dtype="f16"), gpu, instance=str(instance))
 
@@ -133,8 +139,16 @@ def test_the_two_schedulers_lay_out_the_hot_loop_differently():
     assert interwave.count("p" + "M" * 8 + "p") == 2
 
 
+@pytest.mark.parametrize("gpu", ["gfx942", "sm_80"])
+def test_padding_k_converts_nothing(gpu):
+    graph = gemmc.Graph()
+    graph.output(ops.cast(ops.linear(graph.input("x", (64, 200), "f16"), np.ones((64, 200), np.float16)), "f32"))
+    text = gemmc.compile(graph, gpu, instance=str(small(gpu))).asm()
+    assert not re.search(r"cvt\S*f16", text)
+
+
 def test_no_mma_sinks_into_a_branch_that_only_some_lanes_take():
-    """With one row, a single store uses its result."""
+    """LLVM does not mark it convergent, and with one row only a guarded store uses its result."""
     graph = linear_graph(np.ones((64, 32), np.float16), dtype="f16", rows=1)
     instance = small("sm_80", block=(16, 64, 32), warps=(1, 2, 1), padded="m", epilogue="direct")
     text = gemmc.compile(graph, "sm_80", instance=str(instance)).asm()

@@ -76,6 +76,19 @@ def test_threads_share_a_layer(rng):
             assert_is_product(y, x, W, "f32")
 
 
+def test_mlir_loads_after_pocl_has_made_its_own_llvm_global():
+    """As it does when the first layer came from the cache, or the program uses OpenCL itself."""
+    need_opencl()
+    script = """
+import numpy as np, pyopencl, gemmc
+[platform.get_devices() for platform in pyopencl.get_platforms()]
+graph = gemmc.Graph()
+graph.output(graph.input("x", (3,)) * 7)
+print(*(gemmc.compile(graph, target)(np.ones(3, np.float32)) for target in ("opencl", "host")))
+"""
+    assert run_python(script, env=os.environ | {"GEMMC_CACHE": "0"}) == "[7. 7. 7.] [7. 7. 7.]\n"
+
+
 def test_a_fork_gets_a_message_and_not_a_hang():
     need_opencl()
     script = """

@@ -101,6 +101,14 @@ def test_quantized_activations_are_dequantized_on_opencl(rng):
 
 
 @on_each
+def test_a_graph_with_no_kernel(gpu, rng):
+    graph = gemmc.Graph()
+    graph.output(ops.reshape(graph.input("x", (2, 3)), (6,)))
+    check(graph, gpu, random(rng, (2, 3)))
+    assert "0 bytes" in gemmc.compile(graph, gpu).explain()
+
+
+@on_each
 def test_a_product_of_constants_with_an_epilogue_that_is_not(gpu, rng):
     graph, w = gemmc.Graph(), random(rng, (8, 8), "f16")
     graph.output(ops.linear(w, w) + graph.input("x", (8, 8), "f16"))

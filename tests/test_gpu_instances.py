@@ -14,8 +14,9 @@ import gemmc
 from gemmc import ops
 from gemmc.gpu.lowering import workloads_of
 from gemmc.gpu.options import GpuOptions
-from gemmc.passes.gpu.support.catalogue import SPLITS, contenders
+from gemmc.passes.gpu.support.catalogue import contenders
 from gemmc.passes.gpu.support.machines import GPUS
+from gemmc.passes.gpu.support.objections import SPLITS
 
 PIPELINES = "compv3", "compv4", "mem3", "mem4"
 LOOPS = [(target, p, s) for target in TESTED for p in PIPELINES for s in GPUS[target].schedulers]
@@ -98,6 +99,13 @@ def test_layouts_and_narrow_vectors(gpu, layout, pipeline, vector, rng):
     vectors = (min(vector, small(gpu).chunk),) * 3
     instance = small(gpu, dtype=dtype, layout=layout, pipeline=pipeline, vectors=vectors)
     check(compile_on(product_graph("M", n, k, dtype, layout), gpu, instance), rng, 65, n, k, dtype, layout)
+
+
+@on_each
+def test_a_row_major_b_is_turned_for_the_warp_tile_of_few_rows(gpu, rng):
+    """So it passes through registers, even where A is copied asynchronously."""
+    instance = few_rows(gpu, layout="rr", is_streamed=False, pipeline="compv4")
+    check(compile_on(product_graph(9, 72, 264, "f16", "rr"), gpu, instance), rng, 9, 72, 264, "f16", "rr")
 
 
 @on_each

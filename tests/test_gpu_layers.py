@@ -15,7 +15,7 @@ import gemmc
 from gemmc import ops
 from gemmc.commands import main as command
 from gemmc.commands import opt
-from gemmc.gpu import lowering, tuning
+from gemmc.gpu import lowering, timing
 from gemmc.passes.gpu.pipeline import GPU_PIPELINE
 from gemmc.passes.gpu.support.catalogue import catalogue
 from gemmc.passes.gpu.support.instances import Instance, Workload
@@ -113,6 +113,18 @@ def test_calls_are_checked_as_on_the_cpu(rng):
             layer(*inputs, out=destination)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_plan_that_was_interrupted_is_not_kept(monkeypatch, rng):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    layer, x = compile_on(linear_graph(W, dtype="f16"), "sm_80", small("sm_80")), random(rng, (5, 200), "f16")
+    with monkeypatch.context() as patch, pytest.raises(gemmc.Error, match="interrupted"):
+        patch.setattr("gemmc.gpu.plans.Launch", interrupted)
+        layer(x)
+    assert_is_product(layer(x), x, W, "f16")
+
+
 def listing(capsys, *words):
     assert command.main(["instances", *words]) == 0
     return capsys.readouterr().out
@@ -184,10 +196,10 @@ def clock(monkeypatch, empty_cache):
         assert measure(bench, contender, sample) > 0
         return 1e-4 if "as asked" in contender.explain() and "streamed" not in contender.explain() else 2e-4
 
-    measure = tuning._Bench.seconds
-    monkeypatch.setattr(tuning._Bench, "seconds", seconds)
-    monkeypatch.setattr(tuning, "_BURST_SECONDS", 2e-4)
-    monkeypatch.setattr(tuning, "_MOST_COPIES", 2)
+    measure = timing.Bench.seconds
+    monkeypatch.setattr(timing.Bench, "seconds", seconds)
+    monkeypatch.setattr(timing, "_BURST_SECONDS", 2e-4)
+    monkeypatch.setattr(timing, "_MOST_COPIES", 2)
     monkeypatch.setattr(search, "_BEST_FEW", 1)
 
 

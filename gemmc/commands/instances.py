@@ -5,10 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..passes.gpu.support.catalogue import Objection, catalogue, objection, registers
+from ..passes.gpu.support.catalogue import catalogue
 from ..passes.gpu.support.costs import cycles, ranked
 from ..passes.gpu.support.instances import Instance, Workload, alignment
 from ..passes.gpu.support.machines import GPUS, KIB, Gpu
+from ..passes.gpu.support.objections import Objection, objection, registers
 from ..passes.support.errors import Error
 from ..passes.support.sizes import check_shape
 

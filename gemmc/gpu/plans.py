@@ -6,6 +6,7 @@ and what it lists holds for any call with the same sizes.
 
 import ctypes
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,8 +62,12 @@ def _plan(library: Any, signature: Signature, frames: tuple[Frame, ...], *sizes:
         launches.append(Launch(kernel, blocks, list(split)))
 
     *tensors, workspace = (number << _OFFSET_BITS for number in range(1, len(signature.arguments) + 2))
-    launcher = _Launcher(note)
-    call(library[signature.name], [*tensors, *sizes, workspace, ctypes.cast(launcher, ctypes.c_void_p).value or 0])
+    # ctypes drops any exception in `note`, even a Ctrl-C. So the launches are also counted, by what runs no Python.
+    counter = itertools.count()
+    for launcher in _Launcher(note), ctypes.CFUNCTYPE(ctypes.c_int64)(counter.__next__):
+        call(library[signature.name], [*tensors, *sizes, workspace, ctypes.cast(launcher, ctypes.c_void_p).value or 0])
+    if next(counter) != len(launches):
+        raise Error("the call was interrupted before anything was launched")
     for kernel, blocks, _ in launches:
         if kernel != COPY and blocks * frames[kernel].threads > _MOST_THREADS:
             raise Error(f"this call needs {blocks} blocks, which is past the limit of 2^32 threads; split its batch")

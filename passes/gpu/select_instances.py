@@ -19,10 +19,10 @@ from ..support.reshapes import is_reshape
 from ..support.shapes import Shapes
 from ..support.structured import axes_of, indexing_maps, maps_attribute, projection
 from .support.attributes import RowClass, gpu_of, set_classes
-from .support.catalogue import objection
 from .support.costs import ROW_CLASSES, ranked
 from .support.instances import Instance, Workload
 from .support.machines import KIB, Gpu
+from .support.objections import objection
 from .support.workloads import workload_of
 
 

@@ -154,7 +154,7 @@ class _Thread:
             """Each phase works it out, since they will be at different tiles."""
             return number * instance.block[2]
 
-        copied = [each for each in self.stagings if each.source.is_plain and instance.is_asynchronous(self.gpu)]
+        copied = [each for each in self.stagings if each.can_copy and instance.is_asynchronous(self.gpu)]
         for staging in self.stagings:
             if staging in copied:
                 phase("copy", lambda: staging.copy(k(), buffer))  # noqa: B023  (it is called at once)

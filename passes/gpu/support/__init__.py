@@ -1,1 +1,1 @@
-"""What the GPU passes share. `machines`, `instances`, `catalogue` and `costs` are plain data, and need no MLIR."""
+"""What the GPU passes share. Those about machines and instances are plain data, and need no MLIR."""

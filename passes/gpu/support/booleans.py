@@ -34,8 +34,9 @@ def _select_each(condition: ir.Value, if_true: ir.Value, if_false: ir.Value) -> 
 def legalize_booleans(kernel: ir.OpView) -> None:
     i32 = integer_type(32)
     for op in [op for op in find_all(kernel, llvm.SelectOp) if isinstance(op.result.type, ir.VectorType)]:
-        with before(op):
-            replace(op, [_select_each(*op.operands)])
+        if _is_boolean(op.operands[0]):
+            with before(op):
+                replace(op, [_select_each(*op.operands)])
     for op in find_all(kernel):
         name = name_of(op)
         numbers = [

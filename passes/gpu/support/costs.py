@@ -2,9 +2,10 @@
 
 from ...support.blocking import ceildiv
 from ...support.formats import FORMATS
-from .catalogue import contenders, registers
+from .catalogue import contenders
 from .instances import Instance, Workload
 from .machines import Gpu
+from .objections import registers
 
 # A dynamic M is divided into classes. These are the most rows of each, and the number that it is ranked at.
 ROW_CLASSES = (8, 1), (128, 64), (1024, 512), (None, 4096)

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from ...support.formats import Format
 from ...support.index import Index, dim, select, values
 from ...support.lookups import is_below
-from ...support.mlir import arith, bytes_of, constant, ir, refuse
-from ...support.scalars import element_of, widen
+from ...support.mlir import arith, bytes_of, constant, integer_type, ir, refuse
+from ...support.scalars import element_of, like, widen
 from ...support.structured import axes_of, blocked, indexing_maps, results_of
 from .accesses import alignment_of, clamped, load, scalars_of
 from .bodies import inline_body
@@ -53,7 +53,7 @@ class Matrix(Source):
     def finish(self, fetched: Sequence[ir.Value], row: Index, column: Index, span: int) -> list[ir.Value]:
         if self.padded[self.k_axis]:
             fetched = [
-                arith.select(self._is_within_k(row, column + number * self.vector), piece, constant(piece.type, 0))
+                _or_zeros(self._is_within_k(row, column + number * self.vector), piece)
                 for number, piece in enumerate(fetched)
             ]
         return [widen(each, self.format, self.element) for each in scalars_of(*fetched)]
@@ -77,6 +77,12 @@ class Matrix(Source):
 
     def _is_within_k(self, *position: Index) -> ir.Value:
         return is_below(position[self.k_axis], dim(self.view, self.k_axis))
+
+
+def _or_zeros(condition: ir.Value, piece: ir.Value) -> ir.Value:
+    """On its bits, since 16-bit floats would be widened for it."""
+    bits = like(piece, integer_type(element_of(piece).width))
+    return arith.bitcast(piece.type, arith.select(condition, arith.bitcast(bits, piece), constant(bits, 0)))
 
 
 class Decoded(Source):

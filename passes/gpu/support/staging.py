@@ -14,7 +14,7 @@ class Staging:
     """Neighbouring threads take neighbouring spans of a row, so that a warp reads whole cache lines."""
 
     def __init__(self, source: Source, tile: SharedTile, thread: Index, threads: int) -> None:
-        self.source, self.tile = source, tile
+        self.source, self.tile, self.can_copy = source, tile, source.is_plain
         self.span = min(source.span, tile.columns, tile.rows * tile.columns // threads)
         self.places = list(spread(tile.rows, tile.columns, 1, self.span, thread, threads))
         for row, _ in self.places:
@@ -44,7 +44,7 @@ class TurnedStaging(Staging):
     """From K x N to N x K. A thread reads the same span of a few rows, and writes their columns."""
 
     def __init__(self, source: Source, tile: SharedTile, thread: Index, threads: int) -> None:
-        self.source, self.tile, self.span = source, tile, source.span
+        self.source, self.tile, self.can_copy, self.span = source, tile, False, source.span
         self.height = min(tile.chunk, tile.columns, tile.rows * tile.columns // threads // self.span)
         self.corners = list(spread(tile.rows, tile.columns, self.span, self.height, thread, threads))
         self.places = [(k + down, n) for n, k in self.corners for down in range(self.height)]

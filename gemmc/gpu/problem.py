@@ -1,0 +1,36 @@
+"""What is tuned on a GPU: one GEMM without its epilogue, for each class of M."""
+
+import math
+from dataclasses import dataclass
+
+from ..passes.gpu.support.costs import ROW_CLASSES, TYPICAL_SIZE
+from ..passes.gpu.support.instances import Workload
+from ..tuning.problem import RowClass
+
+
+@dataclass(frozen=True)
+class GpuProblem:
+    workload: Workload
+
+    @property
+    def m(self) -> int | None:
+        return self.workload.sizes[0]
+
+    @property
+    def classes(self) -> tuple[RowClass, ...]:
+        if self.m:
+            return (RowClass(self.m, self.m, (self.m,)),)
+        step, starts = self.workload.multiples[0], (1, *(most + 1 for most, _ in ROW_CLASSES if most))
+        bounds = zip(starts, ROW_CLASSES, strict=True)
+        return tuple(RowClass(least, most, (math.ceil(rows / step) * step,)) for least, (most, rows) in bounds)
+
+    @property
+    def weights(self) -> int:
+        return math.prod(size or TYPICAL_SIZE for size in self.workload.sizes[1:])
+
+    @property
+    def has_constant_weights(self) -> bool:
+        return self.workload.batch == 1 and self.workload.layout == "rc"
+
+    def __str__(self) -> str:
+        return str(self.workload)

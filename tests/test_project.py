@@ -15,6 +15,7 @@ from helpers import optional, run_python
 ROOT = Path(__file__).parents[1]
 PAGES_WITH_EXAMPLES = (
     "convolutions",
+    "gpus",
     "interface",
     "model-files",
     "pytorch",

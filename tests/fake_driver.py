@@ -23,7 +23,6 @@ _SAME = {
     "Free": "MemFree",
     "MallocAsync": "MemAllocAsync",
     "FreeAsync": "MemFreeAsync",
-    "DeviceSynchronize": "CtxSynchronize",
 }
 STREAM = 0x7700
 
@@ -38,7 +37,7 @@ def low(word):
 
 class Driver:
     def __init__(self, path, is_cuda):
-        self.is_cuda, self.memory, self.log, self.faults = is_cuda, {}, [], []
+        self.is_cuda, self.memory, self.log, self.faults, self.capture_mode = is_cuda, {}, [], [], 0
         self.contexts, self.functions, self.limits, self.kernels, self.is_full = 0, [None], {}, {}, False
         self.hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))(self.dispatch)
         ctypes.c_void_p.in_dll(ctypes.CDLL(path), "hook").value = ctypes.cast(self.hook, ctypes.c_void_p).value
@@ -65,7 +64,11 @@ class Driver:
     def Init(self):
         pass
 
-    SetDevice = CtxSynchronize = Init
+    SetDevice = Init
+
+    def ThreadExchangeStreamCaptureMode(self, mode):
+        mode = ctypes.c_int.from_address(mode)
+        mode.value, self.capture_mode = self.capture_mode, mode.value
 
     def GetDevice(self, result):
         put(result, 0, ctypes.c_int)
@@ -127,9 +130,11 @@ class Driver:
     MemAllocAsync = MemAlloc
 
     def MemFree(self, address):
+        assert self.capture_mode == 2  # any other would end a capture that is under way
         del self.memory[address]
 
-    MemFreeAsync = MemFree
+    def MemFreeAsync(self, address):
+        del self.memory[address]
 
     def MemcpyHtoDAsync(self, destination, source, size, stream):
         self.rest_of(destination)[:size] = np.frombuffer(ctypes.string_at(source, size), np.uint8)
@@ -142,6 +147,10 @@ class Driver:
     def MemcpyDtoDAsync(self, destination, source, size, stream):
         self.rest_of(destination)[:size] = self.rest_of(source)[:size]
         self.log.append(("copy", stream))
+
+    def learn(self, graph, target):
+        twin = gemmc.compile(graph, target, emulate=True)
+        self.kernels = {kernel.frame.name: kernel for kernel in twin._executable._kernels}
 
     def took(self, call):
         self.log.clear()
@@ -175,6 +184,7 @@ def tensor_types(driver):
             return self.device
 
         def __dlpack__(self, stream, max_version):
+            assert driver.contexts or not driver.is_cuda  # as PyTorch requires
             self.streams.append(stream)
             return self.array.__dlpack__(max_version=max_version)
 
@@ -195,27 +205,33 @@ def main(library, target):
     driver, rng, graph = Driver(library, target == "sm_80"), np.random.default_rng(0), gemmc.Graph()
     x, residual = graph.input("x", ("M", 256), "f16"), graph.input("r", ("M", 256), "f16")
     graph.output(ops.linear(x, gemmc.quantize_weight(random(rng, (256, 256), scale=0.06), 4, 32)) + residual)
-    twin = gemmc.compile(graph, target, emulate=True)
-    driver.kernels = {kernel.frame.name: kernel for kernel in twin._executable._kernels}
+    scaling = gemmc.Graph()
+    scaling.output(scaling.input("s", ()) * scaling.input("x", (4,)))
     try:
+        driver.learn(scaling, target)
+        y = gemmc.compile(scaling, target)(2.0, tensor_types(driver)[1].of(np.ones(4, np.float32)))
+        assert y.array.tolist() == [2] * 4
+        driver.learn(graph, target)
         exercise(driver, graph, target, random(rng, (5, 256), "f16"), random(rng, (5, 256), "f16"))
     finally:
         assert not driver.faults, driver.faults[0]
-    assert driver.contexts == 0
+    assert driver.contexts == driver.capture_mode == 0
 
 
 def exercise(driver, graph, target, x, r):
+    gc.collect()
+    others = set(driver.memory)
     layer, expected = gemmc.compile(graph, target), gemmc.reference(graph, x, r)
     assert "Fake GPU" in layer.explain()
-    weights = set(driver.memory)
+    weights = set(driver.memory) - others
 
     y, log = driver.took(lambda: layer(x, r))
     assert_close(y, expected)
     assert [what for what, _ in log if what != "launch"] == ["upload", "upload", "download", "wait"]
-    assert set(driver.memory) == weights
+    assert set(driver.memory) == weights | others
     assert_close(pickle.loads(pickle.dumps(layer))(x, r), expected)
     gc.collect()
-    assert set(driver.memory) == weights
+    assert set(driver.memory) == weights | others
 
     Tensor, Telling = tensor_types(driver)
     y, log = driver.took(lambda: layer(Telling.of(x), Telling.of(r)))
@@ -235,6 +251,14 @@ def exercise(driver, graph, target, x, r):
         assert_close(inputs[position].array, expected)
         assert driver.log.count(("copy", STREAM)) == copies
     assert layer(Telling.of(x[:0]), Telling.of(r[:0])).array.shape == (0, 256)
+
+    class Early(Tensor):
+        device = (13 if driver.is_cuda else 10, 0)  # in managed memory
+
+        def __dlpack__(self, stream=None):
+            return self.array.__dlpack__()
+
+    assert_close(layer(Early.of(x), Early.of(r)).array, expected)
 
     elsewhere, read_only = Tensor.of(x), Tensor.of(r)
     elsewhere.device, read_only.array.flags.writeable = (Tensor.device[0], 1), False

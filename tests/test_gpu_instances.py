@@ -131,6 +131,18 @@ def test_the_largest_tiles(gpu, name, rng):
     check(compile_on(product_graph(300, 264, 200, dtype), gpu, name), rng, 300, 264, 200, dtype)
 
 
+def test_a_shuffle_that_pocl_would_rematerialize_wrongly(rng):
+    name = "f32_rc_32x32x16_2x2x1_4x16x4_padn_v4x4x1_compv3_shuffle_split1"
+    check(compile_on(product_graph(128, 67, 32, "f32"), "opencl", name), rng, 128, 67, 32, "f32")
+
+
+@pytest.mark.parametrize(("gpu", "expected"), [("gfx90a", 0), ("gfx942", 1)])
+def test_only_gfx90a_takes_subnormals_for_zero(gpu, expected):
+    layer = compile_on(linear_graph(np.full((8, 32), 2.0**-20, np.float16), dtype="f16", rows=1), gpu)
+    assert (layer(np.full((1, 32), 2.0**15, np.float16)) == expected).all()
+    assert ("subnormal" in layer.explain()) != expected
+
+
 @on_each
 def test_blocks_in_patches_and_by_die_cover_everything_once(gpu, rng):
     """Past one patch of 8 rows of blocks, with a count that the dies do not divide."""

@@ -1,6 +1,8 @@
 """What surrounds a GPU's kernels: options, refusals, the listing, the cache, pickles, tuning and gemmc-opt."""
 
+import functools
 import json
+import operator
 import pickle
 import re
 from pathlib import Path
@@ -17,7 +19,7 @@ from gemmc.commands import main as command
 from gemmc.commands import opt
 from gemmc.gpu import lowering, timing
 from gemmc.passes.gpu.pipeline import GPU_PIPELINE
-from gemmc.passes.gpu.support.catalogue import catalogue
+from gemmc.passes.gpu.support.catalogue import catalogue, contenders
 from gemmc.passes.gpu.support.instances import Instance, Workload
 from gemmc.passes.gpu.support.machines import GPUS
 from gemmc.targets import GPU_TARGETS
@@ -39,9 +41,11 @@ print([name for name in sys.modules if {"gpu", "cuda", "pyopencl", "nvgpu", "amd
 
 
 @pytest.mark.parametrize("gpu", GPU_TARGETS)
-def test_every_name_reads_back(gpu):
+def test_every_tile_has_a_use_and_every_name_reads_back(gpu):
     assert tuple(GPUS) == GPU_TARGETS
     listed = list(catalogue(GPUS[gpu], Workload(1, (1, 1, 1), (1, 1, 1), "f16", "f16", False, "rc", (1, 2, 4))))
+    square = Workload(1, (4096,) * 3, (4096,) * 3, "f16", "f16", False, "rc", (16, 16, 16))
+    assert {each.block for each in contenders(GPUS[gpu], square)} == {each.block for each in listed}
     assert len(set(map(str, listed))) == len(listed) and all(Instance.named(str(each)) == each for each in listed[::97])
 
 
@@ -74,7 +78,14 @@ def test_an_instance_that_does_not_fit_is_refused_with_its_reason(changes, messa
 def test_bad_options_and_graphs_are_refused(tmp_path):
     graph, integers = linear_graph(W, dtype="f16"), linear_graph(np.ones((8, 8), np.int8), dtype="u8")
     odd = linear_graph(W[:, :199], dtype="f16")
+    by_rows, dynamic, many = gemmc.Graph(), gemmc.Graph(), gemmc.Graph()
+    by_rows.output(ops.linear(by_rows.input("x", (1, 200), "f16"), gemmc.quantize_weight(W, 8), activations="int8"))
+    dynamic.output(dynamic.input("x", (1, 8), "f16") @ ops.dequantize(dynamic.input("w", (8, "N"), "u8"), 0.1, 3))
+    many.output(functools.reduce(operator.add, (many.input(f"x{number}", (1,)) for number in range(300))))
     for message, call in {
+        "activations in f32, .* only weights stay quantized": lambda: gemmc.compile(by_rows, "sm_80"),
+        "weights in f32, .* a dynamic N or K": lambda: gemmc.compile(dynamic, "gfx942"),
+        "a kernel of 301 tensors, which is past the 4096 bytes": lambda: gemmc.compile(many, "sm_80"),
         "threads is for CPU targets": lambda: gemmc.compile(graph, "sm_80", 2),
         "blocking is for CPU targets": lambda: gemmc.compile(graph, "sm_80", blocking=gemmc.Blocking()),
         "instance is for GPU targets": lambda: gemmc.compile(graph, instance=str(small("sm_80"))),

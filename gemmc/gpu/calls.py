@@ -1,6 +1,5 @@
 """One call of a layer: on the host's arrays, which are copied in and out, or on the device's own tensors."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,13 +33,18 @@ Run = Callable[[Queue, list[Any], list[Any], Sizes], None]  # on the buffers of 
 def call(device: Device, signature: Signature, run: Run, given: Sequence[Any], out: Any) -> Any:
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
     given = in_order([each.name for each in inputs], given, {})
-    places = set(map(dlpack.device_of, [*given, *([] if out is None else listed_outputs(outputs, out).values())]))
+    named = {} if out is None else listed_outputs(outputs, out)
+    tensors = [
+        *(value for value, each in zip(given, inputs, strict=True) if not _is_number(value, each)),
+        *named.values(),
+    ]
+    places = set(map(dlpack.device_of, tensors))
     if places <= {(dlpack.DL_CPU, 0)}:
         results = _on_host(device, signature, run, given, out)
     elif device.dlpack is None:
         raise Error(f"a layer on {device.name} takes only arrays in the host's memory; copy the tensors there")
     elif places == {device.dlpack}:
-        results = _on_device(device, signature, run, given, out)
+        results = _on_device(device, signature, run, given, named, tensors)
     else:
         raise Error(
             f"the inputs and out must all be in the host's memory, or all on GPU {device.dlpack[1]} ({device.name}), "
@@ -66,57 +70,82 @@ def _on_host(device: Device, signature: Signature, run: Run, given: Sequence[Any
     return results
 
 
-def _on_device(device: Device, signature: Signature, run: Run, given: Sequence[Any], out: Any) -> list[Any]:
-    inputs, outputs, place = signature.with_role("input"), signature.with_role("output"), device.dlpack
-    assert place is not None
-    named = {} if out is None else listed_outputs(outputs, out)
-    stream = dlpack.current_stream(example := [*given, *named.values()][0], place)
+def _is_number(value: Any, argument: Argument) -> bool:
+    """Those go with tensors from anywhere."""
+    return argument.shape == () and isinstance(value, int | float | np.generic)
 
-    def borrow(value: Any, what: str, argument: Argument) -> DeviceTensor:
-        tensor = dlpack.borrow(value, what, place, stream or 0)
+
+class _DeviceCall:
+    def __init__(self, queue: Queue, place: tuple[int, int], stream: int) -> None:
+        self.queue, self.place, self.stream = queue, place, stream
+        self.sources: list[tuple[DeviceTensor, Argument]] = []
+        self.results: list[tuple[DeviceTensor, Argument]] = []
+
+    def borrow(self, value: Any, what: str, argument: Argument) -> DeviceTensor:
+        if _is_number(value, argument):
+            [array], _ = bind_inputs([argument], [value], {})
+            return DeviceTensor((buffer := self.queue.upload(array)).value, (), argument.dtype, False, buffer)
+        tensor = dlpack.borrow(value, what, self.place, self.stream)
         if tensor.dtype != argument.dtype:
             raise Error(f"{what} has dtype {tensor.dtype}; expected {argument.dtype}, so convert it")
         if len(tensor.shape) != len(argument.shape):
             raise Error(f"{what} has shape {spell(tensor.shape)}; expected {spell(argument.shape)}")
         return tensor
 
-    sources = [borrow(value, f"the input {each.name!r}", each) for value, each in zip(given, inputs, strict=True)]
-    sizes = bind_sizes(inputs, [tensor.shape for tensor in sources])
-    check_output_sizes(outputs, sizes)
-    named = named or {
-        f"result {number}": dlpack.empty_like(example, concrete_shape(each.shape, sizes), each.dtype)
-        for number, each in enumerate(outputs)
-    }
-    results = [borrow(value, what, each) for (what, value), each in zip(named.items(), outputs, strict=True)]
-    for what, tensor, argument in zip(named, results, outputs, strict=True):
-        check_shape_of(tensor.shape, argument, sizes, what)
-        if not tensor.is_writable:
-            raise Error(f"{what} is read-only; pass a writable tensor as out=")
-    if any(one.overlaps(other) for one, other in itertools.combinations(results, 2)):
-        raise Error("the tensors in out overlap each other; give each output memory of its own")
+    def bind_inputs(self, inputs: Sequence[Argument], given: Sequence[Any]) -> Sizes:
+        for value, each in zip(given, inputs, strict=True):
+            self.sources.append((self.borrow(value, f"the input {each.name!r}", each), each))
+        return bind_sizes(inputs, [tensor.shape for tensor, _ in self.sources])
 
-    def is_usable(tensor: DeviceTensor, argument: Argument) -> bool:
+    def bind_outputs(self, outputs: Sequence[Argument], named: dict[str, Any], sizes: Sizes) -> None:
+        for (what, value), each in zip(named.items(), outputs, strict=True):
+            check_shape_of((tensor := self.borrow(value, what, each)).shape, each, sizes, what)
+            if not tensor.is_writable:
+                raise Error(f"{what} is read-only; pass a writable tensor as out=")
+            if any(tensor.overlaps(other) for other, _ in self.results):
+                raise Error("the tensors in out overlap each other; give each output memory of its own")
+            self.results.append((tensor, each))
+
+    def _is_usable(self, tensor: DeviceTensor, argument: Argument) -> bool:
         """Any other is copied. Kernels count on aligned vectors, and on inputs that stay as they are."""
-        others = zip(sources, inputs, strict=True) if argument.role == "output" else ()
-        overwritten = [(source, each) for source, each in others if source.overlaps(tensor)]
+        overwritten = [pair for pair in self.sources if argument.role == "output" and pair[0].overlaps(tensor)]
         is_safe = all(each.name in argument.in_place and source[:3] == tensor[:3] for source, each in overwritten)
-        return is_safe and not tensor.address % VECTOR_BYTES
+        return not tensor.nbytes or (is_safe and not tensor.address % VECTOR_BYTES)
 
-    with device.queue(stream or 0) as queue:
+    def run(self, run: Run, sizes: Sizes) -> None:
         buffers, copies_back = [], []
-        for tensor, argument in zip([*sources, *results], [*inputs, *outputs], strict=True):
+        for tensor, argument in (*self.sources, *self.results):
             own = Address(Handle(tensor.address), 0)
-            if is_usable(tensor, argument) or not tensor.nbytes:
+            if self._is_usable(tensor, argument):
                 buffers.append(own.buffer)
                 continue
-            buffers.append(queue.allocate(tensor.nbytes))
+            buffers.append(self.queue.allocate(tensor.nbytes))
             if argument.role == "input":
-                queue.copy(Address(buffers[-1], 0), own, tensor.nbytes)
+                self.queue.copy(Address(buffers[-1], 0), own, tensor.nbytes)
             else:
                 copies_back.append((own, Address(buffers[-1], 0), tensor.nbytes))
-        run(queue, buffers[: len(inputs)], buffers[len(inputs) :], sizes)
+        run(self.queue, buffers[: len(self.sources)], buffers[len(self.sources) :], sizes)
         for copy in copies_back:
-            queue.copy(*copy)
-        if any(dlpack.current_stream(value, place) != (stream or 0) for value in (*given, *named.values())):
+            self.queue.copy(*copy)
+
+
+def _on_device(
+    device: Device, signature: Signature, run: Run, given: Sequence[Any], named: dict[str, Any], tensors: list[Any]
+) -> list[Any]:
+    """`named` is `out`, and `tensors` are all the arguments but the numbers."""
+    place = device.dlpack
+    assert place is not None
+    outputs, streams = signature.with_role("output"), [dlpack.current_stream(each, place) for each in tensors]
+    # PyTorch lends a tensor only while its device is current, which the queue makes it.
+    with device.queue(stream := streams[0] or 0) as queue:
+        call = _DeviceCall(queue, place, stream)
+        check_output_sizes(outputs, sizes := call.bind_inputs(signature.with_role("input"), given))
+        named = named or {
+            f"result {number}": dlpack.empty_like(tensors[0], concrete_shape(each.shape, sizes), each.dtype)
+            for number, each in enumerate(outputs)
+        }
+        call.bind_outputs(outputs, named, sizes)
+        call.run(run, sizes)
+        if set(streams) != {stream}:
             queue.finish()  # since nothing else would make that library's later work wait
     return list(named.values())

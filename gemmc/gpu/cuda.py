@@ -63,6 +63,9 @@ class Cuda(Driver):
         finally:
             _call("CtxPopCurrent")
 
+    def exchange_capture_mode(self, mode: int) -> int:
+        return int(_call("ThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(mode)))
+
     def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
         limit = _bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call("FuncSetAttribute", function, limit, frame.shared_bytes)

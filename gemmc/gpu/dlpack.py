@@ -9,7 +9,8 @@ from ..arrays import capsule_name, capsule_pointer
 from ..dtypes import numpy_dtype
 from ..passes.support.errors import Error
 
-DL_CPU, _DL_CUDA = 1, 2
+DL_CPU, _DL_CUDA, _DL_CUDA_MANAGED = 1, 2, 13
+_ON_HOST = DL_CPU, 3, 11  # the last two are page-locked
 _NO_WAITING, _READ_ONLY = -1, 1
 _DTYPES = {(2, 32): "f32", (4, 16): "bf16", (2, 16): "f16", (10, 8): "fp8", (1, 8): "u8", (0, 8): "s8", (0, 32): "s32"}
 
@@ -49,14 +50,14 @@ class DeviceTensor(NamedTuple):
 
 
 def device_of(value: Any) -> tuple[int, int]:
-    """Whatever is no tensor is taken to be on the CPU, whose checks then refuse it. So is page-locked memory."""
+    """Whatever is no tensor is taken to be on the CPU, whose checks then refuse it."""
     if isinstance(value, type) or not hasattr(value, "__dlpack_device__"):
         return DL_CPU, 0
     try:
         kind, number = map(int, value.__dlpack_device__())
     except (BufferError, RuntimeError, TypeError, ValueError):
         return DL_CPU, 0
-    return (DL_CPU, 0) if kind in (DL_CPU, 3, 11) else (kind, number)
+    return (DL_CPU, 0) if kind in _ON_HOST else (_DL_CUDA if kind == _DL_CUDA_MANAGED else kind, number)
 
 
 def current_stream(value: Any, device: tuple[int, int]) -> int | None:
@@ -78,7 +79,10 @@ def borrow(value: Any, what: str, device: tuple[int, int], stream: int) -> Devic
     # To DLPack, CUDA's default stream is 1 and HIP's is 0.
     named = _NO_WAITING if current_stream(value, device) == stream else stream or int(device[0] == _DL_CUDA)
     try:
-        capsule = value.__dlpack__(stream=named, max_version=(1, 0))
+        try:
+            capsule = value.__dlpack__(stream=named, max_version=(1, 0))
+        except TypeError:  # as DLPack says to ask a library from before its version 1
+            capsule = value.__dlpack__(stream=named)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"{what} cannot be read through DLPack: {error}") from None
     name, flags = capsule_name(capsule), 0

@@ -14,6 +14,8 @@ from ..passes.support.errors import Error
 from .devices import Device, Queue
 from .plans import Address
 
+_RELAXED = 2  # a mode of stream capture
+
 
 @dataclass(eq=False)
 class Handle:
@@ -38,6 +40,10 @@ class Driver(Device):
     def current(self) -> AbstractContextManager[None]:
         """Makes this thread's calls go to this device."""
 
+    @abstractmethod
+    def exchange_capture_mode(self, mode: int) -> int:
+        """This thread's."""
+
     def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
         """For its launches to ask for."""
         return 0
@@ -48,9 +54,13 @@ class Driver(Device):
         return handle
 
     def _release(self, function: str, value: int) -> None:
+        """Those functions wait for any work that uses it. Called as they are, they would end a graph's capture."""
         with suppress(Error), self.current():  # the driver may be gone, as it is after a fork
-            self.call("CtxSynchronize")  # a caller's stream may still be using it
-            self.call(function, value)
+            former = self.exchange_capture_mode(_RELAXED)
+            try:
+                self.call(function, value)
+            finally:
+                self.exchange_capture_mode(former)
 
     def load(self, code: bytes, frames: Sequence[Frame]) -> list[Any]:
         with self.current():

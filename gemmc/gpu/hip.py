@@ -20,7 +20,7 @@ _FUNCTIONS: dict[str, tuple[str, Any, list[Any]]] = {
     "GetDevice": ("GetDevice", c_int, []),
     "SetDevice": ("SetDevice", None, [c_int]),
     "DeviceGetName": ("DeviceGetName", None, [c_char_p, c_int, c_int]),
-    "CtxSynchronize": ("DeviceSynchronize", None, []),
+    "ThreadExchangeStreamCaptureMode": ("ThreadExchangeStreamCaptureMode", None, [POINTER(c_int)]),
     "StreamSynchronize": ("StreamSynchronize", None, [c_void_p]),
     "ModuleLoadData": ("ModuleLoadData", c_void_p, [c_char_p]),
     "ModuleUnload": ("ModuleUnload", None, [c_void_p]),
@@ -77,6 +77,10 @@ class Hip(Driver):
 
     def call(self, function: str, *arguments: Any) -> Any:
         return _call(function, *arguments)
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        _call("ThreadExchangeStreamCaptureMode", exchanged := c_int(mode))
+        return exchanged.value
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -23,6 +23,8 @@ def open_device(gpu: Gpu) -> "OpenCl":
         import pyopencl as cl
     except ImportError:
         raise Error("pyopencl is not installed; it comes with gemmc's extra [opencl]") from None
+    # With this optimization PoCL 7.1 gives wrong results for some loops between barriers.
+    os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
     try:
         if "PYOPENCL_CTX" in os.environ:
             devices = list(cl.choose_devices(interactive=False))
@@ -44,6 +46,8 @@ class OpenCl(Device, Queue):
         self.cl, self.name, self._process = cl, device.name.strip(), os.getpid()
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
+        can_round = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if can_round else []  # or `quantize` misses ties
         self._arguments = threading.Lock()  # a kernel holds them until it is enqueued
 
     @contextmanager
@@ -57,7 +61,7 @@ class OpenCl(Device, Queue):
 
     def load(self, code: bytes, frames: Sequence[Frame]) -> list[Any]:
         with self.queue():
-            program = self.cl.Program(self._context, code).build()
+            program = self.cl.Program(self._context, code).build(self._options)
             kernels = [(self.cl.Kernel(program, frame.name), frame) for frame in frames]
             for function, frame in (each for each in kernels if each[1].shared_bytes):
                 function.set_arg(function.num_args - 1, self.cl.LocalMemory(frame.shared_bytes))

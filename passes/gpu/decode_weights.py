@@ -21,7 +21,19 @@ from ..support.gemm import Gemm, K, M, N, formats_of
 from ..support.index import Index
 from ..support.kernels import Read, elementwise, reduction
 from ..support.layout import SHIFTS
-from ..support.mlir import arith, before, constant, erase_dead_ops, functions, ir, linalg, mark, math, to_attribute
+from ..support.mlir import (
+    arith,
+    before,
+    constant,
+    erase_dead_ops,
+    functions,
+    ir,
+    linalg,
+    mark,
+    math,
+    refuse,
+    to_attribute,
+)
 from ..support.mlir import replace as replace_op
 from ..support.ordering import STAYS
 from ..support.quantized import Parameter, Quantized, is_dequantized, recognize
@@ -57,15 +69,23 @@ class DecodeWeights(Pass):
 
 def _quantized_weights(gemm: Gemm, gpu: Gpu, shapes: Shapes) -> Quantized | None:
     (lhs, rhs, _), (activations, stored) = gemm.contraction.operands, formats_of(gemm.contraction)
+
+    def in_f32(operand: str, reason: str) -> None:
+        if "f32" not in gpu.dtypes:
+            raise refuse(
+                gemm.contraction, f"would need its {operand} in f32, which {gpu.name} does not multiply: {reason}"
+            )
+        remark(gemm.id, "scheme", f"the {operand} are dequantized to f32: {reason}")
+
     if is_dequantized(lhs):
-        remark(gemm.id, "scheme", "the activations are dequantized to f32: a GPU target multiplies only floats")
+        in_f32("activations", "on a GPU only weights stay quantized")
     if gemm.rhs_decode or str(element_of(gemm.init)) != "f32" or not {"f32", activations.name} & set(gpu.dtypes):
         return None
     found: Quantized | str | None = "there is a batch, or a dynamic N or K" if is_dequantized(rhs) else None
     if gemm.is_one_fixed_matrix:
         found = Quantized(rhs, stored) if stored.is_code else recognize(rhs, gemm.rhs_axes.index(K), shapes)
     if isinstance(found, str):
-        remark(gemm.id, "scheme", f"the weights are dequantized to f32: {found}")
+        in_f32("weights", found)
     return found if isinstance(found, Quantized) else None
 
 

@@ -42,8 +42,10 @@ from ..support.mlir import (
     run_upstream,
 )
 from ..support.structured import is_structured
-from .support.frames import COPY
-from .support.launches import GEMM, KERNEL, KERNELS, descriptor_fields, kernels_of, named
+from .support.attributes import gpu_of
+from .support.frames import COPY, Frame
+from .support.launches import GEMM, KERNEL, KERNELS, descriptor_fields, frame_of, kernels_of, named
+from .support.machines import Gpu
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class OutlineKernels(Pass):
     """Outline each gpu.launch into a function of the module @kernels, and call the launcher with its arguments."""
 
     def run(self, module: ir.Module) -> None:
+        gpu = gpu_of(module)
         if kernels_of(module) is not None:
             return
         for op in (op for op in find_all(module) if is_structured(op)):
@@ -64,6 +67,7 @@ class OutlineKernels(Pass):
                 stem = "elementwise" if (gemm := read_attribute(op, GEMM)) is None else f"gemm{gemm}"
                 number, seen[stem] = seen.total(), seen[stem] + 1
                 arguments = _outline(op, kernels, f"{stem}_{seen[stem] - 1}")
+                _check_parameters(op, frame_of(functions(kernels)[-1]), gpu)
                 with before(op):
                     _call(function, number, Index(op.operands[0]), arguments)
                 op.erase()
@@ -82,8 +86,9 @@ def _outline(op: ir.OpView, kernels: builtin.ModuleOp, name: str) -> list[ir.Val
     repeated: list[ir.OpView] = []
 
     def need(value: ir.Value) -> None:
-        """The host passes only buffers and sizes. It cannot read a number from the device, so the kernel does."""
-        if isinstance(value.type, ir.MemRefType | ir.IndexType) and not isinstance(value.owner, arith.ConstantOp):
+        """The host cannot read a number from the device, so the kernel does. Subviews share their buffer's words."""
+        is_repeated = isinstance(value.owner, arith.ConstantOp | memref.SubViewOp)
+        if isinstance(value.type, ir.MemRefType | ir.IndexType) and not is_repeated:
             given.extend([value] * (value not in given))
         elif value.owner not in repeated:
             for operand in value.owner.operands:
@@ -103,6 +108,15 @@ def _outline(op: ir.OpView, kernels: builtin.ModuleOp, name: str) -> list[ir.Val
         func.ReturnOp([])
     redirect(kernel, mapping)
     return given
+
+
+def _check_parameters(op: ir.OpView, frame: Frame, gpu: Gpu) -> None:
+    if 8 * (len(frame.addresses) + sum(frame.addresses) + 1) > gpu.parameter_bytes:
+        raise refuse(
+            op,
+            f"is fused into a kernel of {sum(frame.addresses)} tensors, which is past the {gpu.parameter_bytes} bytes "
+            f"of parameters that {gpu.name} allows; split the graph",
+        )
 
 
 def _address(buffer: ir.Value) -> ir.Value:

@@ -76,7 +76,8 @@ class _Thread:
         self.gemm, self.gpu, self.thread, self.instance = gemm, gpu, thread, instance_of(gemm.contraction)
         instance, warp = self.instance, thread // gpu.lanes
         self.tile = warp_tile(gpu, instance.warp_tile, thread % gpu.lanes, instance.layout)
-        remark(gemm.id, "instruction", f"{self.tile.instruction}, on {instance.dtype} with f32 sums")
+        flushes = "; it takes subnormal numbers for zero" * gpu.flushes_subnormals
+        remark(gemm.id, "instruction", f"{self.tile.instruction}, on {instance.dtype} with f32 sums{flushes}")
 
         # The warps' tiles alternate, so that each row of them is one band of the block.
         (height, width, depth), (down, across, _) = instance.warp_tile, instance.warps

@@ -5,12 +5,13 @@ int (*hook)(const char *name, const long *arguments);
 
 #define CUDA(F) \
   F(cuInit) F(cuDeviceGet) F(cuDeviceGetName) F(cuDeviceGetAttribute) F(cuDevicePrimaryCtxRetain) F(cuCtxGetCurrent) \
-  F(cuCtxGetDevice) F(cuCtxPushCurrent) F(cuCtxPopCurrent) F(cuCtxSynchronize) F(cuStreamSynchronize) \
+  F(cuCtxGetDevice) F(cuCtxPushCurrent) F(cuCtxPopCurrent) F(cuStreamSynchronize) \
+  F(cuThreadExchangeStreamCaptureMode) \
   F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernel) \
   F(cuMemAlloc) F(cuMemFree) F(cuMemAllocAsync) F(cuMemFreeAsync) \
   F(cuMemcpyHtoDAsync) F(cuMemcpyDtoHAsync) F(cuMemcpyDtoDAsync)
 #define HIP(F) \
-  F(hipGetDevice) F(hipSetDevice) F(hipDeviceGetName) F(hipDeviceSynchronize) F(hipStreamSynchronize) \
+  F(hipGetDevice) F(hipSetDevice) F(hipDeviceGetName) F(hipThreadExchangeStreamCaptureMode) F(hipStreamSynchronize) \
   F(hipModuleLoadData) F(hipModuleUnload) F(hipModuleGetFunction) F(hipModuleLaunchKernel) \
   F(hipMalloc) F(hipFree) F(hipMallocAsync) F(hipFreeAsync) \
   F(hipMemcpyHtoDAsync) F(hipMemcpyDtoHAsync) F(hipMemcpyDtoDAsync)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Array
+from ...passes.gpu.support.machines import Gpu
 from ...passes.support.mlir import DYNAMIC, bytes_of, integers, ir, name_of, read_attribute
 from . import matrix_units
 from .arithmetic import dtype_of, length_of, uniform
@@ -30,7 +31,7 @@ def filled_in(static: Sequence[int], dynamic: list[Any]) -> list[Array]:
     return [dynamic.pop(0) if each == DYNAMIC else uniform(each) for each in static]
 
 
-def instruction_of(op: ir.OpView) -> Instruction | None:
+def instruction_of(op: ir.OpView, gpu: Gpu) -> Instruction | None:
     alignment = read_attribute(op, "alignment", 1)
     match name_of(op):
         case "gpu.thread_id":
@@ -57,7 +58,7 @@ def instruction_of(op: ir.OpView) -> Instruction | None:
         case "amdgpu.mfma" | "nvgpu.mma.sync" as name:
             shape = (read_attribute(op, "m"), read_attribute(op, "k"))
             layouts = matrix_units.mfma(*shape) if name == "amdgpu.mfma" else matrix_units.mma()
-            return lambda machine, a, b, sums: [matrix_units.multiply(layouts, a, b, sums, machine.threads)]
+            return _multiply(layouts, matrix_units.flushed if gpu.flushes_subnormals else np.asarray)
         case "nvgpu.ldmatrix":
             return _ldmatrix(read_attribute(op, "numTiles"), bool(op.attributes["transpose"].value))
         case "nvgpu.device_async_copy":
@@ -99,6 +100,13 @@ def _subview(op: ir.OpView) -> Instruction:
         return [view.part(filled_in(offsets, dynamic), filled_in(sizes, dynamic), kept, machine.threads)]
 
     return subview
+
+
+def _multiply(layouts: matrix_units.Layouts, seen: Callable[[Array], Array]) -> Instruction:
+    def multiply(machine: Machine, a: Array, b: Array, sums: Array) -> list[Array]:
+        return [seen(matrix_units.multiply(layouts, seen(a), seen(b), seen(sums), machine.threads))]
+
+    return multiply
 
 
 def _ldmatrix(count: int, transpose: bool) -> Instruction:

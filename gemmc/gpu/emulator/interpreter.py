@@ -27,7 +27,7 @@ class Kernel:
             (dtype_of(type), descriptor_fields(type)) if isinstance(type, ir.MemRefType) else None
             for type in function.type.inputs
         ]
-        self.body = _Reader().block(function.entry_block)[0]
+        self.body = _Reader(gpu).block(function.entry_block)[0]
 
     def launch(self, blocks: int, words: Sequence[Array | int]) -> None:
         remaining = [word if isinstance(word, np.ndarray) else uniform(word) for word in words]
@@ -50,7 +50,8 @@ def _view(dtype: np.dtype[Any], fields: list[int], words: list[Array]) -> View:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
         self.numbers: dict[ir.Value, int] = {}
 
     def _numbered(self, values: Sequence[ir.Value]) -> list[int]:
@@ -86,7 +87,7 @@ class _Reader:
             return control(*(body for body, _ in read)), {number for _, used in read for number in used}
         if function := function_of(op):
             return lambda machine, values, operands: function(*operands), set()
-        instruction: Instruction | None = instruction_of(op)
+        instruction: Instruction | None = instruction_of(op, self.gpu)
         if instruction is None:
             raise refuse(op, f"cannot be emulated: the emulator has no {name_of(op)}")
         return lambda machine, values, operands: list(instruction(machine, *operands) or ()), set()

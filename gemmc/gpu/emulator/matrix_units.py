@@ -7,6 +7,7 @@ element of its registers, a row and a column.
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from ...arrays import Array
@@ -47,6 +48,11 @@ def mma() -> Layouts:
 
 def _by_warp(registers: Array, threads: Threads) -> Array:
     return threads.spread(registers).reshape(-1, threads.lanes, registers.shape[-1])
+
+
+def flushed(registers: Array) -> Array:
+    is_normal = ~(np.abs(registers) < ml_dtypes.finfo(registers.dtype).smallest_normal)  # type: ignore[no-untyped-call]
+    return np.where(is_normal, registers, np.zeros((), registers.dtype))
 
 
 def multiply(layouts: Layouts, a: Array, b: Array, sums: Array, threads: Threads) -> Array:

@@ -31,14 +31,15 @@ _TILINGS: dict[Family, list[Tiling]] = {
         *(Tiling((16, n, 128), (1, 4, 1), (16, 16, 32), True) for n in (64, 128)),
     ],
     "nvidia": [
-        *(Tiling((m, 256, k), (2, 4, 1), (16, 16, 16)) for m in (256, 128) for k in (32, 64)),
+        # The sums of 256x256 would be all of a multiprocessor's registers.
+        *(Tiling((128, 256, k), (2, 4, 1), (16, 16, 16)) for k in (32, 64)),
         *(Tiling((m, 128, k), (2, 2, 1), (16, 16, 16)) for m in (128, 64) for k in (32, 64)),
         *(Tiling((64, 64, k), (2, 2, 1), (16, 16, 16)) for k in (32, 64)),
         Tiling((16, 64, 64), (1, 4, 1), (16, 16, 16)),
         *(Tiling((m, 64, 128), (1, 4, 1), (8, 16, 32), True) for m in (8, 16)),
     ],
     "opencl": [
-        Tiling((128, 64, 16), (4, 2, 1), (16, 16, 4)),
+        Tiling((128, 64, 16), (4, 4, 1), (16, 16, 4)),
         Tiling((64, 64, 16), (2, 4, 1), (16, 16, 4)),
         Tiling((32, 32, 16), (2, 2, 1), (16, 16, 4)),
         Tiling((4, 32, 32), (1, 2, 1), (4, 16, 4)),

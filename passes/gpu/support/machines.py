@@ -31,6 +31,16 @@ class Gpu:
         return self.family == "nvidia"
 
     @property
+    def parameter_bytes(self) -> int:
+        """Of a kernel. For OpenCL it is what Intel's drivers allow."""
+        return 2 * KIB if self.family == "opencl" else 4 * KIB
+
+    @property
+    def flushes_subnormals(self) -> bool:
+        """In its matrix instruction."""
+        return self.name == "gfx90a"
+
+    @property
     def schedulers(self) -> tuple[str, ...]:
         return ("intrawave", "interwave") if self.family == "amd" else ("",)
 

@@ -1,4 +1,4 @@
-"""gemmc compiles GEMM layers to machine code for the CPU at hand.
+"""gemmc compiles GEMM layers to machine code for the CPU at hand, or for a GPU.
 
 graph = gemmc.Graph()
 x = graph.input("x", ("M", 768), "f32")

@@ -30,6 +30,5 @@ def layer_with(graph: Graph | str, options: GpuOptions, tuning: Tuning) -> Layer
         return lowering.build(lowering.source_of(graph, options, tuning.schedules))
 
     kernel = cached(("kernel", outline, options, tuning.schedules), build)
-    return Layer(
-        kernel, GpuExecutable(kernel, list(map(constant_array, constants))), outline, constants, options, tuning
-    )
+    executable = GpuExecutable(kernel, list(map(constant_array, constants)))
+    return Layer(kernel, executable, outline, constants, options, tuning)

@@ -12,6 +12,7 @@ from ..dtypes import numpy_dtype
 from ..explain import rows, spell_bytes
 from ..passes.gpu.support.machines import Gpu
 from ..passes.support.errors import Error
+from ..passes.support.signature import Signature
 from ..program import Kernel
 from ..runtime.arguments import Sizes, concrete_shape, size_of
 from . import backends, calls
@@ -49,15 +50,16 @@ class GpuExecutable:
                 raise
             self.refusal = f"code for {program.gpu.name} cannot run here: {error}"
             return
-        self._kernels, self.held = kernels, []
-        if program.prepare:
-            with device.queue() as queue:
-                self.held = [
-                    queue.allocate(size_of(each, {}), keep=True) for each in program.prepare.with_role("output")
-                ]
-                plan = Planner(program.planner, program.prepare, program.frames).plan()
-                queue.run(plan, kernels, [*map(queue.upload, constants), *self.held])
-                queue.finish()
+        self._kernels = kernels
+        self.held = self._prepare(program.prepare, constants) if program.prepare else []
+
+    def _prepare(self, signature: Signature, constants: Sequence[Array]) -> list[Any]:
+        plan = Planner(self._program.planner, signature, self._program.frames).plan()
+        with self.device.queue() as queue:
+            packed = [queue.allocate(size_of(each, {}), keep=True) for each in signature.with_role("output")]
+            queue.run(plan, self._kernels, [*map(queue.upload, constants), *packed])
+            queue.finish()
+        return packed
 
     def enter(self, out: Any, *inputs: Any) -> Any:
         if self.refusal:

@@ -11,7 +11,7 @@ from ..expand_math import expand_math
 from ..support.base import Pass
 from ..support.mlir import arith, before, constant, find_each, integer_type, ir, replace, users
 from ..support.scalars import WIDENINGS, convert, is_nibble
-from ..support.soft_float import Expansion, missing_instruction
+from ..support.soft_float import conversion_in_integers
 from .support.attributes import gpu_of
 
 
@@ -20,22 +20,13 @@ class ExpandKernelMath(Pass):
     """Expand what a GPU has no instruction for."""
 
     def run(self, module: ir.Module) -> None:
-        has_narrow_floats = gpu_of(module).family != "opencl"
-
-        def missing(name: str, source: str, result: str) -> Expansion | None:
-            is_conversion = name in ("arith.extf", "arith.truncf")
-            return (
-                missing_instruction({"sse2"}, name, source, result) if is_conversion and not has_narrow_floats else None
-            )
-
-        for op in [
-            op for op in find_each(module, (arith.TruncIOp, arith.ExtSIOp, arith.ExtUIOp)) if is_nibble(op.result)
-        ]:
+        gpu, resizings = gpu_of(module), find_each(module, (arith.TruncIOp, arith.ExtSIOp, arith.ExtUIOp))
+        for op in [op for op in resizings if is_nibble(op.result)]:
             for widening in [each for each in users(op.result) if isinstance(each, WIDENINGS)]:
                 with before(widening):
                     stored = convert(op.operands[0], integer_type(32), isinstance(op, arith.ExtUIOp))
                     replace(widening, [_from_low_bits(stored, widening)])
-        expand_math(module, missing)
+        expand_math(module, conversion_in_integers if gpu.family == "opencl" else lambda *_: None)
 
 
 def _from_low_bits(stored: ir.Value, widening: ir.OpView) -> ir.Value:

@@ -56,9 +56,8 @@ def _extents(op: ir.OpView) -> list[Index]:
     """Of its loops, from a static axis where there is one."""
     operands = zip(op.operands, indexing_maps(op), strict=True)
     axes = [(loop, view, axis) for view, map in operands for axis, loop in enumerate(axes_of(map)) if loop is not None]
-    sources = {
-        loop: (view, axis) for loop, view, axis in sorted(axes, key=lambda at: not at[1].type.is_dynamic_dim(at[2]))
-    }
+    static_last = sorted(axes, key=lambda each: not each[1].type.is_dynamic_dim(each[2]))
+    sources = {loop: (view, axis) for loop, view, axis in static_last}
     return [dim(*sources[loop]) for loop in range(len(sources))]
 
 

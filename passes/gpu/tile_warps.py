@@ -156,12 +156,16 @@ class _Thread:
             return number * instance.block[2]
 
         copied = [each for each in self.stagings if each.can_copy and instance.is_asynchronous(self.gpu)]
-        for staging in self.stagings:
+
+        def stage(staging: Staging) -> None:
             if staging in copied:
-                phase("copy", lambda: staging.copy(k(), buffer))  # noqa: B023  (it is called at once)
-            else:
-                fetched = _grouped("fetch", lambda: staging.fetch(k()))  # noqa: B023
-                phase("commit", lambda: staging.commit(fetched, k(), buffer))  # noqa: B023
+                phase("copy", lambda: staging.copy(k(), buffer))
+                return
+            fetched = _grouped("fetch", lambda: staging.fetch(k()))
+            phase("commit", lambda: staging.commit(fetched, k(), buffer))
+
+        for each in self.stagings:
+            stage(each)
         streamed = _grouped("stream", lambda: self._stream(k())) if instance.is_streamed else []
         if copied:
             commit_copies()

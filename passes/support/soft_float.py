@@ -31,6 +31,11 @@ def missing_instruction(features: set[str], name: str, source: str, result: str)
     return None
 
 
+def conversion_in_integers(name: str, source: str, result: str) -> Expansion | None:
+    """For a machine with no 16-bit floats at all."""
+    return missing_instruction({"sse2"}, name, source, result) if source != result else None
+
+
 def widen_bf16(x: ir.Value) -> ir.Value:
     i32 = like(x, integer_type(32))
     bits = arith.extui(i32, arith.bitcast(like(x, integer_type(16)), x))

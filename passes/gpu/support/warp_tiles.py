@@ -154,9 +154,9 @@ class Fma(WarpTile):
     def __init__(self, lane: Index, shape: Sizes) -> None:
         down = shape[0] // 4
         across = 16 // down
+        self.width = shape[1] // across
         self.rows = [lane // across + row * down for row in range(4)]
-        self.columns = [lane % across * (width := shape[1] // across) + column for column in range(shape[1] // across)]
-        self.width = width
+        self.columns = [lane % across * self.width + column for column in range(self.width)]
 
     def zeros(self) -> Registers:
         return [constant(ir.F32Type.get(), 0)] * (4 * self.width)

@@ -14,6 +14,7 @@ from gemmc.passes.gpu.support.instances import Instance
 from gemmc.passes.gpu.support.machines import GPUS
 
 TESTED = "gfx942", "sm_80", "opencl"
+SEARCHES_LONG = "GEMMC_TEST_EXAMPLES" in os.environ  # only then do property tests wait for PoCL's compiler
 INSTRUCTIONS = {"amd": "v_mfma", "nvidia": "mma.sync", "opencl": "fma"}
 
 # Small, so that a few hundred rows and columns are many blocks.
@@ -60,6 +61,12 @@ def compile_on(graph, target, instance=None, emulate=False):
     assert not instance or f"{instance}\n" in layer.explain()
     assert "GEMM 0" not in layer.explain() or INSTRUCTIONS[GPUS[target].family] in layer.explain()
     return layer
+
+
+def in_turns(cases, every):
+    """Each case, as a tuple, on some of the targets. GEMMC_TEST_EVERYTHING=1 has it on them all."""
+    pairs = ((turn + number, gpu, case) for turn, gpu in enumerate(TESTED) for number, case in enumerate(cases))
+    return [(gpu, *case) for turn, gpu, case in pairs if turn % every == 0 or os.environ.get("GEMMC_TEST_EVERYTHING")]
 
 
 def dtype_on(target, dtype="f16"):

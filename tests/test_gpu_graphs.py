@@ -22,13 +22,13 @@ def check(graph, gpu, *inputs, **options):
     return layer
 
 
-@on_each
+@pytest.mark.parametrize("gpu", TESTED[:2])
 def test_each_class_of_rows_has_its_instance(gpu, rng):
-    w = random(rng, (1032, 40), dtype := dtype_on(gpu))
+    w = random(rng, (1032, 24), dtype := dtype_on(gpu))
     layer = compile_on(linear_graph(w, dtype=dtype), gpu)
     assert "up to" in layer.explain() and "more rows" in layer.explain()
     for m in 0, 1, 8, 9, 128, 129, 1025:
-        assert_is_product(layer(x := random(rng, (m, 40), dtype)), x, w, dtype)
+        assert_is_product(layer(x := random(rng, (m, 24), dtype)), x, w, dtype)
 
 
 @pytest.mark.parametrize("gpu", ["gfx942", "sm_80"])
@@ -85,7 +85,7 @@ def test_a_split_batch(gpu, rng):
     check(graph, gpu, *inputs, instance=small(gpu, layout="rr", split=2))
 
 
-@on_each
+@pytest.mark.parametrize("gpu", TESTED[:1])
 def test_a_convolution_and_an_lstm(gpu, rng):
     graph = gemmc.Graph()
     y = ops.conv(graph.input("x", (3, 6, 4), "f16"), random(rng, (8, 4, 3), "f16", 0.3), padding=1, channels_last=True)

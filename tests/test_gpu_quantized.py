@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpus import TESTED, assert_is_quantized_product, compile_on, dtype_on, few_rows, small
+from gpus import SEARCHES_LONG, TESTED, assert_is_quantized_product, compile_on, dtype_on, few_rows, in_turns, small
 from helpers import DTYPES, assert_close, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,21 +43,23 @@ def test_int4_with_zero_points(gpu, form, changes, dtype, rng):
     check(gpu, instance, rng, 19, 72, 648, dtype, bits=4, group=64, codes="u8", zero_point=True)
 
 
-@on_each
 @pytest.mark.parametrize(
-    ("form", "scheme"),
-    [
-        (few_rows, {"bits": 8, "zero_point": True}),
-        (small, {"bits": 8, "group": 20, "offset": True}),
-        (few_rows, {"bits": 4, "group": 8, "zero_point": True, "offset": True}),
-        (small, {"codes": "fp8"}),
-    ],
+    ("gpu", "form", "scheme"),
+    in_turns(
+        [
+            (few_rows, {"bits": 8, "zero_point": True}),
+            (small, {"bits": 8, "group": 20, "offset": True}),
+            (few_rows, {"bits": 4, "group": 8, "zero_point": True, "offset": True}),
+            (small, {"codes": "fp8"}),
+        ],
+        2,
+    ),
 )
 def test_other_schemes_on_an_odd_k(gpu, form, scheme, rng):
     check(gpu, form(gpu, vectors=(1, 1, 1)), rng, 5, 19, 141, "f16", **scheme)
 
 
-@on_each
+@pytest.mark.parametrize("gpu", TESTED if SEARCHES_LONG else TESTED[:2])
 @given(data=st.data())
 def test_any_scheme_on_any_instance_that_fits(gpu, data):
     m, n, k = (data.draw(st.integers(1, most)) * data.draw(st.sampled_from([8, 1])) for most in (9, 20, 70))

@@ -35,7 +35,7 @@ def _call(function: str, *arguments: Any) -> Any:
     try:
         status, *results = getattr(_bindings(), f"cu{function}")(*arguments)
     except RuntimeError as error:
-        raise Error(f"NVIDIA's driver cannot be used: {str(error).splitlines()[0]:.200}") from None
+        raise Error(f"NVIDIA's driver cannot be used: {str(error).splitlines()[0].rstrip('.'):.200}") from None
     if status:
         raise Error(f"NVIDIA's driver fails in cu{function}, with {status.name}")
     return next(iter(results), None)

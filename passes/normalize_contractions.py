@@ -43,7 +43,6 @@ from .support.structured import (
     is_blockwise,
     is_structured,
     is_transpose,
-    maps_attribute,
     projection,
     zeros,
 )
@@ -92,15 +91,10 @@ def _reduces_rows(op: ir.OpView) -> bool:
 
 def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
     """`fuse` leaves this op alone, so an input that it would walk down a column is transposed first."""
-    maps = indexing_maps(op)
-    for position, (source, map) in enumerate(zip(op.inputs, maps, strict=False)):
+    for position, map in enumerate(indexing_maps(op)[: len(op.inputs)]):
         axes = axes_of(map)
         if map.n_dims - 1 in axes[:-1]:
-            order = sorted(range(len(axes)), key=lambda axis: axes[axis] == map.n_dims - 1)
-            places = [order.index(axis) for axis in range(len(axes))]
-            op.operands[position] = shapes.copy(source, places, extents_of(shapes.of(source), order))
-            maps[position] = ir.AffineMap.get(map.n_dims, 0, [map.results[axis] for axis in order])
-    op.attributes["indexing_maps"] = maps_attribute(maps)
+            shapes.turn_operand(op, position, sorted(range(len(axes)), key=lambda axis: axes[axis] == map.n_dims - 1))
 
 
 def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:

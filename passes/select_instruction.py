@@ -101,8 +101,7 @@ def _tuned(gemm: Gemm, schedule: Schedule, target: Target) -> Plan | None:
 
 def _explain(gemm: Gemm, plan: Plan, why: str) -> None:
     (lhs, rhs), instruction, (rows, columns) = formats_of(gemm.contraction), plan.instruction, plan.tile
-    sizes = (f"{name} = {size or 'dynamic'}" for name, size in zip("MNK", gemm.shape, strict=True))
-    remark(gemm.id, "shape", "a batch of " * gemm.is_batched + ", ".join(sizes))
+    remark(gemm.id, "shape", gemm.spell(gemm.shape))
     converted = f"; {lhs} x {rhs} is widened to it" if {lhs.type, rhs.type} != {instruction.operand} else ""
     kind = f"{instruction.name}, on {instruction.operand} with {instruction.accumulator} sums"
     remark(gemm.id, "instruction", kind + converted)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..passes.gpu.support.costs import ROW_CLASSES, TYPICAL_SIZE
+from ..passes.gpu.support.costs import ROW_CLASSES
 from ..passes.gpu.support.instances import Workload
 from ..tuning.problem import RowClass
 
@@ -26,7 +26,9 @@ class GpuProblem:
 
     @property
     def weights(self) -> int:
-        return math.prod(size or TYPICAL_SIZE for size in self.workload.sizes[1:])
+        _, n, k = self.workload.sizes
+        assert n and k
+        return n * k
 
     @property
     def has_constant_weights(self) -> bool:

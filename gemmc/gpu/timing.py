@@ -14,7 +14,6 @@ from ..accuracy import TOLERANCES, relative_error
 from ..arrays import Array
 from ..dtypes import numpy_dtype
 from ..graph import Graph
-from ..passes.gpu.support.costs import TYPICAL_BATCH
 from ..passes.gpu.support.instances import Workload
 from ..passes.support.choices import Schedule
 from ..passes.support.formats import FORMATS
@@ -49,8 +48,8 @@ class Bench:
 
     def _graph(self, workload: Workload) -> Graph:
         (m, n, k), graph = workload.sizes, Graph()
-        assert n and k
-        batch = () if workload.batch == 1 else (workload.batch or TYPICAL_BATCH,)
+        assert n and k and workload.batch
+        batch = () if workload.batch == 1 else (workload.batch,)
         dtype = workload.activations if workload.activations in TOLERANCES else "f32"
         x = graph.input("x", (*batch, m or f"{workload.multiples[0]}*M", k), dtype)
         if workload.is_decoded:

@@ -40,13 +40,9 @@ def is_legal(problem: Problem, target: Target, schedule: Schedule) -> bool:
     return True
 
 
-def choice_for(schedule: Schedule, rows: RowClass) -> Choice:
-    return next((choice for least, choice in reversed(schedule.classes) if least <= rows.least), Choice())
-
-
 def with_choice(problem: Tunable, schedule: Schedule, rows: RowClass, choice: Choice) -> Schedule:
     """Neighbours that agree are one class."""
-    choices = [(each.least, choice if each == rows else choice_for(schedule, each)) for each in problem.classes]
+    choices = [(each.least, choice if each == rows else schedule.choice_at(each.least)) for each in problem.classes]
     pairs = itertools.pairwise([(0, Choice()), *choices])
     return replace(schedule, classes=tuple(this for before, this in pairs if this[1] != before[1]))
 
@@ -56,7 +52,7 @@ def describe(problem: Tunable, schedule: Schedule) -> str:
     parts += [
         f"{each}, {spell(Schedule(), choice)}"
         for each in problem.classes
-        if (choice := choice_for(schedule, each)) != Choice()
+        if (choice := schedule.choice_at(each.least)) != Choice()
     ]
     return "; ".join(parts) or "the default"
 
@@ -111,7 +107,7 @@ class Candidates:
 
     def for_class(self, best: Schedule, rows: RowClass) -> list[list[Choice]]:
         """Thread grids, cache blocks, and heights of the tile."""
-        current, m = choice_for(best, rows), rows.samples[0]
+        current, m = best.choice_at(rows.least), rows.samples[0]
         blocks = self._blocks(best, current, m)
 
         def ranked(choices: Iterable[Choice]) -> list[Choice]:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ..passes.support.choices import Choice, Schedule
 from ..passes.support.errors import Error
 from . import records
-from .candidates import choice_for, spell, with_choice
+from .candidates import spell, with_choice
 from .problem import FEW_ROWS, P, RowClass
 from .records import Record, Timing, Trial
 from .space import Sample, Space
@@ -77,7 +77,7 @@ class _Search(Generic[P]):
         """Each winner must win again, on weights that lie elsewhere: a machine's moods outlast one race."""
         kernel = replace(self.record.schedule, classes=())
         winners: list[tuple[RowClass | None, Choice]] = [(None, Choice())] if kernel != Schedule() else []
-        chosen = ((rows, choice_for(self.record.schedule, rows)) for rows in self.problem.classes)
+        chosen = ((rows, self.record.schedule.choice_at(rows.least)) for rows in self.problem.classes)
         winners += [(rows, choice) for rows, choice in chosen if choice != Choice()]
         try:
             for rows, choice in winners:
@@ -120,7 +120,7 @@ class _Search(Generic[P]):
 
     def _conclude(self, scope: str, name: str, rows: RowClass | None, kernel: Schedule, choice: Choice) -> None:
         best = self.record.schedule
-        verdict, timings = self._judge(kernel, choice, rows, _alone(best, choice_for(best, rows)) if rows else best)
+        verdict, timings = self._judge(kernel, choice, rows, _alone(best, best.choice_at(rows.least)) if rows else best)
         if verdict == "faster":
             self.record.schedule = with_choice(self.problem, best, rows, choice) if rows else kernel
         self._note(Trial(scope, name, verdict, timings))

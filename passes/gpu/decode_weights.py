@@ -145,14 +145,20 @@ def _decode(
     words: ir.Value, weights: Quantized, shrink: Parameter | None, shape: tuple[int, int], dtype: Format, shapes: Shapes
 ) -> ir.Value:
     def body(
-        word: ir.Value, zero_point: ir.Value | None, shrink: ir.Value | None, **terms: ir.Value | None
+        word: ir.Value,
+        zero_point: ir.Value | None,
+        scale: ir.Value | None,
+        offset: ir.Value | None,
+        shrink: ir.Value | None,
     ) -> ir.Value:
+        def shrunk(term: ir.Value) -> ir.Value:
+            return term if shrink is None else arith.mulf(term, shrink)
+
         weight = _centred(word, zero_point, weights.format)
-        for term, apply in (terms["scale"], arith.mulf), (terms["offset"], arith.addf):
-            if term is not None:
-                weight = apply(weight, term if shrink is None else arith.mulf(term, shrink))
-            elif shrink is not None and apply is arith.mulf:
-                weight = apply(weight, shrink)
+        if (factor := shrink if scale is None else shrunk(scale)) is not None:
+            weight = arith.mulf(weight, factor)
+        if offset is not None:
+            weight = arith.addf(weight, shrunk(offset))
         return convert(weight, type_of(dtype))
 
     named = {"zero_point": weights.zero_point, "scale": weights.scale, "offset": weights.offset, "shrink": shrink}

@@ -13,14 +13,13 @@ from dataclasses import dataclass
 from ..lower_to_llvm import LowerToLLVM, bits_of, llvm_ops, spell_floats_as_bits
 from ..support.annotations import retype
 from ..support.base import Pass
+from ..support.buffers import memref_from
 from ..support.errors import Error
 from ..support.index import Index, Span, dim
 from ..support.mlir import (
     DYNAMIC,
     arith,
     before,
-    cast,
-    constant,
     find_all,
     func,
     functions,
@@ -127,7 +126,7 @@ def _replace_frame(kernel: func.FuncOp, frame: Frame, dialect: Dialect) -> None:
                     replace(op, [dialect.block()])
                 case "gpu.dynamic_shared_memory":
                     fields = list(map(Index, (0, frame.shared_bytes, 1)))
-                    replace(op, [_memref_from(dialect.shared_memory(kernel, frame), fields, op.result.type)])
+                    replace(op, [memref_from(dialect.shared_memory(kernel, frame), fields, op.result.type)])
                 case "gpu.barrier":
                     dialect.barrier()
                     op.erase()
@@ -147,17 +146,6 @@ def _flatten_signature(kernel: func.FuncOp) -> None:
             fields = [
                 block.add_argument(index, location) if each == DYNAMIC else each for each in descriptor_fields(old.type)
             ]
-            old.replace_all_uses_with(_memref_from(pointer, list(map(Index, fields)), old.type))
+            old.replace_all_uses_with(memref_from(pointer, list(map(Index, fields)), old.type))
     for _ in olds:
         block.erase_argument(0)
-
-
-def _memref_from(pointer: ir.Value, fields: list[Index], type: ir.MemRefType) -> ir.Value:
-    i64 = integer_type(64)
-    arrays = [llvm.ArrayType.get(i64, type.rank)] * 2 if type.rank else []
-    descriptor = llvm.mlir_poison(llvm.StructType.get_literal([pointer.type, pointer.type, i64, *arrays]))
-    words = (cast(each.value, i64) if each.static is None else constant(i64, each.static) for each in fields)
-    paths = [0], [1], [2], *([array, axis] for array in (3, 4) for axis in range(type.rank))
-    for path, value in zip(paths, (pointer, pointer, *words), strict=True):
-        descriptor = llvm.insertvalue(descriptor, value, path)
-    return cast(descriptor, type)

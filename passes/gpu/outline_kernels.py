@@ -66,8 +66,8 @@ class OutlineKernels(Pass):
             for op in named(function, "gpu.launch"):
                 stem = "elementwise" if (gemm := read_attribute(op, GEMM)) is None else f"gemm{gemm}"
                 number, seen[stem] = seen.total(), seen[stem] + 1
-                arguments = _outline(op, kernels, f"{stem}_{seen[stem] - 1}")
-                _check_parameters(op, frame_of(functions(kernels)[-1]), gpu)
+                kernel, arguments = _outline(op, kernels, f"{stem}_{seen[stem] - 1}")
+                _check_parameters(op, frame_of(kernel), gpu)
                 with before(op):
                     _call(function, number, Index(op.operands[0]), arguments)
                 op.erase()
@@ -81,7 +81,7 @@ class OutlineKernels(Pass):
             raise refuse(op, "would have the host follow an address on the device")
 
 
-def _outline(op: ir.OpView, kernels: builtin.ModuleOp, name: str) -> list[ir.Value]:
+def _outline(op: ir.OpView, kernels: builtin.ModuleOp, name: str) -> tuple[func.FuncOp, list[ir.Value]]:
     given: list[ir.Value] = []
     repeated: list[ir.OpView] = []
 
@@ -107,7 +107,7 @@ def _outline(op: ir.OpView, kernels: builtin.ModuleOp, name: str) -> list[ir.Val
         move_here(list(body_of(op).operations)[:-1])
         func.ReturnOp([])
     redirect(kernel, mapping)
-    return given
+    return kernel, given
 
 
 def _check_parameters(op: ir.OpView, frame: Frame, gpu: Gpu) -> None:

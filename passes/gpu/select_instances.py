@@ -17,7 +17,6 @@ from ..support.mlir import before, functions, ir, mark, refuse
 from ..support.ordering import STAYS, constant_values
 from ..support.reshapes import is_reshape
 from ..support.shapes import Shapes
-from ..support.structured import axes_of, indexing_maps, maps_attribute, projection
 from .support.attributes import RowClass, gpu_of, set_classes
 from .support.costs import ROW_CLASSES, ranked
 from .support.instances import Instance, Workload
@@ -52,8 +51,7 @@ class SelectInstances(Pass):
                 if gemm.contraction.result in constants and gemm.last.results[0] not in constants:
                     mark(gemm.contraction, STAYS)
                 if gemm.lhs_axes[-1] != K:
-                    with before(gemm.contraction):
-                        _turn_activations(gemm, shapes)
+                    _turn_activations(gemm, shapes)
 
     def _choose(self, gemm: Gemm, gpu: Gpu, workload: Workload, tuned: Schedule) -> list[tuple[RowClass, str]]:
         """Each with why."""
@@ -69,7 +67,7 @@ class SelectInstances(Pass):
         m = workload.sizes[0]
         least = m or 1
         for most, rows in [(None, m)] if m else ROW_CLASSES:
-            name = next((each.instance for start, each in reversed(tuned.classes) if start <= least), None)
+            name = tuned.choice_at(least).instance
             instance = Instance.named(name) if name else ranked(gpu, workload, rows)[0]
             if chosen and chosen[-1][0].instance == instance:
                 chosen.pop()
@@ -89,18 +87,13 @@ def _close_up(gemm: Gemm) -> None:
 
 
 def _turn_activations(gemm: Gemm, shapes: Shapes) -> None:
-    lhs, maps = gemm.contraction.operands[0], indexing_maps(gemm.contraction)
-    order = sorted(range(lhs.type.rank), key=lambda axis: gemm.lhs_axes[axis] or 0)
-    places, shape = [order.index(axis) for axis in range(len(order))], tuple(shapes.of(lhs)[axis] for axis in order)
-    with ir.Location.name("transpose the activations", gemm.contraction.location):
-        gemm.contraction.operands[0] = shapes.copy(lhs, places, shape)
-    maps[0] = projection(maps[0].n_dims, [axes_of(maps[0])[axis] for axis in order])
-    gemm.contraction.attributes["indexing_maps"] = maps_attribute(maps)
+    order = sorted(range(len(gemm.lhs_axes)), key=lambda axis: gemm.lhs_axes[axis] or 0)
+    with before(gemm.contraction), ir.Location.name("transpose the activations", gemm.contraction.location):
+        shapes.turn_operand(gemm.contraction, 0, order)
 
 
 def _explain(gemm: Gemm, gpu: Gpu, workload: Workload, chosen: list[tuple[RowClass, str]]) -> None:
-    sizes = (f"{name} = {size or 'dynamic'}" for name, size in zip("MNK", workload.sizes, strict=True))
-    remark(gemm.id, "shape", "a batch of " * gemm.is_batched + ", ".join(sizes))
+    remark(gemm.id, "shape", gemm.spell(workload.sizes))
     for (most, instance), why in chosen:
         rows = f"up to {most} rows, " if most else "more rows, " * (len(chosen) > 1)
         frame = f"{instance.threads(gpu)} threads and {instance.shared_bytes(gpu) / KIB:g} KiB of shared memory"

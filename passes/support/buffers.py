@@ -88,26 +88,31 @@ def pointer_type() -> ir.Type:
 
 def llvm_type(type: ir.Type) -> ir.Type:
     """What upstream's conversion turns `type` into."""
-    i64 = integer_type(64)
     if isinstance(type, ir.IndexType):
-        return i64
-    if not isinstance(type, ir.MemRefType):
-        return type
+        return integer_type(64)
+    return _descriptor_type(type, pointer_type()) if isinstance(type, ir.MemRefType) else type
+
+
+def _descriptor_type(type: ir.MemRefType, pointer: ir.Type) -> ir.Type:
+    i64 = integer_type(64)
     sizes_and_strides = [llvm.ArrayType.get(i64, type.rank)] * 2 if type.rank else []
-    return llvm.StructType.get_literal([pointer_type(), pointer_type(), i64, *sizes_and_strides])
+    return llvm.StructType.get_literal([pointer, pointer, i64, *sizes_and_strides])
 
 
 def memref_at(pointer: ir.Value, sizes: Sequence[Index], type: ir.MemRefType) -> ir.Value:
     """A row-major memref over the memory at `pointer`."""
     assert all(declared in (DYNAMIC, size.static) for declared, size in zip(type.shape, sizes, strict=True))
-    fields: dict[tuple[int, ...], Index] = {(2,): Index(0)}
-    stride = Index(1)
-    for axis in reversed(range(len(sizes))):
-        fields[3, axis], fields[4, axis] = sizes[axis], stride
-        stride = stride * sizes[axis] if axis else stride
-    descriptor = llvm.mlir_poison(llvm_type(type))
-    for position in (0, 1):
-        descriptor = llvm.insertvalue(descriptor, pointer, [position])
-    for path, field in fields.items():
-        descriptor = llvm.insertvalue(descriptor, cast(field.value, integer_type(64)), list(path))
+    strides = [Index(1)] * len(sizes)
+    for axis in reversed(range(1, len(sizes))):
+        strides[axis - 1] = strides[axis] * sizes[axis]
+    return memref_from(pointer, [Index(0), *sizes, *strides], type)
+
+
+def memref_from(pointer: ir.Value, fields: Sequence[Index], type: ir.MemRefType) -> ir.Value:
+    """`fields` are its offset, its sizes and its strides."""
+    i64, descriptor = integer_type(64), llvm.mlir_poison(_descriptor_type(type, pointer.type))
+    words = (cast(each.value, i64) if each.static is None else constant(i64, each.static) for each in fields)
+    paths = [0], [1], [2], *([array, axis] for array in (3, 4) for axis in range(type.rank))
+    for path, value in zip(paths, (pointer, pointer, *words), strict=True):
+        descriptor = llvm.insertvalue(descriptor, value, path)
     return cast(descriptor, type)

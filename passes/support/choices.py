@@ -60,6 +60,9 @@ class Schedule:
     tile: Tile | None = None
     classes: tuple[tuple[int, Choice], ...] = ()  # each from its least M on
 
+    def choice_at(self, rows: int) -> Choice:
+        return next((choice for least, choice in reversed(self.classes) if least <= rows), Choice())
+
     def to_fields(self) -> dict[str, Any]:
         classes = [{"rows": rows, **choice.to_fields()} for rows, choice in self.classes]
         return {name: value for name, value in (vars(self) | {"classes": classes}).items() if value}

@@ -252,6 +252,10 @@ class Gemm:
         sizes = (tensor.type.shape[axis] for tensor, axis in self._sources_of_extents())
         return tuple(None if size == DYNAMIC else size for size in sizes)
 
+    def spell(self, shape: Sequence[int | None]) -> str:
+        sizes = (f"{name} = {size or 'dynamic'}" for name, size in zip("MNK", shape, strict=True))
+        return "a batch of " * self.is_batched + ", ".join(sizes)
+
     @property
     def is_one_fixed_matrix(self) -> bool:
         """Whether its weights are, as a linear layer's are."""

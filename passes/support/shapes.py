@@ -30,7 +30,17 @@ from .sizes import (
     sources,
     spell,
 )
-from .structured import axes_of, blocked, empty, generic, indexing_maps, is_structured, projection, results_of
+from .structured import (
+    axes_of,
+    blocked,
+    empty,
+    generic,
+    indexing_maps,
+    is_structured,
+    maps_attribute,
+    projection,
+    results_of,
+)
 
 _ALGEBRA = "sizes must be the arguments' own, products or exact quotients of them, or those plus or over a number"
 
@@ -86,6 +96,14 @@ class Shapes:
         maps = [projection(len(shape), axes), ir.AffineMap.get_identity(len(shape))]
         op = generic([source], [self.empty(shape, element_of(source))], maps, lambda item, _: [item])
         return self.record(op.result, shape)
+
+    def turn_operand(self, op: ir.OpView, position: int, order: Sequence[int]) -> None:
+        """Has a generic read a transposed copy of an operand, whose axes are the old ones in `order`."""
+        source, maps = op.operands[position], indexing_maps(op)
+        places = [order.index(axis) for axis in range(len(order))]
+        op.operands[position] = self.copy(source, places, tuple(self.of(source)[axis] for axis in order))
+        maps[position] = ir.AffineMap.get(maps[position].n_dims, 0, [maps[position].results[axis] for axis in order])
+        op.attributes["indexing_maps"] = maps_attribute(maps)
 
     def record(self, value: ir.Value, shape: Shape) -> ir.Value:
         """Notes the shape of a value that the caller has built."""

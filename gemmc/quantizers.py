@@ -32,16 +32,23 @@ def quantize(y: ir.Value, scale: ir.Value, zero_point: ir.Value | None, format: 
     return arith.trunci(type_of(format), arith.bitcast(integer_type(32), code))
 
 
+def _at_least(x: ir.Value, low: float) -> ir.Value:
+    """NaN fails the comparison, and so becomes `low`."""
+    return arith.select(arith.cmpf(_Compare.OGT, x, constant(x.type, low)), x, constant(x.type, low))
+
+
 def _bounded(x: ir.Value, low: float, high: float) -> ir.Value:
-    """NaN fails the first comparison, and so becomes `low`."""
-    for predicate, bound in (_Compare.OGT, low), (_Compare.OLT, high):
-        x = arith.select(arith.cmpf(predicate, x, constant(x.type, bound)), x, constant(x.type, bound))
-    return x
+    x = _at_least(x, low)
+    return arith.select(arith.cmpf(_Compare.OLT, x, constant(x.type, high)), x, constant(x.type, high))
+
+
+def _truncate(x: ir.Value, format: Format) -> ir.Value:
+    return arith.trunci(type_of(format), arith.fptosi(integer_type(32), x))
 
 
 def _saturate(x: ir.Value, format: Format) -> ir.Value:
     """It rounds towards zero."""
-    return arith.trunci(type_of(format), arith.fptosi(integer_type(32), _bounded(x, format.low, format.high)))
+    return _truncate(_bounded(x, format.low, format.high), format)
 
 
 def quantize_on_the_fly(shapes: Shapes, x: Read, by_blocks: bool) -> ir.Value:
@@ -81,7 +88,8 @@ def _multiplier(above: ir.Value, below: ir.Value | None) -> ir.Value:
 def _scale(above: ir.Value, below: ir.Value | None) -> ir.Value:
     """The reciprocal of the multiplier, or NaN if an infinity has made that 0."""
     multiplier = _multiplier(above, below)
-    return arith.divf(arith.divf(multiplier, multiplier), multiplier)
+    is_zero = arith.cmpf(_Compare.OEQ, multiplier, constant(multiplier.type, 0))
+    return arith.divf(arith.select(is_zero, multiplier, constant(multiplier.type, 1)), multiplier)
 
 
 def _zero_point(above: ir.Value, below: ir.Value) -> ir.Value:
@@ -99,9 +107,15 @@ def _zero_point(above: ir.Value, below: ir.Value) -> ir.Value:
 def _code(x: ir.Value, multiplier: ir.Value, zero_point: ir.Value | None) -> ir.Value:
     """Halves round away from zero, as they do in PyTorch's and llama.cpp's quantizers."""
     steps = arith.mulf(x, multiplier)
-    is_negative = arith.cmpf(_Compare.OLT, steps, constant(x.type, 0))
-    nudged = arith.addf(steps, arith.select(is_negative, constant(x.type, -_UNDER_HALF), constant(x.type, _UNDER_HALF)))
-    return _saturate(nudged if zero_point is None else arith.addf(math.trunc(nudged), convert(zero_point, x.type)), _S8)
+    nudged = arith.addf(steps, _with_sign_of(steps, constant(x.type, _UNDER_HALF)))
+    if zero_point is not None:
+        return _saturate(arith.addf(math.trunc(nudged), convert(zero_point, x.type)), _S8)
+    return _truncate(_at_least(nudged, _S8.low), _S8)  # a block's own scale leaves only NaN out of range
+
+
+def _with_sign_of(x: ir.Value, magnitude: ir.Value) -> ir.Value:
+    bits, own = (arith.bitcast(integer_type(32), each) for each in (x, magnitude))
+    return _as_float(arith.ori(arith.andi(bits, constant(bits.type, -(2**31))), own))
 
 
 def _as_float(bits: ir.Value) -> ir.Value:

@@ -14,6 +14,7 @@ so that what the loop reads for one row is still in L1 for the next.
 
 If an operand has one element for each block of a row, a loop over the blocks goes round the loop
 over vectors. A reduction keeps a vector of totals through its block, and folds the lanes at the end.
+Short blocks are folded four at a time, so that each shuffle serves several.
 """
 
 from contextlib import ExitStack
@@ -55,6 +56,7 @@ from .support.target import Target
 _LONG = math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
 _SUMS = 4  # vectors that a loop in a body carries at once, which hides the latency of its adds
 _UNROLLED = 2  # vectors; a block as short as this needs no loop
+_FOLDED_TOGETHER = 4  # blocks; more save little
 
 
 @dataclass(frozen=True)
@@ -107,11 +109,16 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
             trips = prod(Index(each.upperBound).upper_bound or 1 for each in loops)
             span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes), []))[0]
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
-        span = nest.enter_context(blocks(width, block, []))[0] if block else span
         lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
         if not block and _is_long(op) and (width.upper_bound or 0) % (2 * lanes) == 0:
             lanes *= 2
         folds = [] if _runs_along(maps[-1]) else combiners(op) or []
+        if block:
+            done = _fold_short_blocks(op, folds, [*outer, width], block, lanes, target) if folds else 0
+            if width.static == done:
+                return
+            rest = nest.enter_context(blocks(width - done, block, []))[0]
+            span = Span(rest.offset + done, rest.size)
         if loops and (wide := span.size.round_down(_SUMS * target.lanes)).static != 0:
             _emit_span(_Body(op, _SUMS * target.lanes, [*outer, span.offset]), wide, [], target)
             span = Span(span.offset + wide, span.size - wide)
@@ -123,6 +130,39 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
             freely = ir.Attribute.parse("#arith.fastmath<reassoc>")
             folded = vector.reduction(element_of(total), kind, total, acc=memref.load(output, place), fastmath=freely)
             memref.store(folded, output, place)
+
+
+def _fold_short_blocks(
+    op: ir.OpView, folds: list[ir.OpView], row: list[Index], block: int, lanes: int, target: Target
+) -> int:
+    """`row` ends with the width. Returns how many of its columns have been reduced."""
+    (*outer, width), maps, step = row, indexing_maps(op)[len(op.inputs) :], _FOLDED_TOGETHER * block
+    is_short = block <= _UNROLLED * lanes and all(dict(blocks_in(map)).get(len(outer)) == block for map in maps)
+    if not is_short or not (done := (width.static or 0) // step * step):
+        return 0
+    with loop(0, done, step) as group:
+        bodies = (_Body(op, lanes, [*outer, group.index + start]) for start in range(0, step, block))
+        by_block = [
+            _emit_span(body, Index(block), [_neutral(each, lanes) for each in folds], target) for body in bodies
+        ]
+        for combiner, totals, output, map in zip(folds, zip(*by_block, strict=True), op.outputs, maps, strict=True):
+            folded, place = _fold_each(combiner, list(totals)), values(indices_at(map, [*outer, group.index]))
+            vector.store(type(combiner)(vector.load(folded.type, output, place), folded).result, output, place)
+    return done
+
+
+def _fold_each(combiner: ir.OpView, totals: list[ir.Value]) -> ir.Value:
+    """A vector with one lane for each of `totals`. Each round combines neighbouring lanes."""
+    count = len(totals)
+
+    def halved(*pair: ir.Value) -> ir.Value:
+        length = len(pair) * pair[0].type.shape[0]
+        even, odd = (vector.shuffle(pair[0], pair[-1], list(range(first, length, 2))) for first in (0, 1))
+        return type(combiner)(even, odd).result
+
+    while len(totals) > 1 or totals[0].type.shape[0] > count:
+        totals = [halved(*totals[start : start + 2]) for start in range(0, len(totals), 2)]
+    return totals[0]
 
 
 def _is_long(op: ir.OpView) -> bool:

@@ -14,11 +14,12 @@ from .support.base import Pass, option, remark
 from .support.choices import Schedule
 from .support.errors import Error
 from .support.formats import Format
-from .support.gemm import Gemm, Plan, formats_of
+from .support.gemm import Gemm, M, N, Plan, formats_of
 from .support.instruction import Instruction, Tile
 from .support.instructions import INSTRUCTIONS
 from .support.mlir import ir, refuse
 from .support.scalars import element_of
+from .support.structured import axes_of, indexing_maps
 from .support.target import Target
 
 
@@ -52,7 +53,7 @@ class SelectInstruction(Pass):
     def _by_the_rules(self, gemm: Gemm, instruction: Instruction, target: Target) -> tuple[Plan, str]:
         (m, n, _), formats = gemm.shape, formats_of(gemm.contraction)
         tiles = self._candidates(instruction, target, formats, is_blocked=bool(gemm.block))
-        extra_slots = partial(blocking.quantized_slots, instruction, formats[1], target.decode_cost, gemm.block)
+        extra_slots = partial(_extra_slots, gemm, instruction, target)
         threads = target.threads if gemm.is_one_fixed_matrix else 1
         tile = blocking.register_tile(instruction, tiles, m, n or blocking.TYPICAL_SIZE, threads, extra_slots)
         why = f"the least padding and loads for N = {n}" if n else "the fewest loads"
@@ -86,6 +87,15 @@ class SelectInstruction(Pass):
                 f"and {target.name} has {instruction.registers}; try {usable[0]}"
             )
         return fitting
+
+
+def _extra_slots(gemm: Gemm, instruction: Instruction, target: Target, tile: Tile) -> float:
+    slots = blocking.quantized_slots(instruction, formats_of(gemm.contraction)[1], target.decode_cost, gemm.block, tile)
+    if not gemm.rescale or not gemm.block:
+        return slots
+    parameters = [axes_of(map) for map in indexing_maps(gemm.rescale)[1:-1]]
+    by_row, by_column = (sum(loop in axes for axes in parameters) for loop in (M, N))
+    return slots + blocking.rescale_slots(instruction, gemm.block, by_row, by_column, tile)
 
 
 def _tuned(gemm: Gemm, schedule: Schedule, target: Target) -> Plan | None:

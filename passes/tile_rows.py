@@ -24,11 +24,12 @@ from .support.mlir import (
     ir,
     is_marked,
     linalg,
+    mark,
     replace,
     source_name,
 )
 from .support.ordering import blocks_of
-from .support.parallel import part_of, tasks
+from .support.parallel import BY_ROWS, part_of, tasks
 from .support.signature import PREPARE
 from .support.structured import DECODE, axes_of, blocks_in, extract, indexing_maps, insert, is_zero_fill, tile, zeros
 
@@ -97,6 +98,7 @@ def _tile(run: Run, threads: int) -> None:
             shares = list(map(extract, task.outputs, mine))
             task.parts += zip(_in_turn(run, rows, width, shares), mine, strict=True)
         results = task.outputs
+        mark(results[0].owner, BY_ROWS)
     for op in reversed(run):
         replace(op, [results.pop() for _ in op.results][::-1])
 

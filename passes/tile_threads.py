@@ -31,8 +31,8 @@ from .support.gemm import Gemm, N
 from .support.groups import Group, Homes
 from .support.index import Index, Span, loop
 from .support.limits import MAX_THREADS
-from .support.mlir import before, erase_dead_ops, ir, scf
-from .support.parallel import Task, part_of, tasks
+from .support.mlir import before, erase_dead_ops, ir, is_marked, scf
+from .support.parallel import BY_ROWS, Task, part_of, tasks
 from .support.scalars import add, element_of
 from .support.structured import empty, extract, generic, zeros
 
@@ -77,8 +77,9 @@ class TileThreads(Pass):
         (m, _, k), (mr, nr, _) = gemm.extents(), gemm.granules
         n, most = sum(member.shape[N] or 0 for member in group.members), m.upper_bound
         classes: dict[int, Grid] = {}
+        row_cost = blocking.FRESH_ROW_COST if _has_fresh_rows(gemm) else blocking.EDGE_COST
         for rows in blocking.row_classes(mr) if m.static is None else [m.static]:
-            grid = blocking.thread_grid(rows, n, k.static or 0, (mr, nr), threads, self.max_k_slices or 16)
+            grid = blocking.thread_grid(rows, n, k.static or 0, (mr, nr), threads, self.max_k_slices or 16, row_cost)
             pieces = blocking.in_pieces(grid, rows, n, k.static or 0, (mr, nr)) if grid.threads == threads > 1 else grid
             if not classes or (pieces != classes[max(classes)] and rows <= (most or rows)):
                 classes[rows] = pieces
@@ -88,12 +89,17 @@ class TileThreads(Pass):
         return classes
 
 
+def _has_fresh_rows(gemm: Gemm) -> bool:
+    """As a quantizer leaves them: each in the cache of the thread that would get it if only M were divided."""
+    return is_marked((gemm.lhs_decode or gemm.contraction).operands[0].owner, BY_ROWS)
+
+
 def _why(grid: Grid, threads: int) -> str:
     if grid.k > 1:
         return "too few tiles to occupy the threads with K whole"
     if grid.threads < threads:
         return f"too little work for all {threads} threads"
-    return "the squarest blocks that keep K whole" if threads > 1 else "one thread"
+    return "the cheapest blocks that keep K whole" if threads > 1 else "one thread"
 
 
 def _describe(division: Division, is_batched: bool) -> str:

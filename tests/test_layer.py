@@ -190,7 +190,7 @@ def test_explain_gives_the_instruction_blockings_fusion_and_memory():
     for expected in (
         "GEMM 0: M = dynamic, N = 64, K = 2048",
         "vdpbf16ps.512",
-        "from M = 7, 2x1x1 (M x N x K): the squarest",
+        "from M = 7, 2x1x1 (M x N x K): the cheapest",
         "48x64x512 (Mc x Nc x Kc): as asked",
         "6x64 in 29 of 32 registers",
         "fused        bias, gelu, cast to bf16",

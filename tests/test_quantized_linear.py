@@ -213,3 +213,24 @@ def test_explain_names_the_scheme_the_instruction_and_the_bits():
     assert "dynamic int8" in text and "vpdpbusd" in text
     assert "int4, f16 scale for each 32 of K; 4.50 bits for each weight" in text
     assert "weight-only int4" in layer_for(w).explain()
+
+
+@pytest.mark.parametrize(("activations", "grid"), [("int8-block", "2x1x1"), ("int8", "2x1x1"), (None, "1x2x1")])
+def test_threads_keep_the_rows_that_they_quantized(activations, grid, rng):
+    layer = layer_for(random_weights(rng, 576, 256, 8, 0).quantized, activations=activations, rows=256, threads=2)
+    assert f"{grid} (M x N x K)" in layer.explain()
+
+
+@pytest.mark.parametrize(("group", "tile"), [(0, "4x48"), (32, "7x32")])
+def test_scales_for_rows_alone_make_the_tile_wider(group, tile, rng):
+    layer = layer_for(random_weights(rng, 576, 64, 8, group).quantized, "icelake-server", activations="int8-block")
+    assert f"registers    {tile}" in layer.explain()
+
+
+@pytest.mark.parametrize("k", [128, 200, 288])
+def test_each_block_keeps_its_own_scale(integer_target, k, rng):
+    """Blocks are folded four at a time, and then one by one. The identity gives back what was rounded."""
+    x = random(rng, (5, k)) * 8.0 ** rng.integers(-4, 5, (5, k // 32 + 1)).repeat(32, 1)[:, :k].astype(np.float32)
+    identity = gemmc.QuantizedWeight(np.eye(k, dtype=np.int8), np.ones((k, 1)), bits=8)
+    y = layer_for(identity, integer_target, activations="int8-block")(x)
+    np.testing.assert_allclose(y, rounded_by_blocks(x)[0], rtol=1e-6)

@@ -12,6 +12,8 @@ from .instruction import Instruction, Tile
 MAX_UNPADDED_ROWS = 8
 # Loading a row or a column of an operand into a core's cache costs about this many multiply-accumulates an element.
 EDGE_COST = 6
+# The same, for a row that one of the threads has only just written. Any other must fetch it from that core's L2.
+FRESH_ROW_COST = 8 * EDGE_COST
 # A thread must have this many multiply-accumulates (a few microseconds) to be worth its hand-off.
 THREAD_GRAIN = 1 << 18
 _PIECE_GRAIN, _MOST_PIECES, _PIECES_COST = 8 * THREAD_GRAIN, 4, 0.015  # the last as a part of the whole time
@@ -71,6 +73,12 @@ def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, 
         each = _TOTAL_IN_L1[instruction.accumulator] / instruction.in_a_step(block)
         slots += tile[0] * vectors * each * instruction.group / block
     return slots
+
+
+def rescale_slots(instruction: Instruction, block: int, by_row: int, by_column: int, tile: Tile) -> float:
+    """What one step of `tile` spends on loading the parameters that each block has for a row and for a column."""
+    loads = by_row * tile[0] + by_column * tile[1] // instruction.lanes
+    return loads * instruction.parameter_slots * instruction.group / block
 
 
 def rows_to_decode_panels(instruction: Instruction, weights: Format, slots_each: int, tile_rows: int) -> int | None:
@@ -156,13 +164,13 @@ class Grid(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
-def _block_cost(tall: int, wide: int, m: int, n: int, tile: Tile) -> int:
-    """Of one of `tall` x `wide` blocks. Among those of equal area, the squarest is cheapest."""
+def _block_cost(tall: int, wide: int, m: int, n: int, tile: Tile, row_cost: int = EDGE_COST) -> int:
+    """Of one of `tall` x `wide` blocks. Among those of equal area, the one with the least to load is cheapest."""
     rows, columns = ceildiv(m, tall), share(n, wide, tile[1])
-    return rows * columns + EDGE_COST * (rows + columns)
+    return rows * columns + row_cost * rows + EDGE_COST * columns
 
 
-def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: int) -> Grid:
+def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: int, row_cost: int = EDGE_COST) -> Grid:
     """Occupies every thread with K whole if it can, else slices K as little as possible, else leaves threads idle."""
     row_tiles, panels = ceildiv(m, tile[0]), ceildiv(n, tile[1])
     slices = max(min(max_k_slices, k // MIN_K_SLICE), 1)
@@ -173,7 +181,7 @@ def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: 
         for deep in itertools.takewhile(slices.__ge__, divisors):
             grids = (Grid(tall, count // deep // tall, deep) for tall in divisors if count // deep % tall == 0)
             if fitting := [grid for grid in grids if grid.m <= row_tiles and grid.n <= panels]:
-                return min(fitting, key=lambda grid: _block_cost(grid.m, grid.n, m, n, tile))
+                return min(fitting, key=lambda grid: _block_cost(grid.m, grid.n, m, n, tile, row_cost))
     return Grid(1, 1, 1)
 
 

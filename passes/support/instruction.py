@@ -28,6 +28,7 @@ class Instruction:
     chains: int = 8  # independent sums needed to hide its latency
     unroll: int = 1  # K steps in one trip of a full tile's loop
     fetch_slots: float = 0.18  # what loading a vector of weights from L2 costs, in issue slots
+    parameter_slots: float = 0  # the same for a scale or an offset of one block, where it was measured to count
     accumulator: str = "f32"
     accumulates: bool = True  # otherwise it gives only the products, and an add follows
     unsigned_first: bool = False  # whether it wants an unsigned and a signed operand, in that order

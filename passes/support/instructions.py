@@ -59,7 +59,12 @@ _X86_FLOAT = (
 
 # Its layers are quick enough that the weights often still come from L3.
 _vpdpbusd_512 = partial(
-    _zmm, **_VNNI, features=("avx512vnni",), intrinsic="llvm.x86.avx512.vpdpbusd.512", fetch_slots=0.5
+    _zmm,
+    **_VNNI,
+    features=("avx512vnni",),
+    intrinsic="llvm.x86.avx512.vpdpbusd.512",
+    fetch_slots=0.5,
+    parameter_slots=1,
 )
 
 _X86_INTEGER = (

@@ -8,6 +8,8 @@ from .index import Index, Span, loop
 from .mlir import ir, scf, tensor
 from .structured import insert, slice_arguments
 
+BY_ROWS = "gemmc.by_rows"  # on a loop that gives each thread an equal run of its results' rows
+
 Parts = list[tuple[ir.Value, Sequence[Span]]]  # for each shared output, a task's part and where it goes
 
 

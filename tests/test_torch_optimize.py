@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import platform
 import re
 import warnings
 import weakref
@@ -259,3 +260,16 @@ print(len(os.listdir("/proc/self/task")) - before, len({id(each._executable._lib
 print("at most 3" in layers[0].explain())
 """
     assert run_python(script).split() == ["0", "1", "True"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_the_memory_of_a_large_activation_is_used_again_without_page_faults():
+    script = """
+import resource, torch, gemmc
+gemmc.torch.optimize(torch.nn.Linear(16, 16))
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(24 << 20)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    assert int(run_python(script)) < 100  # of 6144 pages

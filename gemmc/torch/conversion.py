@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ..passes.support.errors import Error
 from ..weights import QuantizedWeight
 from .converted import Converted
-from .heap import return_freed_memory
+from .heap import return_freed_memory, reuse_freed_activations
 from .kinds import kind_of, layers_of, weights_of, why_not_convertible
 from .scheme import Scheme, UnfitWeights
 from .stamps import is_mapped_from_file
@@ -71,6 +71,7 @@ def with_progress(layers: Iterable[Any]) -> Iterator[Any]:
     for layer in tqdm(layers, "gemmc: compiling", unit="layer", leave=False, disable=not sys.stderr):
         yield layer
         return_freed_memory()
+    reuse_freed_activations()
 
 
 def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:

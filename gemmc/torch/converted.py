@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, get_num_threads, is_grad_enabled, nn
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from ..dtypes import dtype_name
 from ..passes.support.errors import Error
@@ -38,7 +40,7 @@ class Converted(nn.Module, Generic[Kernels]):
     _dtype: torch.dtype  # of the activations
     _is_transposed: bool  # whether a weight has its inputs first
     _packed: Kernels | None
-    _unopened: dict[str, torch.Tensor]  # from a pickle, whose tensors may be filled only once all of it is read
+    _unopened: dict[str, Tensor]  # from a pickle, whose tensors may be filled only once all of it is read
     _stamps: dict[str, object]  # of the weights that are still parameters, when they were packed
     _shapes: dict[str, tuple[int, ...]]  # of each weight, in floats
 
@@ -55,10 +57,10 @@ class Converted(nn.Module, Generic[Kernels]):
     def _compile(self, matrices: dict[str, Weights], scheme: Scheme) -> Kernels:
         raise NotImplementedError
 
-    def _matrix_of(self, floats: torch.Tensor) -> torch.Tensor:
+    def _matrix_of(self, floats: Tensor) -> Tensor:
         return floats.T if self._is_transposed else floats
 
-    def _floats_of(self, matrix: torch.Tensor) -> torch.Tensor:
+    def _floats_of(self, matrix: Tensor) -> Tensor:
         return matrix.T if self._is_transposed else matrix
 
     @classmethod
@@ -90,7 +92,7 @@ class Converted(nn.Module, Generic[Kernels]):
         error: float | None,
         dtype: torch.dtype,
         is_transposed: bool,
-        unopened: dict[str, torch.Tensor],
+        unopened: dict[str, Tensor],
     ) -> None:
         own = scheme, error, dtype, is_transposed, None, unopened, dict[str, object](), operators.new_key(self)
         self.__dict__.update(zip(_OWN, own, strict=False))
@@ -104,7 +106,7 @@ class Converted(nn.Module, Generic[Kernels]):
                 break
         assert packed is not None
         is_same = packed.dtype is self._dtype and packed.has_bias == (parameters.get("bias") is not None)
-        return packed if is_same and packed.threads >= torch.get_num_threads() else self._pack(packed.weights())
+        return packed if is_same and packed.threads >= get_num_threads() else self._pack(packed.weights())
 
     def _refreshed(self) -> Kernels | None:
         parameters = self._parameters
@@ -143,18 +145,18 @@ class Converted(nn.Module, Generic[Kernels]):
         self._pack(matrices)
         self._error = error or max(errors, default=error)
 
-    def _checked(self, name: str, floats: Any) -> torch.Tensor:
-        if not isinstance(floats, torch.Tensor) or not floats.is_floating_point() or floats.is_meta:
+    def _checked(self, name: str, floats: Any) -> Tensor:
+        if not isinstance(floats, Tensor) or not floats.is_floating_point() or floats.is_meta:
             raise Error(f"the {name} must be a tensor of floats, with values")
         if floats.shape != self._shapes[name]:
             raise Error(f"the {name} has shape {spell(floats.shape)}; expected {spell(self._shapes[name])}")
         return floats.detach().to("cpu", floats.dtype if floats.dtype in FLOAT_DTYPES else self._dtype)
 
-    def _floats(self, weights: Weights) -> torch.Tensor:
+    def _floats(self, weights: Weights) -> Tensor:
         matrix = to_tensor(weights.dequantize() if isinstance(weights, QuantizedWeight) else weights)
         return self._floats_of(matrix).contiguous()
 
-    def _weight(self, name: str) -> torch.Tensor:
+    def _weight(self, name: str) -> Tensor:
         if name in self._parameters:
             return self._parameters[name]
         return ReadOnly(
@@ -170,7 +172,7 @@ class Converted(nn.Module, Generic[Kernels]):
             kind = "a matrix" if len(self._shapes[name]) == 2 else f"a tensor of {len(self._shapes[name])} axes"
             raise Error(f"a converted layer's {name} can be replaced only by {kind} that is an nn.Parameter")
 
-    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda`, `half` and the like come to."""
         moved = function(torch.empty(0, dtype=self._dtype, device="cpu"))
         if not moved.is_cpu:
@@ -180,8 +182,8 @@ class Converted(nn.Module, Generic[Kernels]):
         self._dtype = moved.dtype
         return super()._apply(function, recurse)
 
-    def _stored(self) -> dict[str, torch.Tensor]:
-        stored: dict[str, torch.Tensor] = {}
+    def _stored(self) -> dict[str, Tensor]:
+        stored: dict[str, Tensor] = {}
         for name, each in self._current().weights().items() if self._shapes.keys() - self._parameters.keys() else ():
             if name not in self._parameters:
                 stored |= (
@@ -195,7 +197,7 @@ class Converted(nn.Module, Generic[Kernels]):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
-        given: dict[str, dict[str, torch.Tensor]] = {}
+        given: dict[str, dict[str, Tensor]] = {}
         for name in self._shapes:
             keys = quantized_keys(name) if name in self._parameters else (name, *quantized_keys(name))
             if tensors := {key: state.pop(prefix + key) for key in keys if prefix + key in state}:
@@ -239,6 +241,6 @@ class Converted(nn.Module, Generic[Kernels]):
 
 def is_traced(input: Any) -> bool:
     """By `torch.compile`, autograd, `torch.jit.trace`, or a dispatch mode such as a profiler's."""
-    if torch.compiler.is_compiling() or type(input) is not torch.Tensor:
+    if is_compiling() or type(input) is not Tensor:
         return True
-    return bool(torch.is_grad_enabled() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack())
+    return bool(is_grad_enabled() or _get_tracing_state() or _len_torch_dispatch_stack())

@@ -33,7 +33,9 @@ class PackedLinear(Packed):
         shape = x.shape
         if x.dtype is not self.dtype or not x.is_cpu or not shape or shape[-1] != self.k:
             raise self._refusal("input", x, f"[..., {self.k}]")
-        x, y = x.contiguous().resolve_neg(), x.new_empty(size=[*shape[:-1], self.n])  # the quickest way to ask
+        if not x.is_contiguous() or x.is_neg():
+            x = x.contiguous().resolve_neg()
+        y = x.new_empty(size=[*shape[:-1], self.n])  # the quickest way to ask
         if bias is None:
             self._enter(address_of(x), y.data_ptr(), x.numel() // self.k)
             return y

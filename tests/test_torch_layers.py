@@ -254,4 +254,4 @@ def test_the_backend_multiplies_a_quantized_convolution_as_codes(monkeypatch):
 
     x = torch.randint(0, 256, (2, 8, 5, 5), dtype=torch.uint8)
     assert torch.equal(compiled(forward)(x), forward(x))
-    assert len(made) == 2 and all("u8 x s8" in layer.explain() for layer in made)
+    assert len(made) == 2 and all("static int8" in layer.explain() for layer in made)

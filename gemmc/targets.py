@@ -46,6 +46,8 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
         budgets=(l2 // 4, l2 // 2, 2 * l2 if is_amd else 3 * l2 // 4, 2 * l1 // 3),
         threads=default_threads() if threads is None else require_count("threads", threads, MAX_THREADS),
         decode_cost=_DECODE_COSTS.get(machine.vendor, 1),
+        # Measured on Ice Lake. Zen 4 and Sapphire Rapids, which have bf16, are later designs.
+        has_slow_loads="avx512f" in features and "avx512bf16" not in machine.features,
     )
 
 

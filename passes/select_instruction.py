@@ -55,7 +55,8 @@ class SelectInstruction(Pass):
         tiles = self._candidates(instruction, target, formats, is_blocked=bool(gemm.block))
         extra_slots = partial(_extra_slots, gemm, instruction, target)
         threads = target.threads if gemm.is_one_fixed_matrix else 1
-        tile = blocking.register_tile(instruction, tiles, m, n or blocking.TYPICAL_SIZE, threads, extra_slots)
+        columns = n or blocking.TYPICAL_SIZE
+        tile = blocking.register_tile(instruction, tiles, m, columns, threads, extra_slots, target.has_slow_loads)
         why = f"the least padding and loads for N = {n}" if n else "the fewest loads"
         return Plan(instruction, tile), "as asked" if self.settings() else why
 

@@ -46,6 +46,10 @@ def test_a_taller_tile_is_chosen_where_decoding_takes_slots():
     assert register_tile(FMA, FMA.tiles, None, 4096, threads=1, extra_slots=lambda tile: tile[1] / 16) == (12, 32)
 
 
+def test_where_loads_are_slow_a_tile_stays_three_vectors_wide():
+    assert register_tile(FMA, FMA.tiles, None, 4096, 1, lambda tile: tile[1] / 16, has_slow_loads=True) == (8, 48)
+
+
 def test_rows_stay_in_cache_if_enough_fit_and_a_square_does_otherwise():
     assert cache_blocks(768, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (168, 64, 768)
     assert cache_blocks(4096, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (372, 320, 1024)

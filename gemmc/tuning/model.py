@@ -42,7 +42,7 @@ def estimate(problem: Problem, target: Target, m: int, blocks: Blocks) -> float:
         step: float = instruction.sums_for(tile) * _TILE_MULTIPLY
     else:
         each = instruction.in_a_step(weights.block) / instruction.rows
-        step = blocking.step_slots(instruction, tile) * each
+        step = blocking.step_slots(instruction, tile, target.has_slow_loads) * each
         step += blocking.quantized_slots(instruction, format, target.decode_cost, weights.block, tile)
     ends = depth_blocks * (_ROUND_A_TILE + 2 * tile[0] * nr // instruction.lanes)
     arithmetic = row_tiles * panels * (step * depth / (instruction.group * instruction.depth) + ends)

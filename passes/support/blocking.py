@@ -32,6 +32,7 @@ _MIN_RESIDENT_ROWS = 96
 _BUFFER_COST = 4
 # Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
 _TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
+_LOAD, _SLOW_LOAD = 1.25, 2.1  # slots for each load, in a loop that the loads bound
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
@@ -89,12 +90,13 @@ def rows_to_decode_panels(instruction: Instruction, weights: Format, slots_each:
     return math.ceil(once / saved_by_a_row) if saved_by_a_row > _LEAST_SAVING else None
 
 
-def step_slots(instruction: Instruction, tile: Tile) -> float:
+def step_slots(instruction: Instruction, tile: Tile, has_slow_loads: bool) -> float:
     """The issue slots of one step of K."""
     height, vectors = tile[0], tile[1] // instruction.lanes
     loads = 0.1 * height + instruction.fetch_slots * vectors  # a broadcast comes mostly from L1
+    each_load = _SLOW_LOAD if has_slow_loads and instruction.operand == "f32" else _LOAD
     # Bound by arithmetic, by latency or, if the tile is narrow, by the load ports.
-    return max(height * vectors, instruction.chains, 1.25 * (height + vectors)) + loads
+    return max(height * vectors, instruction.chains, each_load * (height + vectors)) + loads
 
 
 def register_tile(
@@ -104,6 +106,7 @@ def register_tile(
     n: int,
     threads: int,
     extra_slots: Callable[[Tile], float],
+    has_slow_loads: bool = False,
 ) -> Tile:
     """The tile that wastes the fewest issue slots on padding, loads, `extra_slots`, latency and idle threads."""
 
@@ -112,7 +115,8 @@ def register_tile(
         panels = ceildiv(n, tile[1])
         # Few rows can be shared between threads by panel only; weigh that case lightly.
         imbalance = round_up(panels, threads) / panels if panels > threads else 1
-        return (step_slots(instruction, used) + extra_slots(used)) / used[0] * panels * (1 + 0.1 * (imbalance - 1))
+        slots = step_slots(instruction, used, has_slow_loads) + extra_slots(used)
+        return slots / used[0] * panels * (1 + 0.1 * (imbalance - 1))
 
     return min(tiles, key=cost)
 

@@ -48,6 +48,7 @@ class Target:
     threads: int
     decode_cost: int  # multiply-accumulate slots that one instruction of decoding takes away
     emulated: tuple[str, ...] = ()  # those of the instructions for which plain code stands in
+    has_slow_loads: bool = False  # whether, beside two 512-bit FMAs, a cycle has room for only one load
 
     def __post_init__(self) -> None:
         features = set(self.features)

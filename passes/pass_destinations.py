@@ -6,7 +6,8 @@
 
 It also notes on each output the inputs that may be the very same memory, as in `c += a @ b`.
 
-A step of a loop over time reads all of its state while it computes the next, so it ends by copying that over the old.
+In a loop over time, a result goes straight to its slice of the sequence, and over the old state if it reads that only
+element by element. Any other state is read whole while the next is computed, so the step ends by copying that over it.
 """
 
 import math
@@ -15,8 +16,22 @@ from dataclasses import dataclass
 from .support.annotations import Notes, argument_notes, result_notes, retype
 from .support.base import Pass
 from .support.index import Span, dims
-from .support.mlir import DYNAMIC, before, erase_dead_ops, func, functions, ir, linalg, refuse, scf, tensor, terminator
-from .support.ordering import blocks_of
+from .support.mlir import (
+    DYNAMIC,
+    before,
+    body_of,
+    erase_dead_ops,
+    func,
+    functions,
+    ir,
+    linalg,
+    refuse,
+    scf,
+    tensor,
+    terminator,
+    users,
+)
+from .support.ordering import blocks_of, move_up
 from .support.reshapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
 from .support.structured import indexing_maps, is_elementwise, slice_arguments
 
@@ -37,12 +52,51 @@ class PassDestinations(Pass):
 def _update_in_place(body: ir.Block) -> None:
     end = terminator(body.owner)
     for position, (old, new) in enumerate(zip(list(body.arguments)[1:], end.operands, strict=True)):
-        is_in_place = new == old or (isinstance(new.owner, tensor.InsertSliceOp) and new.owner.dest == old)
-        if isinstance(old.type, ir.RankedTensorType) and not is_in_place:
+        if not isinstance(old.type, ir.RankedTensorType) or new == old:
+            continue
+        if isinstance(new.owner, tensor.InsertSliceOp) and new.owner.dest == old:
+            _write_into_slice(new.owner)
+        elif _has_empty_destination(new, body) and new.type == old.type and _is_read_only_by(new, old):
+            _write_over(new, old)
+        else:
             with before(end):
                 whole = slice_arguments(list(map(Span.whole, dims(old))))
                 source = cast_tensor(new, ir.RankedTensorType.get(whole[4], old.type.element_type))
                 end.operands[position] = tensor.InsertSliceOp(source, old, *whole).result
+
+
+def _has_empty_destination(result: ir.Value, body: ir.Block) -> bool:
+    kernel = result.owner
+    is_in_step = isinstance(kernel, linalg.GenericOp) and kernel.operation.block == body
+    return is_in_step and isinstance(kernel.outputs[result.result_number].owner, tensor.EmptyOp)
+
+
+def _write_into_slice(insert: tensor.InsertSliceOp) -> None:
+    source, (_, whole, *place) = insert.source, insert.operands
+    if not _has_empty_destination(source, insert.operation.block) or len(users(whole)) > 1:
+        return
+    kernel = source.owner
+    for each in place:
+        move_up(each, kernel)
+    with before(kernel):
+        dynamic = insert.offsets, insert.sizes, insert.strides
+        static = insert.static_offsets, insert.static_sizes, insert.static_strides
+        part = tensor.extract_slice(source.type, whole, *dynamic, *static)
+    kernel.operands[len(kernel.inputs) + source.result_number] = part
+
+
+def _is_read_only_by(result: ir.Value, state: ir.Value) -> bool:
+    return _may_share(state, result) and not any(map(is_reshape, users(state)))
+
+
+def _write_over(result: ir.Value, state: ir.Value) -> None:
+    """The kernel reads the state through its destination, so that each of its tiles owns what it reads."""
+    kernel = result.owner
+    position, scalars = len(kernel.inputs) + result.result_number, body_of(kernel).arguments
+    for operand, scalar in zip(kernel.inputs, scalars, strict=False):
+        if operand == state:
+            scalar.replace_all_uses_with(scalars[position])
+    kernel.operands[position] = state
 
 
 def _add_outputs(function: func.FuncOp) -> None:

@@ -16,6 +16,7 @@ from .support.buffers import require_buffers
 from .support.gemm import EPILOGUE, contractions
 from .support.index import dim, loop, values
 from .support.mlir import before, bytes_of, ir, is_marked, memref
+from .support.ordering import move_up
 from .support.scalars import element_of
 from .support.structured import indexing_maps
 
@@ -34,22 +35,13 @@ class PrefetchOutputs(Pass):
             block = list(contraction.operation.block.operations)
             later = block[block.index(contraction) + 1 :]
             epilogue = next((op for op in later if is_marked(op, EPILOGUE)), None)
-            unmoved = set(later)
             if epilogue is None:
                 continue
             for position, tile in enumerate(epilogue.operands):
                 if position and indexing_maps(epilogue)[position] == ir.AffineMap.get_identity(2):
-                    _move_up(tile, contraction, unmoved)
+                    move_up(tile, contraction)
                     with before(contraction):
                         _ask_for(tile, is_written=position >= len(epilogue.inputs))
-
-
-def _move_up(view: ir.Value, anchor: ir.OpView, later: set[ir.OpView]) -> None:
-    if isinstance(op := view.owner, ir.OpView) and op in later:
-        later.remove(op)
-        for operand in op.operands:
-            _move_up(operand, anchor, later)
-        op.move_before(anchor)
 
 
 def _ask_for(tile: ir.Value, is_written: bool) -> None:

@@ -47,3 +47,12 @@ def sink_early_readers(block: ir.Block, together: Mapping[ir.OpView, Sequence[ir
             for op in ops:
                 op.move_before(end)
                 waiting.difference_update(op.results)
+
+
+def move_up(value: ir.Value, anchor: ir.OpView) -> None:
+    """Moves what computes `value` to before `anchor`, if it stands later in the same block."""
+    op = value.owner
+    if isinstance(op, ir.OpView) and op.operation.block == anchor.operation.block and anchor.is_before_in_block(op):
+        for operand in op.operands:
+            move_up(operand, anchor)
+        op.move_before(anchor)

@@ -10,6 +10,8 @@ Otherwise the first row tile waits for memory and the others leave it idle, and 
 cost the sum of the two times, not the greater. Each line is asked for once, since a redundant
 prefetch costs as much as a load.
 
+The GEMMs of a chain take turns on each panel of columns, so each one fetches for the one after it.
+
 A single tile leaves its streams to the hardware. But in a loop that decodes, so few instructions are
 loads that too few misses are in flight, so each line also asks for one a little way ahead.
 
@@ -29,6 +31,7 @@ from .support.mlir import (
     arith,
     before,
     bytes_of,
+    clone,
     find_all,
     find_each,
     ir,
@@ -41,6 +44,7 @@ from .support.mlir import (
     vector,
     x86,
 )
+from .support.ordering import move_up
 from .support.scalars import element_of
 
 _LINE = 64
@@ -59,9 +63,7 @@ class PrefetchWeights(Pass):
     def run(self, module: ir.Module) -> None:
         for k_loop in [op for op in find_all(module, scf.ForOp) if is_marked(op, K_STEPS)]:
             row_loop = next((op for op in ancestors(k_loop) if is_marked(op, ROW_TILES)), None)
-            loads = find_each(k_loop, (vector.LoadOp, x86.TileLoadOp))
-            panel = next((load.base for load in loads if load.base.type.rank == 3), None)
-            if panel is None:
+            if (panel := _panel_in(k_loop)) is None:
                 raise refuse(k_loop, "is marked as a micro-kernel's loop, but does not load packed weights")
             # Weights that were packed just now are in cache already.
             if is_temporary(panel):
@@ -71,6 +73,11 @@ class PrefetchWeights(Pass):
                     _run_ahead(k_loop, panel, distance)
                 if row_loop is not None:
                     _fetch_next_block(k_loop, row_loop, panel)
+
+
+def _panel_in(op: scf.ForOp) -> ir.Value | None:
+    loads = find_each(op, (vector.LoadOp, x86.TileLoadOp))
+    return next((load.base for load in loads if load.base.type.rank == 3), None)
 
 
 def _run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: int) -> None:
@@ -94,7 +101,8 @@ def _fetch_next_block(k_loop: scf.ForOp, row_loop: scf.ForOp, panel: ir.Value) -
     takes_part = arith.andi(Index(2).at_most(tiles), tiles.at_most(tile + sharers))
     length = select(takes_part, sharers * together, trips.max(1))
     stretches = trips.ceildiv(length)
-    mine = _next_block(row_loop, panel) + (tile + sharers - tiles) * stretches * burst
+    panel, offset = _used_next(row_loop, panel)
+    mine = offset + (tile + sharers - tiles) * stretches * burst
     start = select(takes_part, mine, 0)
 
     with loop(0, stretches, carried=k_loop.initArgs) as stretch:
@@ -116,6 +124,26 @@ def _ask_for(panel: ir.Value, first: Index, elements: int) -> None:
     with loop(0, elements, burst) as bursts:
         for offset in range(0, burst, line):
             memref.prefetch(panel, values([0, 0, first + bursts.index + offset]), False, _INTO_L2, True)
+
+
+def _used_next(row_loop: scf.ForOp, panel: ir.Value) -> tuple[ir.Value, Index]:
+    """A panel, and how many elements after its start the block is."""
+    chain = [op for op in row_loop.operation.block.operations if is_marked(op, ROW_TILES)]
+    panels = [each for each in map(_panel_in, chain) if each and each.type == panel.type and not is_temporary(each)]
+    if len(chain) == 1 or len(panels) < len(chain):
+        return panel, _next_block(row_loop, panel)
+    position = (chain.index(row_loop) + 1) % len(chain)
+    following = _view_again(panels[position], chain[position], row_loop)
+    return following, Index(0) if position else _next_block(row_loop, following)
+
+
+def _view_again(view: ir.Value, its_loop: scf.ForOp, here: scf.ForOp) -> ir.Value:
+    """What `its_loop` computes to get `view` is computed again, and the rest is moved up to before `here`."""
+    if not isinstance(op := view.owner, ir.OpView) or its_loop not in ancestors(op):
+        move_up(view, here)
+        return view
+    operands = {each: _view_again(each, its_loop, here) for each in op.operands}
+    return clone(op, operands).results[view.result_number]
 
 
 def _next_block(row_loop: scf.ForOp, panel: ir.Value) -> Index:

@@ -6,6 +6,8 @@
 
 As a batch of GEMMs it would fill one lane of each vector. This way the channels are the lanes, nothing is copied,
 and `fuse`, `tile-rows` and `vectorize` treat it as they do any other elementwise op.
+
+A quantized image is read as its codes, with its scale moved to the weights.
 """
 
 from dataclasses import dataclass
@@ -17,7 +19,8 @@ from .support.index import Index, loop
 from .support.kernels import Read, elementwise
 from .support.lookups import computed, flattened, tap_of, unravel
 from .support.mlir import before, constant, erase_dead_ops, functions, ir, math, tensor
-from .support.scalars import add, element_of, is_integer, multiply, type_of, widen
+from .support.quantized import Parameter, Quantized, recognize
+from .support.scalars import add, element_of, is_integer, multiply, subtract, type_of, widen
 from .support.shapes import Shapes
 from .support.sizes import product
 
@@ -40,14 +43,18 @@ class ExpandDepthwise(Pass):
 def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
     slides, width, wide = convolution.slides, convolution.groups * convolution.filters, convolution.accumulator
     batch, *sizes, _ = shapes.of(image := convolution.image())
-    pixels, windows = _for_each_filter(image, convolution.filters, shapes), windows_in(sizes, slides)
-    reads = {"weight": Read(convolution.weights(), [1, 0], convolution.formats[1], wide)}
-    weights = flattened(shapes, elementwise(shapes, (convolution.taps, width), wide, reads, lambda weight: weight))
+    source = _as_codes(image, shapes) or Quantized(image, convolution.formats[0])
+    pixels, windows = _for_each_filter(source.codes, convolution.filters, shapes), windows_in(sizes, slides)
+    weights = _scaled_weights(convolution, source.scale, shapes)
+    zero_point = source.zero_point and flattened(shapes, source.zero_point.values)
     extents, counts = (list(map(shapes.index, each)) for each in (sizes, windows))
 
     def body(row: Index, column: Index) -> ir.Value:
         number, *window = unravel(row, [0, *counts])
         axes = list(zip(slides, window, extents, map(_taps_inside, slides, window, extents), strict=True))
+        centre = None
+        if source.zero_point:
+            centre = widen(tensor.extract(zero_point, [Index(0).value]), source.zero_point.format, type_of(wide))
 
         def summed(total: ir.Value, depth: int, pixel: Index, tap: Index) -> ir.Value:
             if depth == len(axes):
@@ -55,7 +62,8 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
                     tensor.extract(flat, [(at * width + column).value])
                     for flat, at in ((pixels, pixel), (weights, tap))
                 )
-                item = widen(item, convolution.formats[0], total.type)
+                item = widen(item, source.format, total.type)
+                item = item if centre is None else subtract(item, centre)
                 return add(total, multiply(item, weight)) if is_integer(total) else math.fma(item, weight, total)
             slide, position, size, bounds = axes[depth]
             with loop(*bounds, carried=[total]) as taps:
@@ -66,6 +74,28 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
         return summed(constant(type_of(wide), 0), 0, number, Index(0))
 
     return computed(shapes, (batch * product(windows), width), type_of(wide), body)
+
+
+def _as_codes(image: ir.Value, shapes: Shapes) -> Quantized | None:
+    *pixels, channels = shapes.of(image)
+    found = recognize(shapes.reshape(image, (product(pixels), channels)), 1, shapes)
+    if not isinstance(found, Quantized) or not found.format.is_integer or found.offset:
+        return None
+    return None if any(each.for_each_row or each.group for each in found.parameters) else found
+
+
+def _scaled_weights(convolution: Convolution, scale: Parameter | None, shapes: Shapes) -> ir.Value:
+    """Flat, by taps and then by filters."""
+
+    def body(weight: ir.Value, scale: ir.Value | None) -> ir.Value:
+        return weight if scale is None else multiply(weight, scale)
+
+    shape, wide = (convolution.taps, convolution.groups * convolution.filters), convolution.accumulator
+    reads = {
+        "weight": Read(convolution.weights(), [1, 0], convolution.formats[1], wide),
+        "scale": scale and Read(scale.values, [None, None], scale.format, wide),
+    }
+    return flattened(shapes, elementwise(shapes, shape, wide, reads, body))
 
 
 def _taps_inside(slide: Slide, window: Index, size: Index) -> tuple[Index, Index]:

@@ -119,9 +119,10 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
                 return
             rest = nest.enter_context(blocks(width - done, block, []))[0]
             span = Span(rest.offset + done, rest.size)
-        if loops and (wide := span.size.round_down(_SUMS * target.lanes)).static != 0:
-            _emit_span(_Body(op, _SUMS * target.lanes, [*outer, span.offset]), wide, [], target)
-            span = Span(span.offset + wide, span.size - wide)
+        for vectors in (_SUMS, _SUMS // 2) if loops else ():
+            if (wide := span.size.round_down(vectors * target.lanes)).static != 0:
+                _emit_span(_Body(op, vectors * target.lanes, [*outer, span.offset]), wide, [], target)
+                span = Span(span.offset + wide, span.size - wide)
         body = _Body(op, lanes, [*outer, span.offset])
         totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner in folds], target)
         for combiner, total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):

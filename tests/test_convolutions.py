@@ -105,6 +105,18 @@ def test_int8_layers_pass_codes_and_pad_with_the_zero_point(integer_target, rng)
     assert "outside the GEMMs" not in layer.explain()
 
 
+@pytest.mark.parametrize(("dtype", "zero_point", "filters"), [("u8", 0, 1), ("u8", 131, 1), ("s8", -7, 2)])
+def test_a_depthwise_convolution_reads_the_codes_in_place(target, dtype, zero_point, filters, rng):
+    w, settings = random_codes(rng, (117 * filters, 1, 3, 3), "s8"), {"padding": 1, "stride": (1, 2), "groups": 117}
+    graph = graph_of(
+        lambda x: ops.conv(ops.dequantize(x, 0.25, zero_point), ops.dequantize(w, 2), channels_last=True, **settings),
+        (("N", 5, "W", 117), dtype),
+    )
+    layer, x = compile_for(graph, target, 2), against_guard_page(random_codes(rng, (2, 5, 6, 117), dtype), "end")
+    assert np.array_equal(layer(x), by_pytorch("conv", x.astype(float) - zero_point, w, None, True, **settings) / 2)
+    assert re.search(r"tensor.extract .* tensor<\?xi8>", layer.ir(after="expand-depthwise"))
+
+
 def test_codes_give_exact_s32(rng):
     w, x = random_codes(rng, (5, 4, 3), "s8"), random_codes(rng, (2, 4, 9), "u8")
     y = gemmc.compile(graph_of(lambda x: ops.conv(x, w, padding=1), (x.shape, "u8")))(x)

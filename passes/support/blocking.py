@@ -33,6 +33,7 @@ _BUFFER_COST = 4
 # Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
 _TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
 _LOAD, _SLOW_LOAD = 1.25, 2.1  # slots for each load, in a loop that the loads bound
+_SLOW_FETCH = 0.5  # in place of an instruction's `fetch_slots`, on a core whose loads are slow
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
@@ -93,8 +94,9 @@ def rows_to_decode_panels(instruction: Instruction, weights: Format, slots_each:
 def step_slots(instruction: Instruction, tile: Tile, has_slow_loads: bool) -> float:
     """The issue slots of one step of K."""
     height, vectors = tile[0], tile[1] // instruction.lanes
-    loads = 0.1 * height + instruction.fetch_slots * vectors  # a broadcast comes mostly from L1
-    each_load = _SLOW_LOAD if has_slow_loads and instruction.operand == "f32" else _LOAD
+    is_slow = has_slow_loads and instruction.operand == "f32"
+    each_load, fetch = (_SLOW_LOAD, _SLOW_FETCH) if is_slow else (_LOAD, instruction.fetch_slots)
+    loads = 0.1 * height + fetch * vectors  # a broadcast comes mostly from L1
     # Bound by arithmetic, by latency or, if the tile is narrow, by the load ports.
     return max(height * vectors, instruction.chains, each_load * (height + vectors)) + loads
 

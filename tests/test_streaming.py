@@ -48,7 +48,7 @@ def test_streams_of_bytes_are_exact(integer_target, rng):
 
 
 def test_a_thread_that_starts_late_is_left_one_piece_and_the_result_is_the_same(rng):
-    w, x, y, left = random(rng, (4090, 1024)), random(rng, (20, 1024)), np.full((20, 4090), np.nan, np.float32), []
+    w, x, y, left = random(rng, (4602, 1024)), random(rng, (20, 1024)), np.full((20, 4602), np.nan, np.float32), []
 
     @ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, ctypes.c_int64)
     def last_first(task, closure, count):

@@ -73,10 +73,10 @@ def test_one_row_streams_several_steps_into_separate_sums():
     assert len({line.split()[-1] for line in loop.lines if "vfmadd231ps" in line}) == 8
 
 
-@pytest.mark.parametrize(("target", "cpu"), [("avx2", "znver3"), ("avx512", "skylake-avx512")])
-def test_a_thread_does_no_address_arithmetic_in_its_inner_loops(target, cpu):
+@pytest.mark.parametrize(("target", "cpu", "heights"), [("avx2", "znver3", 6), ("avx512", "skylake-avx512", 8)])
+def test_a_thread_does_no_address_arithmetic_in_its_inner_loops(target, cpu, heights):
     asm, loops = assembly_and_loops(graph_of(SCHEMES["f32"], 1536, 576), target, cpu, threads=2)
-    assert len(loops) >= 6 and ".p2align\t6" in asm
+    assert len(loops) == heights and ".p2align\t6" in asm
     assert all(sum("mm" not in line for line in loop.lines) <= 5 for loop in loops)
 
 

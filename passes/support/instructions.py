@@ -51,7 +51,8 @@ _X86_FLOAT = (
         intrinsic="llvm.x86.avx512bf16.dpbf16ps.512",
         lookup="llvm.x86.avx512.permvar.hi.512",
     ),
-    _zmm("vfmadd231ps.512", **_F32, features=("avx512f",), lookup="llvm.x86.avx512.permvar.sf.512"),
+    # Unrolling counts most while the core's other hardware thread takes half of the issue slots.
+    _zmm("vfmadd231ps.512", **_F32, features=("avx512f",), lookup="llvm.x86.avx512.permvar.sf.512", unroll=2),
     # Twelve FMAs a step leave a 4-wide core no slots for the loop's own instructions.
     _ymm("vfmadd231ps.256", **_F32, features=("fma",), unroll=4),
     _xmm("mulps.128", **_F32, features=("sse2",), accumulates=False),
@@ -68,7 +69,7 @@ _vpdpbusd_512 = partial(
 )
 
 _X86_INTEGER = (
-    _vpdpbusd_512("vpdpbusd.512", accepts=_MIXED_SIGNS),
+    _vpdpbusd_512("vpdpbusd.512", accepts=_MIXED_SIGNS, unroll=4),
     # For a few rows on weights that were packed for `tdpbssd`. It takes a second dot to undo the change of sign.
     _vpdpbusd_512("vpdpbusd.512.signed", accepts=_pairs("s8", "s8")),
     _ymm(

@@ -191,7 +191,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--leave-out", nargs="+", default=[], metavar="WORD", help="contenders with it in their name")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
     arguments = parser.parse_args()
     contenders = [each for each in CONTENDERS if each == EAGER or not any(word in each for word in arguments.leave_out)]
     torch.set_num_threads(THREADS)

@@ -19,7 +19,8 @@ from .support.index import Index, loop
 from .support.kernels import Read, elementwise
 from .support.lookups import computed, flattened, tap_of, unravel
 from .support.mlir import before, constant, erase_dead_ops, functions, ir, math, tensor
-from .support.quantized import Parameter, Quantized, recognize
+from .support.quantized import Parameter, Quantized
+from .support.quantized_windows import recognize_image
 from .support.scalars import add, element_of, is_integer, multiply, subtract, type_of, widen
 from .support.shapes import Shapes
 from .support.sizes import product
@@ -43,7 +44,8 @@ class ExpandDepthwise(Pass):
 def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
     slides, width, wide = convolution.slides, convolution.groups * convolution.filters, convolution.accumulator
     batch, *sizes, _ = shapes.of(image := convolution.image())
-    source = _as_codes(image, shapes) or Quantized(image, convolution.formats[0])
+    found = recognize_image(image, shapes)
+    source = found if isinstance(found, Quantized) and not found.offset else Quantized(image, convolution.formats[0])
     pixels, windows = _for_each_filter(source.codes, convolution.filters, shapes), windows_in(sizes, slides)
     weights = _scaled_weights(convolution, source.scale, shapes)
     zero_point = source.zero_point and flattened(shapes, source.zero_point.values)
@@ -74,14 +76,6 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
         return summed(constant(type_of(wide), 0), 0, number, Index(0))
 
     return computed(shapes, (batch * product(windows), width), type_of(wide), body)
-
-
-def _as_codes(image: ir.Value, shapes: Shapes) -> Quantized | None:
-    *pixels, channels = shapes.of(image)
-    found = recognize(shapes.reshape(image, (product(pixels), channels)), 1, shapes)
-    if not isinstance(found, Quantized) or not found.format.is_integer or found.offset:
-        return None
-    return None if any(each.for_each_row or each.group for each in found.parameters) else found
 
 
 def _scaled_weights(convolution: Convolution, scale: Parameter | None, shapes: Shapes) -> ir.Value:

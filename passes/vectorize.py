@@ -114,7 +114,7 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
             lanes *= 2
         folds = [] if _runs_along(maps[-1]) else combiners(op) or []
         if block:
-            done = _fold_short_blocks(op, folds, [*outer, width], block, lanes, target) if folds else 0
+            done = _fold_short_blocks(op, folds, outer, width, block, lanes, target) if folds else 0
             if width.static == done:
                 return
             rest = nest.enter_context(blocks(width - done, block, []))[0]
@@ -134,10 +134,10 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
 
 
 def _fold_short_blocks(
-    op: ir.OpView, folds: list[ir.OpView], row: list[Index], block: int, lanes: int, target: Target
+    op: ir.OpView, folds: list[ir.OpView], outer: list[Index], width: Index, block: int, lanes: int, target: Target
 ) -> int:
-    """`row` ends with the width. Returns how many of its columns have been reduced."""
-    (*outer, width), maps, step = row, indexing_maps(op)[len(op.inputs) :], _FOLDED_TOGETHER * block
+    """Returns how many of the row's columns have been reduced."""
+    maps, step = indexing_maps(op)[len(op.inputs) :], _FOLDED_TOGETHER * block
     is_short = block <= _UNROLLED * lanes and all(dict(blocks_in(map)).get(len(outer)) == block for map in maps)
     if not is_short or not (done := (width.static or 0) // step * step):
         return 0

@@ -254,4 +254,5 @@ def test_the_backend_multiplies_a_quantized_convolution_as_codes(monkeypatch):
 
     x = torch.randint(0, 256, (2, 8, 5, 5), dtype=torch.uint8)
     assert torch.equal(compiled(forward)(x), forward(x))
-    assert len(made) == 2 and all("static int8" in layer.explain() for layer in made)
+    wanted = "static int8", "activations: u8", "weights: int8"
+    assert len(made) == 2 and all(each in layer.explain() for layer in made for each in wanted)

@@ -30,6 +30,7 @@ from .support.mlir import (
     find_all,
     func,
     functions,
+    integers,
     ir,
     linalg,
     mark,
@@ -177,8 +178,13 @@ class _Kernel:
         return lambda: self.arguments[key]
 
     def _gather(self, node: Node, read: Read, sides: dict[int, list[int]]) -> Callable[[], ir.Value]:
-        shape = self.shapes.of(read.source)
-        flat = self.shapes.reshape(read.source, (product(shape),))
+        source, starts = _behind_slice(read.source)
+        shape, whole = self.shapes.of(read.source), self.shapes.of(source)
+        flat = self.shapes.reshape(source, (product(whole),))
+        strides = [product(whole[axis + 1 :]) for axis in range(len(whole))]
+        origin = sum(
+            (self.shapes.index(by) * start for by, start in zip(strides, starts, strict=True) if start), Index(0)
+        )
         counters: dict[int | None, list[int]] = dict(sides.items()) or {None: varying_axes(node.shape)}
         columns = self.shapes.index(self.space[COLUMN])
 
@@ -195,21 +201,29 @@ class _Kernel:
             side, axes = next((side, axes) for side, axes in counters.items() if first in axes)
             start = axes.index(first)
             while walked and [read.axes[walked[0]]] == axes[start + len(run) :][:1]:
+                if strides[run[-1]] != strides[walked[0]] * shape[walked[0]]:
+                    break
                 run.append(walked.pop(0))
             period = extent(axes[start : start + len(run)]) if start else None
-            terms.append(
-                (side, extent(axes[start + len(run) :]), period, self.shapes.index(product(shape[run[-1] + 1 :])))
-            )
+            terms.append((side, extent(axes[start + len(run) :]), period, self.shapes.index(strides[run[-1]])))
 
         def fetch() -> ir.Value:
             row, column = Index(linalg.IndexOp(ROW).result), Index(linalg.IndexOp(COLUMN).result)
-            position = Index(0)
+            position = origin
             for side, step, period, stride in terms:
                 counter = row * columns + column if side is None else (row, column)[side]
                 position += (counter // step if period is None else counter // step % period) * stride
             return tensor.extract(flat, [position.value])
 
         return fetch
+
+
+def _behind_slice(part: ir.Value) -> tuple[ir.Value, list[int]]:
+    """What it is cut from, and where. To flatten a slice would be to copy it."""
+    op = part.owner
+    if isinstance(op, tensor.ExtractSliceOp) and not len(op.offsets) and op.source.type.rank == part.type.rank:
+        return op.source, integers(op.static_offsets)
+    return part, [0] * part.type.rank
 
 
 def _matrix_of_sums(gemm: Gemm, shapes: Shapes) -> Shape:

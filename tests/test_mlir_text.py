@@ -253,3 +253,19 @@ def test_rows_are_not_summed_in_16_bits():
         gemmc.compile(
             generic(["i, j", "i"], ["2x9xbf16"], "2xbf16", "%a: bf16, %o: bf16", body, '"parallel", "reduction"')
         )
+
+
+@pytest.mark.parametrize(
+    ("starts", "sizes", "axis"),
+    [((1, 0, 0), (2, 4, 6), 0), ((0, 1, 2), (3, 2, 3), 0), ((1, 1, 0), (2, 3, 6), 3), ((0, 3, 1), (3, 1, 5), 1)],
+)
+def test_a_slice_that_is_broadcast(starts, sizes, axis, rng):
+    x, shape = random(rng, (3, 4, 6), "f32"), (*sizes[:axis], 2, *sizes[axis:])
+    whole, part, result = (f"tensor<{'x'.join(map(str, each))}xf32>" for each in (x.shape, sizes, shape))
+    layer = gemmc.compile(f"""func.func @f(%x: {whole}) -> {result} {{
+      %part = tensor.extract_slice %x{list(starts)} {list(sizes)} [1, 1, 1] : {whole} to {part}
+      %empty = tensor.empty() : {result}
+      %y = linalg.broadcast ins(%part : {part}) outs(%empty : {result}) dimensions = [{axis}]
+      return %y : {result} }}""")
+    cut = x[*(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))]
+    assert np.array_equal(layer(x), np.stack([cut, cut], axis))

@@ -56,3 +56,21 @@ func.func @f(%a: !t, %b: !t, %c: !t) -> !t {
   %y = math.tanh %scaled : !t
   return %y : !t
 }
+
+// -----
+
+// A slice that is broadcast is read where it lies. Its rows are 16 apart, and it starts 8 in.
+// CHECK-LABEL: func.func @layer
+// CHECK-NOT:     tensor.extract_slice
+// CHECK:         %[[FLAT:.*]] = tensor.collapse_shape %arg0
+// CHECK:         linalg.generic
+// CHECK:           arith.muli %{{.*}}, %c16
+// CHECK:           arith.addi %{{.*}}c8
+// CHECK:           tensor.extract %[[FLAT]]
+!t = tensor<3x2x8xf32>
+func.func @f(%x: tensor<3x16xf32>, %by: !t) -> !t {
+  %high = tensor.extract_slice %x[0, 8] [3, 8] [1, 1] : tensor<3x16xf32> to tensor<3x8xf32>
+  %twice = linalg.broadcast ins(%high : tensor<3x8xf32>) outs(%by : !t) dimensions = [1]
+  %y = arith.mulf %twice, %by : !t
+  return %y : !t
+}

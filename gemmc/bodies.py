@@ -53,6 +53,7 @@ BODIES: dict[str, Callable[..., ir.Value]] = {
     "silu": lambda x: _over_one_plus_exp(x, arith.negf(x)),
     "sigmoid": lambda x: _over_one_plus_exp(constant(x.type, 1), arith.negf(x)),
     "tanh": math.tanh,
+    "rsqrt": math.rsqrt,
     "hardswish": lambda x: arith.mulf(x, _hardsigmoid(x)),
     "hardsigmoid": _hardsigmoid,
     "leaky_relu": _leaky_relu,

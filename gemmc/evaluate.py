@@ -99,6 +99,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * _sigmoid(x),
     "sigmoid": _sigmoid,
     "tanh": np.tanh,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
     "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "hardsigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
@@ -106,6 +107,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "dequantize": _dequantize,
     "transpose": np.transpose,
     "channels_first": np.transpose,
+    "row_sums": lambda x, of_squares: (x * x if of_squares else x).sum(axis=1, keepdims=True),
     "gather": lambda x, order: x[..., order.astype(np.intp)],
 }
 
@@ -163,8 +165,9 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                     )
                 case (("last_h" | "last_c"), (lstm,)):
                     result = last[lstm][value._op == "last_c"]
-                case "rows", (matrix,):
-                    result = exact[matrix][value._parameters[0] :][: concrete_shape(value.shape, sizes)[0]]
+                case "rows", (matrices,):
+                    [start], count = value._parameters, concrete_shape(value.shape, sizes)[-2]
+                    result = exact[matrices][..., start : start + count, :]
                 case "cast", (x,):
                     result = rounded(x, value.dtype)
                 case "reshape", (x,):

@@ -13,8 +13,8 @@ from .passes.support.gather import gather_columns
 from .passes.support.gemm import contract
 from .passes.support.geometry import Slide
 from .passes.support.index import Index, Span
-from .passes.support.kernels import Read, elementwise
-from .passes.support.mlir import constant, func, ir
+from .passes.support.kernels import Read, elementwise, reduction
+from .passes.support.mlir import arith, constant, func, ir
 from .passes.support.quantized import dequantize
 from .passes.support.reshapes import tensor_type
 from .passes.support.scalars import convert, element_of, type_of
@@ -88,9 +88,13 @@ class _Emitter:
                 return self._lstm(value)
             case (("last_h" | "last_c"), (lstm,)):
                 return self.held[lstm].owner.results[1 if value._op == "last_h" else 2]
-            case "rows", (matrix,):
-                starts, sizes = map(Index, (*value._parameters, 0)), map(self.shapes.index, value.shape)
-                return self.shapes.record(extract(self.held[matrix], list(map(Span, starts, sizes))), value.shape)
+            case "rows", (matrices,):
+                spans = [Span.whole(self.shapes.index(size)) for size in value.shape]
+                spans[-2] = Span(Index(*value._parameters), spans[-2].size)
+                return self.shapes.record(extract(self.held[matrices], spans), value.shape)
+            case "row_sums", (x,):
+                body = _add_square if value._parameters[0] else lambda total, x: arith.addf(total, x)
+                return reduction(self.shapes, value.shape, "f32", [0, None], {"x": self._read(x, x)}, body)
             case "cast", (x,):
                 return self._cast(x, value.dtype)
             case "dequantize", (x, *parameters):
@@ -203,6 +207,10 @@ class _Emitter:
             state[1:] = inner._cast(h, y.dtype), inner.held[c]
             state[0] = with_slice_at(shapes, state[0], time, state[1])
         return state[0]
+
+
+def _add_square(total: ir.Value, x: ir.Value) -> ir.Value:
+    return arith.addf(total, arith.mulf(x, x))
 
 
 def _broadcast_axes(operand: Shape, result: Shape) -> list[int | None]:

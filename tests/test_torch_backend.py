@@ -202,7 +202,7 @@ def test_converted_layers_fuse_and_are_not_packed_twice(layers):
     block, x = gemmc.torch.optimize(Block(), "int4", "int8-block"), torch.randn(2, 5, 32)
     assert_all_in_gemmc(block, x, tolerance=1e-2, but=["item", "_local_scalar_dense"])
     assert layers[0].explain().count("quantize to int8-block") == 2
-    assert id(max(block.up._current().layers[0]._executable.constants, key=np.size)) in map(
+    assert id(max(block.up._current().layer()._executable.constants, key=np.size)) in map(
         id, layers[0]._executable.constants
     )
     block.load_state_dict(Block().state_dict())

@@ -73,7 +73,7 @@ def test_each_scheme_converts_saves_and_loads(weights, activations):
     assert (
         original() is None and SCHEMES[weights, activations] / 1000 < distance(y, exact) < SCHEMES[weights, activations]
     )
-    explained = model[0]._current().layers[0].explain()
+    explained = model[0]._current().layer().explain()
     assert ("dynamic int8" in explained) == bool(activations)
 
     other = gemmc.torch.optimize(mlp(), weights, activations)
@@ -255,7 +255,7 @@ torch.set_num_threads(3)
 x.repeat(9, 1).exp()
 before = len(os.listdir("/proc/self/task"))
 assert torch.allclose(model(x), wanted, atol=1e-5)
-layers = [each._current().layers[0] for each in model]
+layers = [each._current().layer() for each in model]
 print(len(os.listdir("/proc/self/task")) - before, len({id(each._executable._library) for each in layers}))
 print("at most 3" in layers[0].explain())
 """

@@ -4,6 +4,7 @@ model = gemmc.torch.optimize(model, weights="int8", activations="int8-block")
 print(gemmc.torch.report(model))
 """
 
+from .blocks import new_block as _new_block  # noqa: F401  (pickles name it)
 from .conversion import optimize
 from .convolution import Conv
 from .linear import Linear

@@ -13,9 +13,11 @@ from tqdm import tqdm
 
 from ..passes.support.errors import Error
 from ..weights import QuantizedWeight
+from .blocks import Fused, fuse, is_block
 from .converted import Converted
 from .heap import return_freed_memory, reuse_freed_activations
 from .kinds import kind_of, layers_of, weights_of, why_not_convertible
+from .linear import Linear
 from .scheme import Scheme, UnfitWeights
 from .stamps import is_mapped_from_file
 
@@ -33,6 +35,7 @@ def optimize(
 ) -> Model:
     """Converts the model's linear layers, convolutions and LSTMs in place, for inference on the CPU, and returns it.
 
+    It also fuses the blocks of the transformers that it knows.
     `weights` is None (as they are), "bf16", "f16", "int8", "int4" or "fp8". `activations` is None, "int8" or
     "int8-block". `skip` has patterns of module names, such as "lm_head" or "layers.0.*".
     """
@@ -43,10 +46,25 @@ def optimize(
             raise Error(f"{name or 'the model'} is on {devices[0]}; gemmc converts models on the CPU")
     _let_go_of_files(model, chosen.values())
     owners = Counter(each.const_data_ptr() for each in _tensors_of(model))
-    for module in with_progress(chosen.values()):
+    for module in with_progress(chosen.values(), "converting"):
         tied = [name for name, each in weights_of(module).items() if owners[each.const_data_ptr()] > 1]
         convert(module, scheme, next(iter(weights_of(module).values())).dtype, tied, {})
+    fuse_and_pack(model)
     return model
+
+
+def fuse_and_pack(model: nn.Module) -> None:
+    """A block comes before its layers, and packs their weights for itself."""
+    blocks = [each for each in model.modules() if is_block(each) and LEFT_ALONE not in vars(each)]
+    inner = {layer for block in blocks for layer in block.modules()}
+    rest = [each for each in model.modules() if isinstance(each, Linear) and each not in inner]
+    for module in with_progress([*blocks, *rest], "compiling"):
+        if is_block(module):
+            fuse(module)
+        for layer in module.modules():
+            if isinstance(layer, Linear) and not (packed := layer._current()).is_packed:
+                packed.layer()
+    reuse_freed_activations()
 
 
 def convert(
@@ -67,11 +85,10 @@ def require_module(caller: str, model: Any) -> None:
         raise Error(f"{caller} takes a torch.nn.Module, not {type(model).__name__}")
 
 
-def with_progress(layers: Iterable[Any]) -> Iterator[Any]:
-    for layer in tqdm(layers, "gemmc: compiling", unit="layer", leave=False, disable=not sys.stderr):
+def with_progress(layers: Iterable[Any], doing: str) -> Iterator[Any]:
+    for layer in tqdm(layers, f"gemmc: {doing}", unit="layer", leave=False, disable=not sys.stderr):
         yield layer
         return_freed_memory()
-    reuse_freed_activations()
 
 
 def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:
@@ -85,6 +102,10 @@ def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:
         skipped |= dict.fromkeys(matches, f"skipped by {pattern!r}")
         if not matches:
             warnings.warn(f"skip has {pattern!r}, which matches no module's name", stacklevel=3)
+    for block in (each for each in model.modules() if is_block(each) and not isinstance(each, Fused)):
+        vars(block).pop(LEFT_ALONE, None)
+        if reason := next((skipped[each] for each in block.modules() if each in skipped), None):
+            setattr(block, LEFT_ALONE, reason)
     chosen = {}
     for name, module in layers_of(model):
         if isinstance(module, Converted):

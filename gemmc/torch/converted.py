@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
@@ -15,14 +15,25 @@ from ..passes.support.sizes import spell
 from ..stored import FORMAT, State, reading
 from ..weights import QuantizedWeight
 from . import operators
-from .packed import Packed
 from .read_only import ReadOnly
 from .scheme import Scheme, Weights
 from .stamps import stamp_of
 from .state import load_quantized, quantized_keys, store_quantized
 from .tensors import DTYPES, FLOAT_DTYPES, NAMES, to_array, to_tensor
 
-Kernels = TypeVar("Kernels", bound=Packed)
+
+class _Kernels(Protocol):
+    dtype: torch.dtype
+    has_bias: bool
+    threads: int
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def weights(self) -> dict[str, Weights]: ...
+
+
+Kernels = TypeVar("Kernels", bound=_Kernels)
 
 _OWN = ("_scheme", "_error", "_dtype", "_is_transposed", "_packed", "_unopened", "_stamps", "_key", "_shapes")
 

@@ -14,7 +14,7 @@ from ..files.contents import ModelWeights
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from ..weights import QuantizedWeight
-from .conversion import chosen_layers, convert, with_progress
+from .conversion import chosen_layers, convert, fuse_and_pack, with_progress
 from .convolution import Conv
 from .kinds import kind_of, layers_of, weights_of
 from .linear import Linear
@@ -39,7 +39,7 @@ def fill(model: Any, tensors: ModelWeights, scheme: Scheme, skip: Any) -> None:
             buffer.copy_(_floats(_read(tensors, name, buffer, False), buffer.dtype, False))
     read: dict[nn.Module, dict[str, tuple[QuantizedWeight | None, bool]]] = defaultdict(dict)
     # Biases and norms come first, so that a layer is whole when its last weight is read.
-    for names in with_progress(sorted(shared, key=lambda names: not layers.keys().isdisjoint(names))):
+    for names in with_progress(sorted(shared, key=lambda names: not layers.keys().isdisjoint(names)), "reading"):
         dtype, owners = _dtype_of(model, names[0]), [name for name in names if name in layers]
         codes = _fill_parameter(model, tensors, names, names[0] in transposed, [layers[name] for name in owners])
         for name in owners:
@@ -48,6 +48,7 @@ def fill(model: Any, tensors: ModelWeights, scheme: Scheme, skip: Any) -> None:
                 weights = read.pop(module).items()
                 tied = [key for key, (_, is_tied) in weights if is_tied]
                 convert(module, scheme, dtype, tied, {key: each for key, (each, _) in weights if each})
+    fuse_and_pack(model)
 
 
 def _fill_parameter(

@@ -1,48 +1,71 @@
 """The module that a converted `nn.Linear` or `Conv1D` becomes."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from .. import ops
 from ..graph import Graph
+from ..layer import Layer
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from . import operators
 from .converted import Converted, is_traced
 from .embedding import address_of, compile_for_torch
-from .packed import Packed
+from .packed import PackedWeights
 from .scheme import Scheme, Weights
 from .tensors import NAMES
 
 
-class PackedLinear(Packed):
-    """A model calls hundreds of these for each token, so it checks its tensors in as few steps as it can."""
+class PackedLinear:
+    """Its weights never change. They are not packed until it is called, since a fused block may take them over."""
 
     def __init__(self, weights: Weights, activations: str | None, dtype: torch.dtype, has_bias: bool) -> None:
         self.n, self.k = map(int, weights.shape)
-        graph = Graph()
-        x = graph.input("x", ("M", self.k), NAMES[dtype])
-        bias = graph.input("bias", (self.n,), NAMES[dtype]) if has_bias else None
-        graph.output(ops.linear(x, weights, bias, activations=activations))
-        super().__init__({"weight": weights}, [compile_for_torch(graph)], dtype, has_bias)
-        self.activations, self._enter = activations, self.layers[0]._enter
+        self.activations, self.dtype, self.has_bias = activations, dtype, has_bias
+        self.threads, self.nbytes, self.is_packed = torch.get_num_threads(), weights.nbytes, False
+        self._read: Callable[[], Weights] = lambda: weights
+        self._layer: Layer | None = None
+
+    def weights(self) -> dict[str, Weights]:
+        return {"weight": self._read()}
+
+    def hold_in(self, held: PackedWeights, name: str) -> None:
+        """It lets go of any other copy."""
+        self.threads, self.nbytes, self.is_packed = held.threads, held.share_of(name), True
+        self._read, self._layer = partial(held.matrix, name), None
+
+    def layer(self) -> Layer:
+        if (layer := self._layer) is None:
+            graph, weights = Graph(), self._read()
+            x = graph.input("x", ("M", self.k), NAMES[self.dtype])
+            bias = graph.input("bias", (self.n,), NAMES[self.dtype]) if self.has_bias else None
+            graph.output(ops.linear(x, weights, bias, activations=self.activations))
+            self.hold_in(PackedWeights({"weight": weights}, [layer := compile_for_torch(graph)]), "weight")
+            self._layer = layer
+        return layer
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        shape = x.shape
+        """A model calls hundreds of these for each token, so it checks its tensors in as few steps as it can."""
+        shape, enter = x.shape, (self._layer or self.layer())._enter
         if x.dtype is not self.dtype or not x.is_cpu or not shape or shape[-1] != self.k:
             raise self._refusal("input", x, f"[..., {self.k}]")
         if not x.is_contiguous() or x.is_neg():
             x = x.contiguous().resolve_neg()
         y = x.new_empty(size=[*shape[:-1], self.n])  # the quickest way to ask
         if bias is None:
-            self._enter(address_of(x), y.data_ptr(), x.numel() // self.k)
+            enter(address_of(x), y.data_ptr(), x.numel() // self.k)
             return y
         if bias.dtype is not self.dtype or not bias.is_cpu or bias.shape != (self.n,):
             raise self._refusal("bias", bias, f"[{self.n}]")
         bias = bias.contiguous()
-        self._enter(address_of(x), address_of(bias), y.data_ptr(), x.numel() // self.k)
+        enter(address_of(x), address_of(bias), y.data_ptr(), x.numel() // self.k)
         return y
 
     def _refusal(self, what: str, tensor: torch.Tensor, shape: str) -> Error:

@@ -1,7 +1,8 @@
 """A converted module's compiled kernels, and the only copy of its weights."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,54 +17,77 @@ from ..weights import QuantizedWeight
 from .scheme import Weights
 
 
-class Packed:
+class PackedWeights:
     """It never changes. The graphs of its `layers` take in the matrices in order, whole or cut into runs of rows.
 
     A bias is an input, so that it can stay the module's own parameter.
     """
 
-    def __init__(
-        self, matrices: Mapping[str, Weights], layers: Iterable[Layer], dtype: torch.dtype, has_bias: bool
-    ) -> None:
-        self.layers, self.dtype, self.has_bias, self.threads = list(layers), dtype, has_bias, torch.get_num_threads()
+    def __init__(self, matrices: Mapping[str, Weights], layers: Iterable[Layer]) -> None:
+        self.layers, self.threads = list(layers), torch.get_num_threads()
         self._heights = {name: each.shape[0] for name, each in matrices.items()}
         self._places = {name: each._places for name, each in matrices.items() if isinstance(each, QuantizedWeight)}
+        self._sizes = {name: each.nbytes for name, each in matrices.items()}
 
     @property
     def nbytes(self) -> int:
         return sum(size_of(each, {}) for layer in self.layers for each in layer._program.layer.with_role("constant"))
 
+    def share_of(self, name: str) -> int:
+        """Of those bytes."""
+        return self.nbytes * self._sizes[name] // sum(self._sizes.values())
+
     def weights(self) -> dict[str, Weights]:
+        return {name: self.matrix(name) for name in self._heights}
+
+    def matrix(self, name: str) -> Weights:
         """Read back, exactly."""
-        parts, found = itertools.chain.from_iterable(map(_parts_of, self.layers)), {}
-        for name, height in self._heights.items():
-            first = next(parts)
-            whole = _stacked([first, *itertools.islice(parts, height // len(first.matrix) - 1)])
-            found[name] = _quantized(whole, self._places[name]) if name in self._places else whole.matrix
-        return found
+        parts = itertools.chain.from_iterable(map(_parts_of, self.layers))
+        for each, height in self._heights.items():
+            rows, first = next(parts)
+            reads = [first, *(read for _, read in itertools.islice(parts, height // rows - 1))]
+            if each == name:
+                break
+        whole = _stacked([read() for read in reads])
+        return _quantized(whole, self._places[name]) if name in self._places else whole.matrix
 
     def __deepcopy__(self, _: object) -> Self:
         return self
 
 
+class Packed(PackedWeights):
+    """Those of one module, with what its kernels were compiled for."""
+
+    def __init__(
+        self, matrices: Mapping[str, Weights], layers: Iterable[Layer], dtype: torch.dtype, has_bias: bool
+    ) -> None:
+        super().__init__(matrices, layers)
+        self.dtype, self.has_bias = dtype, has_bias
+
+
 class _Part(NamedTuple):
     matrix: Array  # floats, or codes
     parameters: dict[str, Array]
-    bits: int = 0
-    group_size: int = 0
+    bits: int
+    group_size: int
 
 
-def _parts_of(layer: Layer) -> Iterator[_Part]:
+def _parts_of(layer: Layer) -> Iterator[tuple[int, Callable[[], _Part]]]:
+    """How many rows each has, and how to read it."""
     assert not isinstance(layer._outline, str)
     nodes = layer._outline.nodes
     positions = {number: at for at, number in enumerate(n for n, (op, *_) in enumerate(nodes) if op in CONSTANTS)}
     of_codes = {operand for op, _, _, operands, _ in nodes if op == "weight" for operand in operands}
-    for number, (op, dtype, _, operands, described) in enumerate(nodes):
+
+    def read(numbers: Sequence[int], bits: int = 0, group_size: int = 0, *names: str) -> _Part:
+        matrix, *arrays = (layer._original(positions[number]) for number in numbers)
+        return _Part(matrix, dict(zip(names, arrays, strict=True)), bits, group_size)
+
+    for number, (op, dtype, shape, operands, described) in enumerate(nodes):
         if op == "weight":
-            (codes, *arrays), (bits, group_size, *names) = (layer._original(positions[n]) for n in operands), described
-            yield _Part(codes, dict(zip(names, arrays, strict=True)), bits, group_size)
+            yield int(shape[0]), partial(read, operands, *described)
         elif op == "constant" and dtype in FLOATS and number not in of_codes:
-            yield _Part(layer._original(positions[number]), {})
+            yield int(shape[0]), partial(read, [number])
 
 
 def _stacked(parts: list[_Part]) -> _Part:

@@ -7,9 +7,12 @@ from torch import nn
 
 from ..explain import spell_bytes
 from ..tables import aligned
+from .blocks import Fused, is_block, why_not_fused
 from .conversion import LEFT_ALONE, require_module
 from .converted import Converted
 from .kinds import layers_of, why_not_convertible
+
+_NOT_CALLED = "optimize has not been called"
 
 
 def report(model: nn.Module) -> str:
@@ -23,7 +26,7 @@ def report(model: nn.Module) -> str:
             is_tied = not module._parameters.keys().isdisjoint(module._shapes)
             scheme = module._description() + "; tied, so its floats are kept" * is_tied
         else:
-            reason = getattr(module, LEFT_ALONE, None) or why_not_convertible(module) or "optimize has not been called"
+            reason = getattr(module, LEFT_ALONE, None) or why_not_convertible(module) or _NOT_CALLED
             weights = (each for key, each in module.named_parameters() if not key.startswith("bias"))
             held, error, scheme = (
                 sum(each.nbytes for each in weights if not nn.parameter.is_lazy(each)),
@@ -32,7 +35,18 @@ def report(model: nn.Module) -> str:
             )
         rows.append([name or "(the model)", "x".join(map(str, _shape_of(module))), spell_bytes(held), error, scheme])
     summary = f"{len(sizes)} of {len(rows) - 1} layers are converted, and their weights take {spell_bytes(sum(sizes))}."
-    return "\n".join([*aligned(rows, "<>>><"), summary, "The error is the weights' relative distance from the floats."])
+    legend = "The error is the weights' relative distance from the floats."
+    return "\n".join([*aligned(rows, "<>>><"), summary, legend, *_about_blocks(model)])
+
+
+def _about_blocks(model: nn.Module) -> list[str]:
+    reasons = {
+        name: why_not_fused(each) if isinstance(each, Fused) else getattr(each, LEFT_ALONE, _NOT_CALLED)
+        for name, each in model.named_modules()
+        if is_block(each)
+    }
+    apart = [f"{name or 'The model'} is not fused: {reason}" for name, reason in reasons.items() if reason]
+    return [f"{len(reasons) - len(apart)} of {len(reasons)} blocks are fused.", *apart] if reasons else []
 
 
 def _shape_of(module: Any) -> tuple[int, int]:

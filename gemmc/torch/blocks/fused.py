@@ -1,0 +1,108 @@
+"""The class that a block is given. Its modules stay, and its own `forward` runs whenever the graphs cannot."""
+
+import functools
+import inspect
+from typing import Any, ClassVar
+
+import torch
+from torch import get_num_threads, nn
+from torch.compiler import is_compiling
+
+from ...passes.support.errors import Error, InternalError
+from ..converted import is_traced
+from ..linear import Linear
+from . import probe
+from .families import Family, family_of
+from .recipe import Recipe
+from .watch import Watch
+
+
+class Fused:
+    _original: ClassVar[type]
+    _family: ClassVar[Family]
+    _plan: "_Plan | None" = None
+
+    def _current_plan(self) -> "_Plan":
+        if (plan := self._plan) is None or plan.is_outdated():
+            plan = vars(self)["_plan"] = _Plan(self)
+        return plan
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return new_block, (self._original,), {name: each for name, each in vars(self).items() if name != "_plan"}
+
+
+class _Plan:
+    def __init__(self, block: Any) -> None:
+        self._config = getattr(dict(block.named_modules()).get(block._family.attention), "config", None)
+        self._threads, self._attention, self.recipe, self._unfit = get_num_threads(), self._attention_now(), None, None
+        try:
+            self.recipe = self._recipe_for(block)
+        except InternalError:
+            raise
+        except Error as error:
+            self._unfit = str(error)
+        else:
+            self.recipe.compile()
+        self._watch = Watch(block)
+
+    def _attention_now(self) -> str | None:
+        return getattr(self._config, "_attn_implementation", None)
+
+    def _recipe_for(self, block: Any) -> Recipe:
+        if self._attention != "sdpa":
+            raise Error(f"its attention is {self._attention or 'not the usual module'}, and not sdpa")
+        probe.check(block, block._original, self._config, block._family)
+        for name, each in block.named_modules():
+            if isinstance(each, Linear) and "weight" in each._parameters:
+                raise Error(f"the weight of its {name} is a parameter, which may change")
+        return Recipe(block, block._family)
+
+    def is_outdated(self) -> bool:
+        is_same = self._threads >= get_num_threads() and self._attention == self._attention_now()
+        return not is_same or self._watch.has_changed()
+
+    def why_not(self) -> str | None:
+        return self._unfit or self._watch.obstacle()
+
+
+@functools.cache
+def _fused_class(original: Any) -> Any:
+    positional = list(inspect.signature(original.forward).parameters)[1:-1]
+
+    @functools.wraps(original.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and len(args) <= len(positional):
+            arguments = dict(zip(positional, args, strict=False), **kwargs)
+            if not is_traced(x := arguments.get("hidden_states")) and not torch.is_autocast_enabled("cpu"):
+                plan = self._current_plan()
+                if not plan.why_not() and (y := plan.recipe(x, arguments)) is not None:
+                    return y
+        return original.forward(self, *args, **kwargs)
+
+    # Transformers finds its blocks by their class's name.
+    fused = type(original.__name__, (Fused, original), {"_original": original, "_family": family_of(original)})
+    fused.forward = forward  # type: ignore[attr-defined]  # afterwards, or Transformers would wrap it a second time
+    return fused
+
+
+def new_block(original: Any) -> Any:
+    """What a pickle calls."""
+    return object.__new__(_fused_class(original) if family_of(original) else original)
+
+
+new_block.__module__, new_block.__qualname__ = "gemmc.torch", "_new_block"
+
+
+def is_block(module: nn.Module) -> bool:
+    """Of a kind that can be fused."""
+    return isinstance(module, Fused) or family_of(type(module)) is not None
+
+
+def fuse(block: nn.Module) -> None:
+    if not isinstance(block, Fused):
+        block.__class__ = _fused_class(block.__class__)
+    block._current_plan()
+
+
+def why_not_fused(block: Fused) -> str | None:
+    return block._current_plan().why_not()

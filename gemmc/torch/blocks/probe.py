@@ -1,0 +1,85 @@
+"""Checks a block against the installed Transformers, whose code may not be what `families.py` was written for."""
+
+import copy
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...passes.support.errors import Error
+from ..converted import Converted
+from ..kinds import kind_of, layers_of
+from ..linear import Linear
+from ..scheme import Scheme
+from .families import Family
+from .recipe import ARGUMENTS, CACHES, Recipe
+
+_WIDTH, _HEAD, _TOLERANCE = 32, 8, 1e-4
+_SIZES = {
+    "hidden_size": _WIDTH,
+    "head_dim": _HEAD,
+    "num_attention_heads": _WIDTH // _HEAD,
+    "num_key_value_heads": 2,
+    "intermediate_size": _WIDTH,
+    "n_inner": _WIDTH,
+}
+
+_kinds: dict[tuple[type, str], dict[str, type]] = {}  # of the modules in each block that has passed
+
+
+def check(block: nn.Module, kind: type, config: Any, family: Family) -> None:
+    """Raises unless it is made of the same modules as a small twin, and the twin gives the same results fused."""
+    if (key := (kind, repr(vars(config)))) not in _kinds:
+        try:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+                _kinds[key] = _try_twin(kind, copy.deepcopy(config), family)
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+            reason = f"Transformers' {kind.__name__} is not the one that gemmc knows ({error})"
+            warnings.warn(f"{reason}, so its layers run one by one", stacklevel=1)
+            raise Error(reason) from None
+    own = _kinds_in(block)
+    for name in own | _kinds[key]:
+        if own.get(name) is not _kinds[key].get(name):
+            raise Error(f"its {name} is {'not converted' if _is_unconverted(block, name) else 'not the usual module'}")
+
+
+def _kinds_in(block: nn.Module) -> dict[str, type]:
+    return {name: type(each) for name, each in block.named_modules(remove_duplicate=False) if name}
+
+
+def _is_unconverted(block: nn.Module, name: str) -> bool:
+    module = dict(block.named_modules()).get(name)
+    return bool(module is not None and kind_of(module)) and not isinstance(module, Converted)
+
+
+def _try_twin(kind: Any, config: Any, family: Family) -> dict[str, type]:
+    from transformers import DynamicCache
+
+    names = set(list(inspect.signature(kind.forward).parameters)[1:])
+    if unknown := names - ARGUMENTS:
+        raise TypeError(f"it takes {', '.join(sorted(unknown))}")
+    for name, size in _SIZES.items():
+        setattr(config, name, size)
+    with torch.device("meta"):
+        twin = kind(config, 0).float().eval()
+    random = torch.Generator().manual_seed(0)
+    for parameter in twin.to_empty(device="cpu").parameters():
+        parameter.normal_(0, _WIDTH**-0.5 if parameter.ndim == 2 else 1, generator=random)
+    steps = [
+        [torch.randn(2, tokens, size, generator=random).float() for size in (_WIDTH, _HEAD, _HEAD)] for tokens in (3, 1)
+    ]
+
+    def results(call: Any) -> torch.Tensor:
+        """Of a prompt, and of a token after it."""
+        cache = dict.fromkeys(names.intersection(CACHES), DynamicCache()) | {"attention_mask": None}
+        return torch.cat([call(x, cache | {"position_embeddings": angles}) for x, *angles in steps], 1)
+
+    wanted = results(lambda x, arguments: twin.forward(x, **arguments))
+    for _, layer in layers_of(twin):
+        Linear.take_over(layer, Scheme(), torch.float32, (), {})
+    (recipe := Recipe(twin, family)).compile()
+    if not (results(recipe) - wanted).norm() < _TOLERANCE * wanted.norm():
+        raise ValueError("it computes something else")
+    return _kinds_in(twin)

@@ -1,0 +1,87 @@
+"""A block's two graphs, and the call of the attention between them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...passes.support.errors import Error
+from ...passes.support.sizes import factors, spell
+from ..linear import Linear
+from .families import Family
+from .stage import Builder, Stage
+
+CACHES = "cache", "past_key_values"  # one argument, as versions of Transformers name it
+# The arguments of a block that are used here, or that make no difference without cross-attention.
+ARGUMENTS = {
+    *CACHES,
+    *("hidden_states", "attention_mask", "position_embeddings", "position_ids", "cache_position", "use_cache"),
+    *("encoder_hidden_states", "encoder_attention_mask", "kwargs"),
+}
+
+
+class Recipe:
+    """It does not follow changes to the block. Building one compiles nothing, and raises if the block does not fit."""
+
+    def __init__(self, block: nn.Module, family: Family) -> None:
+        from transformers import AttentionInterface, DynamicCache
+
+        self._attention = attention = block.get_submodule(family.attention)
+        self._attend, self._cache_type = AttentionInterface()["sdpa"], DynamicCache
+        first = next(each for each in attention.modules() if isinstance(each, Linear))
+        self._dtype, self._width, self._is_rotary = first._dtype, first.in_features, family.is_rotary
+        self._head_size = size = getattr(attention, family.head_size)
+
+        self._builders = before, after = Builder(self._dtype), Builder(self._dtype)
+        x, angles = (
+            before.input("x", self._width),
+            [before.input(each, size) for each in ("cos", "sin") * family.is_rotary],
+        )
+        before.graph.output(*(projected := family.before(before, block, x, *angles)))
+        self._heads = [factors(each.shape[1])[0] for each in projected]
+        self._attended = self._heads[0] * size // (3 if len(projected) == 1 else 1)
+        after.graph.output(family.after(after, block, after.input("x", self._width), after.input("a", self._attended)))
+
+    def compile(self) -> None:
+        self.before, self.after = map(Stage, vars(self).pop("_builders"))
+
+    def __call__(self, x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
+        """None if they are not arguments that it knows what to do with."""
+        cache = arguments.get("cache", arguments.get("past_key_values"))
+        is_known = cache is None or type(cache) is self._cache_type
+        if not is_known or arguments.get("encoder_hidden_states") is not None or not self._fits(x, self._width):
+            return None
+        (batch, tokens, _), size = x.shape, self._head_size
+        inputs = [x := x.contiguous()]
+        angles: Any = arguments.get("position_embeddings") or (None, None)
+        for angle in angles if self._is_rotary else ():
+            if not self._fits(angle, size) or angle.shape[:2] not in ((batch, tokens), (1, tokens)):
+                return None
+            inputs.append((angle if batch == 1 else angle.expand(batch, -1, -1)).contiguous())
+
+        projected = [  # with the heads first, as the attention takes them, but a token's heads together in memory
+            x.new_empty_strided((batch, heads, tokens, size), (tokens * heads * size, size, heads * size, 1))
+            for heads in self._heads
+        ]
+        self.before(inputs, projected, batch * tokens)
+        q, k, v = projected if len(projected) == 3 else projected[0].chunk(3, 1)
+        if cache is not None:
+            k, v = cache.update(k, v, self._attention.layer_idx)
+        attended = self._attend_to(q, k, v, arguments).contiguous()
+        if attended.numel() != batch * tokens * self._attended or attended.dtype is not self._dtype:
+            raise Error(f"the attention gave {attended.dtype} of shape {spell(attended.shape)} for {spell(x.shape)}")
+        self.after([x, attended], [y := torch.empty_like(x)], batch * tokens)
+        return y
+
+    def _fits(self, x: Any, width: int) -> bool:
+        is_plain = type(x) is Tensor and x.dtype is self._dtype and x.is_cpu and not x.is_neg() and not x.is_nested
+        return is_plain and x.ndim == 3 and x.shape[2] == width and bool(x.numel())
+
+    def _attend_to(self, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]) -> Tensor:
+        (batch, _, tokens, size), mask, scale = q.shape, arguments.get("attention_mask"), self._attention.scaling
+        if tokens == 1 and mask is None:
+            # The heads that share their keys become the rows of one query, so that the keys are read once.
+            return scaled_dot_product_attention(q.view(batch, k.shape[1], -1, size), k, v, scale=scale)
+        rest = {name: value for name, value in arguments.items() if name not in ARGUMENTS}
+        return self._attend(self._attention, q, k, v, mask, scaling=scale, **rest)[0]

@@ -1,0 +1,88 @@
+"""Some of a block's modules as one graph."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import ops
+from ...graph import Graph, Value
+from ...ops.transformer import layer_norm, rms_norm
+from ...passes.support.errors import Error
+from ...passes.support.sizes import Shape, spell
+from ..embedding import address_of, compile_for_torch
+from ..linear import Linear, PackedLinear
+from ..packed import PackedWeights
+from ..scheme import Weights
+from ..tensors import NAMES
+
+_gelu_tanh = partial(ops.gelu, approximate="tanh")
+# By their names in a configuration.
+_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "silu": ops.silu,
+    "swish": ops.silu,
+    "relu": ops.relu,
+    "gelu": ops.gelu,
+    "gelu_new": _gelu_tanh,
+    "gelu_pytorch_tanh": _gelu_tanh,
+}
+
+
+class Builder:
+    """Biases and the weights of norms are inputs of the graph, so that they stay the modules' own parameters."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.graph = dtype, Graph()
+        self.parameters: list[torch.Tensor] = []
+        self.matrices: dict[PackedLinear, Weights] = {}
+
+    def input(self, name: str, width: Any) -> Value:
+        """All of these come before any module."""
+        return self.graph.input(name, ("M", width), NAMES[self.dtype])
+
+    def linear(self, module: Linear, x: Value) -> Value:
+        packed = module._current()
+        if packed.dtype is not self.dtype or packed in self.matrices:
+            raise Error("its linear layers differ in dtype, or one of them is used twice")
+        self.matrices[packed] = packed.weights()["weight"]
+        bias = self._parameter(module, "bias", (packed.n,)) if packed.has_bias else None
+        return ops.linear(x, self.matrices[packed], bias, activations=packed.activations)
+
+    def rms_norm(self, module: Any, x: Value) -> Value:
+        return rms_norm(x, self._parameter(module, "weight", x.shape[1:]), module.variance_epsilon)
+
+    def layer_norm(self, module: nn.LayerNorm, x: Value) -> Value:
+        weight, bias = (self._parameter(module, name, x.shape[1:]) for name in ("weight", "bias"))
+        return layer_norm(x, weight, bias, module.eps)
+
+    def activation(self, name: Any, x: Value) -> Value:
+        if not isinstance(name, str) or name not in _ACTIVATIONS:
+            raise Error(f"its activation is {name!r:.60}, and not one of {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name](x)
+
+    def _parameter(self, module: nn.Module, name: str, shape: Shape) -> Value:
+        tensor = module._parameters.get(name)
+        is_plain = type(tensor) is nn.Parameter and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+        if not is_plain or (tensor.dtype, tensor.shape) != (self.dtype, shape):
+            what = f"the {name} of its {type(module).__name__}"
+            raise Error(f"{what} is not a contiguous parameter of {self.dtype} and shape {spell(shape)}")
+        self.parameters.append(tensor.detach())
+        return self.graph.input(f"parameter{len(self.parameters)}", shape, NAMES[self.dtype])
+
+
+class Stage:
+    """It takes the weights over from its linear layers, so that there is still one copy."""
+
+    def __init__(self, builder: Builder) -> None:
+        layer, matrices = compile_for_torch(builder.graph), builder.matrices
+        self.held = PackedWeights({str(number): each for number, each in enumerate(matrices.values())}, [layer])
+        for number, packed in enumerate(matrices):
+            packed.hold_in(self.held, str(number))
+        self._enter, self._kept = layer._enter, builder.parameters
+        self._parameters = list(map(address_of, builder.parameters))
+
+    def __call__(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], rows: int) -> None:
+        """It checks nothing."""
+        self._enter(*map(address_of, inputs), *self._parameters, *map(torch.Tensor.data_ptr, outputs), rows)

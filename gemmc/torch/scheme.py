@@ -9,7 +9,7 @@ from ..passes.support.errors import Error, require_count
 from ..passes.support.limits import MAX_DIMENSION
 from ..rounding import quantize_with_error
 from ..weights import QuantizedWeight
-from .tensors import DTYPES, to_array
+from .tensors import DTYPES, glance_at, to_array
 
 Weights = Array | QuantizedWeight
 
@@ -56,7 +56,7 @@ class Scheme(NamedTuple):
         """The weights as a layer holds them, and their relative distance from the `[N, K]` floats."""
         if self.weights in _BITS:
             try:
-                return quantize_with_error(to_array(floats), _BITS[self.weights], self.group_size)
+                return quantize_with_error(glance_at(floats), _BITS[self.weights], self.group_size)
             except Error as error:
                 raise UnfitWeights(str(error)) from None
         if self.weights is None or DTYPES[self.weights] == floats.dtype:

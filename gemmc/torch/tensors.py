@@ -1,5 +1,8 @@
 """PyTorch's dtypes and tensors as gemmc's, and back."""
 
+import ctypes
+
+import numpy as np
 import torch
 
 from ..arrays import Array
@@ -22,6 +25,15 @@ def to_array(tensor: torch.Tensor) -> Array:
     """A copy. Lending the tensor's own memory to NumPy would hide later writes to it from `stamps.py`."""
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     return copy.reshape(-1).view(torch.uint8).numpy().view(numpy_dtype(NAMES[tensor.dtype])).reshape(tensor.shape)
+
+
+def glance_at(tensor: torch.Tensor) -> Array:
+    """For reading at once. It is the tensor's own memory if that is contiguous, and PyTorch is not told."""
+    if type(tensor) is not torch.Tensor or not tensor.is_contiguous() or tensor.is_neg() or not tensor.const_data_ptr():
+        return to_array(tensor)
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.const_data_ptr())
+    vars(memory)["owner"] = tensor
+    return np.frombuffer(memory, numpy_dtype(NAMES[tensor.dtype])).reshape(tensor.shape)
 
 
 def to_tensor(array: Array) -> torch.Tensor:

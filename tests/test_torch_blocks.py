@@ -201,3 +201,26 @@ def test_a_block_whose_code_has_changed_is_left_to_that_code(monkeypatch):
     with pytest.warns(UserWarning, match="LlamaDecoderLayer is not the one that gemmc knows .it computes something"):
         plain, model = pair()
     assert "0 of 2 blocks are fused" in gemmc.torch.report(model) and distance(plain, model) < 1e-5
+
+
+def test_the_cache_grows_in_place_and_its_copies_go_their_own_ways(monkeypatch):
+    monkeypatch.setattr("gemmc.torch.blocks.caches._LEAST_ROOM", 2)
+    tokens, results = torch.tensor(TOKENS), []
+    for model in pair():
+        with torch.inference_mode():
+            cache = transformers.DynamicCache(config=model.config)
+            logits = [model(each, cache=cache).logits for each in (tokens, tokens[:, :1])]
+        branch, held = copy.copy(cache), cache.layers[0].keys
+        branch.layers, before = list(map(copy.copy, cache.layers)), held.clone()
+        for each, column in (cache, 2), (branch, 3):
+            logits.append(model(tokens[:, column, None], cache=each).logits)
+        is_in_place = cache.layers[0].keys.data_ptr() == held.data_ptr()
+        cache.crop(-2)
+        cache.reorder_cache(torch.tensor([1, 0]))
+        for each in cache, branch, copy.deepcopy(branch):
+            logits += [model(part, cache=each).logits for part in (*tokens.split(1, 1), tokens)]
+        assert torch.equal(held, before)
+        with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+            model(tokens[:1, :1], cache=cache)
+        results.append(torch.cat(logits, 1))
+    assert is_in_place and torch.allclose(*results, atol=1e-4)

@@ -33,36 +33,33 @@ class Fused:
 
 class _Plan:
     def __init__(self, block: Any) -> None:
-        self._config = getattr(dict(block.named_modules()).get(block._family.attention), "config", None)
-        self._threads, self._attention, self.recipe, self._unfit = get_num_threads(), self._attention_now(), None, None
+        config = getattr(dict(block.named_modules()).get(block._family.attention), "config", None)
+        self._threads, self.recipe, self._unfit = get_num_threads(), None, None
         try:
-            self.recipe = self._recipe_for(block)
+            self.recipe = _recipe_for(block, config)
         except InternalError:
             raise
         except Error as error:
             self._unfit = str(error)
         else:
             self.recipe.compile()
-        self._watch = Watch(block)
-
-    def _attention_now(self) -> str | None:
-        return getattr(self._config, "_attn_implementation", None)
-
-    def _recipe_for(self, block: Any) -> Recipe:
-        if self._attention != "sdpa":
-            raise Error(f"its attention is {self._attention or 'not the usual module'}, and not sdpa")
-        probe.check(block, block._original, self._config, block._family)
-        for name, each in block.named_modules():
-            if isinstance(each, Linear) and "weight" in each._parameters:
-                raise Error(f"the weight of its {name} is a parameter, which may change")
-        return Recipe(block, block._family)
+        self._watch = Watch(block, config)
 
     def is_outdated(self) -> bool:
-        is_same = self._threads >= get_num_threads() and self._attention == self._attention_now()
-        return not is_same or self._watch.has_changed()
+        return self._threads < get_num_threads() or self._watch.has_changed()
 
     def why_not(self) -> str | None:
         return self._unfit or self._watch.obstacle()
+
+
+def _recipe_for(block: Any, config: Any) -> Recipe:
+    if (attention := getattr(config, "_attn_implementation", None)) != "sdpa":
+        raise Error(f"its attention is {attention or 'not the usual module'}, and not sdpa")
+    probe.check(block, block._original, config, block._family)
+    for name, each in block.named_modules():
+        if isinstance(each, Linear) and "weight" in each._parameters:
+            raise Error(f"the weight of its {name} is a parameter, which may change")
+    return Recipe(block, block._family)
 
 
 @functools.cache

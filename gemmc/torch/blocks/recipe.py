@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ...passes.support.errors import Error
 from ...passes.support.sizes import factors, spell
 from ..linear import Linear
+from .caches import extend
 from .families import Family
 from .stage import Builder, Stage
 
@@ -25,10 +26,10 @@ class Recipe:
     """It does not follow changes to the block. Building one compiles nothing, and raises if the block does not fit."""
 
     def __init__(self, block: nn.Module, family: Family) -> None:
-        from transformers import AttentionInterface, DynamicCache
+        from transformers import AttentionInterface, DynamicCache, DynamicLayer
 
         self._attention = attention = block.get_submodule(family.attention)
-        self._attend, self._cache_type = AttentionInterface()["sdpa"], DynamicCache
+        self._attend, self._cache_type, self._layer_type = AttentionInterface()["sdpa"], DynamicCache, DynamicLayer
         first = next(each for each in attention.modules() if isinstance(each, Linear))
         self._dtype, self._width, self._is_rotary = first._dtype, first.in_features, family.is_rotary
         self._head_size = size = getattr(attention, family.head_size)
@@ -67,7 +68,7 @@ class Recipe:
         self.before(inputs, projected, batch * tokens)
         q, k, v = projected if len(projected) == 3 else projected[0].chunk(3, 1)
         if cache is not None:
-            k, v = cache.update(k, v, self._attention.layer_idx)
+            k, v = self._with_earlier(cache, k, v)
         attended = self._attend_to(q, k, v, arguments).contiguous()
         if attended.numel() != batch * tokens * self._attended or attended.dtype is not self._dtype:
             raise Error(f"the attention gave {attended.dtype} of shape {spell(attended.shape)} for {spell(x.shape)}")
@@ -77,6 +78,12 @@ class Recipe:
     def _fits(self, x: Any, width: int) -> bool:
         is_plain = type(x) is Tensor and x.dtype is self._dtype and x.is_cpu and not x.is_neg() and not x.is_nested
         return is_plain and x.ndim == 3 and x.shape[2] == width and bool(x.numel())
+
+    def _with_earlier(self, cache: Any, k: Tensor, v: Tensor) -> Any:
+        layers, index = cache.layers, self._attention.layer_idx
+        if index < len(layers) and type(layer := layers[index]) is self._layer_type and extend(layer, k, v):
+            return layer.keys, layer.values
+        return cache.update(k, v, index)
 
     def _attend_to(self, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]) -> Tensor:
         (batch, _, tokens, size), mask, scale = q.shape, arguments.get("attention_mask"), self._attention.scaling

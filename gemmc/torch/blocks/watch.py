@@ -13,13 +13,14 @@ _IDLE_HOOKS = "transformers.utils.output_capturing"
 
 
 class Watch:
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, config: Any) -> None:
         """It holds neither the block nor its attributes, which hold this."""
         inner = {name: each for name, each in block.named_modules() if name}
         tables = [block._modules, *(table for each in inner.values() for table in (each._modules, each._parameters))]
         places = [(table, key) for table in tables for key in table]
         places += [(each._parameters, "weight") for each in inner.values() if "_packed" in vars(each)]
         places += [(vars(each), key) for each in inner.values() for key in vars(each) if _matters(each, key)]
+        places += [(vars(config), key) for key in getattr(config, "__dict__", ()) if "attn_implementation" in key]
         self._tables, self._keys = zip(*places, strict=True)
         self._values: list[Any] = list(map(dict.get, self._tables, self._keys))
         self._tensors = [each for each in self._values if type(each) is nn.Parameter and each.is_cpu]

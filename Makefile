@@ -35,7 +35,7 @@ model: $(READY)
 
 # Optional: with these, `gemmc bench` has more peers than NumPy, the Ray example runs, and so do their tests.
 peers: $(READY)
-	$(BIN)/pip install --quiet torch==2.13.0 onnx onnxruntime ray transformers accelerate gguf
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 onnx onnxruntime ray transformers accelerate gguf
 
 # Optional: an OpenCL device on the CPU, from conda-forge, and NVIDIA's assembler. The tests of GPU targets use them.
 gpu-tools: $(READY)
@@ -44,5 +44,5 @@ gpu-tools: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

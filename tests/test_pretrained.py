@@ -37,13 +37,15 @@ def tiny(name="LlamaForCausalLM", **settings):
 
 def outputs(model):
     more = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
-    return model(TOKENS, **more)[0].float().numpy()
+    with torch.no_grad():
+        return model(TOKENS, **more)[0].float().numpy()
 
 
 def assert_same(model, expected):
     assert type(model) is type(expected) and not model.training
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     assert_close(outputs(model), outputs(expected))
+    assert all("skipped by" in line for line in gemmc.torch.report(model).splitlines() if "is not fused" in line)
 
 
 def converted(model):
@@ -105,7 +107,8 @@ def test_dtype_and_the_generation_configuration(tmp_path):
     folder = write_model(tmp_path, expected := tiny())
     (folder / "generation_config.json").write_text('{"max_new_tokens": 3, "pad_token_id": 0}', "utf-8-sig")
     model = gemmc.torch.from_pretrained(folder, dtype=torch.bfloat16)
-    assert model.dtype == model(TOKENS).logits.dtype == torch.bfloat16
+    with torch.no_grad():
+        assert model.dtype == model(TOKENS).logits.dtype == torch.bfloat16
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
     assert_close(outputs(model), outputs(expected), 0.05)
     assert model.generate(TOKENS).shape == (2, 9)

@@ -159,8 +159,9 @@ def test_calls_that_the_graphs_do_not_serve_go_through_the_layers(fused_calls):
     model.set_attn_implementation("sdpa")
     assert len(model(torch.tensor(TOKENS), output_hidden_states=True).hidden_states) == 3
     assert distance(plain, model, is_causal=False) < 1e-5 and len(fused_calls) == 4
-    with pytest.raises(RuntimeError, match="size"):
-        model.model.layers[0](torch.ones(1, 2, 32), position_embeddings=(torch.ones(1, 3, 8),) * 2)
+    for tokens, count, message in (3, 2, "must match the size"), (2, 3, "too many values"):
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            model.model.layers[0](torch.ones(1, 2, 32), position_embeddings=(torch.ones(1, tokens, 8),) * count)
 
 
 def test_a_fused_model_is_copied_saved_compiled_and_freed(fused_calls):

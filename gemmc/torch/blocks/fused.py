@@ -28,7 +28,8 @@ class Fused:
         return plan
 
     def __reduce_ex__(self, _: Any) -> Any:
-        return new_block, (self._original,), {name: each for name, each in vars(self).items() if name != "_plan"}
+        state: Any = self.__getstate__()
+        return new_block, (self._original,), {name: each for name, each in state.items() if name != "_plan"}
 
 
 class _Plan:

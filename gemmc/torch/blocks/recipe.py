@@ -55,8 +55,10 @@ class Recipe:
             return None
         (batch, tokens, _), size = x.shape, self._head_size
         inputs = [x := x.contiguous()]
-        angles: Any = arguments.get("position_embeddings") or (None, None)
-        for angle in angles if self._is_rotary else ():
+        angles = arguments.get("position_embeddings") if self._is_rotary else ()
+        if not isinstance(angles, tuple | list) or len(angles) != 2 * self._is_rotary:
+            return None
+        for angle in angles:
             if not self._fits(angle, size) or angle.shape[:2] not in ((batch, tokens), (1, tokens)):
                 return None
             inputs.append((angle if batch == 1 else angle.expand(batch, -1, -1)).contiguous())

@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
+# pip compiles nothing, since little of what it installs is imported. So Python must keep what it compiles.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs benchmarks model peers gpu-tools
 
@@ -10,7 +13,6 @@ demo: $(READY)
 	$(BIN)/gemmc bench 1x3072x768 32x3072x768 384x3072x768
 
 test: $(READY)
-	$(BIN)/python -m compileall -q gemmc passes gemmc/passes
 	$(BIN)/lit --verbose --succinct lit_tests
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 -rs
 
@@ -24,7 +26,7 @@ docs: $(READY)
 
 # Set GGML_LIB and LLAMA_BIN to have llama.cpp among the peers; see benchmarks/llama.py and benchmarks/models.py.
 benchmarks: peers
-	$(BIN)/pip install --quiet matplotlib
+	$(INSTALL) matplotlib
 	$(BIN)/python -m benchmarks.chart
 	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.page
@@ -35,14 +37,14 @@ model: $(READY)
 
 # Optional: with these, `gemmc bench` has more peers than NumPy, the Ray example runs, and so do their tests.
 peers: $(READY)
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 onnx onnxruntime ray transformers accelerate gguf
+	$(INSTALL) torch==2.13.0 onnx onnxruntime ray transformers accelerate gguf
 
 # Optional: an OpenCL device on the CPU, from conda-forge, and NVIDIA's assembler. The tests of GPU targets use them.
 gpu-tools: $(READY)
-	$(BIN)/pip install --quiet nvidia-cuda-nvcc-cu12
+	$(INSTALL) nvidia-cuda-nvcc-cu12
 	test -d .venv/pocl/etc/OpenCL/vendors || micromamba create --yes --quiet --prefix $(CURDIR)/.venv/pocl --channel conda-forge pocl
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@

@@ -15,9 +15,9 @@ from machines import BF16_DOTS, FLOAT_TARGETS, IN_PLAIN_CODE, INTEGER_TARGETS, N
 from gemmc.cpus import TARGETS
 from gemmc.runtime.native import native_symbols
 
-# The user's own cache and tuning results are neither read nor written.
+# The user's own cache and tuning results are neither read nor written. The workers of one run share theirs.
 _cache = tempfile.TemporaryDirectory(prefix="gemmc-tests-")
-os.environ["GEMMC_CACHE_DIR"] = _cache.name
+os.environ["GEMMC_CACHE_DIR"] = os.environ.setdefault("GEMMC_TEST_CACHE_DIR", _cache.name)
 os.environ.pop("GEMMC_CACHE", None)
 # `make gpu-tools` puts an OpenCL device there. It too has a cache.
 if (_vendors := Path(sys.prefix, "pocl/etc/OpenCL/vendors")).exists():

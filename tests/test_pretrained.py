@@ -183,7 +183,8 @@ def test_gguf(name, kind, settings, tmp_path):
     write_gguf(expected, tmp_path / "a.gguf", kind)
     for matrix in (each for each in expected.parameters() if each.ndim == 2):
         matrix.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(matrix.numpy(), stored), stored)))
-    model = gemmc.torch.from_pretrained(tmp_path, gguf_file="a.gguf")
+    apart = () if name == "Qwen2ForCausalLM" else "input_layernorm"  # since each fused block takes seconds to compile
+    model = gemmc.torch.from_pretrained(tmp_path, gguf_file="a.gguf", skip=apart)
     assert_same(model, expected)
     assert set(converted(model).values()) == {"f32" if kind == "F16" else f"int{kind[1]} in groups of 32"}
     assert model.config.rope_parameters == expected.config.rope_parameters

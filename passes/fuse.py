@@ -14,7 +14,7 @@ and it moves reshapes by giving the contraction more loops, not fewer.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .support.base import Pass, remark
 from .support.fusion_groups import Group, Node, Read, fusion_groups, varying_axes
@@ -43,7 +43,7 @@ from .support.ordering import blocks_of, operations_of, sink_early_readers
 from .support.reshapes import behind_reshapes, cast_tensor
 from .support.scalars import element_of
 from .support.shapes import Shapes
-from .support.sizes import Shape, product
+from .support.sizes import Shape, Size, product
 from .support.structured import generic, is_blockwise, projection
 from .support.turns import Turn
 
@@ -158,10 +158,20 @@ class _Kernel:
         walked = [(axis, size) for axis, size in zip(read.axes, self.shapes.of(read.source), strict=True) if size != 1]
         sides = self._sides(node.shape)
         patterns = {(): [], (ROW, COLUMN): varying_axes(node.shape)} | {(side,): axes for side, axes in sides.items()}
+        if self._skips_elements(root, [size for _, size in walked]):
+            varying = (axis for axis, _ in walked)
+            all_axes = [None if size == 1 else next(varying) for size in self.shapes.of(root)]
+            return self._gather(node, replace(read, source=root, axes=all_axes), sides)
         for loops, axes in patterns.items():
             if axes == [axis for axis, _ in walked]:
                 return self._input(read.source, loops)
         return self._gather(node, read, sides)
+
+    def _skips_elements(self, part: ir.Value, sizes: list[Size]) -> bool:
+        """Whether it is a slice with those sizes beside 1, such as a column, whose neighbours lie apart in memory."""
+        whole, shape = self.shapes.of(_behind_slice(part)[0]), self.shapes.of(part)
+        varying = varying_axes(shape)
+        return bool(sizes) and sizes == [shape[axis] for axis in varying] and product(whole[varying[-1] + 1 :]) != 1
 
     def _sides(self, shape: Shape) -> dict[int, list[int]]:
         """Which axes of `shape` make up the rows and which the columns; nothing if an axis straddles the two."""

@@ -257,7 +257,14 @@ def test_rows_are_not_summed_in_16_bits():
 
 @pytest.mark.parametrize(
     ("starts", "sizes", "axis"),
-    [((1, 0, 0), (2, 4, 6), 0), ((0, 1, 2), (3, 2, 3), 0), ((1, 1, 0), (2, 3, 6), 3), ((0, 3, 1), (3, 1, 5), 1)],
+    [
+        ((0, 0, 4), (3, 4, 1), 3),
+        ((0, 2, 5), (3, 1, 1), 0),
+        ((1, 0, 0), (2, 4, 6), 0),
+        ((0, 1, 2), (3, 2, 3), 0),
+        ((1, 1, 0), (2, 3, 6), 3),
+        ((0, 3, 1), (3, 1, 5), 1),
+    ],
 )
 def test_a_slice_that_is_broadcast(starts, sizes, axis, rng):
     x, shape = random(rng, (3, 4, 6), "f32"), (*sizes[:axis], 2, *sizes[axis:])
@@ -269,3 +276,14 @@ def test_a_slice_that_is_broadcast(starts, sizes, axis, rng):
       return %y : {result} }}""")
     cut = x[*(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))]
     assert np.array_equal(layer(x), np.stack([cut, cut], axis))
+
+
+@pytest.mark.parametrize("last", ["%flat", "%column"])
+def test_arithmetic_on_one_column(last, rng):
+    x, result = random(rng, (40, 3), "f32"), "tensor<40xf32>" if last == "%flat" else "tensor<40x1xf32>"
+    layer = gemmc.compile(f"""func.func @f(%x: tensor<40x3xf32>) -> {result} {{
+      %column = tensor.extract_slice %x[0, 1] [40, 1] [1, 1] : tensor<40x3xf32> to tensor<40x1xf32>
+      %flat = tensor.collapse_shape %column [[0, 1]] : tensor<40x1xf32> into tensor<40xf32>
+      %y = arith.negf {last} : {result}
+      return %y : {result} }}""")
+    assert np.array_equal(layer(x).ravel(), -x[:, 1])

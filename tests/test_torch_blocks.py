@@ -123,9 +123,10 @@ CHANGES = {
     lambda block: block.mlp.register_forward_hook(lambda _, __, y: 2 * y): "its mlp has a hook",
     lambda block: block.mlp.up_proj.register_forward_pre_hook(lambda _, x: -x[0]): "its mlp.up_proj has a hook",
     lambda block: setattr(block.mlp.act_fn, "forward", torch.cos): "its mlp.act_fn has had its forward replaced",
-    lambda block: setattr(block.mlp, "act_fn", nn.Tanh()): "its mlp.act_fn is not the usual module",
+    lambda block: setattr(block.mlp, "act_fn", nn.Tanh()): "its mlp.act_fn is not the usual one",
     lambda block: setattr(block.mlp.up_proj, "weight", nn.Parameter(torch.eye(32))): "mlp.up_proj is a parameter",
     lambda block: setattr(block.input_layernorm, "weight", nn.Parameter(torch.ones(1))): "shape [32]",
+    lambda block: setattr(block.mlp.act_fn, "__class__", nn.Tanh): "its mlp.act_fn is not the usual one",
     lambda block: block.train(): "is in training mode",
 }
 
@@ -137,7 +138,7 @@ def test_a_change_inside_a_block_is_never_missed(change, reason, fused_calls):
     for each in plain, model:
         change(each.model.layers[0])
     fused_calls.clear()
-    assert distance(plain, model) < 1e-5 and len(fused_calls) == (1 if reason else 2)
+    assert distance(plain, model) < 1e-5 and fused_calls.count(12) == (1 if reason else 2)
     assert (reason or "2 of 2 blocks are fused") in gemmc.torch.report(model).splitlines()[-1]
 
 
@@ -197,11 +198,51 @@ def test_the_report_says_why_a_block_is_not_fused(options, reason):
 
 
 def test_a_block_whose_code_has_changed_is_left_to_that_code(monkeypatch):
-    monkeypatch.setattr("gemmc.torch.blocks.probe._kinds", {})
-    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x.flip(-1))
-    with pytest.warns(UserWarning, match="LlamaDecoderLayer is not the one that gemmc knows .it computes something"):
-        plain, model = pair()
-    assert "0 of 2 blocks are fused" in gemmc.torch.report(model) and distance(plain, model) < 1e-5
+    theirs = transformers.models.llama.modeling_llama
+    for owner, name, patch in (theirs, "rotate_half", torch.cos), (theirs.LlamaMLP, "forward", lambda _, x: x):
+        plain, earlier = pair()
+        with monkeypatch.context() as patches, pytest.warns(UserWarning, match="it computes something else"):
+            patches.setattr(owner, name, patch)
+            for model in earlier, gemmc.torch.optimize(copy.deepcopy(plain)):
+                assert distance(plain, model) < 1e-5 and "0 of 2 blocks are fused" in gemmc.torch.report(model)
+        assert gemmc.torch.report(earlier).endswith("2 of 2 blocks are fused.")
+
+
+def test_what_else_people_replace_is_used(monkeypatch):
+    plain, model = pair("bert", chunk_size_feed_forward=2)
+    for each in plain, model:
+        each.encoder.layer[0].intermediate.intermediate_act_fn.act = torch.relu
+    assert distance(plain, model) < 1e-5 and "1 of 2 blocks are fused" in gemmc.torch.report(model)
+
+    plain, model = pair()
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", lambda _, q, *__, **___: (q.mT, None))
+    assert torch.allclose(*(each(torch.tensor([[3]])).logits for each in (plain, model)), atol=1e-4)
+    monkeypatch.undo()
+    plain.model.layers[0].forward = plain.model.layers[0].forward
+    for each, skip, reason in (plain, (), "its forward has been replaced"), (model, "0.mlp", "skipped by"):
+        assert f"layers.0 is not fused: {reason}" in gemmc.torch.report(gemmc.torch.optimize(each, skip=skip))
+    assert distance(plain, model) < 1e-5
+
+
+def test_weights_are_packed_again_only_when_they_change_and_the_old_ones_go_at_once():
+    plain, model = pair()
+    held, twin = weakref.ref(model.model.layers[0].mlp.up_proj._current().place[0]), copy.deepcopy(model)
+    _swap_norm(twin.model.layers[0])
+    assert distance(plain, twin) > 1e-2 and twin.model.layers[0].mlp.up_proj._current().place[0] is held()
+    del twin
+    model.load_state_dict(plain.state_dict())
+    assert held() is None and distance(plain, model) < 1e-5
+
+
+def test_a_rotation_of_single_pairs(rng):
+    from gemmc.ops.transformer import rotate
+
+    graph, arrays = gemmc.Graph(), [rng.standard_normal(shape, "f") for shape in ((5, 3, 2), (5, 2), (5, 2))]
+    x, cos, sin = (graph.input(name, ("M", *each.shape[1:])) for name, each in zip("xcs", arrays, strict=True))
+    graph.output(*rotate([x], cos, sin))
+    x, cos, sin = arrays[0], arrays[1][:, None], arrays[2][:, None]
+    for got in gemmc.compile(graph)(*arrays), gemmc.reference(graph, *arrays):
+        assert got == pytest.approx(x * cos + x[..., ::-1] * [-1, 1] * sin, abs=1e-5)
 
 
 def test_the_cache_grows_in_place_and_its_copies_go_their_own_ways(monkeypatch):
@@ -224,4 +265,7 @@ def test_the_cache_grows_in_place_and_its_copies_go_their_own_ways(monkeypatch):
         with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
             model(tokens[:1, :1], cache=cache)
         results.append(torch.cat(logits, 1))
+        memory = weakref.ref(branch.layers[0].keys.untyped_storage())
+        branch.reset()
+        assert memory() is None
     assert is_in_place and torch.allclose(*results, atol=1e-4)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..passes.support.errors import Error
 from ..weights import QuantizedWeight
-from .blocks import Fused, fuse, is_block
+from .blocks import Fused, fuse, is_block, unfuse
 from .converted import Converted
 from .heap import return_freed_memory, reuse_freed_activations
 from .kinds import kind_of, layers_of, weights_of, why_not_convertible
@@ -102,9 +102,12 @@ def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:
         skipped |= dict.fromkeys(matches, f"skipped by {pattern!r}")
         if not matches:
             warnings.warn(f"skip has {pattern!r}, which matches no module's name", stacklevel=3)
-    for block in (each for each in model.modules() if is_block(each) and not isinstance(each, Fused)):
+    for block in filter(is_block, model.modules()):
         vars(block).pop(LEFT_ALONE, None)
-        if reason := next((skipped[each] for each in block.modules() if each in skipped), None):
+        is_bypassed = "forward" in vars(block) and not isinstance(block, Fused)
+        reasons = [skipped[each] for each in block.modules() if each in skipped]
+        if reason := "its forward has been replaced" if is_bypassed else next(iter(reasons), None):
+            unfuse(block)
             setattr(block, LEFT_ALONE, reason)
     chosen = {}
     for name, module in layers_of(model):

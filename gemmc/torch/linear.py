@@ -1,7 +1,5 @@
 """The module that a converted `nn.Linear` or `Conv1D` becomes."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -21,26 +19,30 @@ from .tensors import NAMES
 
 
 class PackedLinear:
-    """Its weights never change. They are not packed until it is called, since a fused block may take them over."""
+    """Its weights never change. It is made without packing them, since a fused block may do that and hold them."""
 
     def __init__(self, weights: Weights, activations: str | None, dtype: torch.dtype, has_bias: bool) -> None:
         self.n, self.k = map(int, weights.shape)
         self.activations, self.dtype, self.has_bias = activations, dtype, has_bias
-        self.threads, self.nbytes, self.is_packed = torch.get_num_threads(), weights.nbytes, False
-        self._read: Callable[[], Weights] = lambda: weights
+        self.threads, self.nbytes = torch.get_num_threads(), weights.nbytes
+        self.place: tuple[PackedWeights | Weights, str] = weights, ""  # or what holds them packed, and by which name
         self._layer: Layer | None = None
 
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.place[0], PackedWeights)
+
     def weights(self) -> dict[str, Weights]:
-        return {"weight": self._read()}
+        held, name = self.place
+        return {"weight": held.matrix(name) if isinstance(held, PackedWeights) else held}
 
     def hold_in(self, held: PackedWeights, name: str) -> None:
         """It lets go of any other copy."""
-        self.threads, self.nbytes, self.is_packed = held.threads, held.share_of(name), True
-        self._read, self._layer = partial(held.matrix, name), None
+        self.place, self.threads, self.nbytes, self._layer = (held, name), held.threads, held.share_of(name), None
 
     def layer(self) -> Layer:
         if (layer := self._layer) is None:
-            graph, weights = Graph(), self._read()
+            graph, weights = Graph(), self.weights()["weight"]
             x = graph.input("x", ("M", self.k), NAMES[self.dtype])
             bias = graph.input("bias", (self.n,), NAMES[self.dtype]) if self.has_bias else None
             graph.output(ops.linear(x, weights, bias, activations=self.activations))

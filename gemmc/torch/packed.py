@@ -42,13 +42,11 @@ class PackedWeights:
 
     def matrix(self, name: str) -> Weights:
         """Read back, exactly."""
-        parts = itertools.chain.from_iterable(map(_parts_of, self.layers))
+        parts, reads = itertools.chain.from_iterable(map(_parts_of, self.layers)), {}
         for each, height in self._heights.items():
             rows, first = next(parts)
-            reads = [first, *(read for _, read in itertools.islice(parts, height // rows - 1))]
-            if each == name:
-                break
-        whole = _stacked([read() for read in reads])
+            reads[each] = [first, *(read for _, read in itertools.islice(parts, height // rows - 1))]
+        whole = _stacked([read() for read in reads[name]])
         return _quantized(whole, self._places[name]) if name in self._places else whole.matrix
 
     def __deepcopy__(self, _: object) -> Self:

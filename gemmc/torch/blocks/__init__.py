@@ -5,6 +5,6 @@ the Python round each. `families.py` says what each kind of block computes, and 
 `recipe.py` calls the graphs, `probe.py` checks them against Transformers' own code, and `watch.py` notices a change.
 """
 
-from .fused import Fused, fuse, is_block, new_block, why_not_fused
+from .fused import Fused, fuse, is_block, new_block, unfuse, why_not_fused
 
-__all__ = ["Fused", "fuse", "is_block", "new_block", "why_not_fused"]
+__all__ = ["Fused", "fuse", "is_block", "new_block", "unfuse", "why_not_fused"]

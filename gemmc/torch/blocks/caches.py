@@ -1,7 +1,7 @@
 """Adds keys and values to a `DynamicCache` in place. Its own `update` copies all the earlier ones, for every token."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
@@ -10,17 +10,22 @@ _LEAST_ROOM, _SHARE_OF_ROOM = 64, 8  # tokens; and one for each so many that are
 
 
 class _Room:
-    """Buffers that begin with a layer's keys and values."""
+    """It moves a layer's keys and values to the start of longer buffers, which only the layer keeps alive."""
 
     def __init__(self, layer: Any, count: int) -> None:
-        self.keys, self.values = layer.keys, layer.values  # as the layer was left with them
-        batch, heads, self.length, size = self.keys.shape
-        self.kind = (batch, heads, size), self.keys.dtype
+        batch, heads, self.length, size = layer.keys.shape
+        self.kind = (batch, heads, size), layer.keys.dtype
         self.capacity = self.length + count + max(self.length // _SHARE_OF_ROOM, _LEAST_ROOM)
         with torch.inference_mode(False), torch.no_grad():  # so that they can be written to in either mode
-            self.buffers = [each.new_empty((batch, heads, self.capacity, size)) for each in (self.keys, self.values)]
-            for buffer, held in zip(self.buffers, (self.keys, self.values), strict=True):
-                buffer[:, :, : self.length], buffer[:, :, self.length :] = held, 0
+            layer.keys, layer.values = (self._with_room(each) for each in (layer.keys, layer.values))
+        self.strides, self.keys, self.values = layer.keys.stride(), ref(layer.keys), ref(layer.values)
+
+    def _with_room(self, held: Tensor) -> Tensor:
+        buffer = held.new_zeros((*held.shape[:2], self.capacity, held.shape[3]))
+        return buffer.narrow(2, 0, self.length).copy_(held)
+
+    def serves(self, layer: Any, count: int) -> bool:
+        return self.keys() is layer.keys and self.values() is layer.values and self.length + count <= self.capacity
 
 
 _rooms: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
@@ -28,22 +33,22 @@ _rooms: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
 
 def extend(layer: Any, keys: Tensor, values: Tensor) -> bool:
     """Whoever holds the layer's earlier tensors sees no change. False if `update` must start it, or refuse these."""
-    room, (batch, heads, count, size) = _rooms.get(layer), keys.shape
-    if (
-        not room
-        or room.keys is not layer.keys
-        or room.values is not layer.values
-        or room.length + count > room.capacity
-    ):
-        if layer.keys is None or layer.keys.ndim != 4 or layer.keys.shape != layer.values.shape:
+    if layer.keys is None:
+        return False
+    room, (batch, heads, count, size) = _rooms.get(layer), (shape := keys.shape)
+    if room is None or not room.serves(layer, count):
+        if layer.keys.ndim != 4 or layer.keys.shape != layer.values.shape:
             return False
         room = _rooms[layer] = _Room(layer, count)
     if room.kind != ((batch, heads, size), keys.dtype):
         return False
-    (all_keys, all_values), start = room.buffers, room.length
-    all_keys.narrow(2, start, count).copy_(keys)
-    all_values.narrow(2, start, count).copy_(values)
+    layer.keys.as_strided(shape, room.strides, room.length * size).copy_(keys)
+    layer.values.as_strided(shape, room.strides, room.length * size).copy_(values)
     room.length += count
-    layer.keys = room.keys = all_keys.narrow(2, 0, room.length)
-    layer.values = room.values = all_values.narrow(2, 0, room.length)
+    longer = batch, heads, room.length, size
+    layer.keys, layer.values = (
+        layer.keys.as_strided(longer, room.strides),
+        layer.values.as_strided(longer, room.strides),
+    )
+    room.keys, room.values = ref(layer.keys), ref(layer.values)
     return True

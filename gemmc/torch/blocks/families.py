@@ -12,9 +12,10 @@ from .stage import Builder
 class Family(NamedTuple):
     attention: str  # the name of that module
     head_size: str  # the name of its attribute
-    before: Callable[..., Sequence[Value]]  # gives Q, K and V as `[M, heads, D]`, or one value with all their heads
+    before: Callable[..., Sequence[Value]]  # gives Q, K and V as `[M, heads, D]`
     after: Callable[[Builder, Any, Value, Value], Value]
-    is_rotary: bool = False
+    angles: tuple[str, ...] = ()  # what `before` takes from `position_embeddings`
+    is_joined: bool = False  # whether `before` gives one value, with the heads of all three
 
 
 def _in_heads(x: Value, size: int) -> Value:
@@ -61,12 +62,12 @@ def _after_gpt2(graph: Builder, block: Any, x: Value, attended: Value) -> Value:
     return x + graph.linear(block.mlp.c_proj, graph.activation(block.attn.config.activation_function, hidden))
 
 
-_LLAMA = Family("self_attn", "head_dim", _before_llama, _after_llama, is_rotary=True)
+_LLAMA = Family("self_attn", "head_dim", _before_llama, _after_llama, angles=("cos", "sin"))
 _BERT = Family("attention.self", "attention_head_size", _before_bert, _after_bert)
 _FAMILIES = {
     **dict.fromkeys(["LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"], _LLAMA),
     **dict.fromkeys(["BertLayer", "RobertaLayer", "XLMRobertaLayer"], _BERT),
-    "GPT2Block": Family("attn", "head_dim", _before_gpt2, _after_gpt2),
+    "GPT2Block": Family("attn", "head_dim", _before_gpt2, _after_gpt2, is_joined=True),
 }
 
 

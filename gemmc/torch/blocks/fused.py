@@ -14,7 +14,7 @@ from ..linear import Linear
 from . import probe
 from .families import Family, family_of
 from .recipe import Recipe
-from .watch import Watch
+from .watch import Code, Watch
 
 
 class Fused:
@@ -27,6 +27,11 @@ class Fused:
             plan = vars(self)["_plan"] = _Plan(self)
         return plan
 
+    def _load_from_state_dict(self, state: dict[str, Any], *rest: Any) -> None:
+        if state:  # the plan would keep the old weights in memory until the next call
+            vars(self).pop("_plan", None)
+        super()._load_from_state_dict(state, *rest)  # type: ignore[misc]
+
     def __reduce_ex__(self, _: Any) -> Any:
         state: Any = self.__getstate__()
         return new_block, (self._original,), {name: each for name, each in state.items() if name != "_plan"}
@@ -35,16 +40,15 @@ class Fused:
 class _Plan:
     def __init__(self, block: Any) -> None:
         config = getattr(dict(block.named_modules()).get(block._family.attention), "config", None)
+        code = Code(block, block._original)
         self._threads, self.recipe, self._unfit = get_num_threads(), None, None
         try:
-            self.recipe = _recipe_for(block, config)
+            self.recipe = _recipe_for(block, config, code)
         except InternalError:
             raise
         except Error as error:
             self._unfit = str(error)
-        else:
-            self.recipe.compile()
-        self._watch = Watch(block, config)
+        self._watch = Watch(block, config, code)
 
     def is_outdated(self) -> bool:
         return self._threads < get_num_threads() or self._watch.has_changed()
@@ -53,10 +57,10 @@ class _Plan:
         return self._unfit or self._watch.obstacle()
 
 
-def _recipe_for(block: Any, config: Any) -> Recipe:
+def _recipe_for(block: Any, config: Any, code: Code) -> Recipe:
     if (attention := getattr(config, "_attn_implementation", None)) != "sdpa":
-        raise Error(f"its attention is {attention or 'not the usual module'}, and not sdpa")
-    probe.check(block, block._original, config, block._family)
+        raise Error(f"its attention is {attention or 'not the usual one'}, and not sdpa")
+    probe.check(block, block._original, config, code, block._family)
     for name, each in block.named_modules():
         if isinstance(each, Linear) and "weight" in each._parameters:
             raise Error(f"the weight of its {name} is a parameter, which may change")
@@ -65,7 +69,8 @@ def _recipe_for(block: Any, config: Any) -> Recipe:
 
 @functools.cache
 def _fused_class(original: Any) -> Any:
-    positional = list(inspect.signature(original.forward).parameters)[1:-1]
+    _, *parameters = inspect.signature(original.forward).parameters.values()
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,6 +105,12 @@ def fuse(block: nn.Module) -> None:
     if not isinstance(block, Fused):
         block.__class__ = _fused_class(block.__class__)
     block._current_plan()
+
+
+def unfuse(block: nn.Module) -> None:
+    if isinstance(block, Fused):
+        vars(block).pop("_plan", None)
+        block.__class__ = block._original
 
 
 def why_not_fused(block: Fused) -> str | None:

@@ -15,6 +15,7 @@ from ..linear import Linear
 from ..scheme import Scheme
 from .families import Family
 from .recipe import ARGUMENTS, CACHES, Recipe
+from .watch import Code
 
 _WIDTH, _HEAD, _TOLERANCE = 32, 8, 1e-4
 _SIZES = {
@@ -24,29 +25,38 @@ _SIZES = {
     "num_key_value_heads": 2,
     "intermediate_size": _WIDTH,
     "n_inner": _WIDTH,
+    "chunk_size_feed_forward": 0,
 }
 
-_kinds: dict[tuple[type, str], dict[str, type]] = {}  # of the modules in each block that has passed
+_Makeup = dict[str, object]  # what each module in a block is, and each function that it holds
+
+_passed: dict[object, _Makeup] = {}
 
 
-def check(block: nn.Module, kind: type, config: Any, family: Family) -> None:
+def check(block: nn.Module, kind: type, config: Any, code: Code, family: Family) -> None:
     """Raises unless it is made of the same modules as a small twin, and the twin gives the same results fused."""
-    if (key := (kind, repr(vars(config)))) not in _kinds:
+    if (key := (repr(vars(config)), code())) not in _passed:
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-                _kinds[key] = _try_twin(kind, copy.deepcopy(config), family)
+                _passed[key] = _try_twin(kind, copy.deepcopy(config), family)
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             reason = f"Transformers' {kind.__name__} is not the one that gemmc knows ({error})"
             warnings.warn(f"{reason}, so its layers run one by one", stacklevel=1)
             raise Error(reason) from None
-    own = _kinds_in(block)
-    for name in own | _kinds[key]:
-        if own.get(name) is not _kinds[key].get(name):
-            raise Error(f"its {name} is {'not converted' if _is_unconverted(block, name) else 'not the usual module'}")
+    own, usual = _makeup_of(block), _passed[key]
+    for name in own | usual:
+        if own.get(name) != usual.get(name):
+            raise Error(f"its {name} is {'not converted' if _is_unconverted(block, name) else 'not the usual one'}")
 
 
-def _kinds_in(block: nn.Module) -> dict[str, type]:
-    return {name: type(each) for name, each in block.named_modules(remove_duplicate=False) if name}
+def _makeup_of(block: nn.Module) -> _Makeup:
+    makeup: _Makeup = {}
+    for name, module in block.named_modules(remove_duplicate=False):
+        makeup |= {name: type(module)} if name else {}
+        for key, value in vars(module).items():
+            if callable(value) and not key.startswith("_") and key != "forward":  # which `watch.py` sees to
+                makeup[f"{name}.{key}".lstrip(".")] = getattr(value, "__qualname__", type(value))
+    return makeup
 
 
 def _is_unconverted(block: nn.Module, name: str) -> bool:
@@ -54,7 +64,7 @@ def _is_unconverted(block: nn.Module, name: str) -> bool:
     return bool(module is not None and kind_of(module)) and not isinstance(module, Converted)
 
 
-def _try_twin(kind: Any, config: Any, family: Family) -> dict[str, type]:
+def _try_twin(kind: Any, config: Any, family: Family) -> _Makeup:
     from transformers import DynamicCache
 
     names = set(list(inspect.signature(kind.forward).parameters)[1:])
@@ -79,7 +89,6 @@ def _try_twin(kind: Any, config: Any, family: Family) -> dict[str, type]:
     wanted = results(lambda x, arguments: twin.forward(x, **arguments))
     for _, layer in layers_of(twin):
         Linear.take_over(layer, Scheme(), torch.float32, (), {})
-    (recipe := Recipe(twin, family)).compile()
-    if not (results(recipe) - wanted).norm() < _TOLERANCE * wanted.norm():
+    if not (results(Recipe(twin, family)) - wanted).norm() < _TOLERANCE * wanted.norm():
         raise ValueError("it computes something else")
-    return _kinds_in(twin)
+    return _makeup_of(twin)

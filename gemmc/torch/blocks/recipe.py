@@ -1,11 +1,13 @@
 """A block's two graphs, and the call of the attention between them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from ...graph import Value
 from ...passes.support.errors import Error
 from ...passes.support.sizes import factors, spell
 from ..linear import Linear
@@ -23,29 +25,31 @@ ARGUMENTS = {
 
 
 class Recipe:
-    """It does not follow changes to the block. Building one compiles nothing, and raises if the block does not fit."""
+    """It does not follow changes to the block."""
 
     def __init__(self, block: nn.Module, family: Family) -> None:
-        from transformers import AttentionInterface, DynamicCache, DynamicLayer
+        from transformers import DynamicCache, DynamicLayer
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-        self._attention = attention = block.get_submodule(family.attention)
-        self._attend, self._cache_type, self._layer_type = AttentionInterface()["sdpa"], DynamicCache, DynamicLayer
-        first = next(each for each in attention.modules() if isinstance(each, Linear))
-        self._dtype, self._width, self._is_rotary = first._dtype, first.in_features, family.is_rotary
-        self._head_size = size = getattr(attention, family.head_size)
+        self._cache_type, self._layer_type = DynamicCache, DynamicLayer
+        self._attentions, self._usual_sdpa = ALL_ATTENTION_FUNCTIONS, sdpa_attention_forward
+        self._family, self._attention = family, block.get_submodule(family.attention)
+        first = next(each for each in self._attention.modules() if isinstance(each, Linear))
+        self._dtype, self._width = first._dtype, first.in_features
+        self._head_size = size = getattr(self._attention, family.head_size)
 
-        self._builders = before, after = Builder(self._dtype), Builder(self._dtype)
-        x, angles = (
-            before.input("x", self._width),
-            [before.input(each, size) for each in ("cos", "sin") * family.is_rotary],
-        )
-        before.graph.output(*(projected := family.before(before, block, x, *angles)))
-        self._heads = [factors(each.shape[1])[0] for each in projected]
-        self._attended = self._heads[0] * size // (3 if len(projected) == 1 else 1)
-        after.graph.output(family.after(after, block, after.input("x", self._width), after.input("a", self._attended)))
+        def before(graph: Builder) -> Sequence[Value]:
+            x = graph.input("x", self._width)
+            return family.before(graph, block, x, *(graph.input(name, size) for name in family.angles))
 
-    def compile(self) -> None:
-        self.before, self.after = map(Stage, vars(self).pop("_builders"))
+        def after(graph: Builder) -> Sequence[Value]:
+            return [family.after(graph, block, graph.input("x", self._width), graph.input("attended", self._attended))]
+
+        self.before = Stage(self._dtype, before)
+        self._heads = [factors(heads)[0] for _, heads, _ in self.before.shapes]
+        self._attended = self._heads[0] * size // (3 if family.is_joined else 1)
+        self.after = Stage(self._dtype, after)
 
     def __call__(self, x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
         """None if they are not arguments that it knows what to do with."""
@@ -55,8 +59,8 @@ class Recipe:
             return None
         (batch, tokens, _), size = x.shape, self._head_size
         inputs = [x := x.contiguous()]
-        angles = arguments.get("position_embeddings") if self._is_rotary else ()
-        if not isinstance(angles, tuple | list) or len(angles) != 2 * self._is_rotary:
+        angles = arguments.get("position_embeddings") if self._family.angles else ()
+        if not isinstance(angles, tuple | list) or len(angles) != len(self._family.angles):
             return None
         for angle in angles:
             if not self._fits(angle, size) or angle.shape[:2] not in ((batch, tokens), (1, tokens)):
@@ -68,7 +72,7 @@ class Recipe:
             for heads in self._heads
         ]
         self.before(inputs, projected, batch * tokens)
-        q, k, v = projected if len(projected) == 3 else projected[0].chunk(3, 1)
+        q, k, v = projected[0].chunk(3, 1) if self._family.is_joined else projected
         if cache is not None:
             k, v = self._with_earlier(cache, k, v)
         attended = self._attend_to(q, k, v, arguments).contiguous()
@@ -89,8 +93,9 @@ class Recipe:
 
     def _attend_to(self, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]) -> Tensor:
         (batch, _, tokens, size), mask, scale = q.shape, arguments.get("attention_mask"), self._attention.scaling
-        if tokens == 1 and mask is None:
+        attend = self._attentions["sdpa"]
+        if tokens == 1 and mask is None and attend is self._usual_sdpa:
             # The heads that share their keys become the rows of one query, so that the keys are read once.
             return scaled_dot_product_attention(q.view(batch, k.shape[1], -1, size), k, v, scale=scale)
         rest = {name: value for name, value in arguments.items() if name not in ARGUMENTS}
-        return self._attend(self._attention, q, k, v, mask, scaling=scale, **rest)[0]
+        return attend(self._attention, q, k, v, mask, scaling=scale, **rest)[0]

@@ -1,6 +1,6 @@
 """Some of a block's modules as one graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from ... import ops
 from ...graph import Graph, Value
 from ...ops.transformer import layer_norm, rms_norm
+from ...outline import Outline, outline_of
 from ...passes.support.errors import Error
 from ...passes.support.sizes import Shape, spell
 from ..embedding import address_of, compile_for_torch
@@ -31,12 +32,16 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 
 class Builder:
-    """Biases and the weights of norms are inputs of the graph, so that they stay the modules' own parameters."""
+    """Biases and the weights of norms are inputs of the graph, so that they stay the modules' own parameters.
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.graph = dtype, Graph()
+    A sketch reads no weights. It cannot be compiled, but it tells whether a graph would be one that has been.
+    """
+
+    def __init__(self, dtype: torch.dtype, is_sketch: bool) -> None:
+        self.dtype, self.graph, self._is_sketch = dtype, Graph(), is_sketch
         self.parameters: list[torch.Tensor] = []
-        self.matrices: dict[PackedLinear, Weights] = {}
+        self.linears: list[PackedLinear] = []
+        self.matrices: dict[str, Weights] = {}  # by their number in `linears`
 
     def input(self, name: str, width: Any) -> Value:
         """All of these come before any module."""
@@ -44,11 +49,14 @@ class Builder:
 
     def linear(self, module: Linear, x: Value) -> Value:
         packed = module._current()
-        if packed.dtype is not self.dtype or packed in self.matrices:
+        if packed.dtype is not self.dtype or packed in self.linears:
             raise Error("its linear layers differ in dtype, or one of them is used twice")
-        self.matrices[packed] = packed.weights()["weight"]
-        bias = self._parameter(module, "bias", (packed.n,)) if packed.has_bias else None
-        return ops.linear(x, self.matrices[packed], bias, activations=packed.activations)
+        name, bias = str(len(self.linears)), self._parameter(module, "bias", (packed.n,)) if packed.has_bias else None
+        self.linears.append(packed)
+        if self._is_sketch:
+            return Value((x.shape[0], packed.n), x.dtype, "layer", (x,) if bias is None else (x, bias), (name,))
+        self.matrices[name] = packed.weights()["weight"]
+        return ops.linear(x, self.matrices[name], bias, activations=packed.activations)
 
     def rms_norm(self, module: Any, x: Value) -> Value:
         return rms_norm(x, self._parameter(module, "weight", x.shape[1:]), module.variance_epsilon)
@@ -72,16 +80,32 @@ class Builder:
         return self.graph.input(f"parameter{len(self.parameters)}", shape, NAMES[self.dtype])
 
 
-class Stage:
-    """It takes the weights over from its linear layers, so that there is still one copy."""
+class _Compiled(PackedWeights):
+    def __init__(self, builder: Builder, sketch: Outline) -> None:
+        super().__init__(builder.matrices, [compile_for_torch(builder.graph)])
+        self.sketch = sketch
+        for name, packed in zip(builder.matrices, builder.linears, strict=True):
+            packed.hold_in(self, name)
 
-    def __init__(self, builder: Builder) -> None:
-        layer, matrices = compile_for_torch(builder.graph), builder.matrices
-        self.held = PackedWeights({str(number): each for number, each in enumerate(matrices.values())}, [layer])
-        for number, packed in enumerate(matrices):
-            packed.hold_in(self.held, str(number))
-        self._enter, self._kept = layer._enter, builder.parameters
-        self._parameters = list(map(address_of, builder.parameters))
+
+class Stage:
+    """It takes the weights over from its linear layers, so that there is still one copy, which twins share."""
+
+    def __init__(self, dtype: torch.dtype, define: Callable[[Builder], Sequence[Value]]) -> None:
+        def built(is_sketch: bool) -> Builder:
+            builder = Builder(dtype, is_sketch)
+            builder.graph.output(*define(builder))
+            return builder
+
+        sketch = built(is_sketch=True)
+        outline, places = outline_of(sketch.graph), [each.place for each in sketch.linears]
+        held, _ = places[0]
+        is_whole = all(holder is held and name == str(number) for number, (holder, name) in enumerate(places))
+        if not (is_whole and isinstance(held, _Compiled) and held.sketch == outline):
+            held = _Compiled(built(is_sketch=False), outline)
+        self.shapes = [each.shape for each in sketch.graph._outputs]
+        self._enter, self._kept = held.layers[0]._enter, sketch.parameters
+        self._parameters = list(map(address_of, sketch.parameters))
 
     def __call__(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], rows: int) -> None:
         """It checks nothing."""

@@ -1,30 +1,46 @@
 """Tells whether the modules in a block are as they were. It runs at each call, so its loops are all in C."""
 
-from operator import is_
+import sys
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
+
+from ..converted import Converted
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _OBSTACLES = {"training": "is in training mode", "forward": "has had its forward replaced"}
 _OBSTACLES |= dict.fromkeys(_HOOKS, "has a hook")
 # Transformers leaves these after `output_hidden_states`. They record attention weights, which sdpa does not give.
 _IDLE_HOOKS = "transformers.utils.output_capturing"
+_HELPERS = "apply_rotary_pos_emb", "rotate_half"  # the functions beside a block's class that people patch
+
+_forward_of = attrgetter("forward")
+
+
+class Code:
+    """What Transformers would run for a block. Equal for blocks that run the same."""
+
+    def __init__(self, block: nn.Module, kind: type) -> None:
+        self._kinds = [kind, *dict.fromkeys(type(each) for name, each in block.named_modules() if name)]
+        self._globals = vars(sys.modules[kind.__module__])
+
+    def __call__(self) -> tuple[Any, ...]:
+        return *map(_forward_of, self._kinds), *map(self._globals.get, _HELPERS)
 
 
 class Watch:
-    def __init__(self, block: nn.Module, config: Any) -> None:
+    def __init__(self, block: nn.Module, config: Any, code: Code) -> None:
         """It holds neither the block nor its attributes, which hold this."""
         inner = {name: each for name, each in block.named_modules() if name}
-        tables = [block._modules, *(table for each in inner.values() for table in (each._modules, each._parameters))]
-        places = [(table, key) for table in tables for key in table]
-        places += [(each._parameters, "weight") for each in inner.values() if "_packed" in vars(each)]
-        places += [(vars(each), key) for each in inner.values() for key in vars(each) if _matters(each, key)]
+        places = [(block._modules, key) for key in block._modules]
+        places += [place for each in inner.values() for place in _places_in(each)]
         places += [(vars(config), key) for key in getattr(config, "__dict__", ()) if "attn_implementation" in key]
         self._tables, self._keys = zip(*places, strict=True)
         self._values: list[Any] = list(map(dict.get, self._tables, self._keys))
         self._tensors = [each for each in self._values if type(each) is nn.Parameter and each.is_cpu]
-        self._addresses = list(map(Tensor.const_data_ptr, self._tensors))
+        self._modules, self._code = list(inner.values()), code
+        self._marks = self._marks_now()
 
         obstacles = [(vars(nn.modules.module), f"_global{key}", "every module has a hook") for key in _HOOKS]
         obstacles += [
@@ -32,9 +48,12 @@ class Watch:
         ]
         self._obstacles = tuple(zip(*obstacles, strict=True))
 
+    def _marks_now(self) -> tuple[Any, ...]:
+        return *map(Tensor.const_data_ptr, self._tensors), *map(type, self._modules), self._code()
+
     def has_changed(self) -> bool:
         is_same = all(map(is_, map(dict.get, self._tables, self._keys), self._values))
-        return not is_same or list(map(Tensor.const_data_ptr, self._tensors)) != self._addresses
+        return not is_same or self._marks_now() != self._marks
 
     def obstacle(self) -> str | None:
         """Why the modules must, for now, be called one by one."""
@@ -45,9 +64,11 @@ class Watch:
         return next((reason for value, reason in found if value and not _is_idle(value)), None)
 
 
-def _matters(module: nn.Module, key: str) -> bool:
-    """A linear layer gets another `_packed` for any new weights."""
-    return key in ("_packed", "_dtype") if "_packed" in vars(module) else key[0] != "_" and key not in _OBSTACLES
+def _places_in(module: nn.Module) -> list[tuple[Any, str]]:
+    places = [(table, key) for table in (module._modules, module._parameters) for key in table]
+    if isinstance(module, Converted):  # which gets another `_packed` for any new weights
+        return [*places, (module._parameters, "weight"), (vars(module), "_packed"), (vars(module), "_dtype")]
+    return places + [(vars(module), key) for key in vars(module) if not key.startswith("_") and key not in _OBSTACLES]
 
 
 def _is_idle(hooks: Any) -> bool:

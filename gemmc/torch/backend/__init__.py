@@ -20,11 +20,17 @@ from . import recurrences
 from .calls import RegionCall
 from .chains import Chain, chains_of
 from .images import ChainCall
-from .nodes import inverse, order_of_image, tensor_of
+from .nodes import inverse, name_of, order_of_image, tensor_of
 from .regions import Region, regions_of
+from .steps import short_name
 
 Nodes = dict[Node, Node]
 Rewrite = Callable[[Graph, Collection[Node], Graph, Nodes], Nodes]
+
+_METHODS = {
+    *(f"aten.{name}.default" for name in ("view", "unsqueeze", "neg", "rsqrt")),
+    *("aten.transpose.int", "aten.mean.dim", "aten.add.Tensor", "aten.mul.Tensor"),
+}
 
 recurrences.allow_tracing()
 
@@ -36,7 +42,16 @@ def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[...,
 
 
 def _forward(module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-    return make_boxed_func(_rewritten(_rewritten(module, _call_chains), _call_regions).forward)
+    return make_boxed_func(_with_methods(_rewritten(_rewritten(module, _call_chains), _call_regions)).forward)
+
+
+def _with_methods(module: GraphModule) -> GraphModule:
+    """A tensor's method starts an op sooner than `torch.ops` does, and a token takes a thousand small ones."""
+    for node in module.graph.nodes:
+        if name_of(node) in _METHODS and isinstance(node.args[0], Node) and tensor_of(node.args[0]) is not None:
+            node.op, node.target = "call_method", short_name(node)
+    module.recompile()
+    return module
 
 
 def _rewritten(module: GraphModule, rewrite: Rewrite) -> GraphModule:
@@ -102,5 +117,6 @@ def _call_region(region: Region, graph: Graph, copies: Nodes) -> Nodes:
         result = graph.call_function(operator.getitem, (results, position))
         if (sizes := region.sizes[output]) is not None:
             result = graph.call_method("view", (result, map_arg(sizes, copies.__getitem__)))
+        result.meta["val"] = tensor_of(output)
         replacements[copies[output]] = result
     return replacements

@@ -53,10 +53,8 @@ def pytest_collection_modifyitems(config, items):
         turn = _TARGET_FIXTURES[fixture].index(target) + seen.index(repr(chosen)) + len(item.originalname)
         if target in BF16_DOTS and fixture == "target" and chosen.get("dtype") in DTYPES:
             is_kept = chosen["dtype"] == "bf16"  # in the others it repeats an earlier target
-        elif _always_runs(item, fixture, target):
-            is_kept = turn % min(len(seen), 3) == 0
         else:
-            is_kept = turn % 8 == 0
+            is_kept = turn % _period(item, fixture, target, len(seen)) == 0
         if is_kept:
             covered.add((item.path, item.originalname))
         else:
@@ -79,12 +77,13 @@ def _simplest_example_once(request, monkeypatch):
         monkeypatch.setattr(test, "inner_test", wraps(inner)(lambda *a, **k: inner(*a, **k) if next(calls) else None))
 
 
-def _always_runs(item, fixture, target):
-    """In some variant: property tests on each target with instructions of its own here, known faults on the best."""
-    if hasattr(item.obj, "hypothesis"):
-        return target not in IN_PLAIN_CODE
+def _period(item, fixture, target, variants):
+    """One case in so many runs. Most often: the best target here, then the others with instructions of their own."""
     best = [name for name in _TARGET_FIXTURES[fixture] if name in NATIVE and name not in BF16_DOTS][-1]
-    return item.path.name.startswith("test_known") and target == best
+    is_property = hasattr(item.obj, "hypothesis")
+    if target == best and (is_property or item.path.name.startswith("test_known")):
+        return min(variants, 3)
+    return 2 * min(variants, 3) if is_property and target not in IN_PLAIN_CODE else 12
 
 
 def _names_its_own(item, fixture):

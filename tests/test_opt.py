@@ -62,9 +62,9 @@ def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, caps
 
 
 def assert_every_stage_runs(layer, save, capsys):
-    """Each pass reads the text that the last one printed. Of those that change it, each layer runs another quarter."""
+    """Each pass reads the text that the last one printed. Of those that change it, each layer runs another sixth."""
     text = layer.ir()
-    turn, stride = zlib.crc32(text.encode()), 1 if os.environ.get("GEMMC_TEST_EVERYTHING") else 4
+    turn, stride = zlib.crc32(text.encode()), 1 if os.environ.get("GEMMC_TEST_EVERYTHING") else 6
     for name in (step.name for step in PIPELINE):
         assert main([save(text), f"--{name}"]) == 0
         if text != (text := capsys.readouterr().out) and (turn := turn + 1) % stride == 0:

@@ -114,7 +114,7 @@ def test_a_depthwise_convolution_reads_the_codes_in_place(target, dtype, zero_po
     )
     layer, x = compile_for(graph, target, 2), against_guard_page(random_codes(rng, (2, 5, 6, 117), dtype), "end")
     assert np.array_equal(layer(x), by_pytorch("conv", x.astype(float) - zero_point, w, None, True, **settings) / 2)
-    assert re.search(r"tensor.extract .* tensor<\?xi8>", layer.ir(after="expand-depthwise"))
+    assert re.search(r"tensor.extract .* tensor<\?xi8>", gemmc.compile(graph, target, 2).ir(after="expand-depthwise"))
 
 
 def test_codes_give_exact_s32(rng):

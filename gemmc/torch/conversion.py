@@ -1,6 +1,5 @@
 """`gemmc.torch.optimize`."""
 
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -9,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from ..passes.support.errors import Error
+from ..progress import progress_bar
 from ..weights import QuantizedWeight
 from .blocks import Fused, fuse, is_block, unfuse
 from .converted import Converted
@@ -86,7 +85,7 @@ def require_module(caller: str, model: Any) -> None:
 
 
 def with_progress(layers: Iterable[Any], doing: str) -> Iterator[Any]:
-    for layer in tqdm(layers, f"gemmc: {doing}", unit="layer", leave=False, disable=not sys.stderr):
+    for layer in progress_bar(layers, f"gemmc: {doing}", unit="layer"):
         yield layer
         return_freed_memory()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import torch
+import transformers
 
 import gemmc
 from gemmc import ops
@@ -76,6 +77,29 @@ def write_convolution_samples(folder):
     torch.save({"model": model, "state": model.state_dict(), "x": x, "y": y}, folder / "convolutions.pt")
 
 
+def write_transformers_samples(folder):
+    """Models with fused blocks, pickled and as saved folders. Transformers splits Mixtral's experts as it saves."""
+    sizes = {"vocab_size": 16, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    gated = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
+    kinds = {
+        "llama": (gated | {"tie_word_embeddings": True}, ("int8", "int8-block")),
+        "gpt2": ({"n_inner": 32, "n_positions": 8}, ("int4",)),
+        "mixtral": (gated | {"intermediate_size": 8, "num_local_experts": 2}, ("int8",)),
+    }
+    tokens, results = torch.arange(3, 9)[None], {}
+    for kind, (settings, options) in kinds.items():
+        torch.manual_seed(0)
+        ids = {"bos_token_id": 1, "eos_token_id": 2}
+        config = transformers.AutoConfig.for_model(kind, **sizes, **settings, **ids, initializer_range=0.2)
+        model = gemmc.torch.optimize(transformers.AutoModelForCausalLM.from_config(config).eval(), *options)
+        with torch.no_grad():
+            results[kind] = model(tokens).logits
+        if kind != "mixtral":
+            torch.save(model, folder / f"fused_{kind}.pt")
+        model.save_pretrained(folder / kind)
+    torch.save({"tokens": tokens, "logits": results}, folder / "logits.pt")
+
+
 def gpu_layer():
     instance = "f16_rc_8x64x128_1x4x1_8x16x32_padmnk_v8x8x8_mem3_streamed_direct_split1"
     graph, w = gemmc.Graph(), gemmc.QuantizedWeight(np.full((8, 64), 3, np.uint8), np.ones((8, 2)), 2, bits=4)
@@ -121,6 +145,7 @@ def main():
     (folder / record.subject.path.name).write_text(json.dumps(record.to_state(), indent=1) + "\n")
     write_torch_samples(folder)
     write_convolution_samples(folder)
+    write_transformers_samples(folder)
 
 
 if __name__ == "__main__":

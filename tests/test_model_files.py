@@ -187,7 +187,7 @@ def test_the_zero_points_of_awq_and_of_both_gptq_versions(tmp_path):
 
     assert first_weight(awq_tensors("", layer(3, 0)), AWQ) == 3
     assert [first_weight(gptq_tensors("", layer(9, 7), version=2), each) for each in (V1, V2)] == [1, 2]
-    assert first_weight(gptq_tensors("", layer(9, 15), version=2), V1) == -7
+    assert first_weight(gptq_tensors("", layer(9, 15), version=2), V1) == 9
 
 
 @pytest.mark.parametrize("is_act_order", [False, True])

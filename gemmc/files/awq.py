@@ -2,25 +2,36 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..arrays import Array
 from ..passes.support.errors import Error
 from ..weights import QuantizedWeight
 from .contents import Entry, require_shape, split_bytes
+from .quantization_config import FORMAT_KEYS, group_size
 
 
-def awq_layer(parts: dict[str, Entry], settings: dict[str, Any]) -> Entry:
-    for key in "version", "format", "checkpoint_format":
+def awq_layer(parts: dict[str, Entry], settings: dict[str, Any], choices: list[dict[str, Any]]) -> Entry:
+    """`choices` are the `layer_settings`."""
+    for key in FORMAT_KEYS:
         if str(settings.get(key) or "gemm").lower() != "gemm":
-            raise Error(f"it is AWQ in the {settings[key]!r:.60} layout; gemmc reads the gemm layout")
-    if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
-        raise Error(f"it is AWQ of {bits!r:.60} bits; gemmc reads 4")
+            raise Error(f"its {key} makes it AWQ in the {settings[key]!r:.60} layout; gemmc reads the gemm layout")
+    if settings.get("is_marlin_format"):
+        raise Error("is_marlin_format is set; gemmc reads AWQ's gemm layout")
+    if not (choices := [choice for choice in choices if choice["bits"] in (4, None)]):
+        raise Error(f"it is AWQ of {settings['bits']!r:.60} bits; gemmc reads 4")
     (k, words), groups = parts["qweight"].shape, parts["scales"].shape[0]
     require_shape("in AWQ's gemm layout, scales", parts["scales"], (groups, 8 * words))
     require_shape("in AWQ's gemm layout, qzeros", parts["qzeros"], (groups, words))
+    size = group_size(choices, k, groups)
+    if "g_idx" in parts and not np.array_equal(parts["g_idx"].read(), np.arange(k) // (size or max(k // groups, 1))):
+        raise Error("its g_idx reorders the groups, which AWQ never does")
+    if not settings.get("zero_point", True) and (parts["qzeros"].read().view(np.uint32) != 0x88888888).any():
+        raise Error("zero_point is false, but its qzeros are not all 8")
 
     def read() -> QuantizedWeight:
         codes, zeros = (_by_channel(parts[part].read()) for part in ("qweight", "qzeros"))
-        return QuantizedWeight(codes, parts["scales"].read().T, zeros, bits=4)
+        return QuantizedWeight(codes, parts["scales"].read().T, zeros, bits=4, group_size=size)
 
     return Entry((8 * words, k), "AWQ4", read, is_quantized=True)
 

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +20,60 @@ _PLAIN = "F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64"
 _MOST_STRINGS, _MOST_RECORDS = 1 << 22, 1 << 16  # far past any vocabulary, and any model's tensors
 _LENGTH = struct.Struct("<Q")
 
+_Contents = tuple[dict[str, Entry], dict[str, Any]]  # tensors and metadata
+
 
 def read(path: Path) -> ModelWeights:
+    """An array in the metadata is an `Entry`. One of strings is read as a list of bytes."""
     entries, metadata = _in_file(path)
-    if (count := metadata.get("split.count", 1)) not in (0, 1):
-        with refusing(f"{path} is one of {count} parts"):
+    if (count := metadata.get("split.count", 0)) not in (0, 1):
+        with refusing(f"{path} is one of {count!r:.60} parts"):
             if len(names := parts_of(path.name)) != count:
                 raise Error(f"its name must end as -00001-of-{count:05}.gguf does")
-            parts = [_in_file(beside(path, name)) for name in names]
-            entries, metadata = {name: entry for part, _ in parts for name, entry in part.items()}, parts[0][1]
+            entries, metadata = _joined({name: _in_file(beside(path, name)) for name in names})
+    if count and (declared := metadata.get("split.tensors.count", len(entries))) != len(entries):
+        raise Error(f"{path} has a split.tensors.count of {declared!r:.60}, but its parts hold {len(entries)} tensors")
     return ModelWeights(path, entries, metadata)
 
 
-def _in_file(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
+def _joined(parts: dict[str, _Contents]) -> _Contents:
+    """The first part describes the model. The others must be where their names put them, and not contradict it."""
+    entries, (_, first) = dict[str, Entry](), next(iter(parts.values()))
+    for number, (name, (tensors, metadata)) in enumerate(parts.items()):
+        expected = first | {"split.no": number, "split.count": len(parts)}
+        for key, value in metadata.items():
+            is_its_own = key.startswith(("GGUF.", "general.")) or (isinstance(value, Entry) and key in expected)
+            if not is_its_own and value != expected.get(key):
+                raise Error(f"{name} has {key:.80} {value!r:.60}; expected {expected.get(key)!r:.60}")
+        if repeated := entries.keys() & tensors.keys():
+            raise Error(f"{min(repeated)!r:.200} is in both {name} and an earlier part")
+        entries |= tensors
+    return entries, first
+
+
+def _in_file(path: Path) -> _Contents:
     with refusing(f"{path} is not a readable GGUF file"), np.errstate(over="raise"):
         reader, data = _Reader(path), DataFile(path)
-        metadata = {name: field.contents() for name, field in reader.fields.items()}
+        metadata = {name: _value(field, data) for name, field in reader.fields.items()}
         return {tensor.name: _entry(tensor, data) for tensor in reader.tensors}, metadata
+
+
+def _value(field: gguf.ReaderField, data: DataFile) -> Any:
+    if field.types[0] != gguf.GGUFValueType.ARRAY:
+        return field.contents()
+    start, end, count = field.parts[-1].tolist()
+    if field.types[1] != gguf.GGUFValueType.STRING:
+        dtype = np.dtype(_Reader.gguf_scalar_to_np[field.types[1]])
+        return Entry((count,), dtype.name, data.reader(start, dtype, (count,)))
+    octets = data.reader(start, np.dtype(np.uint8), (end - start,))
+    return Entry((count,), "strings", lambda: list(_strings(octets().tobytes())))
+
+
+def _strings(octets: bytes) -> Iterator[bytes]:
+    end = 0
+    while end < len(octets):
+        start, end = end + 8, end + 8 + _LENGTH.unpack_from(octets, end)[0]
+        yield octets[start:end]
 
 
 def _entry(tensor: gguf.ReaderTensor, data: DataFile) -> Entry:
@@ -53,7 +91,7 @@ def _entry(tensor: gguf.ReaderTensor, data: DataFile) -> Entry:
 class _Reader(gguf.GGUFReader):
     """The library's reader believes every count, and makes arrays of each word of a vocabulary, which takes seconds.
 
-    This one checks what it reads against the file's size, and gives an array in the metadata as its length.
+    This one checks what it reads against the file's size, and gives a metadata array as its start, end and length.
     """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
@@ -92,7 +130,7 @@ class _Reader(gguf.GGUFReader):
                 self._require(end + 8)
                 end += 8 + _LENGTH.unpack_from(octets, end)[0]
             self._require(end)
-        return end - orig_offs, [length], [0], [gguf.GGUFValueType.UINT64]
+        return end - orig_offs, [np.array([orig_offs + 12, end, count])], [0], [gguf.GGUFValueType.ARRAY, kind]
 
     def _get_tensor_info_field(self, orig_offs: int) -> gguf.ReaderField:
         field = super()._get_tensor_info_field(orig_offs)

@@ -8,25 +8,44 @@ from typing import Any
 from ..passes.support.errors import Error
 
 _SUFFIXES = ".safetensors", ".gguf", ".onnx"
+_HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download", "revision"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate(model: Any, file: str | None = None, revision: str | None = None) -> Path:
-    """A file or a folder, downloaded if `model` is a name on the hub. `file` picks one from a folder or the hub."""
+def locate(model: Any, file: str | None = None, *, subfolder: str = "", **hub_options: Any) -> Path:
+    """A file or a folder, downloaded if `model` is a name on the hub.
+
+    `subfolder` and then `file` pick from a folder or the hub. `hub_options` are those of `hf_hub_download`.
+    """
     if not isinstance(model, str | os.PathLike) or model == "":
         raise Error(f"a model is a path or a name on the Hugging Face hub, not {model!r:.60}")
-    path = Path(os.path.expanduser(model))
+    if unknown := hub_options.keys() - _HUB_OPTIONS:
+        raise Error(f"{min(unknown)} is not an option; those for the hub are {', '.join(_HUB_OPTIONS)}")
+    for name in subfolder, file:
+        if not isinstance(name, str | os.PathLike | None):
+            raise Error(f"a subfolder or a file is given by its name, not as {name!r:.60}")
+    path, inner = Path(os.path.expanduser(model)), Path(subfolder or "")
     if not os.path.exists(path):
         if not isinstance(model, str) or not _HUB_NAME.fullmatch(model) or path.suffix in _SUFFIXES:
             raise Error(f"{str(model)!r:.200} is not a file or folder that exists, or a model's name")
         from .hub import download
 
-        path = download(model, file, revision)
+        path = download(model, file, inner, **hub_options)
+    if subfolder and not os.path.isdir(path := path / inner):
+        raise Error(f"{model} has no subfolder {subfolder!r:.200}")
     if file is not None and not os.path.isfile(path := path / file):
         raise Error(f"{model} has no file {file!r:.200}")
     if not path.is_file() and not path.is_dir():
         raise Error(f"{path} is neither a regular file nor a folder")
     return path
+
+
+def named_weights(config: dict[str, Any]) -> str | None:
+    """The file or index that config.json names, which comes before the usual ones."""
+    named = config.get("transformers_weights")
+    if named is None or (isinstance(named, str) and named.endswith((".safetensors", ".safetensors.index.json"))):
+        return named
+    raise Error(f"transformers_weights in config.json is {named!r:.200}, not a .safetensors file or an index of such")
 
 
 def beside(naming: Path, name: Any) -> Path:

@@ -1,7 +1,6 @@
 """ONNX: its initializers, with those of each `MatMulNBits` joined under the name of its codes."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,11 @@ from ..passes.support.sizes import spell
 from ..weights import QuantizedWeight
 from .contents import DataFile, Entry, ModelWeights, Use, refusing, split_bytes
 from .locations import beside
+from .onnx_graphs import tensors_and_products
 
 _NBITS_INPUTS = "B", "scales", "zero_points", "g_idx"  # after the activations, and before the bias
-_PRODUCTS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulInteger"
+# An accuracy_level only allows the runtime to round the activations.
+_DEFAULTS = {"bits": 4, "weight_prepacked": 0, "accuracy_level": 0}
 
 
 def read(path: Path) -> ModelWeights:
@@ -27,29 +28,23 @@ def read(path: Path) -> ModelWeights:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
         if not model.HasField("graph") or not model.opset_import:
             raise Error("it lacks a graph or an opset")
-        graphs = list(_with_subgraphs(model.graph))
-        plain = {tensor.name: _entry(tensor, path) for graph in graphs for tensor in graph.initializer}
-        products = [node for graph in graphs for node in graph.node if node.op_type in _PRODUCTS]
-        products = [node for node in products if node.input[1] in plain]
-        joined, parts = {}, dict[str, list[str]]()
-        for node in (each for each in products if each.op_type == "MatMulNBits"):
-            codes, *parameters = node.input[1:5]
-            with refusing(f"the MatMulNBits of {codes!r:.200}"):
-                joined[codes], parameters = _nbits(node, plain), [name for name in parameters if name]
-                if parts.setdefault(codes, parameters) != parameters:
-                    raise Error("another node has the same codes with other scales")
-        used = {name for names in parts.values() for name in names}
+        tensors, products = tensors_and_products(model)
+        plain = {name: _entry(tensor, path) for name, tensor in tensors.items()}
+        joined, meanings = {}, dict[str, tuple[list[str], dict[str, int]]]()
+        for node, inputs in (each for each in products if each.node.op_type == "MatMulNBits"):
+            with refusing(f"the MatMulNBits of {node.input[1]!r:.200}"):
+                entry, (codes, *parameters) = _nbits(node, inputs, plain), filter(None, inputs[1:5])
+                joined[codes], meaning = entry, (parameters, _DEFAULTS | _attributes(node) | {"accuracy_level": 0})
+                if meanings.setdefault(codes, meaning) != meaning:
+                    raise Error("another node has the same codes with other scales or attributes")
+        used = {name for parameters, _ in meanings.values() for name in parameters}
         entries = {name: entry for name, entry in plain.items() if name not in used} | joined
-        return ModelWeights(path, entries, uses=[_use(node) for node in products])
-
-
-def _with_subgraphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
-        yield from _with_subgraphs(attribute.g)
+        return ModelWeights(path, entries, uses=[_use(*product) for product in products if product.inputs[1]])
 
 
 def _entry(tensor: Any, path: Path) -> Entry:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _densified(tensor, path)
     shape, external, size = tuple(tensor.dims), None, tensor.ByteSize()
     if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
         raise Error(f"{tensor.name!r:.200} has the type number {tensor.data_type}, which is unknown")
@@ -71,30 +66,66 @@ def _entry(tensor: Any, path: Path) -> Entry:
     return Entry(shape, dtype.name, read)
 
 
+def _densified(sparse: Any, path: Path) -> Entry:
+    shape, values, indices = tuple(sparse.dims), _entry(sparse.values, path), _entry(sparse.indices, path)
+    if len(values.shape) != 1 or indices.shape not in (values.shape, (*values.shape, len(shape))):
+        raise Error(f"the sparse {sparse.values.name!r:.200} does not have an index for each value")
+    if min(shape, default=0) < 0 or math.prod(shape) > MAX_DIMENSION:
+        raise Error(f"the sparse {sparse.values.name!r:.200} claims the shape {spell(shape)}")
+
+    def read() -> Array:
+        stored, places = values.read(), indices.read()
+        if (places < 0).any():
+            raise Error("it has a negative index")
+        dense = np.zeros(shape, stored.dtype)
+        dense.reshape(-1)[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), shape)] = stored
+        return dense
+
+    return Entry(shape, values.kind, read)
+
+
 def _attributes(node: Any) -> dict[str, int]:
     return {each.name: each.i for each in node.attribute}
 
 
-def _use(node: Any) -> Use:
-    position = {"Gemm": 2, "MatMulNBits": 5}.get(node.op_type, len(node.input))
+def _use(node: Any, inputs: list[str]) -> Use:
+    position = {"Gemm": 2, "MatMulNBits": 5}.get(node.op_type, len(inputs))
     is_transposed = node.op_type != "MatMulNBits" and not _attributes(node).get("transB")
-    return Use(node.name or node.input[1], node.input[1], next(iter(node.input[position:]), None), is_transposed)
+    return Use(node.name or inputs[1], inputs[1], next(iter(inputs[position:]), None), is_transposed)
 
 
-def _nbits(node: Any, plain: dict[str, Entry]) -> Entry:
-    attributes = _attributes(node)
+def _require_understood(node: Any) -> None:
+    if node.domain != "com.microsoft":
+        raise Error(f"its domain is {node.domain!r:.60}; gemmc reads the one of com.microsoft")
+    if any(node.input[6:]):
+        raise Error(f"it has {len(node.input)} inputs; gemmc knows six")
+    for each in node.attribute:
+        if each.name not in ("N", "K", "block_size", *_DEFAULTS):
+            raise Error(f"it has the attribute {each.name!r:.60}, which gemmc does not know")
+        if each.type != onnx.AttributeProto.INT or each.ref_attr_name:
+            raise Error(f"its {each.name} is not a plain integer")
+
+
+def _nbits(node: Any, inputs: list[str], plain: dict[str, Entry]) -> Entry:
+    _require_understood(node)
+    attributes = _DEFAULTS | _attributes(node)
     n, k, size = (require_count(name, attributes.get(name), MAX_DIMENSION) for name in ("N", "K", "block_size"))
-    if (bits := attributes.get("bits", 4)) not in (2, 4, 8):
+    if (bits := attributes["bits"]) not in (2, 4, 8):
         raise Error(f"it has {bits}-bit codes; gemmc reads 2, 4 and 8 bits")
-    if attributes.get("weight_prepacked"):
+    if attributes["weight_prepacked"]:
         raise Error("weight_prepacked is set, so its codes are in a GPU's layout")
-    names = {part: name for part, name in zip(_NBITS_INPUTS, node.input[1:], strict=False) if name}
-    if "scales" not in names or not plain.keys() >= set(names.values()):
-        raise Error("its scales, zero points and g_idx must be initializers")
+    names = {
+        part: ours for part, theirs, ours in zip(_NBITS_INPUTS, node.input[1:], inputs[1:], strict=False) if theirs
+    }
+    if not names.keys() >= {"B", "scales"} or not all(names.values()):
+        raise Error("its codes, scales, zero points and g_idx must be initializers or constants, outside any function")
     parts, groups = {part: plain[name] for part, name in names.items()}, ceildiv(k, size)
     if parts["B"].kind != "uint8":
         raise Error(f"its codes are {parts['B'].kind}, not uint8")
     has_packed_zeros = "zero_points" in parts and parts["zero_points"].kind == "uint8"
+    for part in ("scales",) if has_packed_zeros else parts.keys() & {"scales", "zero_points"}:
+        if parts[part].kind not in ("float32", "float16", "bfloat16"):
+            raise Error(f"its {part} are {parts[part].kind}; they must be floats, though zero points may be uint8")
     widths = {"B": groups * size * bits // 8, "scales": groups}
     widths["zero_points"] = ceildiv(groups * bits, 8) if has_packed_zeros else groups
     for part in widths.keys() & parts.keys():  # older files flatten them

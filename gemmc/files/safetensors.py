@@ -1,6 +1,8 @@
 """Safetensors: a file, or a folder of shards."""
 
 import json
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
@@ -9,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..passes.support.errors import Error
 from .contents import DataFile, Entry, ModelWeights, read_json, refusing
-from .locations import beside, folder_of
+from .locations import beside, folder_of, named_weights
 from .packed_layers import with_layers_joined
 
 _DTYPES = {
@@ -19,6 +21,7 @@ _DTYPES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }  # fmt: skip
+_SHARD = re.compile(r"(?P<stem>.*\D)(?P<number>\d+)(?P<rest>-of-(?P<count>\d+)\D.*)")
 
 
 def read(path: Path) -> ModelWeights:
@@ -28,13 +31,18 @@ def read(path: Path) -> ModelWeights:
 
 def _in_folder(folder: Path) -> dict[str, Entry]:
     """It prefers what Transformers does."""
+    if named := named_weights(read_json(config := folder / "config.json")):
+        with refusing(f"transformers_weights in {config} cannot be followed"):
+            file = beside(config, named)
+        return _in_index(file, config) if named.endswith(".json") else _in_file(file)
     if (whole := folder / "model.safetensors").is_file():
         return _in_file(whole)
     if (index := folder / "model.safetensors.index.json").is_file():
-        return _in_index(index)
-    files = sorted(file for file in folder.glob("[!.]*.safetensors") if file.is_file())
+        return _in_index(index, index)
+    files = sorted(file for file in folder.glob("[!.]*.safetensors") if file.is_file() or not file.exists())
     if not files:
         raise Error(f"{folder} has no .safetensors file; for GGUF or ONNX, name the file itself")
+    _require_every_shard(files)
     entries: dict[str, Entry] = {}
     for file in files:
         more = _in_file(file)
@@ -44,18 +52,40 @@ def _in_folder(folder: Path) -> dict[str, Entry]:
     return entries
 
 
-def _in_index(index: Path) -> dict[str, Entry]:
-    places = read_json(index).get("weight_map")
+def _require_every_shard(files: list[Path]) -> None:
+    """With no index, only a name such as model-00001-of-00002 tells of the others. Some writers count from 0."""
+    numbers = defaultdict(set)
+    for shard in filter(None, (_SHARD.fullmatch(file.name) for file in files)):
+        numbers[shard["stem"], shard["rest"], int(shard["count"]), len(shard["number"])].add(int(shard["number"]))
+    for (stem, rest, count, digits), present in numbers.items():
+        first = min(1, *present)
+        if (absent := next((each for each in range(first, first + count) if each not in present), None)) is not None:
+            raise Error(f"{files[0].parent} lacks the shard {stem}{absent:0{digits}}{rest}")
+
+
+def _in_index(index: Path, anchor: Path) -> dict[str, Entry]:
+    """The shards lie beside `anchor`. As in Transformers, all that they hold is taken, listed or not."""
+    places, entries = read_json(index).get("weight_map"), dict[str, Entry]()
     with refusing(f"{index} is not a usable index"):
-        if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        if not isinstance(places, dict) or not places or not all(isinstance(file, str) for file in places.values()):
             raise Error("its weight_map must give the name of a file for each tensor")
-        shards = {file: _in_file(beside(index, file)) for file in dict.fromkeys(places.values())}
+        shards = {file: _in_file(beside(anchor, file)) for file in dict.fromkeys(places.values())}
         for name, file in places.items():
             if name not in shards[file]:
                 raise Error(f"it puts {name!r:.200} in {file}, which does not hold it")
-    # Transformers takes all that the shards hold, listed or not.
-    unlisted = {name: entry for shard in shards.values() for name, entry in shard.items()}
-    return unlisted | {name: shards[file][name] for name, file in places.items()}
+        for file, shard in shards.items():
+            for name in shard.keys() & entries.keys():
+                if not _are_equal(shard[name], entries[name]):
+                    raise Error(f"{name!r:.200} has one value in {file}, and another in an earlier shard")
+            entries |= shard
+    return entries
+
+
+def _are_equal(first: Entry, second: Entry) -> bool:
+    return (first.shape, first.kind) == (
+        second.shape,
+        second.kind,
+    ) and first.read().tobytes() == second.read().tobytes()
 
 
 def _in_file(path: Path) -> dict[str, Entry]:

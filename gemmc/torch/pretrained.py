@@ -40,7 +40,7 @@ def from_pretrained(
     except ModuleNotFoundError as error:
         raise Error(f"from_pretrained needs the package {error.name}; pip install 'gemmc[transformers]'") from None
 
-    model, tensors = open_checkpoint(open_weights(locate(name_or_path, gguf_file, revision)), chosen)
+    model, tensors = open_checkpoint(open_weights(locate(name_or_path, gguf_file, revision=revision)), chosen)
     has_codes = any(entry.is_quantized for entry in tensors._entries.values())
     fill(model, tensors, Scheme.checked(weights, activations, group_size, has_codes), skip)
     model.name_or_path = model.config.name_or_path = str(name_or_path)

@@ -12,6 +12,7 @@ from typing import Any
 import gguf
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_YARN_KEYS = {"attention_factor": "attn_factor"} | {key: key for key in ("beta_fast", "beta_slow", "truncate")}
 
 
 def write_gguf(model: Any, path: str | Path, kind: str = "F16", tokenizer: Any = None) -> None:
@@ -64,9 +65,13 @@ def _describe(writer: gguf.GGUFWriter, model: Any) -> None:
         writer.add_rope_scaling_factor(config.rope_parameters["factor"])
         if original := config.rope_parameters.get("original_max_position_embeddings"):
             writer.add_rope_scaling_orig_ctx_len(original)
+        for setting, key in _YARN_KEYS.items():
+            if (value := config.rope_parameters.get(setting)) is not None:
+                add = writer.add_bool if setting == "truncate" else writer.add_float32
+                add(f"{config.model_type}.rope.scaling.yarn_{key}", value)
     for role, token in ("bos", config.bos_token_id), ("eos", config.eos_token_id), ("padding", config.pad_token_id):
         if token is not None:
-            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
+            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token[0] if isinstance(token, list) else token)
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any) -> None:

@@ -1,90 +1,108 @@
 """llama.cpp's description of a model, in Transformers' terms."""
 
+import re
 from functools import partial
 from typing import Any
 
 import gguf
 import numpy as np
 
-from ..files.contents import Entry, ModelWeights
+from ..files.contents import Entry, ModelWeights, require_shape
 from ..passes.support.errors import Error, require_count
 from ..weights import QuantizedWeight
+from .gguf_metadata import Hyperparameters
+from .gguf_rotary import DIVISORS, rope_parameters
+from .gguf_tokens import special_tokens
 from .scheme import Weights
 
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-_REQUIRED = {
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+_TABLE, _QUERIES = "token_embd.weight", "blk.0.attn_q.weight"
+_BIASES = {
+    "attention_bias": re.compile(r"blk\.\d+\.attn_(q|k|v|output)\.bias"),
+    "mlp_bias": re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.bias"),
 }
-_TABLE, _DIVISORS = "token_embd.weight", "rope_freqs.weight"
-_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
 def configuration(file: ModelWeights) -> dict[str, Any]:
-    """What config.json would hold."""
+    """What config.json would hold. Each key of the metadata is obeyed, known to be harmless, or refused."""
     metadata = file._metadata
     if (architecture := metadata.get("general.architecture")) not in _CLASSES:
         raise Error(f"its architecture is {architecture!r:.60}; from_pretrained knows {', '.join(_CLASSES)}")
-    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    if own.get("expert_count"):
-        raise Error("it is a mixture of experts")
-    if missing := [key for key in (*_REQUIRED.values(), _TABLE) if key not in own and key not in file]:
+    if (kind := metadata.get("general.type", "model")) != "model":
+        raise Error(f"its general.type is {kind!r:.60}, not 'model'")
+    keys = Hyperparameters(metadata, architecture)
+    if keys.take("expert_count", 0):
+        raise Error("its expert_count makes it a mixture of experts")
+    if missing := [name for name in (_TABLE, _QUERIES) if name not in file]:
         raise Error(f"it lacks {', '.join(missing)}")
-    require_count("block_count", own["block_count"], len(file))
-    heads = own["attention.head_count"]
-    head_size = own.get("attention.key_length", own["embedding_length"] // heads)
-    if own.get("rope.dimension_count", head_size) != head_size:
-        raise Error("it rotates only a part of each head")
-    tokens = {role: own.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot", "eom", "padding")}
-    ends = list(dict.fromkeys(tokens[role] for role in ("eos", "eot", "eom") if tokens[role] is not None))
-    return {ours: own[theirs] for ours, theirs in _REQUIRED.items()} | {
+    sizes = _sizes(keys, file)
+    rope = rope_parameters(keys, file, sizes["head_dim"], sizes["max_position_embeddings"])
+    epsilon = keys.real("attention.layer_norm_rms_epsilon")
+    keys.finish()
+    return {
         "architectures": [_CLASSES[architecture]],
-        "vocab_size": file._entries[_TABLE].shape[0],
-        "num_key_value_heads": own.get("attention.head_count_kv", heads),
-        "head_dim": head_size,
-        "rope_parameters": {"rope_theta": own.get("rope.freq_base", 1e4), **_rope_scaling(own, file)},
-        "attention_bias": "blk.0.attn_output.bias" in file,
-        "mlp_bias": "blk.0.ffn_up.bias" in file,
+        **sizes,
+        "rms_norm_eps": epsilon,
+        "rope_parameters": rope,
+        **{setting: any(map(names.fullmatch, file)) for setting, names in _BIASES.items()},
         "tie_word_embeddings": "output.weight" not in file,
-        "bos_token_id": tokens["bos"],
-        "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
-        "pad_token_id": tokens["padding"],
+        **special_tokens(metadata, sizes["vocab_size"]),
     }
 
 
-def _rope_scaling(own: dict[str, Any], file: ModelWeights) -> dict[str, Any]:
-    if _DIVISORS in file:  # which is all that the file keeps of Llama 3's scaling; `renamed` checks the rest
-        return {"rope_type": "llama3", "factor": round(float(np.max(np.asarray(file[_DIVISORS]))), 3), **_LLAMA_3}
-    kind, factor = own.get("rope.scaling.type", "linear"), own.get("rope.scaling.factor", own.get("rope.scale_linear"))
-    if kind not in ("none", "linear", "yarn"):
-        raise Error(f"its rope.scaling.type is {kind!r:.60}; from_pretrained knows linear and yarn")
-    if kind == "none" or factor in (None, 0, 1):
-        return {"rope_type": "default"}
-    original = own.get("rope.scaling.original_context_length", own["context_length"])
-    return {"rope_type": kind, "factor": factor} | (
-        {"original_max_position_embeddings": original} if kind == "yarn" else {}
+def _sizes(keys: Hyperparameters, file: ModelWeights) -> dict[str, int]:
+    width, heads, context = map(keys.count, ("embedding_length", "attention.head_count", "context_length"))
+    head_size, vocabulary = (
+        keys.count("attention.key_length", width // heads),
+        next(iter(file._entries[_TABLE].shape), 0),
     )
+    # Before anything is made of these sizes, the tensors must bear them out.
+    require_shape(_TABLE, file._entries[_TABLE], (vocabulary, width))
+    require_shape(f"by its head_count and key_length, {_QUERIES}", file._entries[_QUERIES], (heads * head_size, width))
+    if head_size % 2:
+        keys.refuse("attention.key_length", head_size, "needs an even number")
+    if heads % (shared_heads := keys.count("attention.head_count_kv", heads)):
+        keys.refuse("attention.head_count_kv", shared_heads, f"needs a divisor of the {heads} heads")
+    if 0 < (window := keys.real("attention.sliding_window", 0)) < context:
+        keys.refuse("attention.sliding_window", int(window), "attends to the whole context")
+    keys.require("attention.value_length", head_size)
+    keys.require("attention.scale", head_size**-0.5, 0)
+    keys.require("embedding_length_out", width, 0)
+    if "tokenizer.ggml.tokens" in file._metadata:  # then llama.cpp counts those
+        keys.ignore("vocab_size")
+    keys.require("vocab_size", vocabulary)
+    return {
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        "hidden_size": width,
+        "intermediate_size": keys.count("feed_forward_length"),
+        "num_hidden_layers": require_count("block_count", keys.layers, len(file)),
+        "num_attention_heads": heads,
+        "num_key_value_heads": shared_heads,
+        "head_dim": head_size,
+    }
 
 
 def renamed(file: ModelWeights, model: Any) -> dict[str, Entry]:
-    config, entries = model.config, dict(file._entries)
-    if entries.pop(_DIVISORS, None):
-        rotary = model.model.rotary_emb
-        unscaled, _ = rotary.compute_default_rope_parameters(config)
-        if not np.allclose(np.asarray(file[_DIVISORS]), (unscaled / rotary.inv_freq).numpy(), rtol=1e-4):
-            raise Error(f"its {_DIVISORS} is not Llama 3's scaling")
+    """The tensors, under the names of the model's parameters. A bias that the file lacks is zeros."""
+    config, entries = model.config, {}
+    stored = {name: entry for name, entry in file._entries.items() if name != DIVISORS}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
-    ours = {names.get_name(name, try_suffixes=(".weight", ".bias")): name for name in model.state_dict()}
-    for name, entry in entries.items():
-        if name not in ours:
+    for ours, empty in model.state_dict().items():
+        name, shape = str(names.get_name(ours, try_suffixes=(".weight", ".bias"))), tuple(empty.shape)
+        if entry := stored.pop(name, None):
+            require_shape(name, entry, shape)
+            is_reordered = config.model_type == "llama" and (".attn_q." in name or ".attn_k." in name)
+            apart = partial(_with_halves_apart, entry, config.head_dim)
+            entries[ours] = entry._replace(read=apart) if is_reordered else entry
+        elif name.endswith(".bias"):
+            entries[ours] = Entry(shape, "float32", partial(np.zeros, shape, np.float32))
+        elif name != "output.weight":
+            raise Error(f"it lacks {name}")
+    for name in stored:
+        if not name.endswith(".bias") or np.any(np.asarray(file[name])):
             raise Error(f"{type(model).__name__} has no place for {name!r:.200}")
-        if config.model_type == "llama" and (".attn_q." in name or ".attn_k." in name):
-            entries[name] = entry._replace(read=partial(_with_halves_apart, entry, config.head_dim))
-    return {ours[name]: entry for name, entry in entries.items()}
+    return entries
 
 
 def _with_halves_apart(entry: Entry, head_size: int) -> Weights:

@@ -1,0 +1,252 @@
+"""What `from_pretrained` makes of a GGUF file's metadata, against a decoder written in the file's own terms."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, optional
+
+import gemmc
+
+torch, transformers, gguf = optional("torch"), optional("transformers"), optional("gguf")
+
+WIDTH, HEAD, TOKENS = 32, 16, np.arange(24)
+KEYS = {
+    "context_length": 1024,
+    "embedding_length": WIDTH,
+    "feed_forward_length": WIDTH,
+    "block_count": 2,
+    "attention.head_count": 2,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+}
+LINEAR = {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
+MATRICES = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
+DIVISORS = np.linspace(1, 5, HEAD // 2, dtype=np.float32)
+
+
+def random_tensors(architecture="llama", more=()):
+    """`more` names biases, and `rope_freqs.weight`."""
+    shapes = {"token_embd.weight": (32, WIDTH), "output_norm.weight": (WIDTH,)}
+    for layer in "blk.0", "blk.1":
+        shapes |= {f"{layer}.{name}.weight": (WIDTH, WIDTH) for name in MATRICES}
+        shapes |= {f"{layer}.{name}_norm.weight": (WIDTH,) for name in ("attn", "ffn")}
+        shapes |= {f"{layer}.attn_{name}_norm.weight": (HEAD,) for name in "qk" if architecture == "qwen3"}
+    rng, shapes = np.random.default_rng(0), shapes | dict.fromkeys(more, (WIDTH,))
+    tensors = {name: rng.normal(len(shape) == 1, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+    return tensors | ({"rope_freqs.weight": DIVISORS} if "rope_freqs.weight" in more else {})
+
+
+def write(path, keys, tensors, architecture="llama"):
+    """A key gets the architecture's prefix, unless it starts with a slash."""
+    writer = gguf.GGUFWriter(path, architecture)
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in (KEYS | keys).items():
+        if value is not None:
+            adders.get(type(value), writer.add_array)(key[1:] if key[0] == "/" else f"{architecture}.{key}", value)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return path
+
+
+def opened(folder, keys, tensors=None, architecture="llama"):
+    path = write(folder / "a.gguf", keys, tensors or random_tensors(architecture), architecture)
+    return gemmc.torch.from_pretrained(path, skip="*")
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.from_numpy(TOKENS)[None]).logits[0].numpy()
+
+
+def rotations(keys, tensors):
+    """A complex number for each token and pair of channels."""
+    scaling = {key.removeprefix("rope.scaling."): value for key, value in keys.items()}
+    pairs, base, kind = np.arange(HEAD // 2), keys.get("rope.freq_base", 1e4), scaling.get("type")
+    factor = 1 if kind == "none" else scaling.get("factor", keys.get("rope.scale_linear", 1))
+    slowed, magnitude = 1, scaling.get("attn_factor", 1)
+    if kind == "yarn":
+        turns = np.array([scaling.get("yarn_beta_fast", 32), scaling.get("yarn_beta_slow", 1)])
+        low, high = HEAD / 2 * np.emath.logn(base, scaling["original_context_length"] / (2 * np.pi * turns))
+        low, high = (np.floor(low), np.ceil(high)) if scaling.get("yarn_truncate", True) else (low, high)
+        slowed = np.interp(pairs, (max(low, 0), min(high, HEAD - 1)), (0, 1))
+        magnitude *= scaling.get("yarn_attn_factor", 1 + np.log(factor) / 10)
+    frequencies = base ** (-2 * pairs / HEAD) / tensors.get("rope_freqs.weight", 1) * (1 - slowed + slowed / factor)
+    return magnitude * np.exp(1j * np.outer(TOKENS, frequencies))
+
+
+def reference(keys, tensors, architecture):
+    def normed(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * tensors[f"{name}.weight"]
+
+    def linear(x, name):
+        return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+
+    def rotated(x, name):
+        x = normed(x, name) if architecture == "qwen3" else x
+        real, imaginary = (x[..., ::2], x[..., 1::2]) if architecture == "llama" else np.split(x, 2, -1)
+        return (real + 1j * imaginary) * rotations(keys, tensors)
+
+    x = tensors["token_embd.weight"][TOKENS].astype(np.float64)
+    for layer in "blk.0", "blk.1":
+        h = normed(x, f"{layer}.attn_norm")
+        q, k, v = (linear(h, f"{layer}.attn_{name}").reshape(-1, 2, HEAD).swapaxes(0, 1) for name in "qkv")
+        scores = rotated(q, f"{layer}.attn_q_norm") @ rotated(k, f"{layer}.attn_k_norm").conj().swapaxes(1, 2)
+        shares = np.tril(np.exp(scores.real / HEAD**0.5))
+        x = x + linear(np.hstack(shares / shares.sum(-1, keepdims=True) @ v), f"{layer}.attn_output")
+        gate, up = (linear(normed(x, f"{layer}.ffn_norm"), f"{layer}.ffn_{name}") for name in ("gate", "up"))
+        x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.ffn_down")
+    return (normed(x, "output_norm") @ tensors["token_embd.weight"].T).astype(np.float32)
+
+
+HARMLESS = {
+    "/general.type": "model",
+    "/general.tags": ["text-generation"],
+    "/general.sampling.temp": 0.6,
+    "/quantize.imatrix.entries_count": 14,
+    "/mradermacher.quantize_version": "2",
+    "vocab_size": 32,
+    "attention.key_length": HEAD,
+    "attention.value_length": HEAD,
+    "rope.dimension_count": HEAD,
+    "rope.scaling.finetuned": True,
+    "attention.causal": True,
+    "attention.scale": HEAD**-0.5,
+    "attention.sliding_window": 1024,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "pooling_type": 0,
+    "logit_scale": 1.0,
+}
+OBEYED = [
+    ("llama", HARMLESS, []),
+    ("llama", {"attention.head_count": [2, 2], "attention.head_count_kv": [2, 2], "feed_forward_length": [32, 32]}, []),
+    ("llama", {"rope.scale_linear": 2.0, "rope.freq_base": 500.0}, []),
+    ("llama", LINEAR | {"rope.scaling.type": "none", "rope.scaling.yarn_beta_fast": 4.0}, []),
+    ("llama", {"rope.scaling.attn_factor": 0.5}, []),
+    ("llama", LINEAR | {"rope.scaling.attn_factor": 0.5}, []),
+    ("llama", {}, ["rope_freqs.weight"]),
+    ("llama", LINEAR, ["rope_freqs.weight"]),
+    ("qwen2", YARN, []),
+    ("qwen3", YARN | {"rope.scaling.attn_factor": 0.5, "rope.scaling.yarn_ext_factor": 1.0}, []),
+    ("llama", YARN | {"rope.scaling.factor": 1.0, "rope.scaling.attn_factor": 0.5}, []),
+    ("llama", YARN | {"rope.scaling.yarn_beta_fast": 4.0, "rope.scaling.yarn_beta_slow": 0.25}, []),
+    ("llama", YARN | {"rope.scaling.yarn_attn_factor": 0.8, "rope.scaling.attn_factor": 1.5}, []),
+    ("llama", YARN | {"rope.scaling.yarn_truncate": False}, []),
+    ("llama", {}, ["blk.0.attn_q.bias", "blk.1.attn_k.bias", "blk.1.ffn_down.bias"]),
+    ("llama", {}, ["blk.1.attn_output.bias", "blk.0.ffn_gate.bias"]),
+    ("qwen2", {}, ["blk.1.attn_v.bias"]),
+    ("qwen3", {}, ["blk.1.attn_q.bias"]),
+]
+
+
+@pytest.mark.parametrize(("architecture", "keys", "more"), OBEYED)
+def test_keys_and_optional_tensors_are_obeyed(architecture, keys, more, tmp_path):
+    tensors = random_tensors(architecture, more)
+    assert_close(logits(opened(tmp_path, keys, tensors, architecture)), reference(keys, tensors, architecture), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "yarn", "attention_factor": 0.75, "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False},
+        {"rope_type": "llama3", "low_freq_factor": 2.0, "high_freq_factor": 16.0},
+    ],
+)
+def test_an_exported_model_keeps_its_scaling(scaling, tmp_path):
+    rope = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512} | scaling
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, initializer_range=0.3, rope_parameters=rope)
+    model = transformers.LlamaForCausalLM(config)
+    optional("benchmarks.gguf_export").write_gguf(model, tmp_path / "a.gguf", "F32")
+    assert_close(logits(gemmc.torch.from_pretrained(tmp_path / "a.gguf", skip="*")), logits(model), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention.causal", False),
+        ("attention.sliding_window", 8),
+        ("attention.scale", 0.5),
+        ("attention.clamp_kqv", 8.0),
+        ("attention.max_alibi_bias", 8.0),
+        ("attention.value_length", 8),
+        ("attention.key_length", 1 << 30),
+        ("attention.head_count", 0),
+        ("attention.head_count", [2, 1]),
+        ("attention.head_count", [2]),
+        ("attention.head_count", ["2", "2"]),
+        ("attention.head_count_kv", 3),
+        ("attention.rope_pattern", [True, False]),
+        ("attention.layer_norm_rms_epsilon", float("nan")),
+        ("attention.layer_norm_rms_epsilon", None),
+        ("block_count", 1 << 30),
+        ("block_count", [2, 2]),
+        ("context_length", "long"),
+        ("vocab_size", 33),
+        ("logit_scale", 8.0),
+        ("embedding_scale", 12.0),
+        ("residual_scale", 0.25),
+        ("final_logit_softcapping", 30.0),
+        ("hidden_activation", "gelu"),
+        ("pooling_type", 3),
+        ("expert_count", 8),
+        ("rope.dimension_count", 8),
+        ("rope.dimension_sections", [2, 3, 3, 0]),
+        ("rope.freq_base", 0.0),
+        ("rope.scaling.type", "longrope"),
+        ("rope.scaling.factor", -1.0),
+        ("rope.scaling.alpha", 1000.0),
+        ("rope.scaling.yarn_ext_factor", 0.5),
+        ("rope.scaling.yarn_log_multiplier", 0.1),
+        ("rope.scaling.yarn_beta_slow", 0.0),
+        ("rope.scaling.yarn_truncate", "no"),
+        ("a_key_of_next_year", 1),
+        ("/prism.hadamard.version", 1),
+        ("/general.type", "adapter"),
+        ("/tokenizer.ggml.suppress_tokens", [3]),
+        ("/tokenizer.ggml.eos_token_id", [3, 4]),
+        ("/tokenizer.ggml.tokens", [3, 4]),
+    ],
+)
+def test_other_keys_are_refused_by_name(key, value, tmp_path):
+    with pytest.raises(gemmc.Error, match=f"a.gguf.*{key.rpartition('.')[2]}"):
+        opened(tmp_path, YARN | {key: value})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "values"),
+    [
+        ("llama", "blk.0.attn_q.scale", np.ones(1)),
+        ("llama", "blk.2.attn_norm.weight", np.ones(WIDTH)),
+        ("llama", "blk.0.attn_q_norm.weight", np.ones(HEAD)),
+        ("llama", "rope_factors_long.weight", DIVISORS),
+        ("llama", "rope_freqs.weight", np.ones(3)),
+        ("llama", "rope_freqs.weight", 0 * DIVISORS),
+        ("llama", "blk.1.attn_k.weight", np.ones((24, WIDTH))),
+        ("llama", "blk.1.ffn_up.weight", None),
+        ("llama", "token_embd.weight", None),
+        ("qwen2", "output.bias", np.ones(32)),
+        ("qwen3", "blk.0.ffn_up.bias", np.ones(WIDTH)),
+    ],
+)
+def test_a_tensor_that_is_left_over_wrong_or_missing_is_refused_by_name(architecture, name, values, tmp_path):
+    tensors = {key: each for key, each in (random_tensors(architecture) | {name: values}).items() if each is not None}
+    with pytest.raises(gemmc.Error, match=name):
+        opened(tmp_path, {}, tensors, architecture)
+
+
+@pytest.mark.parametrize(
+    ("texts", "keys", "ends"),
+    [
+        (["<|end_of_text|>", "a", "<|eot_id|>", "<|eom_id|>"], {"eos_token_id": 2}, [2, 3, 0]),
+        (["<|endoftext|>", "<|im_end|>", "<|fim_prefix|>", "<|fim_pad|>"], {"eos_token_id": 1}, [1, 3, 0]),
+        (["a", "b", "c", "<PAD>"], {"eos_token_id": 0, "eot_token_id": 1, "fim_pad_token_id": 2}, [0, 1, 2]),
+        (["<|end|>", "<|return|>", "<|call|>"], {}, [1, 2]),
+        (["a", "b", "c"], {"model": "llama", "padding_token_id": (1 << 32) - 1}, 2),
+        (["a", "b", "c"], {}, None),
+    ],
+)
+def test_the_tokens_that_end_generation(texts, keys, ends, tmp_path):
+    keys = {f"/tokenizer.ggml.{key}": value for key, value in (keys | {"tokens": texts}).items()}
+    generation = opened(tmp_path, keys).generation_config
+    assert (generation.eos_token_id, generation.pad_token_id) == (ends, None)

@@ -115,6 +115,7 @@ HARMLESS = {
     "expert_count": 0,
     "expert_used_count": 0,
     "pooling_type": 0,
+    "use_parallel_residual": True,
     "logit_scale": 1.0,
 }
 OBEYED = [
@@ -243,6 +244,7 @@ def test_a_tensor_that_is_left_over_wrong_or_missing_is_refused_by_name(architec
         (["a", "b", "c", "<PAD>"], {"eos_token_id": 0, "eot_token_id": 1, "fim_pad_token_id": 2}, [0, 1, 2]),
         (["<|end|>", "<|return|>", "<|call|>"], {}, [1, 2]),
         (["a", "b", "c"], {"model": "llama", "padding_token_id": (1 << 32) - 1}, 2),
+        (["a", "b", "c"], {"eos_token_id": 1, "eos_token_ids": [0, 1]}, [1, 0]),
         (["a", "b", "c"], {}, None),
     ],
 )

@@ -21,7 +21,7 @@ def gptq_layer(parts: dict[str, Entry], settings: dict[str, Any], choices: list[
     if bits not in (2, 4, 8):
         raise Error(f"by the shapes of qzeros and scales it has {bits}-bit codes; gemmc reads GPTQ of 2, 4 and 8 bits")
     if not (choices := [choice for choice in choices if choice["bits"] in (bits, None)]):
-        raise Error(f"its shapes are those of {bits}-bit codes, but the configuration's bits do not allow that")
+        raise Error(f"by its shapes it has {bits}-bit codes, but the configuration's bits is {settings['bits']!r:.60}")
     k = 32 * parts["qweight"].shape[0] // bits
     shapes = {"qweight": (k * bits // 32, n), "qzeros": (groups, ceildiv(n * bits, 32)), "g_idx": (k,)}
     for part in shapes.keys() & parts.keys():

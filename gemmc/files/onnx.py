@@ -77,7 +77,8 @@ def _densified(sparse: Any, path: Path) -> Entry:
         stored, places = values.read(), indices.read()
         if (places < 0).any():
             raise Error("it has a negative index")
-        dense = np.zeros(shape, stored.dtype)
+        with refusing("it cannot be made dense", MemoryError):
+            dense = np.zeros(shape, stored.dtype)
         dense.reshape(-1)[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), shape)] = stored
         return dense
 

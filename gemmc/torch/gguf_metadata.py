@@ -13,7 +13,7 @@ _DESCRIPTIVE = "GGUF.", "general.", "tokenizer.", "split.", "quantize.", "imatri
 # Keys of the architecture that take effect only together with another that is refused, or never.
 _HARMLESS = {
     "rope.scaling.finetuned", "rope.freq_base_swa", "attention.sliding_window_pattern",
-    "attention.layer_norm_epsilon", "expert_feed_forward_length", "expert_gating_func",
+    "attention.layer_norm_epsilon", "expert_feed_forward_length", "expert_gating_func", "use_parallel_residual",
 }  # fmt: skip
 # Keys that are harmless with these values alone. In llama.cpp a scale of 0 is no scale.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -24,7 +24,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale"), (0, 1)),
     **dict.fromkeys(
         (
-            "pooling_type", "use_parallel_residual", "nextn_predict_layers", "attn_logit_softcapping",
+            "pooling_type", "nextn_predict_layers", "attn_logit_softcapping",
             "final_logit_softcapping", "attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.alpha",
             "expert_used_count", "expert_group_count", "expert_group_used_count",
         ),
@@ -40,7 +40,7 @@ class Hyperparameters:
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
         self._prefix = f"{architecture}."
         self._left = {key: value for key, value in metadata.items() if not key.startswith(_DESCRIPTIVE)}
-        self.layers = 0
+        self.layers = 0  # until it is known, no array is taken
         self.layers = require_count("block_count", self.count("block_count"), _MOST_LAYERS)
 
     def take(self, key: str, default: Any = None) -> Any:

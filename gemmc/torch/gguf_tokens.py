@@ -49,13 +49,22 @@ def special_tokens(metadata: Mapping[str, Any], vocabulary_size: int) -> dict[st
         return next((each for each in guesses if 0 <= each < vocabulary_size), None)
 
     spared = [ids.get(text) for text, sets in _EXCEPTIONS.items() if any(each <= ids.keys() for each in sets)]
-    found = *map(in_role, _ENDING_ROLES), *map(ids.get, _ENDINGS)
+    found = *map(in_role, _ENDING_ROLES), *_listed_ends(metadata, vocabulary_size), *map(ids.get, _ENDINGS)
     ends = [each for each in dict.fromkeys(found) if each is not None and each not in spared]
     return {
         "bos_token_id": in_role("bos"),
         "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
         "pad_token_id": in_role("padding"),
     }
+
+
+def _listed_ends(metadata: Mapping[str, Any], vocabulary_size: int) -> list[int]:
+    """Those that Ollama's converter writes."""
+    if (listed := metadata.get("tokenizer.ggml.eos_token_ids")) is None:
+        return []
+    if not isinstance(listed, Entry) or "int" not in listed.kind:
+        raise Error("its tokenizer.ggml.eos_token_ids is not an array of whole numbers")
+    return [each for each in listed.read().tolist() if 0 <= each < vocabulary_size]
 
 
 def _ids_by_text(metadata: Mapping[str, Any], vocabulary_size: int) -> dict[str, int]:

@@ -9,10 +9,10 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from tqdm import tqdm
 
 from gemmc.commands.measure import Measurement
 from gemmc.host import host
+from gemmc.progress import progress_bar
 
 from . import without_cache
 from .modes import MODES, run
@@ -65,7 +65,7 @@ def main() -> None:
         draw(
             axes,
             shape,
-            {mode: run(MODES[mode], shape, arguments.threads, 7) for mode in tqdm(ROWS, leave=False)},
+            {mode: run(MODES[mode], shape, arguments.threads, 7) for mode in progress_bar(ROWS)},
         )
     figure.suptitle(
         f"Speed of a linear layer, and gemmc's lead over the fastest peer: {host().model}, {arguments.threads} threads"

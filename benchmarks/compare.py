@@ -8,10 +8,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tqdm import tqdm
-
 from gemmc.commands.measure import Measurement
 from gemmc.host import host
+from gemmc.progress import progress_bar
 
 from . import counted, markdown, without_cache
 from .modes import MODES, run, share_of_limit
@@ -87,7 +86,7 @@ def main(modes: Sequence[str] = tuple(MODES), left_out: Sequence[str] = ()) -> N
     arguments = parser.parse_args()
 
     results: dict[int, Results] = {threads: {} for threads in arguments.threads}
-    for mode, shape in tqdm([(mode, shape) for mode in arguments.modes for shape in arguments.shapes], leave=False):
+    for mode, shape in progress_bar([(mode, shape) for mode in arguments.modes for shape in arguments.shapes]):
         for threads, cells in results.items():
             measured = run(MODES[mode], shape, threads, arguments.rounds)
             seconds = {name: time for name, time in measured.seconds.items() if name.partition("-")[0] not in left_out}

@@ -8,10 +8,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from gemmc.commands.measure import Measurement
 from gemmc.host import host
+from gemmc.progress import progress_bar
 
 from . import counted, without_cache
 from .chart import LIBRARIES, new_figure
@@ -49,7 +48,7 @@ def main() -> None:
 
     figure, weights = new_figure(8), math.prod(map(int, arguments.weights.split("x")))
     panels = figure.subplots(-(-len(MODES) // _COLUMNS), _COLUMNS).flat
-    for axes, mode in zip(panels, tqdm(MODES.values(), leave=False), strict=False):
+    for axes, mode in zip(panels, progress_bar(MODES.values()), strict=False):
         points = {m: run(mode, f"{m}x{arguments.weights}", arguments.threads, arguments.rounds) for m in ROWS}
         draw(axes, mode.title, weights, points)
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}

@@ -9,7 +9,10 @@ layer = gemmc.compile(graph)
 from importlib import import_module
 from types import ModuleType
 
-from . import ops
+from . import system  # noqa: F401 - first, since the rest would fail less clearly
+
+# isort: split
+from . import forks, ops  # noqa: F401 - forks has to watch the other imports
 from .compiler import compile
 from .evaluate import reference
 from .exporter import export

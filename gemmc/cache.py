@@ -22,7 +22,7 @@ import numpy as np
 from .folders import cache_folder, files_in, is_caching, write_privately
 
 MOST_ON_DISK = 512 << 20
-_MOST_IN_MEMORY = 64 << 20
+_MOST_IN_MEMORY = 16 << 20
 _CHECKSUM_BYTES = 32
 
 T = TypeVar("T")
@@ -45,6 +45,7 @@ def cached(key: tuple[object, ...], build: Callable[[], T]) -> T:
         content = pickle.dumps(build())
         if write_privately(path, _checksum(path, content) + content):
             _trim_disk()
+            return pickle.loads(content)  # it takes no memory unless it is wanted again
     _in_memory[name] = content
     _trim_memory()
     return pickle.loads(content)

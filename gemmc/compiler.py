@@ -9,6 +9,7 @@ from .layer import Layer
 from .options import Blocking, Options
 from .outline import Outline, outline_of
 from .passes.support.errors import Error
+from .paths import refuse_path
 from .program import Kernel, Program
 from .runtime.executable import Embedding, Executable
 from .stored import State
@@ -50,11 +51,11 @@ def rebuild_layer(graph: Graph | str, stored: State, carried: Sequence[Record]) 
         return build_layer(graph, Options.for_this_cpu(stored), carried=carried)
     from .gpu import compiler, options
 
-    for_gpu = options.GpuOptions.checked(stored["target"], stored["instance"], stored["emulate"])
-    return compiler.build_layer(graph, for_gpu, carried=carried)
+    return compiler.build_layer(graph, options.GpuOptions.for_this_device(stored), carried=carried)
 
 
 def require_graph(caller: str, graph: Any) -> None:
+    refuse_path(graph, f"{caller} takes a gemmc.Graph or MLIR text", "read it with Path.read_text() first")
     if not isinstance(graph, Graph | str):
         raise Error(f"{caller} takes a gemmc.Graph or MLIR text as a str, not {type(graph).__name__}")
     if isinstance(graph, Graph):

@@ -14,6 +14,7 @@ from .passes.support.errors import Error
 from .passes.support.formats import FORMATS, FP8_MAX
 from .passes.support.geometry import Slide
 from .passes.support.signature import Argument
+from .paths import refuse_path
 from .runtime.arguments import bind_inputs, concrete_shape
 from .weights import by_element
 
@@ -114,6 +115,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 def reference(graph: Graph, /, *inputs: Any, **named: Any) -> Any:
     """What `compile(graph)(*inputs)` should give, up to the order of summation."""
+    refuse_path(graph, "reference takes a gemmc.Graph", "build the graph, since there is no reference for MLIR")
     if not isinstance(graph, Graph):
         raise Error(f"reference takes a gemmc.Graph, not {type(graph).__name__}")
     try:

@@ -10,6 +10,7 @@ from . import jit
 from .c_header import c_header
 from .compiler import constants_of, key_of, require_graph
 from .explain import describe_gemms, describe_target
+from .forks import no_fork
 from .graph import Graph, constant_array
 from .options import Blocking, Options
 from .passes.support.errors import Error
@@ -53,8 +54,8 @@ def export(
     )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # A full disk leaves an earlier export as it was.
-        with tempfile.TemporaryDirectory(prefix=".gemmc-", dir=folder) as staging:
+        # A full disk leaves an earlier export as it was. A child of a fork would remove the folder as it ended.
+        with no_fork, tempfile.TemporaryDirectory(prefix=".gemmc-", dir=folder) as staging:
             Path(staging, f"{name}.o").write_bytes(code)
             Path(staging, f"{name}.h").write_text(header, encoding="ascii")
             weights.write(Path(staging, f"{name}.weights"))

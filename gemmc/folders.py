@@ -8,6 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
+from .forks import no_fork
 from .passes.support.errors import Error
 
 PARTIAL = ".partial"  # ends the name of a file that is being written, or whose writer was killed
@@ -32,9 +33,10 @@ def write_privately(path: Path, content: bytes) -> bool:
     try:
         for folder in path.parent.parent, path.parent:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(PARTIAL, f"{path.stem}.", path.parent)
-        with open(descriptor, "wb") as file:
-            file.write(content)
+        with no_fork:  # tempfile has a lock
+            descriptor, partial = tempfile.mkstemp(PARTIAL, f"{path.stem}.", path.parent)
+            with open(descriptor, "wb") as file:
+                file.write(content)
         os.replace(partial, path)
     except OSError as error:
         if not _has_warned:

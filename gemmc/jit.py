@@ -2,30 +2,40 @@
 
 import functools
 import itertools
-import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from . import forks
 from .host import host
 from .passes.support.errors import InternalError
 from .passes.support.target import BASELINES, architecture_of
 
+_LOOP_ALIGNMENT = "-x86-experimental-pref-innermost-loop-alignment"  # as a power of two
+_LIBRARIES_PER_LINKER = 16
+
 _library_numbers = itertools.count()
 
-# A fork waits for any other thread's call into LLVM, or the child would inherit this lock held.
-_lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = llvm.ffi.lib._lock._lock  # which every call into LLVM takes, whoever makes it
+forks.wait_for(_lock)
 
 
 @functools.cache
 def initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # At LLVM's 16 bytes, a short loop runs up to a tenth slower or not, by where it happens to start.
-    llvm.set_option("gemmc", "-x86-experimental-pref-innermost-loop-alignment=6")
+
+
+def _emitted(emit: Callable[[llvm.ModuleRef], Any], module: llvm.ModuleRef) -> Any:
+    """Aligns loops to 64 bytes. At LLVM's 16, a short one runs up to a tenth slower or not, by where it starts."""
+    with _lock:  # the option is the process's, and Numba shares this LLVM
+        try:
+            llvm.set_option("gemmc", f"{_LOOP_ALIGNMENT}=6")
+            return emit(module)
+        finally:
+            llvm.set_option("gemmc", f"{_LOOP_ALIGNMENT}=4")
 
 
 def _machine(features: Collection[str], effort: int) -> llvm.TargetMachine:
@@ -64,8 +74,17 @@ def _optimized(source: str, machine: llvm.TargetMachine, context: llvm.ContextRe
     cleanup.add_simplify_cfg_pass()
     cleanup.add_loop_rotate_pass()
     cleanup.add_simplify_cfg_pass()
-    cleanup.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    run_once(cleanup, module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
     return module
+
+
+def run_once(passes: llvm.ModulePassManager, module: llvm.ModuleRef, builder: llvm.PassBuilder) -> None:
+    """Runs the passes and frees them, which llvmlite never does: its class inherits the wrong `_dispose` first."""
+    try:
+        passes.run(module, builder)
+    finally:
+        llvm.NewPassManager._dispose(passes)
+        passes.detach()
 
 
 def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
@@ -80,12 +99,12 @@ def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | 
 
 def assembly(source: str, features: Collection[str]) -> str:
     machine = _machine(features, effort=2)
-    return str(machine.emit_assembly(_optimized(source, machine)))
+    return str(_emitted(machine.emit_assembly, _optimized(source, machine)))
 
 
 def object_code(source: str, features: Collection[str]) -> bytes:
     machine = _machine(features, effort=2)
-    return bytes(machine.emit_object(_optimized(source, machine)))
+    return bytes(_emitted(machine.emit_object, _optimized(source, machine)))
 
 
 def standalone_object(source: str, features: Collection[str], exports: Mapping[str, str], runtime: str) -> bytes:
@@ -101,17 +120,18 @@ def standalone_object(source: str, features: Collection[str], exports: Mapping[s
         if not value.is_declaration and value.linkage == llvm.Linkage.external:
             value.linkage = llvm.Linkage.weak_odr
     module.link_in(shared)
-    return bytes(machine.emit_object(module))
+    return bytes(_emitted(machine.emit_object, module))
 
 
 def glue_code(source: str) -> bytes:
     """For the runtime's own straight-line code, which needs no vectors and little optimization."""
     machine = _machine(_baseline(), effort=1)
-    return bytes(machine.emit_object(parsed(source, machine)))
+    return bytes(_emitted(machine.emit_object, parsed(source, machine)))
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker keeps memory for every library that it has had. So it takes a few, and dies with the last of them."""
     # JITLink keeps an object in one piece. The older linker scatters its sections, and aborts if they land far apart.
     return llvm.create_lljit_compiler(_machine(_baseline(), effort=1), use_jit_link=True)
 
@@ -123,7 +143,8 @@ def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None 
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
+    number = next(_library_numbers)
     try:
-        return builder.link(_linker(), f"gemmc{next(_library_numbers)}")
+        return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"gemmc{number}")
     except RuntimeError as error:
         raise InternalError(f"cannot link the generated code: {error}") from None

@@ -21,6 +21,7 @@ from .passes.support.parsing import parse
 from .passes.support.remarks import Remark
 from .passes.support.signature import LAYER, PREPARE
 from .passes.support.target import GPU_ATTRIBUTE, Target
+from .passes.support.translation import llvm_ir_of
 from .program import Kernel, Program
 from .unpacking import Unpacking
 
@@ -142,7 +143,7 @@ def translate(module: ir.Module) -> str:
     for op in llvm_ops(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first"):
         if isinstance(op, llvm.CallIntrinsicOp) and op.intrin.value not in usable:
             raise refuse(op, f"calls {op.intrin.value}, which the target does not have")
-    return str(llvm.translate_module_to_llvmir(module.operation))
+    return llvm_ir_of(module)
 
 
 def program_of(module: ir.Module, entry: str = LAYER) -> Program:

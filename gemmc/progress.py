@@ -1,13 +1,29 @@
 """Progress bars, for a person at a terminal."""
 
+import os
 import sys
 from typing import Any
 
-from tqdm import tqdm
+from tqdm import std, tqdm
+
+from . import forks
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """tqdm's own would start a thread that never ends, and fix multiprocessing's start method by making its lock."""
+
+    monitor_interval = 0
+
+
+_lock = std.TqdmDefaultWriteLock.th_lock  # type: ignore[attr-defined]
+_Bar.set_lock(_lock)
+forks.wait_for(_lock)
 
 
 def progress_bar(*arguments: Any, **options: Any) -> "tqdm[Any]":
     """A bar that is drawn only if stderr is a terminal and `TQDM_DISABLE` is not set."""
-    # Any `disable` that is passed, False too, would override the environment's.
-    hidden = {} if sys.stderr and sys.stderr.isatty() else {"disable": True}
-    return tqdm(*arguments, leave=False, **options, **hidden)
+    # tqdm reads the variable only as it is imported.
+    is_wanted = os.environ.get("TQDM_DISABLE", "").strip().lower() in ("", "0", "false", "no", "off")
+    is_shown = is_wanted and hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    options.update(leave=False, disable=not is_shown)
+    return _Bar(*arguments, **options)

@@ -57,7 +57,7 @@ def test_each_class_keeps_what_is_clearly_faster_and_later_compiles_use_it(clock
 
     clock.time_of = time_of
     tuned = gemmc.compile(linear_graph(W), threads=2, tune=True)
-    assert "tuning Mx200x1024" in capsys.readouterr().err
+    assert not capsys.readouterr().err  # which is no terminal
     assert {sample.m for sample in clock.samples if sample.from_memory} == {1, 3, 8, 32}
     [stored] = (json.loads(path.read_text()) for path in (empty_cache / "tuning").iterdir())
     assert (stored["format"], stored["complete"]) == (1, True)

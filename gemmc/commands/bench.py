@@ -7,8 +7,6 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tqdm import tqdm
-
 from .. import QuantizedWeight, compile
 from ..accuracy import relative_error
 from ..arrays import Array
@@ -16,6 +14,7 @@ from ..dtypes import dtype_name
 from ..host import host
 from ..passes.support.errors import require_count
 from ..passes.support.limits import MAX_DIMENSION
+from ..progress import progress_bar
 from ..tables import aligned
 from ..targets import resolve_target
 from .measure import measure
@@ -32,7 +31,7 @@ def bench(arguments: argparse.Namespace) -> int:
     cases = [(case, [case.m] if case.m else rows) for case in cases_of(arguments, rows)]
 
     results = []
-    with tqdm(total=sum(len(sizes) for _, sizes in cases), unit="shape", leave=False) as progress:
+    with progress_bar(total=sum(len(sizes) for _, sizes in cases), unit="shape") as progress:
         for case, sizes in cases:
             progress.set_description(case.name)
             for result in _run(case, sizes, arguments, threads):

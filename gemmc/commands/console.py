@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ..passes.support.errors import Diagnostic, Error
 from ..passes.support.limits import MAX_TEXT
+from ..paths import MODEL_SUFFIXES, refuse_path
 
 
 def report(diagnostic: Diagnostic, command: str) -> None:
@@ -30,8 +31,15 @@ def run_command(command: str, body: Callable[[], int]) -> int:
 
 
 def read_mlir(path: str) -> str:
+    """The text of a file or, for `-`, of the standard input."""
+    if "func.func" in path and not os.path.exists(path):
+        raise Error("expected the path of a file, but got MLIR text; save it, or give - and pipe it in")
+    if path.lower().endswith(MODEL_SUFFIXES):
+        raise Error(f"expected a file of MLIR text, but {path} is the path of a model; gemmc bench and tune take those")
     try:
         with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig") as file:
-            return file.read(MAX_TEXT + 1)
+            text = file.read(MAX_TEXT + 1)
     except UnicodeDecodeError:
         raise Error(f"{path} is not UTF-8 text; save it as UTF-8 (MLIR bytecode is not read)") from None
+    refuse_path(text, f"{'the standard input' if path == '-' else path} must hold MLIR text", "give it as the argument")
+    return text

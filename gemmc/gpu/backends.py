@@ -7,6 +7,7 @@ import sys
 import llvmlite.binding as llvm
 
 from .. import jit
+from ..forks import no_fork
 from ..passes.gpu.support.machines import Gpu
 from ..passes.support.errors import InternalError
 from . import spirv
@@ -43,14 +44,15 @@ def _optimized(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    jit.run_once(builder.getModulePassManager(), module, builder)
     return module
 
 
 def _spirv(source: str, *flags: str) -> bytes:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", spirv.__file__, *flags]
-    done = subprocess.run(command, input=source.encode(), capture_output=True, env=environment)
+    with no_fork:  # a child would hold the pipes open, and the program would wait for the rest of its input
+        done = subprocess.run(command, input=source.encode(), capture_output=True, env=environment)
     if done.returncode:
         raise InternalError(
             f"LLVM cannot make SPIR-V of the generated code: {done.stderr.decode(errors='replace'):.1000}"

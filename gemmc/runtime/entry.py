@@ -10,6 +10,7 @@ A caller that has tensors of its own gets `enter(*addresses, *sizes)` instead, w
 
 import ctypes
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -67,6 +68,8 @@ def make_entry(
     emit = _Entry.emit_by_address if by_address else _Entry.emit
     code = cached(("entry", signature, by_address), lambda: jit.glue_code(emit(_Entry(signature))))
     library = jit.link(code, ["enter"], imports)
+    # The process's spare workspace may have this layer's size, which no other needs.
+    weakref.finalize(library, ctypes.CFUNCTYPE(None)(symbols["gemmc_free_spare_workspace"])).atexit = False
     definition = _MethodDef(b"enter", library["enter"], _METH_FASTCALL, None)
     # The builtin reads its definition as it dies, which is before it lets go of its `self`.
     return _new_builtin(ctypes.addressof(definition), (definition, library, keep_alive), None)

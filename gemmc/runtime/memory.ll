@@ -48,6 +48,13 @@ return:
   ret void
 }
 
+; Frees the workspace that was kept, if no call is using it.
+define void @gemmc_free_spare_workspace() {
+  %spare = atomicrmw xchg ptr @spare_workspace, ptr null acq_rel
+  call void @free(ptr %spare)
+  ret void
+}
+
 ; How many of the first `count` ranges of memory meet the one after them.
 define i64 @gemmc_count_overlaps(ptr %ranges, i64 %count) {
 entry:

@@ -11,7 +11,13 @@ from ..host import host
 from ..passes.support.limits import MAX_THREADS
 from ..passes.support.target import architecture_of
 
-_FUNCTIONS = ("gemmc_parallel_for", "gemmc_acquire_workspace", "gemmc_release_workspace", "gemmc_count_overlaps")
+_FUNCTIONS = (
+    "gemmc_parallel_for",
+    "gemmc_acquire_workspace",
+    "gemmc_release_workspace",
+    "gemmc_free_spare_workspace",
+    "gemmc_count_overlaps",
+)
 _MAILBOX_BYTES = 256
 
 

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic
 
-from tqdm import tqdm
-
 from ..passes.support.choices import Choice, Schedule
 from ..passes.support.errors import Error
+from ..progress import progress_bar
 from . import records
 from .candidates import spell, with_choice
 from .problem import FEW_ROWS, P, RowClass
@@ -35,12 +34,12 @@ def tune_all(unfinished: Sequence[tuple[P, str, Record]], space: Space[P], secon
     total = sum(seconds_each - record.seconds for *_, record in unfinished)
     shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of at most {total:.0f} s{postfix}"
     try:
-        with tqdm(total=total, bar_format=shape, leave=False, disable=not sys.stderr) as progress:
+        with progress_bar(total=total, bar_format=shape) as progress:
             for problem, probe, record in unfinished:
                 progress.set_description_str(f"tuning {problem}")
                 _Search(problem, space, record, progress).run(probe, seconds_each)
     except KeyboardInterrupt:
-        tqdm.write("gemmc: tuning was interrupted; what it had found is kept", file=sys.stderr)
+        print("gemmc: tuning was interrupted; what it had found is kept", file=sys.stderr)
         return False
     except MemoryError as error:
         raise Error(f"there is not enough memory to tune {problem}: {error}") from None

@@ -2,32 +2,19 @@
 would take a quarter of a first compile, and more in a process that holds a framework."""
 
 import gc
-import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-_is_paused = False
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    global _is_paused
-    if not gc.isenabled():
+    """Only in a process with one thread, since the switch is the whole process's."""
+    if not gc.isenabled() or len(sys._current_frames()) > 1:
         yield
         return
     try:
-        _is_paused = True
         gc.disable()
         yield
     finally:
-        _resume()
-
-
-def _resume() -> None:
-    global _is_paused
-    if _is_paused:
-        _is_paused = False
         gc.enable()
-
-
-os.register_at_fork(after_in_child=_resume)  # the thread that would have done so is gone

@@ -2,21 +2,18 @@
 
 import ctypes
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 
 
-@contextmanager
-def apart_from_other_llvms() -> Iterator[None]:
+def load_apart_from_other_llvms() -> None:
     """PoCL makes its LLVM's symbols global. MLIR would bind to those in place of its own, and abort the process.
 
-    It is done only then, since binding deeply would also pass over an allocator that has been preloaded.
+    It is done only then, since binding deeply would also pass over an allocator that has been preloaded. An import
+    then finds them loaded, so the interpreter's own flags, which other threads' imports use, stay as they are.
     """
-    flags = sys.getdlopenflags()
-    if hasattr(ctypes.CDLL(None), "LLVMContextCreate"):
-        sys.setdlopenflags(flags | getattr(os, "RTLD_DEEPBIND", 0))
-    try:
-        yield
-    finally:
-        sys.setdlopenflags(flags)
+    if not hasattr(ctypes.CDLL(None), "LLVMContextCreate") or not (package := find_spec("torch_mlir")):
+        return
+    for folder in package.submodule_search_locations or ():
+        for library in sorted(Path(folder, "_mlir_libs").glob("*.so")):
+            ctypes.CDLL(str(library), getattr(os, "RTLD_DEEPBIND", 0))

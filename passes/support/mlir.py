@@ -8,9 +8,10 @@ from typing import Any
 
 from .collector import collector_paused
 from .errors import Diagnostic, Refusal
-from .loading import apart_from_other_llvms
+from .loading import load_apart_from_other_llvms
 
-with collector_paused(), apart_from_other_llvms():
+with collector_paused():
+    load_apart_from_other_llvms()
     from torch_mlir import ir
     from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector, x86
     from torch_mlir.passmanager import PassManager

@@ -1,7 +1,6 @@
 """What a compiled function takes and gives, as plain data."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Literal
 
 from .sizes import Shape, Size, names_in, sources, spell
@@ -33,14 +32,15 @@ class Signature:
 
     name: str
     arguments: tuple[Argument, ...]
+    # The dynamic sizes in order, each with the input, the axis and the factor that give it.
+    sizes: dict[str, tuple[int, int, int]] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Python 3.11's `cached_property` has a lock, which a fork could leave held.
+        object.__setattr__(self, "sizes", sources(argument.shape for argument in self.with_role("input")))
 
     def with_role(self, role: Role) -> list[Argument]:
         return [argument for argument in self.arguments if argument.role == role]
-
-    @cached_property
-    def sizes(self) -> dict[str, tuple[int, int, int]]:
-        """The dynamic sizes in order, each with the input, the axis and the factor that give it."""
-        return sources(argument.shape for argument in self.with_role("input"))
 
     def at_least(self, sizes: dict[str, int]) -> dict[str, int]:
         """Those values of the dynamic sizes, raised until a call would take them."""

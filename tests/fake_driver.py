@@ -1,21 +1,32 @@
 """A driver for a GPU that is not there, behind the real C interfaces. Its kernels run in the emulator.
 
 It checks what a real one would: a current device, the sizes of a launch, and that addresses are its own.
-`python fake_driver.py LIBRARY TARGET` loads it, in a process of its own, and makes every kind of call.
+A capture records a stream's work with the addresses that it was given, and reads them only when it is replayed.
+`python fake_driver.py LIBRARY TARGET SCENARIO` loads it, in a process of its own, and runs one of the `SCENARIOS`.
 """
 
+import contextlib
 import ctypes
 import gc
+import os
 import pickle
 import sys
+import time
 import traceback
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from helpers import assert_close, random
+from helpers import DTYPES, assert_close, random
 
 import gemmc
 from gemmc import ops
+from gemmc.commands.main import main as command
+from gemmc.gpu import cuda
+from gemmc.gpu.options import GpuOptions
+from gemmc.gpu.tuning import GpuSpace
+from gemmc.passes.gpu.support.instances import Instance
+from gemmc.passes.support.choices import Choice, Schedule
 
 _SAME = {
     "ModuleLaunchKernel": "LaunchKernel",
@@ -23,8 +34,11 @@ _SAME = {
     "Free": "MemFree",
     "MallocAsync": "MemAllocAsync",
     "FreeAsync": "MemFreeAsync",
+    "StreamGetCaptureInfo_v2": "StreamGetCaptureInfo",
 }
-STREAM = 0x7700
+STREAM, GRAPH = 0x7700, 0x8800
+# The KiB of shared memory that a block may ask for, by compute capability.
+SHARED = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99, 121: 99}
 
 
 def put(address, value, type=ctypes.c_int64):
@@ -35,10 +49,24 @@ def low(word):
     return word & 0xFFFFFFFF
 
 
+@dataclass
+class Graph:
+    nodes: list = field(default_factory=list)
+    temporaries: list = field(default_factory=list)
+    user_objects: list = field(default_factory=list)
+
+
 class Driver:
     def __init__(self, path, is_cuda):
         self.is_cuda, self.memory, self.log, self.faults, self.capture_mode = is_cuda, {}, [], [], 0
         self.contexts, self.functions, self.limits, self.kernels, self.is_full = 0, [None], {}, {}, False
+        self.capability, self.version, self.modules, self.user_objects, self.graph = (
+            86,
+            70_000_000,
+            [False],
+            [None],
+            None,
+        )
         self.hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))(self.dispatch)
         ctypes.c_void_p.in_dll(ctypes.CDLL(path), "hook").value = ctypes.cast(self.hook, ctypes.c_void_p).value
 
@@ -79,7 +107,11 @@ class Driver:
         ctypes.memmove(name, b"Fake GPU\0", 9)
 
     def DeviceGetAttribute(self, result, attribute):
-        put(result, {75: 8, 76: 6}[low(attribute)], ctypes.c_int)
+        known = {75: self.capability // 10, 76: self.capability % 10, 97: SHARED[self.capability] << 10}
+        put(result, known[low(attribute)], ctypes.c_int)
+
+    def RuntimeGetVersion(self, result):
+        put(result, self.version, ctypes.c_int)
 
     def DevicePrimaryCtxRetain(self, result):
         put(result, 1)
@@ -94,33 +126,79 @@ class Driver:
         self.contexts -= 1
 
     def StreamSynchronize(self, stream):
+        assert not self.graph
         self.log.append(("wait", stream))
 
-    def ModuleLoadData(self, result, image):
-        assert b".target sm_80" in ctypes.string_at(image) if self.is_cuda else ctypes.string_at(image, 4) == b"\x7fELF"
-        put(result, 1)
+    def StreamGetCaptureInfo(self, stream, status, number, graph):
+        assert stream == STREAM  # asking about the default stream fails during another's capture
+        put(status, bool(self.graph), ctypes.c_int)
+        put(graph, GRAPH)
 
-    def ModuleUnload(self):
+    def UserObjectCreate(self, result, argument, destructor, references, flags):
+        assert low(flags) == 1
+        self.user_objects.append([low(references), ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destructor), argument])
+        put(result, len(self.user_objects) - 1)
+
+    def GraphRetainUserObject(self, graph, user_object, references, flags):
+        assert (graph, low(references), low(flags)) == (GRAPH, 1, 0)
+        self.user_objects[user_object][0] += 1
+        self.graph.user_objects.append(user_object)
+
+    def UserObjectRelease(self, user_object, references):
+        self.user_objects[user_object][0] -= low(references)
+        left, destructor, argument = self.user_objects[user_object]
+        if not left:
+            destructor(argument)
+
+    def enqueue(self, what, stream, work):
+        self.log.append((what, stream))
+        self.graph.nodes.append(work) if self.graph and stream == STREAM else work()
+
+    @contextlib.contextmanager
+    def capture(self):
+        self.graph = Graph()
+        yield self.graph
+        self.graph = None
+
+    def destroy(self, graph):
+        for address in graph.temporaries:
+            del self.memory[address]
+        for user_object in graph.user_objects:
+            self.UserObjectRelease(user_object, 1)
+
+    def ModuleLoadData(self, result, image):
+        assert b".target sm_" in ctypes.string_at(image) if self.is_cuda else ctypes.string_at(image, 4) == b"\x7fELF"
+        self.modules.append(True)
+        put(result, len(self.modules) - 1)
+
+    def ModuleUnload(self, module):
+        self.modules[module] = False
         self.log.append(("unload", 0))
 
     def ModuleGetFunction(self, result, module, name):
-        self.functions.append(self.kernels[ctypes.string_at(name).decode()])
+        self.functions.append((module, self.kernels.get(ctypes.string_at(name).decode())))
         put(result, len(self.functions) - 1)
 
     def FuncSetAttribute(self, function, attribute, value):
         assert low(attribute) == 8  # the most dynamic shared memory
+        assert low(value) <= SHARED[self.capability] << 10
         self.limits[function] = low(value)
 
     def LaunchKernel(self, function, x, y, z, threads, height, depth, shared, stream, parameters, extra):
-        kernel = self.functions[function]
+        module, kernel = self.functions[function]
         assert [*map(low, (y, z, threads, height, depth)), extra] == [1, 1, kernel.frame.threads, 1, 1, 0]
         assert low(shared) == kernel.frame.shared_bytes * self.is_cuda == self.limits.get(function, 0)
         pointers = ctypes.cast(parameters, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
         values = (pointers[at][0] for at in range(1000))
         words = [next(values) + next(values) if is_address else next(values) for is_address in kernel.frame.addresses]
         assert all(word % 16 == 0 for word, is_one in zip(words, kernel.frame.addresses, strict=True) if is_one)
-        kernel.launch(low(x), [self.rest_of(w) if a else w for w, a in zip(words, kernel.frame.addresses, strict=True)])
-        self.log.append(("launch", stream))
+
+        def run():
+            assert self.modules[module], "the module was unloaded"
+            kinds = kernel.frame.addresses
+            kernel.launch(low(x), [self.rest_of(w) if a else w for w, a in zip(words, kinds, strict=True)])
+
+        self.enqueue("launch", stream, run)
 
     def MemAlloc(self, result, size):
         if self.is_full:
@@ -134,19 +212,34 @@ class Driver:
         del self.memory[address]
 
     def MemFreeAsync(self, address):
-        del self.memory[address]
+        self.graph.temporaries.append(address) if self.graph else self.memory.pop(address)
+
+    def store(self, destination, values):
+        self.rest_of(destination)[: values.nbytes] = values.view(np.uint8)
+
+    def fill(self, dtype, destination, value, count, stream):
+        self.enqueue("fill", stream, lambda: self.store(destination, np.full(count, low(value)).astype(dtype)))
+
+    def MemsetD8Async(self, destination, value, count, stream):
+        self.fill(np.uint8, destination, value, count, stream)
+
+    def MemsetD16Async(self, destination, value, count, stream):
+        self.fill(np.uint16, destination, value, count, stream)
+
+    def MemsetD32Async(self, destination, value, count, stream):
+        self.fill(np.uint32, destination, value, count, stream)
 
     def MemcpyHtoDAsync(self, destination, source, size, stream):
-        self.rest_of(destination)[:size] = np.frombuffer(ctypes.string_at(source, size), np.uint8)
-        self.log.append(("upload", stream))
+        self.enqueue(
+            "upload", stream, lambda: self.store(destination, np.frombuffer(ctypes.string_at(source, size), "u1"))
+        )
 
     def MemcpyDtoHAsync(self, destination, source, size, stream):
         ctypes.memmove(destination, self.rest_of(source)[:size].tobytes(), size)
         self.log.append(("download", stream))
 
     def MemcpyDtoDAsync(self, destination, source, size, stream):
-        self.rest_of(destination)[:size] = self.rest_of(source)[:size]
-        self.log.append(("copy", stream))
+        self.enqueue("copy", stream, lambda: self.store(destination, self.rest_of(source)[:size]))
 
     def learn(self, graph, target):
         twin = gemmc.compile(graph, target, emulate=True)
@@ -201,21 +294,17 @@ def tensor_types(driver):
     return Tensor, Telling
 
 
-def main(library, target):
-    driver, rng, graph = Driver(library, target == "sm_80"), np.random.default_rng(0), gemmc.Graph()
+def calls(driver, target):
+    rng, graph = np.random.default_rng(0), gemmc.Graph()
     x, residual = graph.input("x", ("M", 256), "f16"), graph.input("r", ("M", 256), "f16")
     graph.output(ops.linear(x, gemmc.quantize_weight(random(rng, (256, 256), scale=0.06), 4, 32)) + residual)
     scaling = gemmc.Graph()
     scaling.output(scaling.input("s", ()) * scaling.input("x", (4,)))
-    try:
-        driver.learn(scaling, target)
-        y = gemmc.compile(scaling, target)(2.0, tensor_types(driver)[1].of(np.ones(4, np.float32)))
-        assert y.array.tolist() == [2] * 4
-        driver.learn(graph, target)
-        exercise(driver, graph, target, random(rng, (5, 256), "f16"), random(rng, (5, 256), "f16"))
-    finally:
-        assert not driver.faults, driver.faults[0]
-    assert driver.contexts == driver.capture_mode == 0
+    driver.learn(scaling, target)
+    y = gemmc.compile(scaling, target)(2.0, tensor_types(driver)[1].of(np.ones(4, np.float32)))
+    assert y.array.tolist() == [2] * 4
+    driver.learn(graph, target)
+    exercise(driver, graph, target, random(rng, (5, 256), "f16"), random(rng, (5, 256), "f16"))
 
 
 def exercise(driver, graph, target, x, r):
@@ -285,6 +374,115 @@ def exercise(driver, graph, target, x, r):
     layer = None
     gc.collect()
     assert not weights & set(driver.memory) and ("unload", 0) in driver.log
+
+
+LITERAL = """
+func.func @f(%x: tensor<?xf32>) -> (tensor<?xf32>, tensor<4xf32>) {
+  %literal = arith.constant dense<[1.0, 2.0, 3.0, 4.0]> : tensor<4xf32>
+  return %x, %literal : tensor<?xf32>, tensor<4xf32>
+}
+"""
+
+
+def capture_and_drop(driver, target, graph, *inputs):
+    """A graph of one call, and that call's results. Nothing else refers to the layer or to the numbers."""
+    Telling = tensor_types(driver)[1]
+    driver.learn(graph, target)
+    layer = gemmc.compile(graph, target)
+    tensors = [Telling.of(each, skip=each.itemsize) if isinstance(each, np.ndarray) else each for each in inputs]
+    with driver.capture() as captured:
+        results = layer(*tensors)
+    layer._executable._planner.plan.cache_clear()  # as calls of many other sizes would
+    del layer
+    gc.collect()
+    return captured, results
+
+
+def replay(graph):
+    litter = [np.full(size, 7, np.uint8) for size in range(1, 64) for _ in range(20)]  # over whatever was freed
+    for node in graph.nodes:
+        node()
+    assert litter
+
+
+def graphs(driver, target):
+    rng, graph = np.random.default_rng(0), gemmc.Graph()
+    x, w = random(rng, (2, 64), "f16"), random(rng, (16, 64), "f16")
+    scale, shift = graph.input("scale", ()), graph.input("shift", (), "f16")
+    code = ops.cast(graph.input("code", (), "s8"), "f32")
+    graph.output(ops.linear(graph.input("x", (2, 64), "f16"), w) * scale + shift + code)
+    inputs = -2.5, DTYPES["f16"](0.75), np.int8(-3), x
+
+    before = set(driver.memory)
+    captured, y = capture_and_drop(driver, target, graph, *inputs)
+    replay(captured)
+    assert_close(y.array, gemmc.reference(graph, *inputs), 2e-3)
+    driver.destroy(captured)
+    while any(driver.modules) or len(driver.memory) > len(before) + 2:  # which leaves x and y
+        time.sleep(0.01)
+
+    captured, (_, literal) = capture_and_drop(driver, target, LITERAL, np.ones(3, np.float32))
+    replay(captured)
+    assert literal.array.tolist() == [1, 2, 3, 4]
+
+    if not driver.is_cuda:
+        driver.version = 60_200_000
+        captured, y = capture_and_drop(driver, target, graph, *inputs)
+        assert not captured.user_objects
+        replay(captured)
+        assert_close(y.array, gemmc.reference(graph, *inputs), 2e-3)
+        if not os.fork():
+            os._exit("start workers by spawn" not in gemmc.compile(graph, target).explain())
+        assert os.wait()[1] == 0
+
+
+def shared_memory(driver, target):
+    def become(capability):
+        driver.capability = capability
+        cuda._device.cache_clear()
+
+    def kib_of(layer):
+        assert "Fake GPU" in layer.explain()
+        return max(frame.shared_bytes for frame in layer._program.frames) >> 10
+
+    for capability, kib in SHARED.items():
+        become(capability)
+        for name, most in ("sm_80", 99), ("sm_90", 227):
+            limit = GpuOptions.checked(name, None, False).gpu.shared_bytes >> 10
+            assert limit == (min(kib, most) if capability >= int(name[3:]) else most)
+
+    graph = gemmc.Graph()
+    graph.output(graph.input("a", (4096, 4096), "f16") @ graph.input("b", (4096, 4096), "f16"))
+    become(90)
+    default = gemmc.compile(graph, target)
+    [name] = (word for word in default.explain().split() if word.startswith("f16_rr"))
+    given = gemmc.compile(graph, target, instance=name)
+    [site] = GpuSpace(default._options).sites(graph)
+    tuned = Schedule(classes=((1, Choice(instance=name)),))
+    assert kib_of(default) > 99 and GpuSpace(default._options).is_legal(site.problem, tuned)
+
+    become(120)
+    small = gemmc.compile(graph, target)
+    assert all(kib_of(each) <= 99 for each in (small, *pickle.loads(pickle.dumps([default, given]))))
+    with pytest.raises(gemmc.Error, match=r"shared memory: it needs \d+ KiB, and a block has 99"):
+        gemmc.compile(graph, target, instance=name)
+    space = GpuSpace(small._options)
+    assert not space.is_legal(site.problem, tuned)
+    candidates = space.candidates(site.problem).for_class(Schedule(), site.problem.classes[0])
+    assert max(Instance.named(c.instance).shared_bytes(small._options.gpu) for k in candidates for c in k) <= 99 << 10
+    assert command(["instances", "4096x4096x4096", "--target", target]) == 0
+
+
+SCENARIOS = {each.__name__: each for each in (calls, graphs, shared_memory)}
+
+
+def main(library, target, scenario):
+    driver = Driver(library, target.startswith("sm_"))
+    try:
+        SCENARIOS[scenario](driver, target)
+    finally:
+        assert not driver.faults, driver.faults[0]
+    assert driver.contexts == driver.capture_mode == 0
 
 
 if __name__ == "__main__":

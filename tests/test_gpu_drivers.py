@@ -14,20 +14,52 @@ from helpers import assert_is_product, linear_graph, optional, random, run_pytho
 
 import gemmc
 from gemmc.gpu import dlpack
+from gemmc.gpu.executable import open_device
+from gemmc.passes.gpu.support.machines import GPUS
 from gemmc.targets import GPU_TARGETS
 
 W = random(np.random.default_rng(1), (24, 40))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the drivers are Linux's")
-@pytest.mark.parametrize(("gpu", "library"), [("sm_80", "libcuda.so.1"), ("gfx942", "libamdhip64.so")])
-def test_every_kind_of_call_through_the_drivers_own_interface(gpu, library, tmp_path):
+def run_on_a_fake_driver(scenario, gpu, tmp_path):
+    """Returns what the scenario prints."""
+    if sys.platform != "linux":
+        pytest.skip("the drivers are Linux's")
     optional("cuda.bindings")
+    library = "libcuda.so.1" if gpu.startswith("sm_") else "libamdhip64.so"
     build = [tool("gcc"), "-shared", "-fPIC", f"-Wl,-soname,{library}", "-o", tmp_path / library]
     subprocess.run([*build, C_SOURCES / "fake_driver.c"], check=True)
-    command = [sys.executable, Path(__file__).with_name("fake_driver.py"), tmp_path / library, gpu]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
-    assert (done.returncode, done.stderr) == (0, "")
+    command = [sys.executable, Path(__file__).with_name("fake_driver.py"), tmp_path / library, gpu, scenario]
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
+def test_every_kind_of_call_through_the_drivers_own_interface(gpu, tmp_path):
+    run_on_a_fake_driver("calls", gpu, tmp_path)
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
+def test_a_captured_graph_keeps_what_it_reads_until_it_is_destroyed(gpu, tmp_path):
+    run_on_a_fake_driver("graphs", gpu, tmp_path)
+
+
+def test_kernels_fit_the_shared_memory_of_the_device_that_is_present(tmp_path):
+    assert "and a block has 99" in run_on_a_fake_driver("shared_memory", "sm_90", tmp_path)
+
+
+def test_kernels_fit_an_opencl_devices_local_memory(monkeypatch, rng):
+    need_opencl()
+    device, x = open_device(GPUS["opencl"], False), random(rng, (300, 40))
+    monkeypatch.setattr(device, "shared_bytes", 4096)
+    layer = gemmc.compile(linear_graph(W, rows=300), "opencl")
+    assert 0 < max(frame.shared_bytes for frame in layer._program.frames) <= 4096
+    assert_is_product(layer(x), x, W, "f32")
+    monkeypatch.setattr(device, "shared_bytes", 128)
+    with pytest.raises(gemmc.Error, match=r"no instance that fits opencl with 0\.125 KiB of shared memory"):
+        gemmc.compile(linear_graph(W, rows=300), "opencl")
 
 
 @pytest.mark.parametrize("gpu", GPU_TARGETS[:4])

@@ -23,7 +23,7 @@ def has_kernels(module: ir.Module) -> bool:
 
 
 def lower_for_emulator(module: ir.Module) -> GpuProgram:
-    set_gpu(module, gpu_of(module).name, emulated=True)
+    set_gpu(module, gpu_of(module), emulated=True)
     if (kernels := kernels_of(module)) is not None:
         if len(functions(kernels)) < len(kernels.body.operations):
             raise Error("--run cannot emulate kernels that are in the LLVM dialect; give the target emulate=true")

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ..gpu.executable import as_present
 from ..passes.gpu.support.catalogue import catalogue
 from ..passes.gpu.support.costs import cycles, ranked
 from ..passes.gpu.support.instances import Instance, Workload, alignment
@@ -17,7 +18,7 @@ _CODES = {"int8": "s8", "int4": "s4", "fp8": "s8"}  # only their width matters
 
 
 def describe_instances(arguments: argparse.Namespace) -> Iterator[str]:
-    gpu = GPUS[arguments.target]
+    gpu = as_present(GPUS[arguments.target])
     workload, rows = _workload(arguments, gpu)
     verdicts = {each: objection(each, gpu, workload) for each in catalogue(gpu, workload)}
     refused = {each: reason for each, reason in verdicts.items() if reason}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..lowering import is_for_gpu, pipeline_for
 from ..passes.gpu.support.attributes import gpu_of, is_emulated, set_gpu
+from ..passes.gpu.support.machines import GPUS
 from ..passes.pipeline import Upstream, passes_until
 from ..passes.support.annotations import set_target, target_of
 from ..passes.support.base import Pass
@@ -57,7 +58,7 @@ class SetTarget(Pass):
         if self.threads:
             raise Error("the option threads is for CPU targets")
         emulated = self.emulate == "true" if self.emulate or self.target else is_emulated(module)
-        set_gpu(module, self.target or gpu_of(module).name, emulated)
+        set_gpu(module, GPUS[self.target] if self.target else gpu_of(module), emulated)
         _drop(module, ATTRIBUTE)
 
 

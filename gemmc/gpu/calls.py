@@ -84,7 +84,7 @@ class _DeviceCall:
     def borrow(self, value: Any, what: str, argument: Argument) -> DeviceTensor:
         if _is_number(value, argument):
             [array], _ = bind_inputs([argument], [value], {})
-            return DeviceTensor((buffer := self.queue.upload(array)).value, (), argument.dtype, False, buffer)
+            return DeviceTensor((buffer := self.queue.upload_number(array)).value, (), argument.dtype, False, buffer)
         tensor = dlpack.borrow(value, what, self.place, self.stream)
         if tensor.dtype != argument.dtype:
             raise Error(f"{what} has dtype {tensor.dtype}; expected {argument.dtype}, so convert it")

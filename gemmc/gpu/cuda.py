@@ -8,7 +8,7 @@ from typing import Any
 from ..passes.gpu.support.frames import Frame
 from ..passes.gpu.support.machines import Gpu
 from ..passes.support.errors import Error
-from .drivers import Driver
+from .drivers import CAPTURING, Driver
 
 _DL_CUDA = 2
 
@@ -32,22 +32,26 @@ def _bindings() -> Any:
 
 
 def _call(function: str, *arguments: Any) -> Any:
+    return next(iter(_results(function, *arguments)), None)
+
+
+def _results(function: str, *arguments: Any) -> list[Any]:
     try:
         status, *results = getattr(_bindings(), f"cu{function}")(*arguments)
     except RuntimeError as error:
         raise Error(f"NVIDIA's driver cannot be used: {str(error).splitlines()[0].rstrip('.'):.200}") from None
     if status:
         raise Error(f"NVIDIA's driver fails in cu{function}, with {status.name}")
-    return next(iter(results), None)
+    return results
 
 
 class Cuda(Driver):
     def __init__(self, number: int) -> None:
         handle, attributes = _call("DeviceGet", number), _bindings().CUdevice_attribute
         self.name, self.dlpack = _call("DeviceGetName", 256, handle).partition(b"\0")[0].decode(), (_DL_CUDA, number)
-        major, minor = (
-            _call("DeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"), handle)
-            for part in ("MAJOR", "MINOR")
+        major, minor, self.shared_bytes = (
+            _call("DeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         )
         self.capability = 10 * major + minor
         self._context = _call("DevicePrimaryCtxRetain", handle)  # the one that PyTorch and CuPy use
@@ -65,6 +69,10 @@ class Cuda(Driver):
 
     def exchange_capture_mode(self, mode: int) -> int:
         return int(_call("ThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(mode)))
+
+    def capturing_graph(self, stream: int) -> int | None:
+        status, _, graph, *_ = _results("StreamGetCaptureInfo", stream)
+        return int(graph) if status == CAPTURING else None
 
     def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
         limit = _bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -33,6 +33,13 @@ class Queue(ABC):
     @abstractmethod
     def finish(self) -> None: ...
 
+    def keep_for_replays(self, things: object) -> None:  # noqa: B027 - only some devices have graphs
+        """If the work is being captured in a graph, refers to `things` for as long as that can be replayed."""
+
+    def upload_number(self, number: Array) -> Any:
+        """As `upload`, but `number` may be freed at once, even if the work is being captured."""
+        return self.upload(number)
+
     def upload(self, array: Array, keep: bool = False) -> Any:
         """`array` is contiguous, as it is for `download`."""
         buffer = self.allocate(array.nbytes, keep)
@@ -46,6 +53,7 @@ class Queue(ABC):
         return array
 
     def run(self, plan: Plan, kernels: Sequence[Any], tensors: Sequence[Any]) -> None:
+        self.keep_for_replays((plan, kernels, tensors))
         workspace = self.allocate(plan.workspace_bytes) if plan.workspace_bytes else None
         buffers = [*tensors, workspace, *map(self.upload, plan.literals)]
         for kernel, blocks, words in plan.launches:
@@ -61,6 +69,7 @@ class Device(ABC):
 
     name: str
     dlpack: tuple[int, int] | None = None  # its type and number, if it can share tensors
+    shared_bytes: int | None = None  # that a block may have, unless the target's name settles that
 
     @abstractmethod
     def load(self, code: bytes, frames: Sequence[Frame]) -> list[Any]:

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 from ..arrays import Array
 from ..passes.gpu.support.frames import Frame
 from ..passes.support.errors import Error
+from . import captures
 from .devices import Device, Queue
 from .plans import Address
 
 _RELAXED = 2  # a mode of stream capture
+CAPTURING = 1  # a stream's status
+_NO_DESTRUCTOR_SYNC = 1
 
 
 @dataclass(eq=False)
@@ -47,6 +50,19 @@ class Driver(Device):
     def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
         """For its launches to ask for."""
         return 0
+
+    def capturing_graph(self, stream: int) -> int | None:
+        """The graph that the stream's work goes into, if it is being captured."""
+        return None
+
+    def tie_to_graph(self, graph: int, things: object) -> None:
+        """Refers to `things` until the graph is destroyed, and every executable graph that was made from it."""
+        function, argument = captures.keep(things)
+        user_object = int(self.call("UserObjectCreate", argument, function, 1, _NO_DESTRUCTOR_SYNC))
+        try:
+            self.call("GraphRetainUserObject", graph, user_object, 1, 0)
+        finally:
+            self.call("UserObjectRelease", user_object, 1)
 
     def owned(self, value: Any, release: str) -> Handle:
         handle = Handle(int(value))
@@ -90,6 +106,17 @@ class _Stream(Queue):
             return self.driver.owned(self.call("MemAlloc", max(size, 1)), "MemFree")
         self.temporaries.append(Handle(int(self.call("MemAllocAsync", max(size, 1), self.stream))))
         return self.temporaries[-1]
+
+    def keep_for_replays(self, things: object) -> None:
+        # The default stream cannot be captured. Temporaries are nodes of the graph, which has their memory.
+        if self.stream and (graph := self.driver.capturing_graph(self.stream)):
+            self.driver.tie_to_graph(graph, things)
+
+    def upload_number(self, number: Array) -> Handle:
+        """A graph holds the value of a memset, but only the address of a copy's source."""
+        buffer, bits = self.allocate(number.nbytes), number.view(f"u{number.itemsize}").item()
+        self.call(f"MemsetD{8 * number.itemsize}Async", buffer.value, bits, 1, self.stream)
+        return buffer
 
     def write(self, buffer: Handle, source: Array) -> None:
         self.call("MemcpyHtoDAsync", buffer.value, source.ctypes.data, source.nbytes, self.stream)

@@ -1,6 +1,7 @@
 """A program loaded onto a GPU, with its constants prepared there."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,6 +11,7 @@ import numpy as np
 from ..arrays import Array
 from ..dtypes import numpy_dtype
 from ..explain import rows, spell_bytes
+from ..forks import no_fork
 from ..passes.gpu.support.machines import Gpu
 from ..passes.support.errors import Error
 from ..passes.support.signature import Signature
@@ -25,7 +27,18 @@ _DRIVERS = {"amd": "hip", "nvidia": "cuda", "opencl": "opencl"}
 
 
 def open_device(gpu: Gpu, is_emulated: bool) -> Device:
-    return import_module(f".{'emulator' if is_emulated else _DRIVERS[gpu.family]}", __package__).open_device(gpu)
+    driver = import_module(f".{'emulator' if is_emulated else _DRIVERS[gpu.family]}", __package__)
+    with no_fork:  # a driver that is starting holds locks of its own
+        return driver.open_device(gpu)
+
+
+def as_present(gpu: Gpu) -> Gpu:
+    """The target, with no more shared memory than the device here has. With no device, it is as its name says."""
+    try:
+        present = open_device(gpu, False).shared_bytes
+    except Error:  # which the layer reports, when it is called
+        return gpu
+    return gpu if present is None else replace(gpu, shared_bytes=min(gpu.shared_bytes, present))
 
 
 class _Kernels(list[Any]):

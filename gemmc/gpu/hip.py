@@ -5,15 +5,17 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint8, c_uint16, c_uint32, c_void_p
 from typing import Any
 
 from ..passes.gpu.support.machines import Gpu
 from ..passes.support.errors import Error
-from .drivers import Driver
+from . import captures
+from .drivers import CAPTURING, Driver
 
 _DL_ROCM = 10
 _LIBRARY = "libamdhip64.so"
+_VERSION_7 = 70_000_000
 
 # By CUDA's name: HIP's own, what it gives through its first parameter, and its other parameters.
 _FUNCTIONS: dict[str, tuple[str, Any, list[Any]]] = {
@@ -22,6 +24,11 @@ _FUNCTIONS: dict[str, tuple[str, Any, list[Any]]] = {
     "DeviceGetName": ("DeviceGetName", None, [c_char_p, c_int, c_int]),
     "ThreadExchangeStreamCaptureMode": ("ThreadExchangeStreamCaptureMode", None, [POINTER(c_int)]),
     "StreamSynchronize": ("StreamSynchronize", None, [c_void_p]),
+    "RuntimeGetVersion": ("RuntimeGetVersion", c_int, []),
+    "StreamGetCaptureInfo": ("StreamGetCaptureInfo_v2", None, [c_void_p] * 6),
+    "UserObjectCreate": ("UserObjectCreate", c_void_p, [c_void_p, c_void_p, c_uint, c_uint]),
+    "UserObjectRelease": ("UserObjectRelease", None, [c_void_p, c_uint]),
+    "GraphRetainUserObject": ("GraphRetainUserObject", None, [c_void_p, c_void_p, c_uint, c_uint]),
     "ModuleLoadData": ("ModuleLoadData", c_void_p, [c_char_p]),
     "ModuleUnload": ("ModuleUnload", None, [c_void_p]),
     "ModuleGetFunction": ("ModuleGetFunction", c_void_p, [c_void_p, c_char_p]),
@@ -33,6 +40,10 @@ _FUNCTIONS: dict[str, tuple[str, Any, list[Any]]] = {
     **{
         f"Memcpy{way}Async": (f"Memcpy{way}Async", None, [c_void_p, c_void_p, c_size_t, c_void_p])
         for way in ("HtoD", "DtoH", "DtoD")
+    },
+    **{
+        f"MemsetD{bits}Async": (f"MemsetD{bits}Async", None, [c_void_p, value, c_size_t, c_void_p])
+        for bits, value in {8: c_uint8, 16: c_uint16, 32: c_uint32}.items()
     },
 }
 
@@ -63,9 +74,11 @@ def _library() -> ctypes.CDLL:
 
 def _call(function: str, *arguments: Any) -> Any:
     name, result, _ = _FUNCTIONS[function]
-    given = [result()] if result else []
-    if status := getattr(_library(), f"hip{name}")(*given, *arguments):
-        raise Error(f"the HIP runtime fails in hip{name}, with {_library().hipGetErrorName(status).decode()}")
+    given, library = [result()] if result else [], _library()
+    if os.getpid() != _first_process():
+        raise Error("HIP cannot be used after a fork, since its threads are gone; start workers by spawn")
+    if status := getattr(library, f"hip{name}")(*given, *arguments):
+        raise Error(f"the HIP runtime fails in hip{name}, with {library.hipGetErrorName(status).decode()}")
     return given[0].value if given else None
 
 
@@ -82,6 +95,17 @@ class Hip(Driver):
         _call("ThreadExchangeStreamCaptureMode", exchanged := c_int(mode))
         return exchanged.value
 
+    def capturing_graph(self, stream: int) -> int | None:
+        status, graph = c_int(), c_void_p()
+        _call("StreamGetCaptureInfo", stream, ctypes.byref(status), None, ctypes.byref(graph), None, None)
+        return graph.value if status.value == CAPTURING else None
+
+    def tie_to_graph(self, graph: int, things: object) -> None:
+        if _call("RuntimeGetVersion") >= _VERSION_7:
+            super().tie_to_graph(graph, things)
+        else:  # not every earlier release hands a graph's objects on to the executable graph, which outlives it
+            captures.keep(things)
+
     @contextmanager
     def current(self) -> Iterator[None]:
         former = _call("GetDevice")
@@ -92,4 +116,4 @@ class Hip(Driver):
             _call("SetDevice", former)
 
 
-_device = functools.cache(Hip)
+_device, _first_process = functools.cache(Hip), functools.cache(os.getpid)

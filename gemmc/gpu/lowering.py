@@ -16,9 +16,10 @@ from ..passes.support.annotations import signature_of
 from ..passes.support.base import collect_remarks
 from ..passes.support.errors import Error, InternalError
 from ..passes.support.gemm import Gemm
-from ..passes.support.mlir import context, functions, ir, llvm
+from ..passes.support.mlir import context, functions, ir
 from ..passes.support.shapes import Shapes
 from ..passes.support.signature import LAYER, PREPARE
+from ..passes.support.translation import llvm_ir_of
 from ..program import Kernel
 from . import backends
 from .options import GpuOptions
@@ -30,7 +31,7 @@ def source_of(graph: Graph | str, options: GpuOptions, schedules: lowering.Sched
         module = lowering.module_of(graph)
         settings = {SelectInstances.name: {"instance": options.instance}} if options.instance else {}
         lowering.write_choices(module, settings, schedules)
-        set_gpu(module, options.gpu.name, options.emulate)
+        set_gpu(module, options.gpu, options.emulate)
         return module.operation.get_asm(enable_debug_info=True)
 
 
@@ -57,7 +58,7 @@ def finish(module: ir.Module) -> GpuProgram:
     kernels.erase()
     defined = {op.sym_name.value: op for op in module.body.operations}
     prepare = signature_of(defined[PREPARE]) if PREPARE in defined else None
-    planner = jit.glue_code(str(llvm.translate_module_to_llvmir(module.operation)))
+    planner = jit.glue_code(llvm_ir_of(module))
     return GpuProgram(gpu, emulated, signature_of(defined[LAYER]), prepare, frames, text, planner)
 
 
@@ -66,7 +67,7 @@ def translate(module: ir.Module) -> str:
     if (kernels := kernels_of(module)) is None:
         raise Error("the module has no kernels yet; run the whole --gemmc-pipeline first")
     llvm_ops(kernels, "is not in the LLVM dialect; run lower-kernels, without emulation, first", TRANSLATED)
-    return str(llvm.translate_module_to_llvmir(kernels.operation))
+    return llvm_ir_of(kernels)
 
 
 def workloads_of(graph: Graph | str, options: GpuOptions) -> dict[int, Workload]:
@@ -82,6 +83,6 @@ def real_kernels(source: str) -> str:
     """The LLVM IR that an emulated layer would have had."""
     with context():
         module = ir.Module.parse(source)
-        set_gpu(module, gpu_of(module).name, emulated=False)
+        set_gpu(module, gpu_of(module), emulated=False)
         run_passes(module, GPU_PIPELINE)
         return translate(module)

@@ -5,26 +5,30 @@ import os
 import struct
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..arrays import Array
 from ..passes.gpu.support.frames import Frame
 from ..passes.gpu.support.machines import Gpu
 from ..passes.support.errors import Error
+from . import pocl
 from .devices import Device, Queue
 from .plans import Address
 
 
-@functools.cache
 def open_device(gpu: Gpu) -> "OpenCl":
     """The one that `PYOPENCL_CTX` names, or else the first GPU, or else the first of any kind."""
+    return _device()
+
+
+@functools.cache
+@pocl.signal_handlers_kept()
+def _device() -> "OpenCl":
     try:
         import pyopencl as cl
     except ImportError:
         raise Error("pyopencl is not installed; it comes with gemmc's extra [opencl]") from None
-    # With this optimization PoCL 7.1 gives wrong results for some loops between barriers.
-    os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
     try:
         if "PYOPENCL_CTX" in os.environ:
             devices = list(cl.choose_devices(interactive=False))
@@ -44,6 +48,7 @@ class OpenCl(Device, Queue):
 
     def __init__(self, cl: Any, device: Any) -> None:
         self.cl, self.name, self._process = cl, device.name.strip(), os.getpid()
+        self.shared_bytes, self._is_pocl = device.local_mem_size, device.platform.name == pocl.PLATFORM
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
         can_round = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -60,12 +65,12 @@ class OpenCl(Device, Queue):
             raise Error(f"OpenCL fails on {self.name}: {error!s:.1000}") from None
 
     def load(self, code: bytes, frames: Sequence[Frame]) -> list[Any]:
-        with self.queue():
+        with self.queue(), pocl.compiling_correctly() if self._is_pocl else nullcontext():
             program = self.cl.Program(self._context, code).build(self._options)
             kernels = [(self.cl.Kernel(program, frame.name), frame) for frame in frames]
             for function, frame in (each for each in kernels if each[1].shared_bytes):
                 function.set_arg(function.num_args - 1, self.cl.LocalMemory(frame.shared_bytes))
-        return [(function, frame.threads) for function, frame in kernels]
+        return [(function, frame.threads, set()) for function, frame in kernels]
 
     def allocate(self, size: int, keep: bool = False) -> Any:
         return self.cl.Buffer(self._context, self.cl.mem_flags.READ_WRITE, max(size, 1))
@@ -81,7 +86,17 @@ class OpenCl(Device, Queue):
         self.cl.enqueue_copy(self._queue, destination.buffer, source.buffer, byte_count=size, **offsets)
 
     def launch(self, kernel: Any, blocks: int, words: Sequence[Address | int]) -> None:
-        function, threads = kernel
+        function, threads, known_sizes = kernel
+        # PoCL compiles a kernel as it first runs, and again for a grid of 2^16 threads or more.
+        if self._is_pocl and (is_large := blocks * threads >= 1 << 16) not in known_sizes:
+            with pocl.compiling_correctly():
+                self._enqueue(function, blocks, threads, words)
+                self.finish()
+            known_sizes.add(is_large)
+        else:
+            self._enqueue(function, blocks, threads, words)
+
+    def _enqueue(self, function: Any, blocks: int, threads: int, words: Sequence[Address | int]) -> None:
         with self._arguments:
             for position, part in enumerate(part for w in words for part in (w if isinstance(w, Address) else (w,))):
                 function.set_arg(position, struct.pack("=q", part) if isinstance(part, int) else part)

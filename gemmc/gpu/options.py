@@ -1,6 +1,6 @@
 """The options of `compile` for a GPU, checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..options import require_flag
@@ -8,6 +8,7 @@ from ..passes.gpu.support.instances import Instance
 from ..passes.gpu.support.machines import GPUS, Gpu
 from ..passes.support.errors import Error
 from ..stored import State
+from .executable import as_present
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,15 @@ class GpuOptions:
         for name in (name for name, value in for_cpus.items() if value is not None):
             raise Error(f"{name} is for CPU targets; to choose {target}'s tiles, give an instance")
         instance = None if instance is None else str(Instance.named(instance))
-        return cls(GPUS[target], instance, require_flag("emulate", emulate))
+        return cls(GPUS[target] if require_flag("emulate", emulate) else as_present(GPUS[target]), instance, emulate)
+
+    @classmethod
+    def for_this_device(cls, state: State) -> Self:
+        """An instance that needs more shared memory than this device has gives way to the default."""
+        options = cls.checked(state["target"], state["instance"], state["emulate"])
+        if options.instance and Instance.named(options.instance).shared_bytes(options.gpu) > options.gpu.shared_bytes:
+            return replace(options, instance=None)
+        return options
 
     def to_state(self) -> State:
         return {"target": self.gpu.name, "instance": self.instance, "emulate": self.emulate}

@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     workspace_bytes: int
     launches: list[Launch]
     literals: list[Array]  # of the MLIR, which lie in the host's code
+    library: Any  # that code
 
 
 class Planner:
@@ -53,7 +54,8 @@ def _plan(library: Any, signature: Signature, frames: tuple[Frame, ...], *sizes:
         number, offset = divmod(word, 1 << _OFFSET_BITS)
         if number:
             return Address(number - 1, offset)
-        literals.append(np.frombuffer(ctypes.string_at(word, size), np.uint8))  # only a copy's source is a real one
+        # Only a copy's source is a real one. A view of it stays valid for as long as the layer does.
+        literals.append(np.asarray((ctypes.c_uint8 * size).from_address(word)))
         return Address(len(signature.arguments) + len(literals), 0)
 
     def note(kernel: int, words: Any, blocks: int) -> None:
@@ -72,4 +74,4 @@ def _plan(library: Any, signature: Signature, frames: tuple[Frame, ...], *sizes:
         if kernel != COPY and blocks * frames[kernel].threads > _MOST_THREADS:
             raise Error(f"this call needs {blocks} blocks, which is past the limit of 2^32 threads; split its batch")
     workspace_bytes = call(library[signature.name + WORKSPACE_SUFFIX], sizes)
-    return Plan(workspace_bytes, [each for each in launches if each.blocks], literals)
+    return Plan(workspace_bytes, [each for each in launches if each.blocks], literals, library)

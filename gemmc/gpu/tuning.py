@@ -1,7 +1,5 @@
 """What the tuner needs to know of a GPU: a graph's workloads, and the instances that are worth timing."""
 
-from functools import cached_property
-
 from ..graph import Graph
 from ..passes.gpu.support.costs import ranked
 from ..passes.gpu.support.instances import Instance
@@ -20,7 +18,7 @@ class GpuSpace:
     def __init__(self, options: GpuOptions) -> None:
         self.options, self.key = options, (options,)
 
-    @cached_property
+    @property
     def refusal(self) -> str | None:
         if self.options.emulate:
             return "emulated code's speed means nothing"

@@ -68,7 +68,10 @@ class SelectInstances(Pass):
         least = m or 1
         for most, rows in [(None, m)] if m else ROW_CLASSES:
             name = tuned.choice_at(least).instance
-            instance = Instance.named(name) if name else ranked(gpu, workload, rows)[0]
+            if not (fitting := [Instance.named(name)] if name else ranked(gpu, workload, rows)):
+                room = f"{gpu.shared_bytes / KIB:g} KiB of shared memory"
+                raise refuse(gemm.contraction, f"({workload}) has no instance that fits {gpu.name} with {room}")
+            instance = fitting[0]
             if chosen and chosen[-1][0].instance == instance:
                 chosen.pop()
             chosen.append((RowClass(most, instance), "as tuned" if name else "by the cost model"))

@@ -6,13 +6,18 @@ int (*hook)(const char *name, const long *arguments);
 #define CUDA(F) \
   F(cuInit) F(cuDeviceGet) F(cuDeviceGetName) F(cuDeviceGetAttribute) F(cuDevicePrimaryCtxRetain) F(cuCtxGetCurrent) \
   F(cuCtxGetDevice) F(cuCtxPushCurrent) F(cuCtxPopCurrent) F(cuStreamSynchronize) \
-  F(cuThreadExchangeStreamCaptureMode) \
+  F(cuThreadExchangeStreamCaptureMode) F(cuStreamGetCaptureInfo) \
+  F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject) \
+  F(cuMemsetD8Async) F(cuMemsetD16Async) F(cuMemsetD32Async) \
   F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernel) \
   F(cuMemAlloc) F(cuMemFree) F(cuMemAllocAsync) F(cuMemFreeAsync) \
   F(cuMemcpyHtoDAsync) F(cuMemcpyDtoHAsync) F(cuMemcpyDtoDAsync)
 #define HIP(F) \
   F(hipGetDevice) F(hipSetDevice) F(hipDeviceGetName) F(hipThreadExchangeStreamCaptureMode) F(hipStreamSynchronize) \
   F(hipModuleLoadData) F(hipModuleUnload) F(hipModuleGetFunction) F(hipModuleLaunchKernel) \
+  F(hipRuntimeGetVersion) F(hipStreamGetCaptureInfo_v2) \
+  F(hipUserObjectCreate) F(hipUserObjectRelease) F(hipGraphRetainUserObject) \
+  F(hipMemsetD8Async) F(hipMemsetD16Async) F(hipMemsetD32Async) \
   F(hipMalloc) F(hipFree) F(hipMallocAsync) F(hipFreeAsync) \
   F(hipMemcpyHtoDAsync) F(hipMemcpyDtoHAsync) F(hipMemcpyDtoDAsync)
 

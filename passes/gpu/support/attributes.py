@@ -5,6 +5,7 @@ module attributes {gemmc.gpu = {name = "gfx942", emulated = 0}} {
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...support.errors import Error
@@ -19,6 +20,8 @@ _INSTANCES = "gemmc.instances"
 
 def gpu_of(module: ir.Module) -> Gpu:
     match read_attribute(module.operation, GPU_ATTRIBUTE):
+        case {"name": str(name), "shared": int(shared)} if name in GPUS:
+            return replace(GPUS[name], shared_bytes=min(shared, GPUS[name].shared_bytes))
         case {"name": str(name)} if name in GPUS:
             return GPUS[name]
     raise Error(f"this pass needs a GPU: run set-target with one of {', '.join(GPUS)} first")
@@ -29,8 +32,10 @@ def is_emulated(module: ir.Module) -> bool:
     return bool(read_attribute(module.operation, GPU_ATTRIBUTE).get("emulated"))
 
 
-def set_gpu(module: ir.Module, name: str, emulated: bool) -> None:
-    module.operation.attributes[GPU_ATTRIBUTE] = to_attribute({"name": name, "emulated": emulated})
+def set_gpu(module: ir.Module, gpu: Gpu, emulated: bool) -> None:
+    """`shared` is written only for a device that has fewer bytes of shared memory than its target."""
+    limit = {"shared": gpu.shared_bytes} if gpu != GPUS[gpu.name] else {}
+    module.operation.attributes[GPU_ATTRIBUTE] = to_attribute({"name": gpu.name, "emulated": emulated, **limit})
 
 
 class RowClass(NamedTuple):

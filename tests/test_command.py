@@ -45,7 +45,7 @@ def test_bench_checks_and_times_a_shape(dtype, capsys):
     assert (result["m"], result["n"], result["k"], result["dtype"]) == (5, 19, 70, dtype)
     assert 0 <= result["error"] < 5e-3 and not result["wrong_peers"]
     assert {"gemmc", "numpy" if dtype == "f32" else "numpy-f32"} <= result["seconds"].keys()
-    assert "0/1" in printed.err
+    assert "0/1" not in printed.err  # which is no terminal
 
 
 @pytest.mark.parametrize(

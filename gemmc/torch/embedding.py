@@ -1,7 +1,10 @@
 """Layers that take tensors by their addresses, run on PyTorch's threads, and share equal constants."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from importlib import resources
 from weakref import WeakValueDictionary
 
@@ -18,16 +21,28 @@ from ..options import Options
 from ..passes.support.errors import Error
 from ..passes.support.limits import MAX_THREADS
 from ..runtime.executable import Embedding
+from ..tuning.lookup import Budget
 
 _SAMPLES = 256  # bytes, spread over a constant
 
 _constants: WeakValueDictionary[object, Array] = WeakValueDictionary()
+_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
 
 
 def compile_for_torch(graph: Graph) -> Layer:
     """Call its `_enter` with the addresses of contiguous inputs and outputs, and then the dynamic sizes."""
     options = Options.checked("host", min(torch.get_num_threads(), MAX_THREADS), None)
-    return build_layer(graph, options, embedding=Embedding(_parallel_for(), _shared))
+    return build_layer(graph, options, _budget.get(), embedding=Embedding(_parallel_for(), _shared))
+
+
+@contextlib.contextmanager
+def tuning_within(budget: Budget | None) -> Iterator[None]:
+    """Each layer that this thread compiles meanwhile is tuned for that long."""
+    token = _budget.set(budget)
+    try:
+        yield
+    finally:
+        _budget.reset(token)
 
 
 def address_of(tensor: torch.Tensor) -> int:

@@ -1,10 +1,11 @@
 """A region at run time: compiled when it first sees its weights, and again when they have changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from ... import ops
 from ...graph import Graph, Value
@@ -12,24 +13,29 @@ from ...layer import Layer
 from ...passes.support.errors import Error
 from ..embedding import address_of, compile_for_torch
 from ..tensors import NAMES
+from .accounts import Account
+from .constants import evaluate
+from .labels import label_of, names_of
 from .nodes import behind_views, inverse, order_in_memory, shape_of, static, tensor_of
 from .packings import Packings
+from .quantization import READERS
 from .regions import Region
-from .steps import COLUMN, MATRIX, NARROWED, ROW, SCALAR, Operand, Step
+from .steps import COLUMN, MATRIX, ROW, Operand, Step
 
 
 class _Input(NamedTuple):
     node: Node
     shape: tuple[Any, ...]
     dtype: torch.dtype
-    order: tuple[int, ...] | None = None  # of its axes in memory, for a factor that is read as it lies
+    read: Callable[[torch.Tensor], torch.Tensor] | None  # gives it as the kernel takes it
 
 
 class RegionCall:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, account: Account) -> None:
         self._steps, self._outputs = region.steps, region.outputs
         self._is_packed, self._inputs = region.has_constant_weights, dict[object, _Input]()
         self._rows: Any = "M"
+        self._orders: dict[str, tuple[int, ...]] = {}  # of the axes in memory, for factors that are read as they lie
         self._depth = static(shape_of(region.steps[region.first].factors[0])[-1])
         if not self._is_packed:
             self._declare_factors(region.first)
@@ -38,14 +44,27 @@ class RegionCall:
         weights = [step.weights for step in region.steps.values() if step.weights]
         self._stamps = {root: each.stamp for each in weights for root in each.roots}
         self.arguments = [*(each.node for each in self._inputs.values()), *self._stamps]
-        self._layers = Packings[Layer]()
+        products = [label_of(node) for node in region.members if region.steps[node].factors]
+        fused = names_of(node for node in sorted(region.steps) if not region.steps[node].factors)
+        self._layers: Packings[Layer] = account.take(products, fused, self._is_packed)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        layer = self._layer_for(tensors[len(self._inputs) :])
-        inputs = [
-            (tensor.permute(order) if order else tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
-            for tensor, (_, _, dtype, order) in zip(tensors, self._inputs.values(), strict=False)
-        ]
+        weights = tensors[len(self._inputs) :]
+        stamps = [stamp(each) for stamp, each in zip(self._stamps.values(), weights, strict=True)]
+        if layer := self._layers.get(weights, stamps, lambda: self._compile(weights)):
+            try:
+                return self._by_gemmc(layer, tensors)
+            except Error as error:
+                self._layers.note_refused_call(weights, error)
+        return self._by_pytorch(tensors)
+
+    def _by_gemmc(self, layer: Layer, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = []
+        for tensor, (_, _, dtype, read) in zip(tensors, self._inputs.values(), strict=False):
+            tensor = read(tensor) if read else tensor
+            if tensor.dtype is not dtype:
+                raise Error(f"a tensor that was traced as {dtype} is {tensor.dtype}")
+            inputs.append(tensor.contiguous())
         if self._is_packed:
             position, width = self._counted
             sizes = leading = [inputs[position].numel() // width]
@@ -57,38 +76,72 @@ class RegionCall:
         layer._enter(*map(address_of, inputs), *map(address_of, results), *sizes)
         return results
 
-    def _layer_for(self, weights: Sequence[torch.Tensor]) -> Layer:
-        stamps = [stamp(each) for stamp, each in zip(self._stamps.values(), weights, strict=True)]
-        return self._layers.get(
-            weights, stamps, lambda: compile_for_torch(self._graph(dict(zip(self._stamps, weights, strict=True))))
-        )
+    def _by_pytorch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Runs the ops that were traced. The views between them are gone, so all operands get the product's rows."""
+        values = dict(zip(self._inputs, tensors, strict=False))
+        given = dict(zip(self._stamps, tensors[len(self._inputs) :], strict=True))
+        rows = [tensors[self._counted[0]].numel() // self._counted[1]] if self._is_packed else tensors[0].shape[:-1]
+
+        def shaped(operand: Operand, key: Any) -> torch.Tensor:
+            tensor, rank = value_of(key), tensor_of(operand.node).ndim
+            if operand.layout in (MATRIX, COLUMN) and rank > 1:
+                return tensor.reshape(*rows, tensor.shape[-1])
+            return tensor.reshape([tensor.numel()] * bool(rank))  # one with no axes is promoted differently
+
+        def value_of(node: Any) -> torch.Tensor:
+            if node not in values:
+                step = self._steps[node]
+                reads = zip(_operands_of(step), self._reads[node], strict=True)
+                known = {operand.node: shaped(operand, key) for operand, key in reads}
+                if step.weights:
+                    known |= {
+                        each: evaluate(each, given) for each in node.all_input_nodes if each in step.weights.operands
+                    }
+                    known[step.factors[0]] = value_of(self._reads[node][0]).reshape(
+                        *rows, shape_of(step.factors[0])[-1]
+                    )
+                elif step.factors:
+                    known |= dict(zip(step.factors, tensors, strict=False))
+                # Only an addend with a beta of 0 is not known, and nothing reads it.
+                unread = torch.zeros((), dtype=tensor_of(node).dtype, device="cpu")
+                args, kwargs = map_arg((node.args, node.kwargs), lambda each: known.get(each, unread))
+                values[node] = node.target(*args, **kwargs)
+            return values[node]
+
+        results = [value_of(node) for node in self._outputs]
+        values.clear()  # which the closures' cycle would hold until the next collection
+        return [each.reshape(*rows, each.shape[-1]).contiguous() for each in results]
+
+    def _compile(self, weights: Sequence[torch.Tensor]) -> tuple[Layer, list[Layer]]:
+        layer = compile_for_torch(self._graph(dict(zip(self._stamps, weights, strict=True))))
+        return layer, [layer]
 
     def _width(self, node: Node) -> Any:
-        return static(shape_of(node)[-1]) or "N"
+        return static((1, *shape_of(node))[-1]) or "N"
 
     def _declare_factors(self, product: Node) -> None:
         a, b = self._steps[product].factors
         batch, k = ("B",) * (len(shape_of(a)) - 2), self._depth or "K"
         self._rows = "*".join((*batch, "M"))
         for name, node, shape in ("a", a, (*batch, "M", k)), ("b", b, (*batch, k, self._width(product))):
-            order = order_in_memory(tensor_of(node))
-            self._inputs[name] = _Input(node, tuple(shape[axis] for axis in order), tensor_of(node).dtype, order)
+            order = self._orders[name] = order_in_memory(tensor_of(node))
+            read = None if list(order) == sorted(order) else methodcaller("permute", order)
+            self._inputs[name] = _Input(node, tuple(shape[axis] for axis in order), tensor_of(node).dtype, read)
 
     def _resolve(self, step: Step) -> list[Any]:
         """What a step reads: for each, a node that the region computes, or the key of an input."""
-        activations = [Operand(step.factors[0], MATRIX)] if step.weights else []
-        return [self._source(operand) for operand in (*activations, *step.operands)]
+        return list(map(self._source, _operands_of(step)))
 
     def _source(self, operand: Operand) -> Any:
         node, layout = behind_views(operand.node), operand.layout
         if node in self._steps and layout in (MATRIX, COLUMN):
             return node
-        width = None if layout == SCALAR else self._width(node)
-        shape = {MATRIX: (self._rows, width), ROW: (width,), COLUMN: (self._rows, 1), SCALAR: ()}[layout]
+        width = self._width(node)
+        shape = {MATRIX: (self._rows, width), ROW: (width,), COLUMN: (self._rows, 1)}.get(layout, ())
         if (node, layout) not in self._inputs and layout == MATRIX:
             self._counted = len(self._inputs), width
-        dtype = tensor_of(node).dtype
-        self._inputs.setdefault((node, layout), _Input(node, shape, NARROWED.get(dtype, dtype)))
+        read = READERS[layout].read if layout in READERS else None
+        self._inputs.setdefault((node, layout), _Input(node, shape, operand.dtype, read))
         return node, layout
 
     def _graph(self, given: Mapping[Node, torch.Tensor]) -> Graph:
@@ -116,7 +169,12 @@ class RegionCall:
             if reads[0].shape[1] != self._width(node):
                 raise Error("a layer has changed its shape since this graph was traced; call torch.compiler.reset()")
         elif step.factors:
-            a, b = (ops.transpose(values[name], inverse(self._inputs[name].order or ())) for name in "ab")
+            a, b = (ops.transpose(values[name], inverse(self._orders[name])) for name in "ab")
             reads.insert(0, ops.reshape(a @ b, (self._rows, self._width(node))))
         result = step.build(*reads)
         return result if result.dtype == dtype else ops.cast(result, dtype)
+
+
+def _operands_of(step: Step) -> list[Operand]:
+    """With the activations of a product whose weights are packed."""
+    return [Operand(step.factors[0], MATRIX), *step.operands] if step.weights else step.operands

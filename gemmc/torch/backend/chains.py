@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from ...passes.support.errors import Error
 from ..tensors import FLOAT_DTYPES, NAMES
 from .constants import is_constant
-from .nodes import arguments_of, name_of, shape_of, static, tensor_of
-from .steps import MATRIX, PROLOGUES, ROW, SCALAR, Operand, Step, elementwise_step, short_name
+from .nodes import arguments_of, name_of, require_floats, shape_of, short_name, static, tensor_of
+from .steps import MATRIX, PROLOGUES, ROW, SCALAR, Operand, Step, elementwise_step
 
+CONVOLUTIONS = "convolution", "gemmc.conv"
 _NORM = "aten._native_batch_norm_legit_no_training.default"
 _MOST_LINKS = 30
 
@@ -50,16 +52,28 @@ def chains_of(graph: Graph, parameters: Collection[Node]) -> list[Chain]:
 
 
 def _is_taken(node: Node, parameters: Collection[Node]) -> bool:
-    if name_of(node) not in ("aten.convolution.default", "gemmc.conv.default") or tensor_of(node) is None:
+    if short_name(node) not in CONVOLUTIONS:
         return False
+    try:
+        require_convolution(node, parameters)
+    except Error:  # `leftovers.py` asks again, to tell the user why
+        return False
+    return True
+
+
+def require_convolution(node: Node, parameters: Collection[Node]) -> None:
+    """Raises an error that says why, unless gemmc takes it."""
     image, weights, bias, *rest = arguments_of(node)
-    if tensor_of(node).dtype not in FLOAT_DTYPES or 0 in map(static, (*shape_of(node), *shape_of(image))):
-        return False
+    require_floats(node, image)
     if name_of(node) == "gemmc.conv.default":
-        return True
-    is_fixed = all(isinstance(number, int) for each in rest for number in (each if isinstance(each, list) else [each]))
-    is_plain = tensor_of(image).ndim in (3, 4, 5) and static(shape_of(image)[1]) is not None
-    return is_fixed and is_plain and is_constant(weights, parameters) and (bias is None or tensor_of(bias) is not None)
+        return
+    require_floats(weights, *filter(None, [bias]))
+    if not all(isinstance(number, int) for each in rest for number in (each if isinstance(each, list) else [each])):
+        raise Error("its stride, padding, dilation or groups are dynamic")
+    if tensor_of(image).ndim not in (3, 4, 5) or static(shape_of(image)[1]) is None:
+        raise Error("its channels are dynamic, or it has more than three spatial axes")
+    if not is_constant(weights, parameters):
+        raise Error("its weights do not follow from parameters that stay as they are")
 
 
 def _after(node: Node, parameters: Collection[Node]) -> tuple[Node, Step | Norm] | None:

@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
+from ...passes.support.errors import Error
 from ...weights import QuantizedWeight
 from ..operators import packed_for
 from ..stamps import stamp_of
-from ..tensors import NAMES, to_array
+from ..tensors import FLOAT_DTYPES, NAMES, to_array, to_tensor
 from .nodes import arguments_of, name_of, shape_of, static, tensor_of
 
 _CODES = torch.int8, torch.uint8
+_HOLDING_CODES = *FLOAT_DTYPES, torch.float64, torch.int16, torch.int32, torch.int64  # every one of either kind
+# The user's own operators may read state that a graph does not show.
+_PURE_LIBRARIES = "aten.", "prims.", "quantized_decomposed.", "torchao."
 _DEEPEST = 8  # ops between a parameter and its product
 
 
@@ -39,10 +43,22 @@ def roots_of(node: Node) -> Iterator[Node]:
 
 
 def evaluate(node: Node, given: Mapping[Node, torch.Tensor]) -> torch.Tensor:
-    if node in given:
-        return given[node].detach()
-    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: evaluate(operand, given))
-    return node.target(*args, **kwargs)
+    """By PyTorch's own ops."""
+    return _evaluate(node, {each: tensor.detach() for each, tensor in given.items()})
+
+
+def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
+    if node not in known:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: _evaluate(operand, known))
+        known[node] = node.target(*args, **kwargs)
+    return known[node]
+
+
+def require_same_weights(ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    """Codes stand for weights only if they give PyTorch's, but for its rounding. Its integers may wrap round."""
+    limits = torch.finfo(theirs.dtype)
+    if not torch.allclose(ours, theirs.float(), rtol=2 * limits.eps, atol=limits.tiny * limits.eps):
+        raise Error("PyTorch overflows or rounds as it dequantizes the weights, so the codes do not stand for them")
 
 
 def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST) -> bool:
@@ -50,7 +66,9 @@ def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST)
         return False
     if node.op != "call_function":
         return node in parameters
-    is_pure = name_of(node) and not node.is_impure() and torch.Tag.nondeterministic_seeded not in node.target.tags
+    if not name_of(node).startswith(_PURE_LIBRARIES):
+        return False
+    is_pure = not node.is_impure() and torch.Tag.nondeterministic_seeded not in node.target.tags
     operands = node.all_input_nodes
     return bool(is_pure and depth and operands) and all(is_constant(each, parameters, depth - 1) for each in operands)
 
@@ -64,7 +82,15 @@ def of_matrix(node: Node) -> Weights:
     source, is_by_rows = node, False
     while name_of(source) == "aten.t.default" or _swaps_axes(source):
         source, is_by_rows = source.args[0], not is_by_rows
-    return _of_codes(source, is_by_rows) or Weights((node,), lambda floats: (to_array(floats.T), None))
+    if (of_codes := _of_codes(source, is_by_rows)) is None:
+        return Weights((node,), lambda floats: (to_array(floats.T), None))
+
+    def make(floats: torch.Tensor, *tensors: torch.Tensor) -> tuple[QuantizedWeight, None]:
+        quantized, _ = of_codes.make(*tensors)
+        require_same_weights(to_tensor(quantized.dequantize()), floats.T)
+        return quantized, None
+
+    return Weights((node, *of_codes.operands), make)
 
 
 def _swaps_axes(node: Node) -> bool:
@@ -93,7 +119,8 @@ def _of_codes(node: Node, is_by_rows: bool) -> Weights | None:
         case "aten._to_copy.default", [codes, *_] if tensor_of(node).is_floating_point():
             scale = 1
         case "aten.mul.Tensor", [Node() as codes, Node() as scale] if _is_for_each_channel(scale, is_by_rows):
-            codes = codes.args[0] if name_of(codes) == "aten._to_copy.default" else codes
+            if name_of(codes) == "aten._to_copy.default" and tensor_of(codes).dtype in _HOLDING_CODES:
+                codes = codes.args[0]
         case _:
             return None
     if (

@@ -9,25 +9,35 @@ from torch.fx import Node
 
 from ... import ops
 from ...graph import Graph, Value
+from ...layer import Layer
 from ...ops.convolutions import convolution, in_groups, slides_of
 from ...ops.operands import as_value
+from ...passes.support.errors import Error
 from ..layouts import with_channels_last
 from ..operators import packed_for
 from ..stamps import stamp_of
 from ..tensor_layer import TensorLayer
 from ..tensors import NAMES, to_array
+from .accounts import Account
 from .chains import Chain, Norm
-from .constants import evaluate, roots_of
+from .constants import evaluate, require_same_weights, roots_of
+from .labels import label_of, names_of
 from .nodes import arguments_of, name_of, shape_of, static, tensor_of
 from .packings import Packings
-from .steps import MATRIX, NARROWED, ROW, SCALAR, Operand, Step
+from .quantization import READERS
+from .steps import MATRIX, ROW, SCALAR, Operand, Step
 
 Given = Mapping[Node, torch.Tensor]
+_Compiled = tuple[TensorLayer, list[int]]  # with the order in which it takes the inputs
 
 
 class ChainCall:
-    def __init__(self, chain: Chain) -> None:
-        self._chain, self._layers = chain, Packings[tuple[TensorLayer, list[int]]]()
+    def __init__(self, chain: Chain, account: Account) -> None:
+        fused = (node.args[0] if isinstance(link, Norm) else node for node, link in sorted(chain.links.items()))
+        self._chain = chain
+        self._layers: Packings[_Compiled] = account.take(
+            [label_of(chain.convolution)], names_of(fused), packs_weights=True
+        )
         image, weights, bias, *self._settings = arguments_of(chain.convolution)
         self._image, self._weights, self._bias = Operand(image, MATRIX), weights, bias and Operand(bias, ROW)
         self._is_converted = name_of(chain.convolution) == "gemmc.conv.default"
@@ -48,12 +58,16 @@ class ChainCall:
     def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         weights = tensors[len(self._inputs) :]
         stamps = [stamp(each) for stamp, each in zip(self._stamps.values(), weights, strict=True)]
-        layer, order = self._layers.get(weights, stamps, lambda: self._compile(weights))
-        [result] = layer(*[_as_input(tensors[position], self._inputs[position]) for position in order])
-        return result.movedim(-1, 1)
+        if compiled := self._layers.get(weights, stamps, lambda: self._compile(weights)):
+            layer, order = compiled
+            try:
+                [result] = layer(*[_as_input(tensors[position], self._inputs[position]) for position in order])
+                return result.movedim(-1, 1)
+            except Error as error:
+                self._layers.note_refused_call(weights, error)
+        return evaluate(self._chain.last, dict(zip(self.arguments, tensors, strict=True)))
 
-    def _compile(self, weights: Sequence[torch.Tensor]) -> tuple[TensorLayer, list[int]]:
-        """With the order in which it takes the inputs."""
+    def _compile(self, weights: Sequence[torch.Tensor]) -> tuple[_Compiled, list[Layer]]:
         given = dict(zip(self._stamps, weights, strict=True))
         graph, chain, inputs = Graph(), self._chain, dict[Operand, Value]()
 
@@ -62,10 +76,9 @@ class ChainCall:
             node, layout = operand
             if self._computes(operand):
                 return computed(node, image)
-            dtype = NAMES[NARROWED.get(tensor_of(node).dtype, tensor_of(node).dtype)]
             if operand not in inputs:
-                shape = {MATRIX: image, ROW: image[-1:], SCALAR: ()}[layout]
-                inputs[operand] = graph.input(f"input{len(inputs)}", shape, dtype)
+                shape = {MATRIX: image, ROW: image[-1:]}.get(layout, ())
+                inputs[operand] = graph.input(f"input{len(inputs)}", shape, NAMES[operand.dtype])
             return inputs[operand]
 
         @cache
@@ -84,7 +97,8 @@ class ChainCall:
         batch, channels, *sizes = (static(size) or f"S{axis}" for axis, size in enumerate(shape_of(self._image.node)))
         sums = self._convolved(value_of(self._image, (batch, *sizes, channels)), given)
         graph.output(computed(chain.last, sums.shape))
-        return TensorLayer(graph), list(map(self._inputs.index, inputs))
+        layer = TensorLayer(graph)
+        return (layer, list(map(self._inputs.index, inputs))), [layer.layer]
 
     def _convolved(self, x: Value, given: Given) -> Value:
         if self._is_converted:
@@ -101,7 +115,7 @@ def _as_input(tensor: torch.Tensor, operand: Operand) -> torch.Tensor:
         return with_channels_last(tensor)
     if operand.layout == ROW:
         return tensor if tensor.ndim == 1 else tensor.reshape(-1)
-    return tensor.reshape(()).to(NARROWED.get(tensor.dtype, tensor.dtype))
+    return (tensor if operand.layout == SCALAR else READERS[operand.layout].read(tensor)).reshape(())
 
 
 def _weights(node: Node, given: Given) -> Value:
@@ -114,13 +128,17 @@ def _weights(node: Node, given: Given) -> Value:
             shape[parameters[2]] = -1
         case _:
             codes = None
+    floats = evaluate(node, given)
     if codes is None or tensor_of(codes).dtype not in (torch.int8, torch.uint8):
-        return as_value(to_array(evaluate(node, given)), "a convolution's weights")
+        return as_value(to_array(floats), "a convolution's weights")
+    codes = evaluate(codes, given)
     scale, zero_point = (
-        to_array(evaluate(each, given).float().reshape(shape)) if isinstance(each, Node) else each
-        for each in parameters[:2]
+        evaluate(each, given).float().reshape(shape) if isinstance(each, Node) else each or 0 for each in parameters[:2]
     )
-    return ops.dequantize(to_array(evaluate(codes, given)), scale, zero_point)
+    arrays = (to_array(each) if isinstance(each, torch.Tensor) else each for each in (codes, scale, zero_point))
+    weights = ops.dequantize(*arrays)
+    require_same_weights((codes.float() - zero_point) * scale, floats)
+    return weights
 
 
 def _scale_and_shift(norm: Norm, given: Given) -> Iterator[Any]:

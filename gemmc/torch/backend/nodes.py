@@ -1,12 +1,15 @@
 """What is known of the tensors in an ATen graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ...passes.support.errors import Error
+from ..tensors import FLOAT_DTYPES
 
 aten = torch.ops.aten
 
@@ -17,7 +20,35 @@ _IDENTITIES = aten.clone.default, aten.alias.default, aten.detach.default, aten.
 def tensor_of(node: Any) -> Any:
     """Its fake value, or None unless that is an ordinary tensor on the CPU."""
     value = node.meta.get("val") if isinstance(node, Node) else None
-    return value if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided else None
+    return value if isinstance(value, torch.Tensor) and not _oddity_of(value) else None
+
+
+def _oddity_of(tensor: torch.Tensor) -> str | None:
+    """Why its memory does not simply hold its values."""
+    if not tensor.is_cpu:
+        return f"is on {tensor.device}"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "is not dense"
+    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+        return "is negated, conjugated or zeroed lazily"
+    return None
+
+
+def require_tensors(dtypes: Collection[torch.dtype], *nodes: Node) -> None:
+    """Raises an error that says why, unless all are ordinary tensors of those dtypes, and none is always empty."""
+    for tensor in (node.meta.get("val") for node in nodes):
+        if not isinstance(tensor, torch.Tensor):
+            raise Error("one of its tensors was not traced")
+        if oddity := _oddity_of(tensor):
+            raise Error(f"one of its tensors {oddity}")
+        if tensor.dtype not in dtypes:
+            raise Error(f"one of its tensors is {tensor.dtype}")
+        if 0 in map(static, tensor.shape):
+            raise Error("one of its tensors is empty")
+
+
+def require_floats(*nodes: Node) -> None:
+    require_tensors(FLOAT_DTYPES, *nodes)
 
 
 def shape_of(node: Node) -> tuple[Any, ...]:
@@ -38,6 +69,12 @@ def name_of(node: Node) -> str:
     return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else ""
 
 
+def short_name(node: Node) -> str:
+    """Such as "add", or "gemmc.linear"."""
+    namespace, name, _ = (name_of(node) or "..").split(".")
+    return name if namespace in ("aten", "quantized_decomposed") else f"{namespace}.{name}"
+
+
 def arguments_of(node: Node) -> list[Any]:
     """All of them, in the schema's order, with the defaults filled in."""
     rest = node.target._schema.arguments[len(node.args) :]
@@ -46,7 +83,7 @@ def arguments_of(node: Node) -> list[Any]:
 
 def keeps_rows(node: Node) -> bool:
     """Whether, taken as a matrix with the last axis for its columns, it is the same as its operand."""
-    if node.target not in (*_RESHAPES, *_IDENTITIES) or tensor_of(node) is None:
+    if node.target not in (*_RESHAPES, *_IDENTITIES) or tensor_of(node) is None or tensor_of(node.args[0]) is None:
         return False
     before, after = shape_of(node.args[0]), shape_of(node)
     return are_equal(before[-1:], after[-1:]) if node.target in _RESHAPES else are_equal(before, after)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from .nodes import behind_views, keeps_rows, viewed_sizes
-from .steps import COLUMN, MATRIX, PROLOGUES, Operand, Step, short_name, step_of
+from .nodes import behind_views, keeps_rows, short_name, viewed_sizes
+from .steps import COLUMN, MATRIX, PROLOGUES, Operand, Step, step_of
 
 # A compile's time grows with a region, and blocks of a model share a kernel only if their regions are alike.
 _MOST_PRODUCTS, _MOST_MEMBERS = 6, 100

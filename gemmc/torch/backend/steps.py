@@ -11,23 +11,30 @@ from torch.fx import Node
 from ... import ops
 from ...graph import Graph, Value
 from ...passes.support.errors import Error
-from ...passes.support.formats import FORMATS
 from ...weights import QuantizedWeight
 from ..tensors import FLOAT_DTYPES, NAMES, to_array
-from . import constants
+from . import constants, quantization
 from .constants import Weights
-from .nodes import are_equal, arguments_of, name_of, shape_of, static, tensor_of
+from .nodes import are_equal, arguments_of, name_of, require_tensors, shape_of, short_name, static, tensor_of
+from .quantization import READERS
 
 MATRIX, ROW, COLUMN, SCALAR = "matrix", "row", "column", "scalar"
-NARROWED = {torch.float64: torch.float32, torch.int64: torch.int32}  # for a scale or a zero point that is one number
-
+PRODUCTS = {
+    *("mm", "bmm", "addmm", "baddbmm", "_int_mm", "gemmc.linear"),
+    *("_weight_int8pack_mm", "_weight_int4pack_mm_for_cpu"),
+}
 
 Layouts = dict[str, tuple[Any, ...]]  # the shapes that an op's operands may have, with all the result's axes
 
 
 class Operand(NamedTuple):
     node: Node
-    layout: str  # how it is broadcast to the result
+    layout: str  # how it is broadcast to the result or, for a scale or a zero point, the key of its reader
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """As a kernel takes it."""
+        return READERS[self.layout].dtype if self.layout in READERS else tensor_of(self.node).dtype
 
 
 class Step(NamedTuple):
@@ -49,18 +56,8 @@ def _power(x: Value, exponent: float) -> Value:
     return x * x if exponent == 2 else x * x * x
 
 
-def _quantize(x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Value:
-    """PyTorch multiplies by the scale's reciprocal, which rounds some ties the other way than a division would."""
-    format, steps = FORMATS[NAMES[dtype]], ops.cast(x, "f32") * (1 / scale)
-    if (low, high) != (format.low, format.high):
-        if isinstance(zero_point, Value):
-            raise Error("a narrower range needs a zero point that is a number")
-        steps = ops.clamp(steps, low - zero_point, high - zero_point)
-    return ops.quantize(steps, 1, zero_point, format.name)
-
-
 def _to_copy(x: Value, dtype: torch.dtype | None, *_: Any) -> Value:
-    return ops.cast(x, NAMES[dtype] if dtype else x.dtype)
+    return quantization.rounded(x, NAMES[dtype] if dtype else x.dtype)
 
 
 # Each takes all the op's arguments. One that raises an error on them leaves the op to PyTorch.
@@ -76,8 +73,8 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "clamp_min": ops.clamp,
     "clamp_max": lambda x, high: ops.clamp(x, None, high),
     "_to_copy": _to_copy,
-    "quantize_per_tensor": _quantize,
-    "dequantize_per_tensor": lambda x, scale, zero_point, *_: ops.dequantize(x, scale, zero_point),
+    "quantize_per_tensor": quantization.quantize,
+    "dequantize_per_tensor": quantization.dequantize,
     **{
         name: getattr(ops, name)
         for name in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "hardsigmoid", "leaky_relu", "clamp")
@@ -87,18 +84,22 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
 PROLOGUES = {"_to_copy", "quantize_per_tensor", "dequantize_per_tensor"}
 
 
-def short_name(node: Node) -> str:
-    namespace, name, _ = (name_of(node) or "..").split(".")
-    return name if namespace in ("aten", "quantized_decomposed") else f"{namespace}.{name}"
-
-
 def step_of(node: Node, parameters: Collection[Node]) -> Step | None:
-    result = tensor_of(node)
-    if result is None or not name_of(node) or result.dtype not in NAMES or not result.ndim:
-        return None
-    if 0 in map(static, result.shape) or not _is_contiguous(result):
-        return None
-    return elementwise_step(node, _layouts(node)) or _product(node, parameters)
+    try:
+        if short_name(node) in PRODUCTS:
+            return product_step(node, parameters)
+        if short_name(node) in _ELEMENTWISE:
+            _require_matrix(node)
+            return elementwise_step(node, _layouts(node))
+    except Error:  # `leftovers.py` asks again, to tell the user why
+        pass
+    return None
+
+
+def _require_matrix(result: Node) -> None:
+    require_tensors(NAMES, result)
+    if not tensor_of(result).ndim or not _is_contiguous(tensor_of(result)):
+        raise Error("its result does not lie row by row")
 
 
 def _is_contiguous(tensor: torch.Tensor) -> bool:
@@ -112,19 +113,29 @@ def _layouts(result: Node) -> Layouts:
 
 
 def _operand(node: Any, result: Node, layouts: Layouts) -> Operand | None:
-    if (tensor := tensor_of(node)) is None or (NARROWED.get(tensor.dtype, tensor.dtype) not in NAMES):
+    if (tensor := tensor_of(node)) is None or tensor.dtype not in NAMES:
         return None
     shape = (1,) * (tensor_of(result).ndim - tensor.ndim) + shape_of(node)
     layout = next((layout for layout, wanted in layouts.items() if are_equal(shape, wanted)), None)
-    is_exact = tensor.dtype in NAMES or (layout == SCALAR and "quantize" in short_name(result))
-    return Operand(node, layout) if layout and is_exact else None
+    return Operand(node, layout) if layout else None
+
+
+def _parameter(node: Node, reader: str | None) -> Operand | None:
+    tensor = tensor_of(node)
+    is_one_number = tensor is not None and not tensor.is_complex() and static(tensor.numel()) == 1
+    return Operand(node, reader) if reader and is_one_number else None
 
 
 def elementwise_step(node: Node, layouts: Layouts) -> Step | None:
-    if short_name(node) not in _ELEMENTWISE:
+    if (name := short_name(node)) not in _ELEMENTWISE:
         return None
-    arguments, function = arguments_of(node), _ELEMENTWISE[short_name(node)]
-    operands = [_operand(each, node, layouts) for each in arguments if isinstance(each, Node)]
+    arguments, function = arguments_of(node), _ELEMENTWISE[name]
+    if name_of(node).startswith("quantized_decomposed."):
+        parameters = zip(arguments[1:], quantization.parameter_layouts(name, arguments), strict=True)
+        operands = [_operand(arguments[0], node, layouts)]
+        operands += (_parameter(each, reader) for each, reader in parameters if isinstance(each, Node))
+    else:
+        operands = [_operand(each, node, layouts) for each in arguments if isinstance(each, Node)]
 
     def build(*values: Value) -> Value:
         given = iter(values)
@@ -133,15 +144,16 @@ def elementwise_step(node: Node, layouts: Layouts) -> Step | None:
     if not (known := [each for each in operands if each]) or known != operands:
         return None
     try:
-        dtypes = (NARROWED.get(dtype := tensor_of(each.node).dtype, dtype) for each in known)
-        trial = build(*(Graph().input("x", (), NAMES[dtype]) for dtype in dtypes))
+        trial = build(*(Graph().input("x", (), NAMES[each.dtype]) for each in known))
     except (Error, TypeError, ArithmeticError):  # also an overload with other arguments, such as a rounding mode
         return None
     wanted = tensor_of(node).dtype
     return Step(known, build) if wanted in FLOAT_DTYPES or NAMES[wanted] == trial.dtype else None
 
 
-def _product(node: Node, parameters: Collection[Node]) -> Step | None:
+def product_step(node: Node, parameters: Collection[Node]) -> Step:
+    """Raises an error that says why, unless gemmc takes it."""
+    _require_matrix(node)
     weights, b, addend, alpha, beta = None, None, None, 1.0, 1.0
     match short_name(node), arguments_of(node):
         case (("mm" | "bmm" | "_int_mm"), [a, b]):
@@ -155,23 +167,23 @@ def _product(node: Node, parameters: Collection[Node]) -> Step | None:
         case "_weight_int4pack_mm_for_cpu", [a, packed, int(group_size), scales_and_zeros]:
             weights = Weights((packed, scales_and_zeros), partial(_int4_weights, group_size=group_size))
         case _:
-            return None
+            raise Error("it has an out_dtype, or a number that is complex or not known until it is called")
+    require_tensors((*FLOAT_DTYPES, torch.int8, torch.uint8), *(each for each in (a, b) if each is not None))
     operand = None if addend is None else _operand(addend, node, _layouts(node))
-    factors = [tensor_of(each) for each in (a, b) if each is not None]
-    if (addend is not None and not operand) or any(each is None or 0 in map(static, each.shape) for each in factors):
-        return None
-    if any(each.dtype not in (*FLOAT_DTYPES, torch.int8, torch.uint8) for each in factors):
-        return None
-    if factors[0].dtype not in FLOAT_DTYPES and not _sums_fit(node, a):
-        return None
-    if b is not None and factors[1].ndim == 2 and constants.is_constant(b, parameters):
+    if addend is not None and not operand:
+        raise Error("what it adds is not whole, a row, a column or one number")
+    if not alpha:
+        raise Error("its alpha is 0, so PyTorch may not read the factors at all")
+    if tensor_of(a).dtype not in FLOAT_DTYPES and not _sums_fit(node, a):
+        raise Error("its integer sums may wrap round")
+    if b is not None and tensor_of(b).ndim == 2 and constants.is_constant(b, parameters):
         weights = constants.of_matrix(b)
     # Codes are weights even where a function takes them as arguments.
     inputs = {*parameters, *node.graph.find_nodes(op="placeholder")}
     if weights and not all(constants.is_constant(each, inputs) for each in weights.operands):
-        return None
+        raise Error("its codes or scales are computed in each call, or have a dynamic shape")
     if weights and not (static(shape_of(a)[-1]) and static(shape_of(node)[-1])):
-        return None
+        raise Error("its weights are constant, but its N or K is dynamic")
 
     def build(product: Value, *addends: Value) -> Value:
         return sum((_scaled(each, beta) for each in addends), _scaled(product, alpha))

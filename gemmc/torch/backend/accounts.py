@@ -1,0 +1,82 @@
+"""What the backend took from each graph and what it left, for the user to read. It keeps no model alive."""
+
+import itertools
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from .dynamo import untraced_recurrent_modules
+from .packings import Packings
+from .settings import Settings
+
+_numbers = itertools.count()
+_accounts: WeakValueDictionary[int, "Account"] = WeakValueDictionary()  # each lives as long as its compiled graph
+
+
+class Account:
+    """Of one traced graph, which may run on the weights of many modules."""
+
+    def __init__(self, function: str, settings: Settings, traced_with: Iterable[Any]) -> None:
+        self.settings, self._title = settings, f"The graph of {function}"
+        self._kernels, self._left = list[Packings[Any]](), list[str]()
+        self.packs_weights = False
+        self._users = WeakValueDictionary({id(each): each for each in traced_with})  # modules and tensors
+        _accounts[next(_numbers)] = self
+        self._say(f"tracing {function}")
+
+    def take(self, products: Sequence[str], fused: Sequence[str], packs_weights: bool) -> Packings[Any]:
+        """Gives the place for the kernels that will compute them."""
+        self.packs_weights |= packs_weights
+        subject = ", ".join(products) + f", with {', '.join(fused)}" * bool(fused)
+        self._kernels.append(packings := Packings[Any](subject, self.settings, self._say))
+        return packings
+
+    def leave(self, what: str, reason: str) -> None:
+        self._left.append(line := f"left {what} to PyTorch: {reason}")
+        self._say(line)
+
+    def runs_on(self, parameter: torch.Tensor) -> None:
+        """For a graph that packs no weights, by which it would know the models that it serves."""
+        if id(parameter) not in self._users:
+            self._users[id(parameter)] = parameter
+
+    def lines_for(self, parts: Collection[int]) -> list[str]:
+        """`parts` are the ids of a model's modules and tensors. Empty if the graph has not run on that model."""
+        weights = (weight for each in self._kernels for weight in each.weights())
+        if not any(each in parts for each in (*self._users, *weights)):
+            return []
+        lines = [*(line for each in self._kernels for line in each.lines_for(parts)), *self._left]
+        return [f"{self._title}:", *(f"  {line}" for line in lines or ["has no product, convolution or LSTM"])]
+
+    def _say(self, line: str) -> None:
+        if self.settings.is_verbose:
+            print(f"gemmc: {line}", file=sys.stderr)
+
+
+def lines_about(model: nn.Module) -> list[str]:
+    """For each graph that has run on the model: what gemmc took and how, and what it left to PyTorch and why."""
+    parts = {id(part) for module in model.modules() for part in _parts_of(module)}
+    lines = [line for account in list(_accounts.values()) for line in account.lines_for(parts)]
+    return lines + [
+        f"{name or 'The model'} ({type(module).__name__}) is in no graph when gradients are on, and PyTorch runs it."
+        for name, module in getattr(model, "_orig_mod", model).named_modules()
+        if id(module) in untraced_recurrent_modules
+    ]
+
+
+def _parts_of(whole: Any) -> Iterator[Any]:
+    """A module or a tensor, and the tensors in it. A graph takes a tensor subclass as those that it holds."""
+    yield whole
+    held = list(vars(whole).values())
+    if isinstance(whole, nn.Module):
+        held += [*whole._parameters.values(), *whole._buffers.values()]
+    elif not hasattr(whole, "__tensor_flatten__"):
+        yield from (each for each in held if isinstance(each, torch.Tensor))
+        return
+    for each in held:
+        if isinstance(each, torch.Tensor) and each is not whole:
+            yield from _parts_of(each)

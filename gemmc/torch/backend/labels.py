@@ -1,0 +1,37 @@
+"""How the ops of a graph are named to the user."""
+
+import re
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from .nodes import short_name
+
+_PLAINER = {"_to_copy": "cast", "_native_batch_norm_legit_no_training": "batch norm"}
+
+
+def label_of(node: Node) -> str:
+    """Such as "layers.0.mlp.up (mm, float32 [s0, 48])": the module that it came from, the op and its result."""
+    value = node.meta.get("val")
+    result = value[0] if isinstance(value, list | tuple) and value else value
+    details = [node.args[0] if short_name(node) == "gemmc.recurrent" else _name_of(node)]
+    if isinstance(result, torch.Tensor):
+        details.append(f"{str(result.dtype).removeprefix('torch.')} {list(result.shape)}")
+    return f"{module} ({', '.join(details)})" if (module := _module_of(node)) else " ".join(details)
+
+
+def names_of(nodes: Iterable[Node]) -> list[str]:
+    return list(dict.fromkeys(map(_name_of, nodes)))
+
+
+def _name_of(node: Node) -> str:
+    name = short_name(node) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
+    return _PLAINER.get(name, name)
+
+
+def _module_of(node: Node) -> str:
+    """Dynamo gives an expression, such as `L['self']._modules['layers']._modules['0'].up`."""
+    *_, (path, _) = ("", None), *(node.meta.get("nn_module_stack") or {}).values()
+    names = (each for each in re.findall(r"\w+", path) if each not in ("L", "G", "getattr", "_modules", "_orig_mod"))
+    return re.sub(r"^(self|fn)(\.|$)", "", ".".join(names))

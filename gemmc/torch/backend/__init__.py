@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch.fx import GraphModule
 
 from ...passes.support.errors import Error
@@ -33,20 +34,45 @@ def backend(
     except Error as error:
         return _raising(str(error))
 
-    def new_account() -> Account:
-        tensors = (each for each in example_inputs if isinstance(each, torch.Tensor))
-        return Account(dynamo.traced_function(), settings, [*dynamo.traced_modules(), *tensors])
-
     if dynamo.may_have_tangents():
-        module.meta["gemmc"] = account = new_account()
-        account.leave("all of it", "gemmc's kernels would drop the tangents of forward-mode differentiation")
-        return module.forward
+        reason = "gemmc's kernels would drop the tangents of forward-mode differentiation"
+        return _as_it_is(module, example_inputs, settings, reason)
+    has_been_traced = False
+
+    def forward(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal has_been_traced
+        has_been_traced = True
+        return make_boxed_func(with_kernels(graph, _new_account(example_inputs, settings)).forward)
+
     recurrences.keep_whole(module)
-    compiler = aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(with_kernels(graph, new_account()).forward),
-        bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
-    )
-    return compiler(module, example_inputs)
+    compiler = aot_autograd(fw_compiler=forward, bw_compiler=lambda graph, _: make_boxed_func(graph.forward))
+    try:
+        return compiler(module, example_inputs)
+    except Exception as error:  # AOTAutograd refuses some valid programs, mostly by failing an assertion
+        if has_been_traced or isinstance(error, TorchDynamoException):  # gemmc's fault, or a signal to Dynamo
+            raise
+        reason = f"AOTAutograd cannot trace it: {(str(error) or repr(error)).splitlines()[0]:.200}"
+    return _as_it_is(module, example_inputs, settings, reason)
+
+
+def _new_account(example_inputs: Sequence[Any], settings: Settings) -> Account:
+    tensors = (each for each in example_inputs if isinstance(each, torch.Tensor))
+    return Account(dynamo.traced_function(), settings, [*dynamo.traced_modules(), *tensors])
+
+
+def _as_it_is(
+    module: GraphModule, example_inputs: Sequence[Any], settings: Settings, reason: str
+) -> Callable[..., Any]:
+    """Dynamo's graph, which runs as in eager mode."""
+    (account := _new_account(example_inputs, settings)).leave("all of it", reason)
+    first = next((at for at, each in enumerate(example_inputs) if isinstance(each, torch.nn.Parameter)), None)
+
+    def run(*inputs: Any) -> Any:
+        if first is not None:
+            account.runs_on(inputs[first])
+        return module.forward(*inputs)
+
+    return run
 
 
 def _raising(message: str) -> Callable[..., NoReturn]:

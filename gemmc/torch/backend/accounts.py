@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .dynamo import untraced_recurrent_modules
 from .packings import Packings
@@ -31,8 +32,7 @@ class Account:
     def take(self, products: Sequence[str], fused: Sequence[str], packs_weights: bool) -> Packings[Any]:
         """Gives the place for the kernels that will compute them."""
         self.packs_weights |= packs_weights
-        subject = ", ".join(products) + f", with {', '.join(fused)}" * bool(fused)
-        self._kernels.append(packings := Packings[Any](subject, self.settings, self._say))
+        self._kernels.append(packings := Packings[Any](products, fused, self.settings, self._say))
         return packings
 
     def leave(self, what: str, reason: str) -> None:
@@ -71,12 +71,7 @@ def lines_about(model: nn.Module) -> list[str]:
 def _parts_of(whole: Any) -> Iterator[Any]:
     """A module or a tensor, and the tensors in it. A graph takes a tensor subclass as those that it holds."""
     yield whole
-    held = list(vars(whole).values())
-    if isinstance(whole, nn.Module):
-        held += [*whole._parameters.values(), *whole._buffers.values()]
-    elif not hasattr(whole, "__tensor_flatten__"):
-        yield from (each for each in held if isinstance(each, torch.Tensor))
-        return
-    for each in held:
-        if isinstance(each, torch.Tensor) and each is not whole:
-            yield from _parts_of(each)
+    is_module = isinstance(whole, nn.Module)
+    held = [*vars(whole).values(), *((*whole._parameters.values(), *whole._buffers.values()) if is_module else ())]
+    for tensor in (each for each in held if isinstance(each, torch.Tensor)):
+        yield from _parts_of(tensor) if is_module or is_traceable_wrapper_subclass(whole) else [tensor]

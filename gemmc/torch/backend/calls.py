@@ -110,7 +110,7 @@ class RegionCall:
 
         results = [value_of(node) for node in self._outputs]
         values.clear()  # which the closures' cycle would hold until the next collection
-        return [each.reshape(*rows, each.shape[-1]).contiguous() for each in results]
+        return [each.reshape(*rows, each.shape[-1]).contiguous().data for each in results]  # as no views
 
     def _compile(self, weights: Sequence[torch.Tensor]) -> tuple[Layer, list[Layer]]:
         layer = compile_for_torch(self._graph(dict(zip(self._stamps, weights, strict=True))))

@@ -55,8 +55,9 @@ def may_have_tangents() -> bool:
 
 def traced_modules() -> list[nn.Module]:
     """Those that the frame being traced names, such as `self`."""
-    tracer = _tracer()
-    return [each for each in tracer.f_locals.values() if isinstance(each, nn.Module)] if tracer else []
+    variables = tracer.f_locals if (tracer := _tracer()) else {}
+    first = arguments[:1] if type(arguments := variables.get("args")) is tuple else ()  # `self`, in a decorator
+    return [each for each in (*variables.values(), *first) if isinstance(each, nn.Module)]
 
 
 def traced_function() -> str:
@@ -64,9 +65,8 @@ def traced_function() -> str:
     if (tracer := _tracer()) is None:
         return "a graph module"
     code = tracer.f_code
-    if code.co_filename == torch._dynamo.external_utils.__file__:  # Dynamo's wrapper for what PyTorch itself defines
-        wrapped = tracer.f_locals.get("fn")
-        return getattr(wrapped, "__qualname__", type(wrapped).__name__)
+    if "<locals>" in code.co_qualname and "args" in tracer.f_locals and (modules := traced_modules()):
+        return type(modules[0]).__name__  # which says more than the name of a wrapper
     return f"{code.co_qualname} ({Path(code.co_filename).name}:{code.co_firstlineno})"
 
 

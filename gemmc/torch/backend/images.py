@@ -1,6 +1,6 @@
 """A convolution and its chain at run time. Their shapes have the channels first, and their memory has them last."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -141,7 +141,10 @@ def _weights(node: Node, given: Given) -> Value:
     return weights
 
 
-def _scale_and_shift(norm: Norm, given: Given) -> Iterator[Any]:
+def _scale_and_shift(norm: Norm, given: Given) -> list[Any]:
     weight, bias, mean, variance = (each and evaluate(each, given).double() for each in norm.constants)
     scale = (1 if weight is None else weight) / (variance + norm.epsilon).sqrt()
-    return (to_array(each.float()) for each in (scale, (0 if bias is None else bias) - mean * scale))
+    both = [each.float() for each in (scale, (0 if bias is None else bias) - mean * scale)]
+    if not all(each.isfinite().all() for each in both):
+        raise Error("the scale or the shift of its batch norm is not finite")
+    return list(map(to_array, both))

@@ -22,7 +22,7 @@ def label_of(node: Node) -> str:
 
 
 def names_of(nodes: Iterable[Node]) -> list[str]:
-    return list(dict.fromkeys(map(_name_of, nodes)))
+    return list(dict.fromkeys(name for name in map(_name_of, nodes) if name != "clone"))
 
 
 def _name_of(node: Node) -> str:
@@ -32,6 +32,7 @@ def _name_of(node: Node) -> str:
 
 def _module_of(node: Node) -> str:
     """Dynamo gives an expression, such as `L['self']._modules['layers']._modules['0'].up`."""
-    *_, (path, _) = ("", None), *(node.meta.get("nn_module_stack") or {}).values()
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path = stack[-1][0] if stack else ""
     names = (each for each in re.findall(r"\w+", path) if each not in ("L", "G", "getattr", "_modules", "_orig_mod"))
-    return re.sub(r"^(self|fn)(\.|$)", "", ".".join(names))
+    return re.sub(r"^(self|fn|args\.0)(\.|$)", "", ".".join(names))

@@ -35,7 +35,7 @@ def leftovers_of(graph: Graph, parameters: Collection[Node]) -> Iterator[tuple[N
             except Error as error:
                 yield node, str(error)
             else:
-                yield node, "other ops of PyTorch's need its result before it is fused"
+                yield node, "an op of PyTorch's needs its result as it is"
         elif name == "gemmc.lstm":
             yield node, "it calls the converted layer's own kernel"
         elif _OTHER_PRODUCTS.search(name):

@@ -27,8 +27,11 @@ class _Packing(Generic[Compiled]):
 class Packings(Generic[Compiled]):
     """Those of one kernel in a graph. One graph may run on the weights of many modules."""
 
-    def __init__(self, subject: str, settings: Settings, say: Callable[[str], None]) -> None:
-        self._subject, self._settings, self._say = subject, settings, say
+    def __init__(
+        self, products: Sequence[str], fused: Sequence[str], settings: Settings, say: Callable[[str], None]
+    ) -> None:
+        self._subject = ", ".join(products) + f", with {', '.join(fused)}" * bool(fused)
+        self._products, self._settings, self._say = len(products), settings, say
         self._known: dict[tuple[int, ...], _Packing[Compiled]] = {}
 
     def get(self, weights: Sequence[torch.Tensor], stamps: list[object], compile: Compile[Compiled]) -> Compiled | None:
@@ -60,7 +63,7 @@ class Packings(Generic[Compiled]):
         known = self._known.copy()
         own = [packing for key, packing in known.items() if any(weight in parts for weight in key)] or known.values()
         lines = (line for packing in own for line in (packing.outcome, packing.refused_call) if line)
-        return list(dict.fromkeys(lines)) or [f"will take {self._subject}"]
+        return list(dict.fromkeys(lines)) or [f"has no kernel yet for {self._subject}"]
 
     def _attempt(self, compile: Compile[Compiled]) -> tuple[Compiled | None, str]:
         try:
@@ -70,7 +73,7 @@ class Packings(Generic[Compiled]):
             return None, f"left {self._subject} to PyTorch: {_reason(error)}"
         if any(layer._tuning.was_interrupted for layer in layers):
             self._settings.budget = None  # one Ctrl-C is for all the graph's kernels
-        return compiled, f"took {self._subject}: {_schemes_of(layers)}"
+        return compiled, f"took {self._subject}: {_schemes_of(layers, self._products)}"
 
 
 def _reason(error: Error) -> str:
@@ -80,12 +83,12 @@ def _reason(error: Error) -> str:
     return str(error)
 
 
-def _schemes_of(layers: Sequence[Layer]) -> str:
+def _schemes_of(layers: Sequence[Layer], products: int) -> str:
     """Such as "weight-only int8, tuned"."""
     remarks = [remark for layer in layers for remark in layer._kernel.remarks]
     schemes = {(each.gemm, each.text.partition("\n")[0]): None for each in remarks if each.topic == "scheme"}
-    has_plain = {each.gemm for each in remarks if each.topic == "shape"} > {gemm for gemm, _ in schemes}
-    names = dict.fromkeys([name for _, name in schemes] + ["floats"] * (has_plain or not schemes))
+    has_floats = len({gemm for gemm, _ in schemes}) < products  # for which there is no remark
+    names = dict.fromkeys([name for _, name in schemes] + ["floats"] * has_floats)
     return " and ".join(names) + ", tuned" * any(layer._tuning.records for layer in layers)
 
 

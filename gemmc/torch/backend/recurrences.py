@@ -23,7 +23,7 @@ _KINDS = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rn
 
 def keep_whole(module: GraphModule) -> None:
     """In the graph that Dynamo gives. The operator that stands for them has no derivatives, in either mode."""
-    if any(node.target is torch._C._enter_dual_level for node in module.graph.nodes):
+    if any(getattr(node.target, "__name__", None) == "_enter_dual_level" for node in module.graph.nodes):
         return
     for node in (node for node in module.graph.nodes if node.op == "call_function" and node.target in _KINDS):
         if len(node.args) == 9 and isinstance(node.args[3], bool):  # not a packed sequence

@@ -91,6 +91,7 @@ def _call_chains(original: Graph, parameters: Collection[Node], graph: Graph, co
         with graph.inserting_before(copies[chain.last]):
             images[chain.last] = _call_chain(chain, graph, copies | images, account)
             restored = graph.call_function(_in_order, (images[chain.last], order_of_image(tensor_of(chain.last))))
+            restored = _as_no_view(restored, chain.last)
         restored.meta["val"] = tensor_of(chain.last)
         replacements[copies[chain.last]] = restored
     return replacements
@@ -109,6 +110,12 @@ def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     if list(order) == sorted(order):
         return with_channels_first(tensor)
     return row_major(tensor.permute(order)).permute(inverse(order))
+
+
+def _as_no_view(view: Node, traced: Node) -> Node:
+    """Autograd forbids writing into a view that a compiled graph returns, and what was traced was no view."""
+    is_returned = any(user.op == "output" for user in traced.users)
+    return view.graph.call_function(getattr, (view, "data")) if is_returned else view
 
 
 def _call_regions(
@@ -133,6 +140,7 @@ def _call_region(region: Region, graph: Graph, copies: Nodes, account: Account) 
         result = graph.call_function(operator.getitem, (results, position))
         if (sizes := region.sizes[output]) is not None:
             result = graph.call_method("view", (result, map_arg(sizes, copies.__getitem__)))
+            result = _as_no_view(result, output)
         result.meta["val"] = tensor_of(output)
         replacements[copies[output]] = result
     return replacements

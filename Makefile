@@ -5,7 +5,7 @@ READY := .venv/installed
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs benchmarks model peers gpu-tools
+.PHONY: demo test test-all lint docs benchmarks model peers gpu-tools
 
 demo: $(READY)
 	$(BIN)/gemmc info
@@ -14,7 +14,11 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/lit --verbose --succinct lit_tests
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 -rs
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -rs
+
+# Every variant of every test on every target. tests/matrix.py says what `test` leaves out.
+test-all:
+	GEMMC_TEST_EVERYTHING=1 $(MAKE) test
 
 lint: $(READY)
 	$(BIN)/ruff check .

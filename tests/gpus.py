@@ -63,12 +63,6 @@ def compile_on(graph, target, instance=None, emulate=False):
     return layer
 
 
-def in_turns(cases, every):
-    """Each case, as a tuple, on some of the targets. GEMMC_TEST_EVERYTHING=1 has it on them all."""
-    pairs = ((turn + number, gpu, case) for turn, gpu in enumerate(TESTED) for number, case in enumerate(cases))
-    return [(gpu, *case) for turn, gpu, case in pairs if turn % every == 0 or os.environ.get("GEMMC_TEST_EVERYTHING")]
-
-
 def dtype_on(target, dtype="f16"):
     return "f32" if target == "opencl" else dtype
 

@@ -7,10 +7,10 @@ from exported import QEMU_CPUS, ExportedLayer
 import gemmc
 from gemmc.cpus import TARGETS
 from gemmc.host import host
+from gemmc.targets import is_allowed_here
 
 NATIVE = [name for name, features in TARGETS.items() if host().features.issuperset(features)]
 UNDER_QEMU = [name for name in QEMU_CPUS if name not in NATIVE]
-IN_PLAIN_CODE = [name for name in TARGETS if name not in (*NATIVE, *UNDER_QEMU, "amx")]
 
 # Those with a float instruction of their own, and those with an integer one.
 FLOAT_TARGETS = [name for name in TARGETS if name not in ("avx-vnni", "avx512-vnni", "neon-dot")]
@@ -27,6 +27,11 @@ _INTEGER_DOTS = {
     "neon-dot": ("udot", "sdot", "sdot"),
     "neon-i8mm": ("usmmla", "smmla", "smmla"),
 }
+
+
+def best_here(targets):
+    """The last of them that `"host"` may use: this CPU has it, and `GEMMC_TARGET` allows it."""
+    return [name for name in targets if is_allowed_here(name)][-1]
 
 
 def compile_for(graph, target, threads=None, *, blocking=None):

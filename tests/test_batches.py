@@ -8,6 +8,7 @@ from helpers import DTYPES, ROUNDING, against_guard_page, assert_close, random
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import UNDER_QEMU, assert_instruction, compile_for
+from matrix import also_on
 from quantized import random_codes
 
 import gemmc
@@ -66,6 +67,7 @@ blockings = st.none() | st.builds(
 )
 
 
+@also_on("amx")
 @given(st.sampled_from(["f32", "bf16", "f16"]), blockings, st.integers(0, 2**32))
 def test_any_float_product_agrees_with_numpy(target, dtype, blocking, seed):
     case = RandomProduct(np.random.default_rng(seed), (dtype, dtype))
@@ -76,6 +78,7 @@ def test_any_float_product_agrees_with_numpy(target, dtype, blocking, seed):
         assert np.all(np.abs(y - exact) <= ROUNDING[dtype] * np.abs(exact) + 2.0**-20 * terms + 2.0**-24)
 
 
+@also_on("avx2")
 @given(st.tuples(*[st.sampled_from(["u8", "s8"])] * 2), blockings, st.integers(0, 2**32))
 def test_any_integer_product_is_exact(integer_target, dtypes, blocking, seed):
     case = RandomProduct(np.random.default_rng(seed), dtypes)

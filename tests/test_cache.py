@@ -97,8 +97,15 @@ def test_the_version_of_mlir_is_found():
 
 
 def test_eight_processes_fill_one_cache_and_a_ninth_reads_it():
-    fillers = [subprocess.Popen([sys.executable, "-c", PROGRAM], stdout=subprocess.DEVNULL) for _ in range(8)]
-    assert [each.wait(300) for each in fillers] == [0] * 8
+    """They are forked once the compiler is loaded, so they all reach the cache together."""
+    script = """
+import multiprocessing, sys, gemmc.lowering
+fillers = [multiprocessing.get_context("fork").Process(target=exec, args=(sys.argv[1], {})) for _ in range(8)]
+for each in fillers:
+    each.start()
+sys.exit(any([each.join() or each.exitcode for each in fillers]))
+"""
+    assert len(run_python(script, PROGRAM).split()) == 8
     assert run_python(PROGRAM) == "cached\n"
 
 

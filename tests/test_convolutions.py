@@ -13,6 +13,7 @@ from helpers import DTYPES, against_guard_page, assert_close, random
 from hypothesis import given, note
 from hypothesis import strategies as st
 from machines import NATIVE, assert_instruction, assert_integer_instruction, compile_for
+from matrix import also_on
 from quantized import random_codes
 
 import gemmc
@@ -74,6 +75,8 @@ def test_any_int8_convolution_agrees_with_pytorch(integer_target, op, dtype, blo
     assert "dequantized to f32" not in layer.explain()
 
 
+@also_on("amx", dtype="bf16")
+@also_on("neon", dtype="f32")
 def test_a_residual_block_is_one_kernel_that_works_in_place(target, dtype, rng):
     w, bias = random(rng, (32, 16, 3, 3), dtype, 1 / 12), random(rng, 32, dtype)
     graph = graph_of(
@@ -140,6 +143,7 @@ def test_a_chain_with_channels_first_is_transposed_only_at_its_ends(rng):
     assert layer(x[:0]).shape == (0, 8, 4, 5)
 
 
+@also_on("avx2", "neon", dtype="f32")
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "u8"])
 def test_a_lone_transpose_is_exact_at_every_edge(target, dtype, rng):
     layer = compile_for(graph_of(lambda x: ops.transpose(x, (0, 2, 1)), (("B", "P", "C"), dtype)), target, 3)

@@ -2,8 +2,8 @@
 
 import os
 import re
+import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,9 +34,15 @@ def run(command, folder):
     return (done.stdout + done.stderr).strip()
 
 
+def run_the_example(target, folder, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["export.py", str(folder), target])
+    runpy.run_path(EXAMPLE / "export.py")
+
+
 @pytest.mark.parametrize("target", ["host", *UNDER_QEMU])
-def test_the_example_gives_the_references_numbers(target, tmp_path):
-    expected = run([sys.executable, EXAMPLE / "export.py", ".", target], tmp_path)
+def test_the_example_gives_the_references_numbers(target, tmp_path, monkeypatch, capsys):
+    run_the_example(target, tmp_path, monkeypatch)
+    expected = capsys.readouterr().out
     actual = run(build(tmp_path, target, "-std=c11", "-pedantic", EXAMPLE / "main.c", "layer.o"), tmp_path)
     assert float(actual.split()[-1]) == pytest.approx(float(expected.split()[-1]), abs=0.11)
     needed = re.findall(r"U (\w+)", run([toolchain(target) + "nm", "layer.o"], tmp_path))
@@ -45,14 +51,13 @@ def test_the_example_gives_the_references_numbers(target, tmp_path):
     )
 
 
-@pytest.mark.parametrize("target", NATIVE)
-def test_an_exported_layer_gives_the_bits_of_a_compiled_one(target, rng):
+def test_an_exported_layer_gives_the_bits_of_a_compiled_one(runnable_target, rng):
     graph = gemmc.Graph()
     x, codes = graph.input("x", ("B", "S", 70), "bf16"), graph.input("codes", (3, 70), "u8")
     y = ops.linear(x, random_weights(rng, 33, 70, 4, 32).quantized, random(rng, (33,))) * graph.input("gain", ())
     graph.output(ops.reshape(y, (-1, 33)), ops.linear(codes, random_codes(rng, (5, 70), "s8")))
     inputs = random(rng, (2, 9, 70), "bf16"), random_codes(rng, (3, 70), "u8"), np.float32(0.5)
-    exported, compiled = ExportedLayer(graph, target, 1), gemmc.compile(graph, target, 1)
+    exported, compiled = ExportedLayer(graph, runnable_target, 1), gemmc.compile(graph, runnable_target, 1)
     assert [each.tobytes() for each in exported(*inputs)] == [each.tobytes() for each in compiled(*inputs)]
 
 
@@ -80,8 +85,8 @@ def test_the_header_knows_what_an_arm_cpu_lacks(cpu, missing, tmp_path):
 
 @pytest.mark.skipif("x86-64" not in NATIVE, reason="it needs a compiler for x86-64")
 @pytest.mark.parametrize(("target", "said"), [("x86-64", "the outputs sum to"), ("avx2", "this CPU lacks avx2")])
-def test_a_cpu_with_nothing_past_sse2(target, said, tmp_path):
-    run([sys.executable, EXAMPLE / "export.py", ".", target], tmp_path)
+def test_a_cpu_with_nothing_past_sse2(target, said, tmp_path, monkeypatch):
+    run_the_example(target, tmp_path, monkeypatch)
     program = build(tmp_path, target, EXAMPLE / "main.c", "layer.o")
     assert run([tool("qemu-x86_64"), "-cpu", "Opteron_G1", *program], tmp_path).startswith(said)
 

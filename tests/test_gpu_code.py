@@ -1,6 +1,7 @@
 """The machine code for each GPU, as its maker's formats and assembler see it."""
 
 import io
+import itertools
 import re
 import struct
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 from exported import tool
 from gpus import every_scalar_op, small
 from helpers import DTYPES, linear_graph, optional
+from matrix import IS_WHOLE_MATRIX
 
 import gemmc
 from gemmc import ops
@@ -56,10 +58,18 @@ def graph_of(kind, dtype, rows="M"):
     return graph
 
 
-@pytest.mark.parametrize("gpu", ARCHITECTURES)
-@pytest.mark.parametrize("kind", ["square", "ragged", "int4"])
-def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind, tmp_path):
-    dtype = ("f16", "bf16")[(ARCHITECTURES.index(gpu) + len(kind) // 2) % 2]
+# Each kind in both dtypes for each vendor, and on each architecture in one of them.
+DEFAULTS = [
+    *((gpu, "int4", "f16") for gpu in ("gfx90a", "sm_80")),
+    *((gpu, kind, "bf16") for gpu in ("gfx90a", "sm_80") for kind in ("square", "ragged")),
+    *((gpu, kind, "f16") for gpu in ("gfx942", "sm_90") for kind in ("square", "ragged")),
+    *((gpu, "int4", "bf16") for gpu in ("gfx942", "sm_90")),
+]
+EVERY_DEFAULT = list(itertools.product(ARCHITECTURES, ("square", "ragged", "int4"), ("f16", "bf16")))
+
+
+@pytest.mark.parametrize(("gpu", "kind", "dtype"), EVERY_DEFAULT if IS_WHOLE_MATRIX else DEFAULTS)
+def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind, dtype, tmp_path):
     layer = gemmc.compile(graph_of(kind, dtype, "M" if gpu in ("gfx942", "sm_80") else 1), gpu)
     instances = names_in(layer)
     gemms = [frame.name for frame in layer._program.frames if frame.name.startswith("gemm")]

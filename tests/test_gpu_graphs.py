@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from gpus import TESTED, compile_on, dtype_on, every_scalar_op, small
 from helpers import DTYPES, assert_close, assert_is_product, linear_graph, random
+from matrix import also_on
 
 import gemmc
 from gemmc import ops
 
-on_each = pytest.mark.parametrize("gpu", TESTED)
+on_each = also_on(*TESTED)
 
 
 def check(graph, gpu, *inputs, **options):
@@ -64,7 +65,6 @@ def test_a_feed_forward_block(gpu, rng):
     assert "bias, add, " in check(graph, gpu, random(rng, (2, 9, 48), "f16")).explain()
 
 
-@on_each
 def test_batches_with_heads_and_transposed_operands(gpu, rng):
     graph, dtype = gemmc.Graph(), dtype_on(gpu, "bf16")
     q, k = (ops.transpose(graph.input(name, ("B", "S", 3, 16), dtype), (0, 2, 1, 3)) for name in "qk")
@@ -76,7 +76,7 @@ def test_batches_with_heads_and_transposed_operands(gpu, rng):
     check(graph, gpu, *inputs, emulate=True)
 
 
-@on_each
+@also_on("gfx942")
 def test_a_split_batch(gpu, rng):
     graph, dtype = gemmc.Graph(), dtype_on(gpu)
     a, b = graph.input("a", ("B", 5, 2, 72), dtype), graph.input("b", (2, 72, 24), dtype)
@@ -108,7 +108,6 @@ def test_a_graph_with_no_kernel(gpu, rng):
     assert "0 bytes" in gemmc.compile(graph, gpu).explain()
 
 
-@on_each
 def test_a_product_of_constants_with_an_epilogue_that_is_not(gpu, rng):
     graph, w = gemmc.Graph(), random(rng, (8, 8), "f16")
     graph.output(ops.linear(w, w) + graph.input("x", (8, 8), "f16"))

@@ -1,6 +1,5 @@
 """Every kind of instance gives the reference's numbers, on shapes that are ragged every way."""
 
-import itertools
 import math
 
 import numpy as np
@@ -9,6 +8,7 @@ from gpus import SEARCHES_LONG, TESTED, compile_on, dtype_on, few_rows, small
 from helpers import DTYPES, assert_close, assert_is_product, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
+from matrix import also_on
 
 import gemmc
 from gemmc import ops
@@ -20,7 +20,7 @@ from gemmc.passes.gpu.support.objections import SPLITS
 
 PIPELINES = "compv3", "compv4", "mem3", "mem4"
 LOOPS = [(target, p, s) for target in TESTED for p in PIPELINES for s in GPUS[target].schedulers]
-on_each = pytest.mark.parametrize("gpu", TESTED)
+on_each = also_on(*TESTED)
 
 
 def product_graph(m, n, k, dtype, layout="rc"):
@@ -41,8 +41,9 @@ def check(layer, rng, m, n, k, dtype, layout="rc"):
 @pytest.mark.parametrize(("gpu", "pipeline", "scheduler"), LOOPS)
 def test_every_pipeline_takes_every_tail(gpu, pipeline, scheduler, rng):
     """From no tile of K, through too few for the hot loop, to two rounds of it and each length of tail."""
-    turn, dtype = LOOPS.index((gpu, pipeline, scheduler)), dtype_on(gpu)
-    instance = small(gpu, pipeline=pipeline, scheduler=scheduler, epilogue=("shuffle", "direct")[turn % 2])
+    is_direct = scheduler == "interwave" if scheduler else pipeline in ("compv4", "mem4")
+    instance = small(gpu, pipeline=pipeline, scheduler=scheduler, epilogue="direct" if is_direct else "shuffle")
+    dtype = dtype_on(gpu)
     layer = compile_on(product_graph("M", 72, "8*K", dtype), gpu, instance)
     for tiles in range(2 * instance.stages + 3):
         check(layer, rng, 67, 72, max(tiles * instance.block[2] - 8 * (tiles % 2), 0), dtype)
@@ -52,25 +53,46 @@ def test_every_pipeline_takes_every_tail(gpu, pipeline, scheduler, rng):
 def test_every_pipeline_on_a_static_k(gpu, pipeline, scheduler, rng):
     """The passes then know the tail, and leave out what it does not need. These are emulated, to find any race."""
     instance, dtype = small(gpu, pipeline=pipeline, scheduler=scheduler), dtype_on(gpu)
-    for tiles in 1 + len(scheduler + pipeline) % 2, instance.stages + 2:
+    for tiles in 1, 2, instance.stages + 2:
         k = tiles * instance.block[2] - 8
         check(compile_on(product_graph(33, 40, k, dtype), gpu, instance, emulate=True), rng, 33, 40, k, dtype)
 
 
-@on_each
-@pytest.mark.parametrize("padded", ["".join(each) for n in range(4) for each in itertools.combinations("mnk", n)])
-def test_every_padding(gpu, padded, rng):
-    turn = len(padded) + ("n" in padded) + 2 * ("k" in padded)
-    instance = small(gpu, padded=padded, pipeline=PIPELINES[turn % 4], epilogue=("shuffle", "direct")[len(padded) % 2])
+@also_on("gfx942")
+@also_on("opencl", padded="")
+@pytest.mark.parametrize(
+    ("padded", "pipeline", "epilogue"),
+    [
+        ("", "compv3", "shuffle"),
+        ("m", "compv4", "direct"),
+        ("n", "mem3", "direct"),
+        ("k", "mem4", "direct"),
+        ("mn", "mem4", "shuffle"),
+        ("mk", "compv3", "shuffle"),
+        ("nk", "compv4", "shuffle"),
+        ("mnk", "mem3", "direct"),
+    ],
+)
+def test_every_padding(gpu, padded, pipeline, epilogue, rng):
+    instance = small(gpu, padded=padded, pipeline=pipeline, epilogue=epilogue)
     m, n, k = (2 * size + 8 * (axis in padded) for axis, size in zip("mnk", instance.block, strict=True))
     check(compile_on(product_graph(m, n, k, dtype_on(gpu)), gpu, instance), rng, m, n, k, dtype_on(gpu))
 
 
-@on_each
+WITH_SPLIT = {
+    2: ("compv4", "direct"),
+    4: ("mem3", "shuffle"),
+    8: ("mem4", "direct"),
+    16: ("compv3", "shuffle"),
+    32: ("compv4", "direct"),
+}
+
+
+@also_on("gfx942", "opencl", split=2)
 @pytest.mark.parametrize("split", SPLITS[1:])
 def test_every_split_applies_the_epilogue_once_and_in_a_fixed_order(gpu, split, rng):
-    turn, dtype = SPLITS.index(split), dtype_on(gpu)
-    instance = small(gpu, split=split, pipeline=PIPELINES[turn % 4], epilogue=("shuffle", "direct")[turn % 2])
+    pipeline, epilogue = WITH_SPLIT[split]
+    instance, dtype = small(gpu, split=split, pipeline=pipeline, epilogue=epilogue), dtype_on(gpu)
     k = instance.block[2] * (split + split // 2 + 1) - 8  # slices of one tile and of two
     graph = gemmc.Graph()
     x, residual = graph.input("x", ("M", k), dtype), graph.input("r", ("M", 72), dtype)
@@ -90,7 +112,8 @@ def test_slices_are_added_in_f32(gpu):
     assert (layer(np.full((1, k), 100, DTYPES[dtype])) == 100).all()
 
 
-@on_each
+@also_on("gfx942")
+@also_on("opencl", vector=1)
 @pytest.mark.parametrize(
     ("layout", "pipeline", "vector"), [("rr", "compv4", 8), ("rr", "compv3", 1), ("rc", "mem3", 2)]
 )
@@ -101,14 +124,14 @@ def test_layouts_and_narrow_vectors(gpu, layout, pipeline, vector, rng):
     check(compile_on(product_graph("M", n, k, dtype, layout), gpu, instance), rng, 65, n, k, dtype, layout)
 
 
-@on_each
+@also_on("gfx942")
 def test_a_row_major_b_is_turned_for_the_warp_tile_of_few_rows(gpu, rng):
     """So it passes through registers, even where A is copied asynchronously."""
     instance = few_rows(gpu, layout="rr", is_streamed=False, pipeline="compv4")
     check(compile_on(product_graph(9, 72, 264, "f16", "rr"), gpu, instance), rng, 9, 72, 264, "f16", "rr")
 
 
-@on_each
+@also_on("gfx942", "opencl", pipeline="compv3")
 @pytest.mark.parametrize("pipeline", ["compv3", "mem3"])
 def test_streamed_floats(gpu, pipeline, rng):
     instance = few_rows(gpu, pipeline=pipeline, **({"block": (8, 32, 16)} if gpu == "opencl" else {}))
@@ -143,7 +166,7 @@ def test_only_gfx90a_takes_subnormals_for_zero(gpu, expected):
     assert ("subnormal" in layer.explain()) != expected
 
 
-@on_each
+@also_on("gfx942")
 def test_blocks_in_patches_and_by_die_cover_everything_once(gpu, rng):
     """Past one patch of 8 rows of blocks, with a count that the dies do not divide."""
     instance, dtype = small(gpu), dtype_on(gpu)

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from gpus import SEARCHES_LONG, TESTED, assert_is_quantized_product, compile_on, dtype_on, few_rows, in_turns, small
+from gpus import SEARCHES_LONG, TESTED, assert_is_quantized_product, compile_on, dtype_on, few_rows, small
 from helpers import DTYPES, assert_close, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
+from matrix import also_on
 from quantized import random_weights
 
 import gemmc
@@ -14,8 +15,6 @@ from gemmc.gpu.lowering import workloads_of
 from gemmc.gpu.options import GpuOptions
 from gemmc.passes.gpu.support.catalogue import contenders
 from gemmc.passes.gpu.support.machines import GPUS
-
-on_each = pytest.mark.parametrize("gpu", TESTED)
 
 
 def check(gpu, instance, rng, m, n, k, dtype, codes="s8", **scheme):
@@ -27,7 +26,9 @@ def check(gpu, instance, rng, m, n, k, dtype, codes="s8", **scheme):
     assert_is_quantized_product(layer(x), x, weights, dtype, is_rounded)
 
 
-@on_each
+@also_on("gfx942", dtype="bf16")
+@also_on("opencl", dtype="f16", form=small)
+@also_on("opencl", dtype="bf16", form=few_rows)
 @pytest.mark.parametrize(
     ("form", "changes", "dtype"),
     [
@@ -43,17 +44,16 @@ def test_int4_with_zero_points(gpu, form, changes, dtype, rng):
     check(gpu, instance, rng, 19, 72, 648, dtype, bits=4, group=64, codes="u8", zero_point=True)
 
 
+@also_on("gfx942", form=few_rows)
+@also_on("opencl", scheme={"codes": "fp8"})
 @pytest.mark.parametrize(
-    ("gpu", "form", "scheme"),
-    in_turns(
-        [
-            (few_rows, {"bits": 8, "zero_point": True}),
-            (small, {"bits": 8, "group": 20, "offset": True}),
-            (few_rows, {"bits": 4, "group": 8, "zero_point": True, "offset": True}),
-            (small, {"codes": "fp8"}),
-        ],
-        2,
-    ),
+    ("form", "scheme"),
+    [
+        (few_rows, {"bits": 8, "zero_point": True}),
+        (small, {"bits": 8, "group": 20, "offset": True}),
+        (few_rows, {"bits": 4, "group": 8, "zero_point": True, "offset": True}),
+        (small, {"codes": "fp8"}),
+    ],
 )
 def test_other_schemes_on_an_odd_k(gpu, form, scheme, rng):
     check(gpu, form(gpu, vectors=(1, 1, 1)), rng, 5, 19, 141, "f16", **scheme)
@@ -74,7 +74,6 @@ def test_any_scheme_on_any_instance_that_fits(gpu, data):
     check(gpu, instance, np.random.default_rng(m * n * k), m, n, k, dtype, **scheme)
 
 
-@on_each
 def test_codes_stay_packed_on_the_device(gpu, rng):
     weights = gemmc.QuantizedWeight(rng.integers(0, 16, (256, 512), np.uint8), np.ones((256, 4), np.float16), 8, bits=4)
     text = compile_on(linear_graph(weights, dtype="bf16", rows=1), gpu, emulate=True).explain()
@@ -97,13 +96,11 @@ def test_a_scale_for_each_channel_rounds_no_weight(gpu):
     assert y == DTYPES["bf16"](1 / 3)
 
 
-@on_each
 def test_long_groups_with_a_zero_point(gpu):
     weights = gemmc.QuantizedWeight(np.full((4, 1024), 5, np.uint8), np.full((4, 2), 0.25), 3, bits=4)
     assert (compile_on(linear_graph(weights, dtype="f16", rows=2), gpu)(np.ones((2, 1024), np.float16)) == 512).all()
 
 
-@on_each
 def test_act_order_and_codes_that_come_with_the_call(gpu, rng):
     order = rng.permutation(64) // 32
     weights = gemmc.QuantizedWeight(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, linear_graph, random
 from machines import NATIVE
+from matrix import IS_WHOLE_MATRIX
 from quantized import random_weights
 
 import gemmc
@@ -166,8 +167,11 @@ def test_any_target_compiles_but_only_what_the_cpu_has_runs(target, missing, mon
         layer(np.ones((1, 4), np.float32))
 
 
+LESSER_CPUS = [name for name in ("x86-64", "avx2", "avx512", "neon") if name in NATIVE]
+
+
 @pytest.mark.parametrize("target", ["avx-vnni", "avx512-bf16", "amx", "neon-i8mm"])
-@pytest.mark.parametrize("has", [name for name in ("x86-64", "avx2", "avx512", "neon") if name in NATIVE])
+@pytest.mark.parametrize("has", LESSER_CPUS if IS_WHOLE_MATRIX else LESSER_CPUS[:1])
 def test_any_target_can_be_emulated_on_a_lesser_cpu(target, has, monkeypatch, rng):
     monkeypatch.setattr(targets, "host", lambda: machine("other", has))
     graph, w = gemmc.Graph(), random_weights(rng, 20, 70, 4, 32).quantized

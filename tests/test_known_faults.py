@@ -1,6 +1,5 @@
 """Inputs that have broken other GEMM libraries. Each stands for a kind of fault."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,12 +13,14 @@ from helpers import (
     random,
     run_python,
 )
-from machines import FLOAT_TARGETS, UNDER_QEMU, assert_instruction, compile_for
+from machines import BF16_DOTS, UNDER_QEMU, assert_instruction, compile_for
+from matrix import IS_WHOLE_MATRIX, also_on
 
 import gemmc
 from gemmc import Blocking, ops
 
 
+@also_on(*BF16_DOTS, "avx2")
 def test_bf16_sums_are_not_kept_in_bf16(target):
     ones = np.ones((8, 1024), DTYPES["bf16"])
     layer = compile_for(linear_graph(ones, dtype="bf16"), target)
@@ -28,12 +29,17 @@ def test_bf16_sums_are_not_kept_in_bf16(target):
         assert (layer(ones[:m]) == 1024).all()
 
 
+@also_on(*BF16_DOTS, dtype="bf16")
+@also_on("avx2", dtype="f32")
 def test_ragged_edges_overwrite_all_of_out(target, dtype):
     layer = compile_for(linear_graph(np.ones((19, 7), DTYPES[dtype]), dtype=dtype), target)
     assert_instruction(layer, target, dtype)
     assert (layer(np.ones((5, 7), DTYPES[dtype]), out=np.full((5, 19), np.nan, DTYPES[dtype])) == 7).all()
 
 
+@also_on(*BF16_DOTS, dtype="bf16", n=19)
+@also_on("x86-64", "avx2", "neon", dtype="f32", n=19)
+@also_on("avx2", dtype="f16", n=67)
 @pytest.mark.parametrize(("n", "k", "transposed"), [(19, 7, False), (67, 35, True), (33, 65, False)])
 def test_nothing_is_touched_beyond_an_operand(target, dtype, n, k, transposed, rng):
     graph = gemmc.Graph()
@@ -48,6 +54,7 @@ def test_nothing_is_touched_beyond_an_operand(target, dtype, n, k, transposed, r
         assert_close(out, gemmc.reference(graph, *arrays))
 
 
+@also_on(*BF16_DOTS, dtype="bf16")
 def test_a_nan_spoils_only_its_own_row_when_k_is_odd(target, dtype):
     layer = compile_for(linear_graph(np.ones((19, 7), DTYPES[dtype]), dtype=dtype), target)
     x = np.ones((3, 7), DTYPES[dtype])
@@ -133,8 +140,7 @@ def test_linear_reshape_transpose_add(target, dtype, rng):
 def test_every_thread_count(target, n):
     """M rises far enough for all the threads to be worth using."""
     graph = linear_graph(np.ones((n, 256), np.float32))
-    is_thorough = target == FLOAT_TARGETS[1] or os.environ.get("GEMMC_TEST_EVERYTHING")
-    for threads in range(1, 65) if is_thorough else (2, 7, 64):
+    for threads in range(1, 65) if IS_WHOLE_MATRIX else (1, 2, 3, 7, 16, 63, 64):
         # One row at a time compiles several times sooner, and divides the same columns.
         layer = compile_for(
             graph, target, threads, blocking=None if threads in (2, 7, 64) else Blocking(register=(1, 16))

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from helpers import DTYPES, against_guard_page, assert_close, random
-from machines import assert_integer_instruction, compile_for
+from machines import BF16_DOTS, assert_integer_instruction, compile_for
+from matrix import also_on
 from quantized import assert_is_quantized_product, random_codes, random_weights
 
 import gemmc
@@ -17,12 +18,15 @@ def compiled(w, target, dtype="f32", activations=None, **options):
     return compile_for(graph, target, **options)
 
 
+@also_on("x86-64", "avx2", "avx512", "neon")
 def test_full_range_int8_does_not_saturate(integer_target):
     layer = compiled(QuantizedWeight(np.full((19, 64), 127, np.int8), 1), integer_target, "u8")
     assert all((layer(np.full((m, 64), 255, np.uint8)) == 2_072_640).all() for m in (1, 8))
     assert_integer_instruction(layer, integer_target, "u8")
 
 
+@also_on("avx2", "avx512", group=None)
+@also_on("avx2", group=32)
 @pytest.mark.parametrize("group", [None, 32])
 def test_a_long_int4_sum_is_not_kept_in_16_bits(integer_target, group):
     k = 131_072
@@ -33,6 +37,7 @@ def test_a_long_int4_sum_is_not_kept_in_16_bits(integer_target, group):
     assert_integer_instruction(layer, integer_target, "s8", 4)
 
 
+@also_on("avx2", "avx512")
 @pytest.mark.parametrize("group", [32, 40])
 def test_a_block_of_the_greatest_int4_products_does_not_wrap(integer_target, group):
     w = QuantizedWeight(np.full((19, 160), 7, np.int8), np.ones((19, 160 // group)), bits=4)
@@ -48,6 +53,7 @@ def test_sums_of_activations_are_not_kept_in_f16(integer_target, mode):
     np.testing.assert_allclose(y, 128_000, rtol=1e-6)
 
 
+@also_on("avx512-bf16", "amx")
 def test_bf16_by_int8_with_ragged_edges(target, rng):
     weights, x = random_weights(rng, 65, 144), random(rng, (256, 144), "bf16")
     assert_is_quantized_product(compiled(weights.quantized, target, "bf16")(x), x, weights)
@@ -63,12 +69,14 @@ def test_ragged_edges_overwrite_all_of_out(target, bits):
     assert (out == 7).all()
 
 
+@also_on("avx512-bf16", "amx", dtype="bf16")
 def test_int4_with_several_column_tiles_in_a_cache_block(target, dtype, rng):
     weights, x = random_weights(rng, 512, 256, 4, 32, offset=True), random(rng, (32, 256), dtype)
     layer = compiled(weights.quantized, target, dtype, blocking=Blocking(cache=(32, 256, 128)))
     assert_is_quantized_product(layer(x), x, weights)
 
 
+@also_on(*BF16_DOTS)
 def test_a_cache_block_does_not_cut_a_word_of_codes(target, rng):
     weights, x = random_weights(rng, 8, 64, 4), random(rng, (130, 64), "bf16")
     layer = compiled(weights.quantized, target, "bf16", blocking=Blocking((1, 1, 1), cache=(64, 8, 3)))
@@ -99,6 +107,7 @@ def test_a_row_does_not_depend_on_its_neighbours(integer_target, mode, group, rn
     assert np.array_equal(layer(np.vstack([row, 1000 * random(rng, (1, 96))]))[:1], layer(row))
 
 
+@also_on("avx2", k=7)
 @pytest.mark.parametrize("k", [7, 70])
 def test_nothing_is_touched_beyond_an_operand(integer_target, k, rng):
     graph = gemmc.Graph()

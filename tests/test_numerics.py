@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import DTYPES
 from machines import compile_for
+from matrix import also_on
 
 import gemmc
 from gemmc import ops
@@ -52,6 +53,7 @@ def test_an_activation_is_accurate_over_the_whole_range(target, name):
     assert np.isnan(layer(np.full(20, np.nan, np.float32))).all()
 
 
+@also_on("x86-64")
 @pytest.mark.parametrize(("name", "rtol"), [("exp", 2e-7), ("erf", 4e-7), ("tanh", 4e-7)])
 def test_the_expansions_keep_their_relative_error(target, name, rtol):
     text = f"!t = tensor<?xf32> func.func @f(%x: !t) -> !t {{ %y = math.{name} %x : !t return %y : !t }}"
@@ -63,6 +65,7 @@ def test_the_expansions_keep_their_relative_error(target, name, rtol):
     assert layer(np.array([-np.inf, np.inf], np.float32)).tolist() == limits
 
 
+@also_on("x86-64", "avx2", "neon")
 @pytest.mark.parametrize("narrow", ["bf16", "f16"])
 def test_conversions_are_exact_and_round_to_even(target, narrow, rng):
     every = np.arange(2**16, dtype=np.uint16).view(DTYPES[narrow])

@@ -1,15 +1,14 @@
 """`gemmc-opt` against real layers. `lit_tests/` has its flags and each pass on its own."""
 
-import os
 import shlex
 import subprocess
 import sys
 import tempfile
-import zlib
 from pathlib import Path
 
 import pytest
 from helpers import random
+from matrix import IS_WHOLE_MATRIX
 
 import gemmc
 from gemmc import Blocking, ops
@@ -62,12 +61,15 @@ def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, caps
 
 
 def assert_every_stage_runs(layer, save, capsys):
-    """Each pass reads the text that the last one printed. Of those that change it, each layer runs another sixth."""
+    """Each pass reads the text that the last one printed, and what it changes is run.
+
+    A default run does the second only halfway, where the loops are tiled but still on tensors, and at the end.
+    """
     text = layer.ir()
-    turn, stride = zlib.crc32(text.encode()), 1 if os.environ.get("GEMMC_TEST_EVERYTHING") else 6
     for name in (step.name for step in PIPELINE):
         assert main([save(text), f"--{name}"]) == 0
-        if text != (text := capsys.readouterr().out) and (turn := turn + 1) % stride == 0:
+        before, text = text, capsys.readouterr().out
+        if name in ("tile-registers", PIPELINE[-1].name) or (IS_WHOLE_MATRIX and text != before):
             assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
             assert "the numbers agree" in capsys.readouterr().err
     assert text == layer.ir(after=PIPELINE[-1].name)

@@ -7,6 +7,7 @@ from helpers import DTYPES, assert_close, assert_is_product, random
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import UNDER_QEMU, assert_instruction, compile_for
+from matrix import also_on
 
 import gemmc
 from gemmc import ops
@@ -52,6 +53,7 @@ def in_layout(array, layout):
 layouts = st.sampled_from(["c", "c", "fortran", "reversed", "strided", "misaligned"])
 
 
+@also_on("x86-64", "avx2", "amx", "neon-i8mm")
 @given(st.data(), dtypes, st.integers(1, 200), st.integers(1, 300), seeds)
 def test_a_product_is_right_however_it_is_blocked(any_target, data, dtype, n, k, seed):
     rng = np.random.default_rng(seed)
@@ -80,6 +82,7 @@ def test_a_product_is_right_however_it_is_blocked(any_target, data, dtype, n, k,
         assert_is_product(out, a, w, dtype)
 
 
+@also_on("avx2")
 @given(dtypes, st.integers(1, 700), st.integers(200, 5000), st.integers(1, 16), st.booleans(), seeds)
 def test_the_default_blocking_serves_every_class_of_rows(target, dtype, n, k, threads, is_constant, seed):
     rng = np.random.default_rng(seed)

@@ -9,6 +9,7 @@ from helpers import DTYPES, assert_close, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import NATIVE, assert_instruction, assert_integer_instruction, compile_for
+from matrix import also_on
 from quantized import (
     assert_is_quantized_product,
     random_codes,
@@ -44,6 +45,7 @@ def cases(draw):
     return weights, Blocking(*(tuple(sizes) if rng.random() < 0.4 else None for sizes in (threads, cache))), rng
 
 
+@also_on("avx2", "neon")
 @fewer
 @given(cases())
 def test_weight_only_is_right_however_it_is_blocked(target, case):
@@ -56,6 +58,7 @@ def test_weight_only_is_right_however_it_is_blocked(target, case):
     assert_instruction(layer, target, dtype)
 
 
+@also_on("avx2", "neon-dot")
 @fewer
 @given(cases())
 def test_quantizing_on_the_fly_is_right_however_it_is_blocked(integer_target, case):

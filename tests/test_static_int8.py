@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from machines import assert_integer_instruction, compile_for
+from matrix import also_on
 from quantized import CODES, random_codes
 
 import gemmc
@@ -61,6 +62,7 @@ def test_layers_that_differ_only_in_their_scales_have_the_same_code(rng):
     assert code(0.1, 3) == code(0.7, 200)
 
 
+@also_on("neon-dot", dtype="u8")
 @pytest.mark.parametrize("dtype", ["u8", "s8"])
 def test_post_ops_fuse_and_sum_in_place_into_a_quantized_tensor(integer_target, dtype, rng):
     n, k = 51, 96
@@ -121,6 +123,7 @@ def test_explain_says_why_an_operand_stays_dequantized(rng):
     assert "the activations are dequantized to f32: integer codes need integer weights" in layer.explain()
 
 
+@also_on("x86-64", "avx2", "neon")
 @pytest.mark.parametrize(
     ("dtype", "zero_point", "expected"),
     [("u8", 3, [3, 5, 5, 3, 1, 255, 0, 255, 0, 3]), ("s8", -3, [-3, -1, -1, -3, -5, 127, -128, 127, -128, -3])],
@@ -147,6 +150,7 @@ def test_fp8_conversions_agree_with_ml_dtypes_everywhere(target):
     assert np.array_equal(narrow.astype(np.float32), expected.astype(np.float32), equal_nan=True)
 
 
+@also_on("avx2", n=17)
 @pytest.mark.parametrize("n", [1, 17, 18])
 def test_a_narrow_tail_writes_nothing_past_its_row(target, n):
     graph = gemmc.Graph()

@@ -90,9 +90,14 @@ for layout in "avx512", "avx2", "generic", "host":
 @pytest.mark.parametrize(
     "layout", [name for name in ("avx512", "avx2", "generic") if host().features >= set(TARGETS.get(name, ()))]
 )
-def test_from_tinygemm_reads_each_cpus_byte_order(layout):
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": layout.replace("generic", "default")}
-    assert run_python(READ_TINYGEMM, env=environment).split() == [layout, "host"]
+def test_from_tinygemm_reads_each_cpus_byte_order(layout, capsys):
+    capability = layout.replace("generic", "default")
+    if torch.backends.cpu.get_cpu_capability().lower() == capability:
+        exec(READ_TINYGEMM, {})
+        printed = capsys.readouterr().out
+    else:  # PyTorch chooses it once, as it loads
+        printed = run_python(READ_TINYGEMM, env=os.environ | {"ATEN_CPU_CAPABILITY": capability})
+    assert printed.split() == [layout, "host"]
 
 
 @pytest.mark.parametrize("group", [K, 32])

@@ -1,4 +1,4 @@
-"""What the machine code is made of. None of this runs it, so every target is checked on any CPU."""
+"""What the machine code is made of. None of this runs it, so any target can be checked on any CPU."""
 
 import re
 
@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 from helpers import DTYPES, linear_graph
 from machines import assert_instruction, assert_integer_instruction
+from matrix import IS_WHOLE_MATRIX, also_on
 
 import gemmc
 from benchmarks.inner_loops import SCHEMES, assembly_and_loops, graph_of
 from gemmc import ops
-from gemmc.cpus import TARGETS
 
-# Each instruction on a CPU that has it, and on both vendors' where that changes how weights are decoded.
+# Each instruction on a CPU that has it. The whole matrix has both vendors', where that changes how weights are decoded.
+AVX2_CPUS = ("znver3", "haswell") if IS_WHOLE_MATRIX else ("znver3",)
 KERNELS = [
-    *(("avx2", cpu, scheme) for cpu in ("haswell", "znver3") for scheme in ("f32", "bf16", "s8 x s8", "w4", "w4a8")),
+    *(("avx2", cpu, scheme) for cpu in AVX2_CPUS for scheme in ("f32", "bf16", "s8 x s8", "w4", "w4a8")),
     *(("avx-vnni", "alderlake", scheme) for scheme in ("u8 x s8", "w4a8")),
     *(("avx512", "skylake-avx512", scheme) for scheme in ("f32", "f16", "s8 x s8", "w4", "w4a8")),
     *(("avx512-bf16", "znver4", scheme) for scheme in ("bf16", "u8 x s8", "w8", "w4", "w4a8")),
@@ -30,7 +31,8 @@ def calls(asm):
 
 
 @pytest.mark.parametrize(("target", "cpu", "scheme"), KERNELS)
-def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme):
+def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme, monkeypatch):
+    monkeypatch.setattr("gemmc.jit.object_code", lambda *_: b"")  # only the assembly is read
     asm, loops = assembly_and_loops(graph_of(SCHEMES[scheme], 192, 4096), target, cpu)
     assert loops and not any(loop.spills for loop in loops)
     assert not calls(asm)
@@ -46,17 +48,17 @@ def test_an_epilogues_constants_do_not_crowd_out_the_sums():
     assert loops and not any(loop.spills for loop in loops)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_each_target_has_its_instructions(target):
+def test_each_target_has_its_instructions(any_target):
     for dtype in "f32", "bf16":
         graph = linear_graph(np.ones((32, 64), DTYPES[dtype]), dtype=dtype, rows=8)
-        assert_instruction(gemmc.compile(graph, target), target, dtype)
+        assert_instruction(gemmc.compile(graph, any_target), any_target, dtype)
     graph = gemmc.Graph()
     graph.output(ops.linear(graph.input("x", (8, 64), "u8"), np.ones((32, 64), np.int8)))
-    assert_integer_instruction(gemmc.compile(graph, target), target, "u8")
+    assert_integer_instruction(gemmc.compile(graph, any_target), any_target, "u8")
 
 
-@pytest.mark.parametrize("target", ["x86-64", "avx2", "avx512", "avx512-bf16", "neon", "neon-i8mm"])
+@also_on("x86-64", "avx2", "neon", dtype="bf16")
+@also_on("x86-64", dtype="f16")
 def test_epilogues_are_vectorized_and_call_no_library(target, dtype):
     graph = gemmc.Graph()
     y = ops.linear(graph.input("x", (2, 33), dtype), np.ones((67, 33), DTYPES[dtype]), np.ones(67, DTYPES[dtype]))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpus import TESTED, compile_on, need_opencl, small
+from gpus import compile_on, need_opencl, small
 from helpers import assert_close, assert_is_product, linear_graph, random, run_python
 from quantized import random_weights
 
@@ -173,7 +173,6 @@ def test_layers_of_one_shape_share_a_cache_entry(empty_cache, monkeypatch):
     assert len(builds) == 3
 
 
-@pytest.mark.parametrize("gpu", TESTED[1:])
 def test_a_pickle_reads_the_weights_back_from_the_device(gpu, rng):
     graph, x = gemmc.Graph(), random(rng, (3, 41), "f16")
     kinds = {"bits": 4, "group": 16, "zero_point": True}, {"bits": 8}, {"dtype": "fp8"}
@@ -230,7 +229,6 @@ def test_tuning_keeps_a_faster_instance_for_later_compiles_and_pickles(clock, em
     assert "as tuned" in pickle.loads(pickle.dumps(layer)).explain()
 
 
-@pytest.mark.parametrize("gpu", TESTED[:2])
 def test_each_pass_needs_only_the_text_that_the_last_one_printed(gpu, tmp_path, capsys):
     graph, file = linear_graph(gemmc.quantize_weight(W, 4, 40), W[:, 0], "f16"), tmp_path / "layer.mlir"
     layer = gemmc.compile(graph, gpu, instance=str(small(gpu, pipeline="mem3", split=2)))

@@ -25,8 +25,7 @@ def test_full_range_int8_does_not_saturate(integer_target):
     assert_integer_instruction(layer, integer_target, "u8")
 
 
-@also_on("avx2", "avx512", group=None)
-@also_on("avx2", group=32)
+@also_on("avx2")
 @pytest.mark.parametrize("group", [None, 32])
 def test_a_long_int4_sum_is_not_kept_in_16_bits(integer_target, group):
     k = 131_072
@@ -37,7 +36,8 @@ def test_a_long_int4_sum_is_not_kept_in_16_bits(integer_target, group):
     assert_integer_instruction(layer, integer_target, "s8", 4)
 
 
-@also_on("avx2", "avx512")
+@also_on("avx2")
+@also_on("avx512", group=32)
 @pytest.mark.parametrize("group", [32, 40])
 def test_a_block_of_the_greatest_int4_products_does_not_wrap(integer_target, group):
     w = QuantizedWeight(np.full((19, 160), 7, np.int8), np.ones((19, 160 // group)), bits=4)

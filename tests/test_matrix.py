@@ -84,9 +84,7 @@ def test_every_instruction_and_every_target_has_a_case_that_a_default_run_keeps(
     assert SELECTED_BY.keys() == INSTRUCTIONS.keys()
     assert {target for target, *_ in SELECTED_BY.values()} == TARGETS.keys()
     left_out = set(pytestconfig.stash[COLLECTED]) - set(pytestconfig.stash[KEPT])
-    assert not [
-        case.name for case in left_out if case.function is test_an_instruction_is_selected_and_gives_the_right_numbers
-    ]
+    assert not any(case.function is test_an_instruction_is_selected_and_gives_the_right_numbers for case in left_out)
 
 
 def variant_of(case):

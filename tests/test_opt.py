@@ -61,17 +61,21 @@ def test_each_pass_needs_only_the_text_that_the_last_one_printed(save, rng, caps
 
 
 def assert_every_stage_runs(layer, save, capsys):
-    """Each pass reads the text that the last one printed, and what it changes is run.
+    """The whole matrix runs what each pass makes of the last one's text. A default run tries only two stages."""
 
-    A default run does the second only halfway, where the loops are tiled but still on tensors, and at the end.
-    """
+    def assert_runs_after(name):
+        assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
+        assert "the numbers agree" in capsys.readouterr().err
+
+    if not IS_WHOLE_MATRIX:
+        assert_runs_after("tile-registers")  # the loops are tiled, but still on tensors
+        assert_runs_after(PIPELINE[-1].name)
+        return
     text = layer.ir()
     for name in (step.name for step in PIPELINE):
         assert main([save(text), f"--{name}"]) == 0
-        before, text = text, capsys.readouterr().out
-        if name in ("tile-registers", PIPELINE[-1].name) or (IS_WHOLE_MATRIX and text != before):
-            assert main([save(layer.ir()), f"--gemmc-pipeline=until={name}", "--run"]) == 0, name
-            assert "the numbers agree" in capsys.readouterr().err
+        if text != (text := capsys.readouterr().out):
+            assert_runs_after(name)
     assert text == layer.ir(after=PIPELINE[-1].name)
 
 

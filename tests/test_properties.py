@@ -53,7 +53,7 @@ def in_layout(array, layout):
 layouts = st.sampled_from(["c", "c", "fortran", "reversed", "strided", "misaligned"])
 
 
-@also_on("x86-64", "avx2", "amx", "neon-i8mm")
+@also_on("avx2", "amx", "neon-i8mm")
 @given(st.data(), dtypes, st.integers(1, 200), st.integers(1, 300), seeds)
 def test_a_product_is_right_however_it_is_blocked(any_target, data, dtype, n, k, seed):
     rng = np.random.default_rng(seed)
@@ -82,7 +82,6 @@ def test_a_product_is_right_however_it_is_blocked(any_target, data, dtype, n, k,
         assert_is_product(out, a, w, dtype)
 
 
-@also_on("avx2")
 @given(dtypes, st.integers(1, 700), st.integers(200, 5000), st.integers(1, 16), st.booleans(), seeds)
 def test_the_default_blocking_serves_every_class_of_rows(target, dtype, n, k, threads, is_constant, seed):
     rng = np.random.default_rng(seed)

@@ -10,7 +10,7 @@ from helpers import assert_close, assert_is_product, linear_graph, random, run_p
 from machines import NATIVE
 
 import gemmc
-from gemmc import Blocking, ops
+from gemmc import Blocking, jit, ops
 from gemmc.commands.main import main
 from gemmc.options import Options
 from gemmc.passes.support import mlir
@@ -29,6 +29,27 @@ class Clock:
 
     def __init__(self):
         self.time_of, self.samples = lambda schedule, sample: 1, []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_candidates():
+    """Many tests try the same ones, which are compiled once. No timing counts, so weights need not outgrow a cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "lower_probe", once_for_equal_arguments(timing.lower_probe))
+        patch.setattr(jit, "object_code", once_for_equal_arguments(jit.object_code))
+        patch.setattr(timing, "_MOST_POOL", 4 << 20)
+        yield
+
+
+def once_for_equal_arguments(function):
+    results = {}
+
+    def remembering(*arguments):
+        if (key := repr(arguments)) not in results:
+            results[key] = function(*arguments)
+        return results[key]
+
+    return remembering
 
 
 @pytest.fixture

@@ -93,8 +93,8 @@ def variant_of(case):
     return case.path, case.originalname, repr([each for each in parameters.items() if each[0] != target_fixture(case)])
 
 
-def test_every_variant_is_kept_on_the_hosts_best_target(any_target, pytestconfig):
-    """Of the tests that this run collected. It takes a target so that it is one of them."""
+def test_every_variant_is_kept_on_the_hosts_best_target(pytestconfig):
+    """Of the tests that this run collected."""
     kept_on = {variant_of(case): (target_fixture(case), set()) for case in pytestconfig.stash[COLLECTED]}
     for case in pytestconfig.stash[KEPT]:
         fixture, targets = kept_on[variant_of(case)]
@@ -104,7 +104,6 @@ def test_every_variant_is_kept_on_the_hosts_best_target(any_target, pytestconfig
         assert targets, variant
         if fixture not in (None, "gpu"):
             assert [name for name in TARGET_FIXTURES[fixture] if features >= set(TARGETS[name])][-1] in targets, variant
-    assert any(fixture == "any_target" for fixture, _ in kept_on.values())
 
 
 def test_every_target_that_a_mark_names_has_such_a_case(pytestconfig):

@@ -41,7 +41,7 @@ model: $(READY)
 
 # Optional: with these, `gemmc bench` has more peers than NumPy, the Ray example runs, and so do their tests.
 peers: $(READY)
-	$(INSTALL) torch==2.13.0 onnx onnxruntime ray transformers accelerate gguf
+	$(INSTALL) torch==2.13.0 onnx onnxruntime ray transformers peft sentence-transformers gguf
 
 # Optional: an OpenCL device on the CPU, from conda-forge, and NVIDIA's assembler. The tests of GPU targets use them.
 gpu-tools: $(READY)

@@ -12,7 +12,7 @@ from types import ModuleType
 from . import system  # noqa: F401 - first, since the rest would fail less clearly
 
 # isort: split
-from . import forks, ops  # noqa: F401 - forks has to watch the other imports
+from . import forks, ops, transformers_hook  # noqa: F401 - forks has to watch the other imports
 from .compiler import compile
 from .evaluate import reference
 from .exporter import export
@@ -46,3 +46,6 @@ def __getattr__(name: str) -> ModuleType:
     if name != "torch":
         raise AttributeError(f"module 'gemmc' has no attribute {name!r}")
     return import_module("gemmc.torch")
+
+
+transformers_hook.install()

@@ -20,10 +20,13 @@ _Bar.set_lock(_lock)
 forks.wait_for(_lock)
 
 
-def progress_bar(*arguments: Any, **options: Any) -> "tqdm[Any]":
-    """A bar that is drawn only if stderr is a terminal and `TQDM_DISABLE` is not set."""
-    # tqdm reads the variable only as it is imported.
+def is_shown() -> bool:
+    """Whether stderr is a terminal and `TQDM_DISABLE` is not set. tqdm reads that only as it is imported."""
     is_wanted = os.environ.get("TQDM_DISABLE", "").strip().lower() in ("", "0", "false", "no", "off")
-    is_shown = is_wanted and hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
-    options.update(leave=False, disable=not is_shown)
+    return is_wanted and hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+
+
+def progress_bar(*arguments: Any, **options: Any) -> "tqdm[Any]":
+    """A bar that is drawn only if `is_shown`."""
+    options.update(leave=False, disable=not is_shown())
     return _Bar(*arguments, **options)

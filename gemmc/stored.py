@@ -14,7 +14,7 @@ from .arrays import Array
 from .dtypes import dtype_name, numpy_dtype
 from .passes.support.errors import Error
 
-FORMAT = 1
+FORMAT = 2
 
 State = dict[str, Any]
 

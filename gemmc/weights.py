@@ -263,7 +263,7 @@ def _places_of(group_index: Any, k: int, group_size: int) -> Array | None:
 def _check_zero_point(values: Array, format: Format) -> None:
     if not format.is_integer and values.any():
         raise Error("fp8 codes have no zero point; leave it out")
-    # GPTQ's first version can store one past the highest code.
+    # One past the highest code is what some quantizers give a group of negative weights.
     if format.is_integer and not format.low <= values.min() <= values.max() <= format.high + 1:
         raise Error(
             f"QuantizedWeight's zero_point runs from {values.min():g} to {values.max():g}, outside the codes' own "

@@ -161,7 +161,7 @@ def test_a_pickle_names_only_public_classes_and_numpy(rng):
 @pytest.mark.parametrize("kind", [gemmc.Graph, gemmc.QuantizedWeight, gemmc.Layer])
 def test_a_newer_or_a_damaged_pickle_is_refused(kind):
     for state, message in (
-        ({"format": 2}, "format version 2.*upgrade gemmc"),
+        ({"format": 99}, "format version 99.*upgrade gemmc"),
         ({"format": 1}, "damaged"),
         (3, "damaged"),
     ):

@@ -1,6 +1,7 @@
 """`gemmc.torch.from_pretrained`, against Transformers on the dequantized weights."""
 
 import io
+import pickle
 import re
 import runpy
 import string
@@ -45,7 +46,8 @@ def assert_same(model, expected):
     assert type(model) is type(expected) and not model.training
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     assert_close(outputs(model), outputs(expected))
-    assert all("skipped by" in line for line in gemmc.torch.report(model).splitlines() if "is not fused" in line)
+    apart = [line for line in gemmc.torch.report(model).splitlines() if "is not fused" in line]
+    assert all(re.search("skipped by|the model that was saved|T5Block", line) for line in apart)
 
 
 def converted(model):
@@ -71,7 +73,7 @@ def test_floats_in_shards(name, settings, tmp_path):
     expected.save_pretrained(tmp_path, max_shard_size="100KB")
     model = gemmc.torch.from_pretrained(tmp_path)
     assert_same(model, expected)
-    assert not any(type(each).__name__ == "Conv1D" or type(each) is torch.nn.Linear for each in model.modules())
+    assert "left alone" not in gemmc.torch.report(model)
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
@@ -117,10 +119,10 @@ def test_dtype_and_the_generation_configuration(tmp_path):
 def test_each_layers_floats_are_gone_before_the_next_are_read(tmp_path, monkeypatch):
     seen, apply = [], gemmc.torch.scheme.Scheme.apply
 
-    def watched(scheme, floats):
+    def watched(scheme, floats, *rest):
         assert not any(earlier() is not None for earlier in seen)
-        seen.extend([weakref.ref(floats)] * (floats.shape[1] >= 64))  # a block's small twin has 32
-        return apply(scheme, floats)
+        seen.extend([weakref.ref(floats.untyped_storage())] * (floats.shape[1] >= 64))  # a block's small twin has 32
+        return apply(scheme, floats, *rest)
 
     monkeypatch.setattr(gemmc.torch.scheme.Scheme, "apply", watched)
     assert len(converted(gemmc.torch.from_pretrained(write_model(tmp_path, tiny())))) == len(seen) == 15
@@ -189,6 +191,11 @@ def test_gguf(name, kind, settings, tmp_path):
     assert set(converted(model).values()) == {"f32" if kind == "F16" else f"int{kind[1]} in groups of 32"}
     assert model.config.rope_parameters == expected.config.rope_parameters
     assert model.generation_config.eos_token_id == 2
+    if settings.get("tie_word_embeddings"):  # the head has the file's codes, which rounding would not find again
+        model.save_pretrained(tmp_path / "saved")
+        for again in gemmc.torch.from_pretrained(tmp_path / "saved"), pickle.loads(pickle.dumps(model)):
+            np.testing.assert_array_equal(outputs(again), outputs(model))
+            assert again.lm_head.weight is again.model.embed_tokens.weight
 
 
 def test_a_files_codes_can_take_quantized_activations(tmp_path):
@@ -216,6 +223,13 @@ def test_gguf_of_another_architecture_is_refused(tmp_path):
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantized by 'fp8'"),
         ({}, {"activations": "int8"}, "needs weights="),
         ({}, {"dtype": torch.int8}, "dtype must be"),
+        ({}, {"model_class": "AutoModel"}, "model_class must be a class"),
+        ({}, {"trust_remote_code": True}, "runs no code"),
+        ({}, {"device_map": "meta"}, "only on the CPU"),
+        ({}, {"wieghts": "int8"}, "wieghts"),
+        ({"intermediate_size": 65}, {}, "gate_proj.weight has shape .* but the configuration makes it"),
+        ({"quantization_config": {"quant_method": "gemmc", "format": 99}}, {}, "upgrade gemmc"),
+        ({"quantization_config": {"quant_method": "gemmc", "format": 2, "gain": 2}}, {}, "unknown key 'gain'"),
         ({}, {"gguf_file": "a.gguf"}, "has no file 'a.gguf'"),
     ],
 )
@@ -224,9 +238,83 @@ def test_refusals(settings, options, message, tmp_path):
         gemmc.torch.from_pretrained(write_model(tmp_path, tiny(), **settings), **options)
 
 
-def test_unused_tensors_get_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="has no use for model.layers.1"):
-        gemmc.torch.from_pretrained(write_model(tmp_path, tiny(), num_hidden_layers=1))
+@pytest.mark.parametrize(
+    "name", ["model.layers.2.mlp.up_proj.weight", "model.layers.0.mlp.up_proj.bias", "model.gain", "other.weight"]
+)
+def test_a_tensor_that_is_left_over_is_refused(name, tmp_path):
+    folder = write_model(tmp_path, expected := tiny(), lambda tensors: tensors | {name: np.ones(64, np.float32)})
+    with pytest.raises(gemmc.Error, match=f"has no place for {name}"):
+        gemmc.torch.from_pretrained(folder)
+    harmless = {"model.layers.0.mlp.up_proj.bias": np.zeros(64), "model.layers.0.rotary_emb.inv_freq": np.ones(8)}
+    assert_same(gemmc.torch.from_pretrained(write_model(tmp_path, expected, lambda each: each | harmless)), expected)
+
+
+def test_the_class_can_be_chosen_and_a_missing_head_is_never_random(tmp_path):
+    (whole := tiny("BertForMaskedLM")).save_pretrained(tmp_path / "whole")
+    with pytest.warns(UserWarning, match=r"BertModel has no use for cls.predictions"):
+        model = gemmc.torch.from_pretrained(tmp_path / "whole", model_class=transformers.AutoModel)
+    assert_same(model, whole.bert)
+    assert model.pooler is None
+    folder = write_model(tmp_path, whole.bert, architectures=["BertForMaskedLM"])
+    with pytest.warns(UserWarning, match=r"lacks cls.predictions.*opened as BertModel"):
+        assert_same(gemmc.torch.from_pretrained(folder), whole.bert)
+    with pytest.raises(gemmc.Error, match=r"lacks cls.predictions.*model_class"):
+        gemmc.torch.from_pretrained(folder, model_class=transformers.BertForMaskedLM)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("MarianMTModel", {"decoder_layers": 1, "pad_token_id": 0, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}),
+        ("MixtralForCausalLM", {"num_local_experts": 2, "num_key_value_heads": 4}),
+        ("RwkvForCausalLM", {"rescale_every": 1}),
+        ("FalconForCausalLM", {"ffn_hidden_size": 64}),
+    ],
+    ids=["tables that are not saved", "joined experts", "weights that it rescales", "a subclass of Linear"],
+)
+def test_what_transformers_opens(name, settings, tmp_path):
+    kind = getattr(transformers, name)
+    kind(kind.config_class(**SIZES, **settings)).save_pretrained(tmp_path)
+    model = gemmc.torch.from_pretrained(tmp_path)
+    assert_close(outputs(model), outputs(kind.from_pretrained(tmp_path)))
+    assert converted(model) and "left alone" not in gemmc.torch.report(model)
+
+
+def test_the_options_of_transformers(tmp_path, capfd):
+    expected = tiny().bfloat16()
+    expected.save_pretrained(tmp_path / "inner")
+    capfd.readouterr()
+    options = {"token": False, "cache_dir": tmp_path, "local_files_only": True, "attn_implementation": "eager"}
+    model = gemmc.torch.from_pretrained(tmp_path, subfolder="inner", dtype="auto", rms_norm_eps=0.5, **options)
+    assert (model.dtype, model.config._attn_implementation, model.model.norm.variance_epsilon) == (
+        (torch.bfloat16, "eager", 0.5)
+    )
+    assert capfd.readouterr().err == ""  # no progress bar
+
+
+def test_a_variant_and_pytorchs_own_format(tmp_path):
+    (expected := tiny()).save_pretrained(tmp_path, variant="other")
+    assert_same(gemmc.torch.from_pretrained(tmp_path, variant="other"), expected)
+    (tmp_path / "model.other.safetensors").unlink()
+    with pytest.raises(gemmc.Error, match=r"no file named model.safetensors"):
+        gemmc.torch.from_pretrained(tmp_path)
+    torch.save(expected.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_same(gemmc.torch.from_pretrained(tmp_path), expected)
+
+
+def test_awq_divides_an_activation_by_its_scales(tmp_path, rng):
+    expected, mlp, layer = tiny("GPT2LMHeadModel", n_inner=64), "transformer.h.0.mlp.", random_layer(rng, 64, 64)
+    scales = 2 ** rng.integers(-2, 3, 64).astype(np.float32)
+    expected.get_parameter(mlp + "c_proj.weight").copy_(torch.from_numpy(layer.floats() / scales).T)
+
+    def quantized(tensors):
+        del tensors[mlp + "c_proj.weight"]
+        return tensors | awq_tensors(mlp + "c_proj.", layer) | {mlp + "act.scales": scales}
+
+    model = gemmc.torch.from_pretrained(write_model(tmp_path, expected, quantized, {"quant_method": "awq"}))
+    model.save_pretrained(tmp_path / "saved")
+    for each in model, pickle.loads(pickle.dumps(model)), type(model).from_pretrained(tmp_path / "saved"):
+        assert_close(outputs(each), outputs(expected))
 
 
 @pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation", "_attn_implementation_internal"])

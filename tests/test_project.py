@@ -22,6 +22,8 @@ PAGES_WITH_EXAMPLES = (
     "quantization",
     "storage",
     "targets",
+    "torch-compile",
+    "transformers",
     "tuning",
 )
 

@@ -117,6 +117,10 @@ CHANGES = {
     _scale_norm: None,
     _swap_norm: None,
     _load: None,
+    lambda block: block.mlp.up_proj.weight.data[3].fill_(2): None,
+    lambda block: setattr(block.mlp.up_proj.weight, "data", torch.eye(32)): None,
+    lambda block: torch.utils.swap_tensors(block.mlp.up_proj.weight, nn.Parameter(torch.eye(32))): "has a weight or",
+    lambda block: delattr(up := block.mlp.up_proj, "bias") or setattr(up, "bias", torch.ones(32)): "weight or bias",
     lambda block: setattr(block.self_attn, "scaling", 2.0): None,
     lambda block: setattr(block.input_layernorm, "variance_epsilon", 1.0): None,
     lambda block: block.register_forward_hook(lambda _, __, y: 2 * y): None,
@@ -124,7 +128,7 @@ CHANGES = {
     lambda block: block.mlp.up_proj.register_forward_pre_hook(lambda _, x: -x[0]): "its mlp.up_proj has a hook",
     lambda block: setattr(block.mlp.act_fn, "forward", torch.cos): "its mlp.act_fn has had its forward replaced",
     lambda block: setattr(block.mlp, "act_fn", nn.Tanh()): "its mlp.act_fn is not the usual one",
-    lambda block: setattr(block.mlp.up_proj, "weight", nn.Parameter(torch.eye(32))): "mlp.up_proj is a parameter",
+    lambda block: setattr(block.mlp.up_proj, "weight", nn.Parameter(torch.eye(32))): "up_proj has a weight or bias",
     lambda block: setattr(block.input_layernorm, "weight", nn.Parameter(torch.ones(1))): "shape [32]",
     lambda block: setattr(block.mlp.act_fn, "__class__", nn.Tanh): "its mlp.act_fn is not the usual one",
     lambda block: block.train(): "is in training mode",
@@ -226,10 +230,14 @@ def test_what_else_people_replace_is_used(monkeypatch):
 
 def test_weights_are_packed_again_only_when_they_change_and_the_old_ones_go_at_once():
     plain, model = pair()
-    held, twin = weakref.ref(model.model.layers[0].mlp.up_proj._current().place[0]), copy.deepcopy(model)
+    held, twin = weakref.ref(model.model.layers[0].mlp.up_proj._current().matrix.place[0]), copy.deepcopy(model)
     _swap_norm(twin.model.layers[0])
-    assert distance(plain, twin) > 1e-2 and twin.model.layers[0].mlp.up_proj._current().place[0] is held()
+    assert distance(plain, twin) > 1e-2 and twin.model.layers[0].mlp.up_proj._current().matrix.place[0] is held()
     del twin
+    model.load_state_dict(plain.state_dict())
+    assert distance(plain, model) < 1e-5 and held() is not None
+    for parameter in plain.parameters():
+        parameter.neg_()
     model.load_state_dict(plain.state_dict())
     assert held() is None and distance(plain, model) < 1e-5
 

@@ -50,7 +50,7 @@ def test_each_convolution_by_both_routes(name):
     make, shape = CONVOLUTIONS[name]
     original, x = make(), torch.randn(shape)
     converted = gemmc.torch.optimize(copy.deepcopy(original))
-    assert type(converted) is gemmc.torch.Conv and "weight" not in dict(converted.named_parameters())
+    assert isinstance(converted, gemmc.torch.Conv) and isinstance(converted, type(original))
     for each in x, x[0], x[:0], x.repeat(1, 1, *[2] * (x.ndim - 2)):
         y = converted(each)
         assert y.is_contiguous() and torch.allclose(y, original(each), atol=1e-5)
@@ -133,7 +133,7 @@ def test_quantized_convolutions_and_lstms_save_and_load(weights, tolerance):
 def test_an_lstm_by_both_routes(options):
     original = nn.LSTM(12, 20, **options).eval()
     converted = gemmc.torch.optimize(copy.deepcopy(original))
-    assert type(converted) is gemmc.torch.LSTM and not any("weight" in name for name, _ in converted.named_parameters())
+    assert isinstance(converted, gemmc.torch.LSTM) and isinstance(converted, nn.LSTM)
     x = torch.randn(5, 5, 12)
     state = original(x)[1]
     sequences = nn.utils.rnn.pack_sequence([torch.randn(n, 12) for n in (2, 6, 1, 6, 3)], enforce_sorted=False)

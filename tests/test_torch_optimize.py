@@ -66,7 +66,11 @@ def tiny(kind):
 @pytest.mark.parametrize(("weights", "activations"), SCHEMES)
 def test_each_scheme_converts_saves_and_loads(weights, activations):
     model, x = mlp(), torch.randn(2, 5, 64)
-    exact, floats, original = model(x), copy.deepcopy(model.state_dict()), weakref.ref(model[0].weight)
+    exact, floats, original = (
+        model(x),
+        copy.deepcopy(model.state_dict()),
+        weakref.ref(model[0].weight.untyped_storage()),
+    )
     assert gemmc.torch.optimize(model, weights, activations) is model
     gc.collect()
     y = model(x)
@@ -104,9 +108,9 @@ def test_new_weights_give_the_new_result_and_leave_a_copy_alone():
     ("damage", "message"),
     [
         ({"0.weight_scale": torch.ones(3, 3)}, "0.weight cannot be loaded.*damaged"),
-        ({"0.weight_format": torch.tensor([2, 4, 0, 64, 32])}, "version 2.*upgrade gemmc"),
+        ({"0.weight_format": torch.tensor([99, 4, 0, 64, 32])}, "version 99.*upgrade gemmc"),
         ({"0.weight_codes": torch.ones(64, 32)}, "damaged"),
-        ({"0.weight": torch.ones(64, 65)}, r"has shape \[64, 65\]; expected \[64, 64\]"),
+        ({"0.weight": torch.ones(64, 65)}, r"size mismatch for 0.weight.*\[64, 65\]"),
         ({"0.weight": torch.full((64, 64), torch.nan)}, "NaN"),
     ],
 )
@@ -123,7 +127,9 @@ def test_a_bad_state_dict_is_refused_and_the_weights_are_kept(damage, message):
 def test_the_sample_model_and_state_dict_open_whole(folder):
     model, (state, x, y) = torch.load(folder / "model.pt", weights_only=False), torch.load(folder / "state.pt").values()
     assert distance(model(x), y) < 1e-5 and model[4].weight is model[5].weight
-    assert all(torch.equal(model.state_dict()[name], tensor) for name, tensor in state.items())
+    now = model.state_dict()
+    assert all(torch.equal(now[name][1:], tensor[1:]) for name, tensor in state.items() if name.endswith("format"))
+    assert all(torch.equal(now[name], tensor) for name, tensor in state.items() if not name.endswith("format"))
     model.load_state_dict({name: torch.zeros(32, 32) for name in ("0.weight", "1.weight", "2.weight")}, strict=False)
     model.load_state_dict(state)
     assert distance(model(x), y) < 1e-5
@@ -180,13 +186,13 @@ def test_any_input_gives_the_right_result_or_a_clear_error():
         with pytest.raises(gemmc.Error, match=r"expected torch.float32 of shape \[..., 64\] on the CPU"):
             layer(wrong)
     with torch.autocast("cpu"):
-        assert distance(layer(x.T.bfloat16()), plain(x.T).float()) < 1e-2
+        assert distance(layer(x.T.bfloat16()), plain(x.T)) < 1e-2
     with warnings.catch_warnings(action="ignore"):
         assert distance(torch.jit.trace(layer, x.T)(2 * x.T), plain(2 * x.T)) < 1e-5
     assert distance(layer.bfloat16()(x.T.bfloat16()), plain.bfloat16()(x.T.bfloat16())) < 1e-2
 
 
-def test_gradients_other_devices_and_writes_are_refused():
+def test_gradients_and_other_devices_are_refused():
     model, x = gemmc.torch.optimize(mlp(), "int8"), torch.randn(3, 64)
     with torch.enable_grad():
         y = model(x)
@@ -195,12 +201,7 @@ def test_gradients_other_devices_and_writes_are_refused():
     for move, message in ("meta", "cannot move to meta"), (torch.float64, "not torch.float64"):
         with pytest.raises(gemmc.Error, match=message):
             model.to(move)
-    for write in lambda w: w.mul_(2), lambda w: w.data[0].zero_(), nn.init.normal_, lambda w: torch.neg(x, out=w):
-        with pytest.raises(gemmc.Error, match="cannot be changed in place"):
-            write(model[0].weight)
-    with pytest.warns(UserWarning, match="unpacked for each product"):
-        assert distance(nn.functional.linear(x, model[2].weight), model[2](x)) < 1e-5
-    assert model[0].weight.detach().numpy().shape == (64, 64) and torch.equal(model.cpu()(x), y)
+    assert torch.equal(model.cpu()(x), y)
 
 
 def test_the_report_says_why_a_layer_was_left_alone():
@@ -213,7 +214,7 @@ def test_the_report_says_why_a_layer_was_left_alone():
     with pytest.warns(UserWarning, match="'haed', which matches no module"):
         report = gemmc.torch.report(gemmc.torch.optimize(model, skip=["head.2", "haed"]))
     for name, reason in {
-        "out_proj": "subclass",
+        "out_proj": "never calls it",
         "head.2": "skipped by",
         "normed": "subclass",
         "wide": "float64",

@@ -219,7 +219,7 @@ SPOILED = {
     "is damaged: a tuned threads must be 3 numbers": lambda text: text.replace('"threads": [', '"threads": [1, '),
     "is damaged: it needs a number of seconds": lambda text: text.replace('"complete": true', '"complete": "no"'),
     "cannot run on this target": lambda text: text.replace('"threads": [\n     1', '"threads": [\n     9'),
-    "has format version 2, and this gemmc reads up to 1": lambda text: text.replace('"format": 1', '"format": 2'),
+    "has format version 3, and this gemmc reads up to 2": lambda text: text.replace('"format": 2', '"format": 3'),
 }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..passes.support.errors import Error
 from .contents import ModelWeights
 from .locations import locate
+from .saved import with_codes_joined
 
 _READERS = {".gguf": "gguf", ".onnx": "onnx"}
 
@@ -16,7 +17,7 @@ def load_weights(path: str | os.PathLike[str]) -> ModelWeights:
 
     `path` is a .safetensors, .gguf or .onnx file, a folder of safetensors, or a model's name on the Hugging Face hub.
     """
-    return open_weights(locate(path))
+    return with_codes_joined(open_weights(locate(path)))
 
 
 def open_weights(path: Path) -> ModelWeights:

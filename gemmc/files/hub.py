@@ -10,7 +10,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from ..passes.support.errors import Error
 from .contents import parts_of, read_json
-from .locations import named_weights
+from .locations import NoSafetensors, named_weights
 from .quantization_config import QUANTIZERS_FILES
 
 _SETTINGS = "config.json", "generation_config.json", *QUANTIZERS_FILES
@@ -36,7 +36,8 @@ def download(name: str, file: str | None, subfolder: Path, revision: str | None 
             _fetch_safetensors(fetch)
     except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise Error(f"{name!r} is not a file here, and cannot be fetched from the Hugging Face hub: {reason}") from None
+        kind = NoSafetensors if isinstance(error, EntryNotFoundError) and not file else Error
+        raise kind(f"{name!r} is not a file here, and cannot be fetched from the Hugging Face hub: {reason}") from None
     if len(roots) > 1:
         raise Error(f"{name!r} changed on the Hugging Face hub while it was fetched; try again, or give a revision")
     return roots.pop()

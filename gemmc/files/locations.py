@@ -8,8 +8,12 @@ from typing import Any
 from ..passes.support.errors import Error
 
 _SUFFIXES = ".safetensors", ".gguf", ".onnx"
-_HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download", "revision"
+HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download", "revision"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class NoSafetensors(Error):
+    """A folder or a repository has none, though it may have weights in another format."""
 
 
 def locate(model: Any, file: str | None = None, *, subfolder: str = "", **hub_options: Any) -> Path:
@@ -19,8 +23,8 @@ def locate(model: Any, file: str | None = None, *, subfolder: str = "", **hub_op
     """
     if not isinstance(model, str | os.PathLike) or model == "":
         raise Error(f"a model is a path or a name on the Hugging Face hub, not {model!r:.60}")
-    if unknown := hub_options.keys() - _HUB_OPTIONS:
-        raise Error(f"{min(unknown)} is not an option; those for the hub are {', '.join(_HUB_OPTIONS)}")
+    if unknown := hub_options.keys() - HUB_OPTIONS:
+        raise Error(f"{min(unknown)} is not an option; those for the hub are {', '.join(HUB_OPTIONS)}")
     for name in subfolder, file:
         if not isinstance(name, str | os.PathLike | None):
             raise Error(f"a subfolder or a file is given by its name, not as {name!r:.60}")

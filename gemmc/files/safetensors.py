@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..passes.support.errors import Error
 from .contents import DataFile, Entry, ModelWeights, read_json, refusing
-from .locations import beside, folder_of, named_weights
+from .locations import NoSafetensors, beside, folder_of, named_weights
 from .packed_layers import with_layers_joined
 
 _DTYPES = {
@@ -41,7 +41,7 @@ def _in_folder(folder: Path) -> dict[str, Entry]:
         return _in_index(index, index)
     files = sorted(file for file in folder.glob("[!.]*.safetensors") if file.is_file() or not file.exists())
     if not files:
-        raise Error(f"{folder} has no .safetensors file; for GGUF or ONNX, name the file itself")
+        raise NoSafetensors(f"{folder} has no .safetensors file; for GGUF or ONNX, name the file itself")
     _require_every_shard(files)
     entries: dict[str, Entry] = {}
     for file in files:

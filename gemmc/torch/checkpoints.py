@@ -1,94 +1,136 @@
-"""A model's files as a Transformers model that has no weights yet, and tensors under the names of its parameters."""
+"""A model's files as Transformers' loader takes them: a configuration, and tensors that are read when they are due."""
 
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
-from accelerate import init_empty_weights
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-from ..files.contents import Entry, ModelWeights, read_json, refusing
+from ..files.contents import ModelWeights, read_json, refusing
 from ..files.locations import folder_of
+from ..files.packed_layers import quantization_settings
+from ..files.saved import saved_weights
 from ..passes.support.errors import Error
 from ..weights import QuantizedWeight
-from .filling import sharing
-from .state import load_quantized, quantized_keys
+from .description import METHOD, Description
+from .matrix import Layout, Matrix
+from .parameter import PackedWeight
+from .store import Store
+from .tensors import sharing
 
-_RULES = WeightRenaming, WeightConverter
+_FLOATS = "float64", "float32", "float16", "bfloat16"
 
 
-def open_checkpoint(file: ModelWeights, dtype: torch.dtype) -> tuple[Any, ModelWeights]:
-    path = file._path
+class Checkpoint(NamedTuple):
+    source: Path  # of the settings
+    settings: dict[str, Any]  # of config.json, less its quantization
+    description: Description | None  # if gemmc saved it
+    file: ModelWeights | None  # None for a format that only Transformers reads
+
+
+def open_checkpoint(path: Path, file: ModelWeights | None) -> Checkpoint:
     if path.suffix.lower() == ".onnx" and path.is_file():
         raise Error(f"{path} is an ONNX graph, not a Transformers model; gemmc.load_weights reads its weights")
-    if path.suffix.lower() == ".gguf" and path.is_file():
+    if file is not None and path.suffix.lower() == ".gguf" and path.is_file():
         from . import gguf_models
 
         with refusing(f"{path} cannot be made a Transformers model"):
-            model = _empty_model(gguf_models.configuration(file), dtype, path)
-            return model, ModelWeights(path, gguf_models.renamed(file, model))
+            kind = class_for(settings := gguf_models.configuration(file), None, path)
+            with refusing("its sizes make no model", Exception), torch.device("meta"):
+                model = kind(configuration(kind, settings, path))
+            return Checkpoint(path, settings, None, ModelWeights(path, gguf_models.renamed(file, model)))
+    source = folder_of(path) / "config.json"
+    if not (settings := read_json(source)):
+        raise Error(f"{source} is missing or empty, and from_pretrained needs it to know the architecture")
+    quantization = quantization_settings(source.parent)
+    for each in settings, settings.get("text_config"):
+        if isinstance(each, dict):
+            each.pop("quantization_config", None)
+    if (method := quantization.get("quant_method")) == METHOD:
+        return Checkpoint(source, settings, Description.from_settings(quantization), file)
+    if quantization and not any(entry.is_quantized for entry in (file._entries.values() if file else ())):
+        raise Error(f"{source} says that it is quantized by {method!r:.60}, but it has no GPTQ or AWQ layer")
+    return Checkpoint(source, settings, None, file)
 
-    described, for_generation = (folder_of(path) / f"{name}.json" for name in ("config", "generation_config"))
-    if not (settings := read_json(described)):
-        raise Error(f"{described} is missing or empty, and from_pretrained needs it to know the architecture")
-    quantization = settings.pop("quantization_config", None)
-    if quantization and not any(entry.is_quantized for entry in file._entries.values()):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise Error(f"{described} says that it is quantized by {method!r:.60}, but it has no GPTQ or AWQ layer")
-    model = _empty_model(settings, dtype, described)
-    if model.can_generate():
-        with refusing(f"{for_generation} is not a generation configuration"):
-            own, kind = read_json(for_generation), transformers.GenerationConfig
-            model.generation_config = kind.from_dict(own) if own else kind.from_model_config(settings)
-    return model, ModelWeights(path, _renamed(_with_saved_codes_joined(file), model, path))
 
-
-def _empty_model(settings: dict[str, Any], dtype: torch.dtype, source: Path) -> Any:
-    """Its parameters are on the meta device. Its buffers, such as rotary frequencies, are computed as usual."""
+def class_for(settings: dict[str, Any], chosen: Any, source: Path) -> Any:
+    """The model's class. `chosen` may be one, an auto class such as `AutoModel`, or None for the configuration's."""
     named = settings.get("architectures")
-    name = named[0] if isinstance(named, list) and named else None
-    with refusing(
-        f"{source} does not describe a model that can be built", Exception
-    ):  # a model's class raises anything
-        kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
-        if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-            raise Error(f"its architectures, {named!r:.80}, must name a class in Transformers; no other code is run")
-        config = kind.config_class.from_dict(kind.config_class._decode_special_floats(settings))
-        with init_empty_weights(include_buffers=False):
-            # A configuration may name kernels on the hub, which would be downloaded and run.
-            model = kind._from_config(config, dtype=dtype, attn_implementation=None, experts_implementation=None)
-        model.tie_weights()
-    return model
+    with refusing(f"{source} does not describe a model that can be built", Exception):
+        if chosen is None and named:
+            kind = getattr(transformers, named[0], None) if isinstance(named, list) else None
+            if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+                raise Error(
+                    f"its architectures, {named!r:.80}, must name a class in Transformers; no other code is run"
+                )
+            return kind
+        if not issubclass(chosen := chosen or transformers.AutoModel, _BaseAutoModelClass):
+            return chosen
+        if (name := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+            raise Error(f"its model_type, {name!r:.80}, is not one of Transformers'; no other code is run")
+        if (kinds := chosen._model_mapping.get(transformers.CONFIG_MAPPING[name], None)) is None:
+            raise Error(f"{chosen.__name__} has no class for its model_type, {name!r:.80}")
+        kinds = kinds if isinstance(kinds, tuple | list) else [kinds]
+        return next((each for each in kinds if each.__name__ in (named or ())), kinds[0])
 
 
-def _with_saved_codes_joined(file: ModelWeights) -> dict[str, Entry]:
-    """Those that `save_pretrained` wrote for a converted model."""
-    entries = dict(file._entries)
-    for weight in [name.removesuffix("_codes") for name in entries if re.search(r"\.weight\w*_codes$", name)]:
-        parts = {key: entries.pop(key) for key in quantized_keys(weight) if key in entries}
-
-        def read(parts: dict[str, Entry] = parts, weight: str = weight) -> QuantizedWeight:
-            return load_quantized({key: sharing(entry.read()) for key, entry in parts.items()}, weight)
-
-        entries[weight] = Entry((), "codes", read, is_quantized=True)
-    return entries
+def require_class(chosen: Any) -> None:
+    if chosen is not None and not {transformers.PreTrainedModel, _BaseAutoModelClass} & {
+        *getattr(chosen, "__mro__", ())
+    }:
+        raise Error(f"model_class must be a class of Transformers, such as AutoModel, not {chosen!r:.60}")
 
 
-def _renamed(entries: dict[str, Entry], model: Any, path: Path) -> dict[str, Entry]:
-    """By Transformers' own rules, which know older names, and add or remove the base model's prefix."""
-    rules, state, renamed = get_model_conversion_mapping(model), model.state_dict(), {}
-    renamings, converters = ([rule for rule in rules if isinstance(rule, kind)] for kind in _RULES)
-    for stored, entry in entries.items():
-        name, converter = rename_source_key(stored, renamings, converters, model.base_model_prefix, state)
-        if name not in state and stored in state:
-            name, converter = stored, None
-        if converter is not None and name in state:
-            raise Error(
-                f"Transformers joins or splits {stored!r:.200} as it loads {path}, which from_pretrained cannot; "
-                "load the model with Transformers, and give it to gemmc.torch.optimize"
-            )
-        renamed[name] = entry
-    return renamed
+def configuration(kind: Any, settings: dict[str, Any], source: Path, **overrides: Any) -> Any:
+    """With `return_unused_kwargs`, the overrides that are not settings come back beside it."""
+    own = kind.config_class
+    if own.base_config_key in settings and settings.get("model_type") != own.model_type:  # a part of a larger model
+        settings = settings[own.base_config_key]
+    with refusing(f"{source} does not describe a model that can be built", Exception):  # a class raises anything
+        return own.from_dict(own._decode_special_floats(settings), **overrides)
+
+
+def generation_config(checkpoint: Checkpoint) -> Any:
+    path, kind = checkpoint.source.with_name("generation_config.json"), transformers.GenerationConfig
+    with refusing(f"{path} is not a generation configuration"):
+        own = read_json(path) if checkpoint.source.suffix == ".json" else {}
+        return kind.from_dict(own) if own else kind.from_model_config(dict(checkpoint.settings))
+
+
+def scaled_activations(file: ModelWeights, prefix: str) -> dict[str, int]:
+    """The modules that AWQ gave scales, with their widths. `prefix` is the base model's."""
+    vectors = {name: entry.shape for name, entry in file._entries.items() if name.endswith(".scales")}
+    names = {name: name.removesuffix(".scales").removeprefix(f"{prefix}.") for name in vectors}
+    return {names[name]: shape[0] for name, shape in vectors.items() if len(shape) == 1}
+
+
+def state_dict(file: ModelWeights, is_described: bool) -> dict[str, Any]:
+    """A folder of format 1 has no description, and no placeholders either. Empty ones can be joined or split."""
+    placeholders = {name: torch.empty(0, dtype=torch.uint8) for name in ([] if is_described else saved_weights(file))}
+    return placeholders | {name: _Unread(file, name) for name in file}
+
+
+class _Unread:
+    """Like a slice of a safetensors file, which the loader indexes with `...` and then casts."""
+
+    def __init__(self, file: ModelWeights, name: str) -> None:
+        self._file, self._name = file, name
+        self.dtype = getattr(torch, file._entries[name].kind, torch.float32)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def __getitem__(self, _: object) -> "_Unread":
+        return self
+
+    def to(self, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
+        stored = self._file[self._name]
+        if isinstance(stored, QuantizedWeight):
+            return PackedWeight(Store(Matrix.of_codes(stored, Layout(torch.Size(stored.shape), dtype or self.dtype))))
+        if self._name.endswith("weight") and stored.ndim < 6 and stored.dtype.name not in _FLOATS:
+            what = f"{self._name} in {self._file._path} is {stored.dtype.name}"
+            raise Error(f"{what}; from_pretrained takes floats of 16 bits or more, GPTQ and AWQ")
+        # A copy, in PyTorch's own memory, is one that `stamps.py` can watch.
+        return sharing(np.asarray(stored)).to(dtype=dtype, copy=True)

@@ -1,28 +1,33 @@
 """`gemmc.torch.optimize`."""
 
+import re
+import sys
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ..passes.support.errors import Error
+from ..passes.support.errors import Error, InternalError
 from ..progress import progress_bar
 from ..weights import QuantizedWeight
-from .blocks import Fused, fuse, is_block, unfuse
+from .blocks import fuse, is_block, unfuse
+from .calls import PLAIN
+from .choice import LEFT_ALONE, Reasons, checked_patterns, left_alone, skipped_by
 from .converted import Converted
 from .heap import return_freed_memory, reuse_freed_activations
-from .kinds import kind_of, layers_of, weights_of, why_not_convertible
+from .kinds import FOR_THE_BACKEND, is_layer, layers_of, weights_of
 from .linear import Linear
-from .scheme import Scheme, UnfitWeights
-from .stamps import is_mapped_from_file
+from .parameter import PackedWeight
+from .scheme import Scheme
+from .takeover import convert
 
 Model = TypeVar("Model", bound=nn.Module)
 
-LEFT_ALONE = "_gemmc_left_alone"  # on a module: why
+_PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) rw-p \S+ \S+ [1-9]", re.MULTILINE)  # a line of /proc/self/maps with an inode
 
 
 def optimize(
@@ -39,20 +44,81 @@ def optimize(
     "int8-block". `skip` has patterns of module names, such as "lm_head" or "layers.0.*".
     """
     require_module("optimize", model)
-    scheme, chosen = Scheme.checked(weights, activations, group_size), chosen_layers(model, skip)
-    for name, module in chosen.items():
-        if devices := [each.device for each in weights_of(module).values() if not each.is_cpu]:
+    scheme = Scheme.checked(weights, activations, group_size)
+    reasons = left_alone(model, skipped_by(checked_patterns(skip), model))
+    chosen = {name: layer for name, layer in layers_of(model) if layer not in reasons}
+    for name, layer in chosen.items():
+        if devices := [each.device for each in weights_of(layer).values() if each is not None and not each.is_cpu]:
             raise Error(f"{name or 'the model'} is on {devices[0]}; gemmc converts models on the CPU")
-    _let_go_of_files(model, chosen.values())
-    owners = Counter(each.const_data_ptr() for each in _tensors_of(model))
-    for module in with_progress(chosen.values(), "converting"):
-        tied = [name for name, each in weights_of(module).items() if owners[each.const_data_ptr()] > 1]
-        convert(module, scheme, next(iter(weights_of(module).values())).dtype, tied, {})
-    fuse_and_pack(model)
+    convert_model(model, dict.fromkeys(_still_open_to(scheme, chosen), scheme), reasons, {})
     return model
 
 
-def fuse_and_pack(model: nn.Module) -> None:
+def _still_open_to(scheme: Scheme, chosen: Mapping[str, nn.Module]) -> list[nn.Module]:
+    """Those of the layers that can take the scheme. One that was rounded before has lost the floats to round anew."""
+    new = [layer for layer in chosen.values() if not isinstance(layer, Converted)]
+    if scheme.weights is None:
+        return new
+    rounded = {name: layer for name, layer in chosen.items() if _is_rounded_otherwise(layer, scheme)}
+    if not rounded:
+        return list(chosen.values())
+    name, layer = next(iter(rounded.items()))
+    others = f" and {len(rounded) - 1} more" * (len(rounded) > 1)
+    message = (
+        f"the weights of {name or 'the layer'}{others} are rounded already ({layer._description()}), and their floats "
+        f"are gone; for weights={scheme.weights!r} load the model again, or name those layers in `skip`"
+    )
+    if not new:
+        raise Error(message)
+    warnings.warn(f"gemmc converts only the other layers: {message}", stacklevel=3)
+    return new
+
+
+def _is_rounded_otherwise(layer: nn.Module, scheme: Scheme) -> bool:
+    held = [each.store.settle() for each in weights_of(layer).values() if type(each) is PackedWeight]
+    return isinstance(layer, Converted) and any(each.is_rounded and not each.is_in(scheme) for each in held)
+
+
+def convert_model(
+    model: nn.Module,
+    schemes: Mapping[nn.Module, Scheme],
+    reasons: Reasons,
+    codes: Mapping[nn.Parameter, QuantizedWeight],
+) -> None:
+    """Converts the layers that have a scheme, and fuses the blocks that have no reason against it.
+
+    `codes` are a file's own, for parameters that are shared and so were given their floats.
+    """
+    for module in model.modules():
+        if is_layer(module) or is_block(module):
+            vars(module).pop(LEFT_ALONE, None)
+        if module in reasons and not isinstance(module, Converted):
+            unfuse(module)
+            setattr(module, LEFT_ALONE, reasons[module])
+    _let_go_of_files(model, schemes)
+    owners = Counter(map(torch.Tensor.const_data_ptr, _tensors_of(model)))
+    for layer in with_progress(schemes, "converting"):
+        plain = {name: each for name, each in weights_of(layer).items() if type(each) is nn.Parameter}
+        try:
+            convert(layer, schemes[layer], [name for name in plain if owners[plain[name].const_data_ptr()] > 1], codes)
+        except InternalError:
+            raise
+        except Error as error:
+            warnings.warn(f"gemmc leaves a layer as it is: {error}; see gemmc.torch.report(model)", stacklevel=3)
+            setattr(layer, LEFT_ALONE, str(error))
+    _fuse_and_pack(model)
+    if not any(isinstance(each, Converted) for each in model.modules()):
+        warnings.warn(_advice(reasons), stacklevel=3)
+
+
+def _advice(reasons: Reasons) -> str:
+    backend = 'torch.compile(model, backend="gemmc")'
+    if FOR_THE_BACKEND in reasons.values():
+        return f"gemmc converted nothing, since the model is quantized by tensor subclasses; use {backend}"
+    return f"gemmc converted nothing; gemmc.torch.report(model) says why, and {backend} takes products of any kind"
+
+
+def _fuse_and_pack(model: nn.Module) -> None:
     """A block comes before its layers, and packs their weights for itself."""
     blocks = [each for each in model.modules() if is_block(each) and LEFT_ALONE not in vars(each)]
     inner = {layer for block in blocks for layer in block.modules()}
@@ -61,22 +127,9 @@ def fuse_and_pack(model: nn.Module) -> None:
         if is_block(module):
             fuse(module)
         for layer in module.modules():
-            if isinstance(layer, Linear) and not (packed := layer._current()).is_packed:
-                packed.layer()
+            if isinstance(layer, Linear) and any(each.place is None for each in layer._matrices().values()):
+                layer._current().layer()
     reuse_freed_activations()
-
-
-def convert(
-    module: nn.Module, scheme: Scheme, dtype: torch.dtype, tied: Collection[str], codes: Mapping[str, QuantizedWeight]
-) -> None:
-    """Weights that the scheme cannot hold leave the module as it is."""
-    kind = kind_of(module)
-    assert kind is not None
-    try:
-        kind.take_over(module, scheme, dtype, tied, codes)
-    except UnfitWeights as error:
-        warnings.warn(f"gemmc leaves a layer as it is: {error}; see gemmc.torch.report(model)", stacklevel=3)
-        setattr(module, LEFT_ALONE, str(error))
 
 
 def require_module(caller: str, model: Any) -> None:
@@ -90,43 +143,23 @@ def with_progress(layers: Iterable[Any], doing: str) -> Iterator[Any]:
         return_freed_memory()
 
 
-def chosen_layers(model: nn.Module, skip: Any) -> dict[str, nn.Module]:
-    """By name. It notes on each of the others why it is left alone."""
-    patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise Error(f"skip must be patterns of module names, such as ['lm_head', '*.mlp'], not {skip!r:.60}")
-    named, skipped = list(model.named_modules(remove_duplicate=False)), dict[nn.Module, str]()
-    for pattern in patterns:
-        matches = [module for name, module in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-        skipped |= dict.fromkeys(matches, f"skipped by {pattern!r}")
-        if not matches:
-            warnings.warn(f"skip has {pattern!r}, which matches no module's name", stacklevel=3)
-    for block in filter(is_block, model.modules()):
-        vars(block).pop(LEFT_ALONE, None)
-        is_bypassed = "forward" in vars(block) and not isinstance(block, Fused)
-        reasons = [skipped[each] for each in block.modules() if each in skipped]
-        if reason := "its forward has been replaced" if is_bypassed else next(iter(reasons), None):
-            unfuse(block)
-            setattr(block, LEFT_ALONE, reason)
-    chosen = {}
-    for name, module in layers_of(model):
-        if isinstance(module, Converted):
-            continue
-        vars(module).pop(LEFT_ALONE, None)
-        if reason := skipped.get(module) or why_not_convertible(module):
-            setattr(module, LEFT_ALONE, reason)
-        else:
-            chosen[name] = module
-    return chosen
-
-
 def _let_go_of_files(model: nn.Module, chosen: Iterable[nn.Module]) -> None:
     """A mapped file stays in memory, the floats in it included, for as long as any tensor lies in it."""
-    kept = Counter(_tensors_of(model)) - Counter(each for module in chosen for each in weights_of(module).values())
-    aliases = Counter(each.untyped_storage() for each in set(_tensors_of(model)))
-    for tensor in kept:
-        if aliases[tensor.untyped_storage()] == 1 and is_mapped_from_file(tensor):
+    held = Counter(map(id, _tensors_of(model)))
+    kept = held - Counter(id(each) for layer in chosen for each in weights_of(layer).values())
+    tensors = {id(each): each for each in _tensors_of(model)}
+    aliases = Counter(each.untyped_storage() for each in tensors.values())
+    for tensor in map(tensors.__getitem__, kept):
+        if aliases[tensor.untyped_storage()] == 1 and _is_mapped_from_file(tensor):
             tensor.data = tensor.data.clone()
+
+
+def _is_mapped_from_file(tensor: torch.Tensor) -> bool:
+    """Privately, as safetensors and `torch.load(mmap=True)` leave it. Only Linux tells."""
+    if tensor.untyped_storage().resizable() or sys.platform != "linux":
+        return False
+    address, mappings = tensor.const_data_ptr(), _PRIVATE_FILE.findall(Path("/proc/self/maps").read_bytes())
+    return any(int(start, 16) <= address < int(end, 16) for start, end in mappings)
 
 
 def _tensors_of(model: nn.Module) -> Iterator[Any]:
@@ -136,4 +169,4 @@ def _tensors_of(model: nn.Module) -> Iterator[Any]:
 
 
 def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
+    return type(tensor) in PLAIN and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested

@@ -1,257 +1,290 @@
-"""What every converted module has in common: weights that are packed, and yet can be read, saved and replaced."""
+"""What a layer gains when it is converted. It keeps its class as a base, and all its attributes and parameters."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
-from torch import Tensor, get_num_threads, is_grad_enabled, nn
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch import Tensor, get_num_threads, nn
 
-from ..dtypes import dtype_name
 from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
 from ..stored import FORMAT, State, reading
-from ..weights import QuantizedWeight
-from . import operators
-from .read_only import ReadOnly
-from .scheme import Scheme, Weights
+from .calls import PLAIN, outside_graphs
+from .keys import new_key
+from .matrix import Layout, Matrix, has_channels_last
+from .parameter import PackedWeight
+from .scheme import Scheme, UnfitWeights
 from .stamps import stamp_of
-from .state import load_quantized, quantized_keys, store_quantized
-from .tensors import DTYPES, FLOAT_DTYPES, NAMES, to_array, to_tensor
+from .state import NOT_THE_WEIGHT, Parts, codes_of, is_placeholder, parts_of, require_unchanged, take_parts
+from .store import Store
+from .tensors import FLOAT_DTYPES, ordinary_tensors
+
+Kernels = TypeVar("Kernels")
+
+COPIES_ARE_PLAIN = "_gemmc_copies_are_plain"  # on a layer whose copies are to be part of an adapter
+
+_OWN = "_scheme", "_copies", "_compiled", "_key"
+_WEIGHTS = PackedWeight, nn.Parameter
 
 
-class _Kernels(Protocol):
-    dtype: torch.dtype
-    has_bias: bool
+class Copy(NamedTuple):
+    """Of a weight that stays a plain parameter, as one that another module shares does."""
+
+    matrix: Matrix
+    stamp: object = None  # of the parameter, when the two last agreed
+
+
+class _Compiled(NamedTuple):
+    kernels: Any
+    matrices: list[Matrix]
+    settings: object
     threads: int
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def weights(self) -> dict[str, Weights]: ...
-
-
-Kernels = TypeVar("Kernels", bound=_Kernels)
-
-_OWN = ("_scheme", "_error", "_dtype", "_is_transposed", "_packed", "_unopened", "_stamps", "_key", "_shapes")
 
 
 class Converted(nn.Module, Generic[Kernels]):
-    """Each weight is held as an `[N, K]` matrix. A subclass says how, and what to compile.
+    """Each call checks that its kernels still fit the weights and settings, so any of those may change at any time."""
 
-    A weight that another module shares stays a parameter of this one, and is packed again when it changes.
-    """
-
+    _original: ClassVar[Any]  # the class that it was converted from
+    _unpatched: ClassVar[tuple[object]]  # that class's `forward` as it then was
     _quantizes_activations: ClassVar[bool] = False
 
-    _scheme: Scheme
-    _error: float | None  # of the weights, if it is known what they were rounded from
-    _dtype: torch.dtype  # of the activations
-    _is_transposed: bool  # whether a weight has its inputs first
-    _packed: Kernels | None
-    _unopened: dict[str, Tensor]  # from a pickle, whose tensors may be filled only once all of it is read
-    _stamps: dict[str, object]  # of the weights that are still parameters, when they were packed
-    _shapes: dict[str, tuple[int, ...]]  # of each weight, in floats
+    _scheme: Scheme  # for its activations, and for a weight that is a plain parameter
+    _copies: dict[str, Copy]
+    _compiled: _Compiled | None
+    _key: Tensor  # stands for the layer in a traced graph
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise Error("gemmc.torch.optimize makes these, out of PyTorch's own layers")
 
-    def _adopt(self, module: Any) -> bool:
-        """Sets the attributes that the class needs beyond the module's, and says whether its weights are transposed."""
+    @staticmethod
+    def weight_names(module: Any) -> Sequence[str]:
+        """Of a module of this kind, converted or not."""
+        return ("weight",)
+
+    @staticmethod
+    def transposed_groups(module: Any) -> int:
+        """As in a `Layout`."""
+        return 0
+
+    def _settings(self) -> object:
+        """All else that its kernels depend on."""
         raise NotImplementedError
 
-    def _weight_shapes(self) -> dict[str, tuple[int, ...]]:
+    def _compile(self, matrices: list[Matrix]) -> Kernels:
         raise NotImplementedError
 
-    def _compile(self, matrices: dict[str, Weights], scheme: Scheme) -> Kernels:
-        raise NotImplementedError
-
-    def _matrix_of(self, floats: Tensor) -> Tensor:
-        return floats.T if self._is_transposed else floats
-
-    def _floats_of(self, matrix: Tensor) -> Tensor:
-        return matrix.T if self._is_transposed else matrix
-
-    @classmethod
-    def take_over(
-        cls,
-        module: nn.Module,
-        scheme: Scheme,
-        dtype: torch.dtype,
-        tied: Collection[str],
-        codes: Mapping[str, QuantizedWeight],
-    ) -> None:
-        """The module itself becomes one, so that its hooks, and every reference to it, still hold.
-
-        `codes` stand in for the weights of their names. If anything fails, the module is as it was.
-        """
-        self = cls.__new__(cls)
-        self.__dict__.update(vars(module))
-        self._start(scheme, None, dtype, self._adopt(module), {})
-        self._load({name: codes.get(name) or module._parameters[name] for name in self._shapes})
-        self._stamps = {name: stamp_of(module._parameters[name]) for name in tied}
-        for name in self._shapes.keys() - tied:
-            del module._parameters[name]
-        module.__class__, module.__dict__ = cls, vars(self)
-        module._key = operators.new_key(module)
-
-    def _start(
-        self,
-        scheme: Scheme,
-        error: float | None,
-        dtype: torch.dtype,
-        is_transposed: bool,
-        unopened: dict[str, Tensor],
-    ) -> None:
-        own = scheme, error, dtype, is_transposed, None, unopened, dict[str, object](), operators.new_key(self)
-        self.__dict__.update(zip(_OWN, own, strict=False))
-        self._shapes = self._weight_shapes()
-
-    def _current(self) -> Kernels:
-        packed, parameters = self._packed, self._parameters
-        for name in self._shapes:
-            if name in parameters or packed is None:
-                packed = self._refreshed()
-                break
-        assert packed is not None
-        is_same = packed.dtype is self._dtype and packed.has_bias == (parameters.get("bias") is not None)
-        return packed if is_same and packed.threads >= get_num_threads() else self._pack(packed.weights())
-
-    def _refreshed(self) -> Kernels | None:
-        parameters = self._parameters
-        stamps = {name: stamp_of(parameters[name]) for name in self._shapes if name in parameters}
-        if stamps != self._stamps or self._packed is None:
-            self._load({name: parameters[name] for name in stamps}, self._error if self._unopened else None)
-            self._stamps = stamps
-        return self._packed
-
-    def _pack(self, matrices: dict[str, Weights]) -> Kernels:
-        scheme = self._scheme.fitted_to(max(matrices.values(), key=lambda each: each.shape[1]))
+    def _start(self, scheme: Scheme, copies: dict[str, Copy]) -> None:
         scheme = scheme if self._quantizes_activations else scheme._replace(activations=None)
-        for name, each in matrices.items() if scheme.weights is None else ():
-            if not isinstance(each, QuantizedWeight) and dtype_name(each.dtype) != NAMES[self._dtype]:
-                matrices[name] = to_array(to_tensor(each).to(self._dtype))
-        self._packed, self._scheme, self._unopened = self._compile(matrices, scheme), scheme, {}
-        return self._packed
+        self.__dict__.update(_scheme=scheme, _copies=copies, _compiled=None, _key=new_key(self))
 
-    def _load(self, tensors: Mapping[str, Any], error: float | None = None) -> None:
-        """From floats, which it rounds as it did the first ones, or from codes. It keeps any that is not given."""
-        matrices, errors, kept = dict[str, Weights](), [], None
-        for name in self._shapes:
-            source = tensors if tensors.keys() & {name, *quantized_keys(name)} else self._unopened
-            if name in source and not isinstance(source[name], QuantizedWeight):
-                matrices[name], rounding = self._scheme.apply(self._matrix_of(self._checked(name, source[name])))
-                errors.append(rounding)
-            elif source is tensors or self._packed is None:
-                matrices[name] = source.get(name) or load_quantized(source, name)
-                expected = self._matrix_of(torch.empty(self._shapes[name], device="meta")).shape
-                if matrices[name].shape != expected:
-                    raise Error(
-                        f"the {name}'s codes have shape {spell(matrices[name].shape)}; expected {spell(expected)}"
-                    )
-            else:
-                matrices[name] = (kept := kept or self._packed.weights())[name]
-        self._pack(matrices)
-        self._error = error or max(errors, default=error)
+    def _is_usual(self, weights: Sequence[str] = ("weight",), biases: Sequence[str] = ("bias",)) -> bool:
+        """False if its class's own code must run: that is patched, or a weight is computed or lent for one call."""
+        parameters = self._parameters
+        for name in weights:
+            if type(parameters.get(name)) not in _WEIGHTS:
+                return False
+        for name in biases:
+            if name not in parameters or not ((bias := parameters[name]) is None or type(bias) in PLAIN):
+                return False
+        return self._original.forward is self._unpatched[0]
 
-    def _checked(self, name: str, floats: Any) -> Tensor:
-        if not isinstance(floats, Tensor) or not floats.is_floating_point() or floats.is_meta:
-            raise Error(f"the {name} must be a tensor of floats, with values")
-        if floats.shape != self._shapes[name]:
-            raise Error(f"the {name} has shape {spell(floats.shape)}; expected {spell(self._shapes[name])}")
-        return floats.detach().to("cpu", floats.dtype if floats.dtype in FLOAT_DTYPES else self._dtype)
+    def _by_pytorch(self, *inputs: Any) -> Any:
+        if any(is_placeholder(self._parameters.get(name)) for name in self.weight_names(self)):
+            raise Error(NOT_THE_WEIGHT)
+        return self._original.forward(self, *inputs)
 
-    def _floats(self, weights: Weights) -> Tensor:
-        matrix = to_tensor(weights.dequantize() if isinstance(weights, QuantizedWeight) else weights)
-        return self._floats_of(matrix).contiguous()
+    @outside_graphs
+    def _current(self, weights: Sequence[Tensor | Store] | None = None) -> Kernels:
+        """The kernels for its weights, or for those that an operator was given."""
+        names = self.weight_names(self)
+        matrices = list(map(self._matrix_for, names, weights or map(self._parameters.get, names)))
+        compiled, settings, threads = self._compiled, self._settings(), get_num_threads()
+        if not compiled or compiled.matrices != matrices or compiled.settings != settings or compiled.threads < threads:
+            with ordinary_tensors():
+                self._compiled = compiled = _Compiled(self._compile(matrices), matrices, settings, threads)
+        return compiled.kernels
 
-    def _weight(self, name: str) -> Tensor:
-        if name in self._parameters:
-            return self._parameters[name]
-        return ReadOnly(
-            lambda: self._floats(self._current().weights()[name]).to(self._dtype), self._shapes[name], self._dtype
-        )
+    def _matrix_for(self, name: str, weight: Any) -> Matrix:
+        groups = self.transposed_groups(self)
+        if type(store := getattr(weight, "store", weight)) is Store:
+            if store.layout.transposed_groups == groups:
+                return store.matrix if store.is_settled else store.for_call()
+            weight = store.floats()  # it was packed for another kind of layer
+        known = self._copies.get(name)
+        if known is None or known.matrix.layout.transposed_groups != groups or known.stamp != stamp_of(weight):
+            layout, stamp = Layout.of(weight, groups), stamp_of(weight)
+            matrix = known.matrix.revised(weight, layout) if known else Matrix.rounded(weight, layout, self._scheme)
+            known = self._copies[name] = Copy(matrix, stamp)
+        return known.matrix
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self).get("_shapes", ()):
-            super().__setattr__(name, value)
-        elif isinstance(value, nn.Parameter) and value.ndim == len(self._shapes[name]):
-            self._parameters[name], self._stamps = value, {}
-        else:
-            kind = "a matrix" if len(self._shapes[name]) == 2 else f"a tensor of {len(self._shapes[name])} axes"
-            raise Error(f"a converted layer's {name} can be replaced only by {kind} that is an nn.Parameter")
+    @outside_graphs
+    def _matrices(self) -> dict[str, Matrix]:
+        """Of those weights that its kernels take."""
+        weights = {name: self._parameters.get(name) for name in self.weight_names(self)}
+        return {name: self._matrix_for(name, each) for name, each in weights.items() if type(each) in _WEIGHTS}
+
+    def _scheme_in_use(self) -> Scheme:
+        """Weights that were loaded may have brought another format. An LSTM's widest shows the size of the groups."""
+        widest = max(self._matrices().values(), key=lambda each: each.layout.matrix_shape[1], default=None)
+        return widest.scheme.with_activations(self._scheme.activations) if widest else self._scheme
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda`, `half` and the like come to."""
-        moved = function(torch.empty(0, dtype=self._dtype, device="cpu"))
-        if not moved.is_cpu:
-            raise Error(f"a layer that gemmc has converted runs only on the CPU, and cannot move to {moved.device}")
-        if moved.dtype not in FLOAT_DTYPES:
-            raise Error(f"a layer that gemmc has converted takes float32, bfloat16 or float16, not {moved.dtype}")
-        self._dtype = moved.dtype
-        return super()._apply(function, recurse)
+        """What `to`, `cuda`, `half` and the like come to. Packed weights follow without being unpacked."""
+        weights = {name: self._parameters.get(name) for name in self.weight_names(self)}
+        layouts = {
+            name: _layout_after(function, Layout.of(each, self.transposed_groups(self)))
+            for name, each in weights.items()
+            if type(each) is PackedWeight or (type(each) is nn.Parameter and each.dtype in FLOAT_DTYPES and each.is_cpu)
+        }
+        packed = {name: each for name, each in weights.items() if type(each) is PackedWeight}
+        for name, weight in packed.items():
+            layout, is_shared = layouts[name]
+            if layout != weight.store.layout:
+                weight.move_to(Store(weight.store.settle().with_layout(layout)))
+                self._compiled = None
+            elif is_shared:
+                weight.store.settle()
+                weight.store.is_shared = True
+        own = set(map(id, packed.values()))
+        return super()._apply(lambda tensor: tensor if id(tensor) in own else function(tensor), recurse)
 
-    def _stored(self) -> dict[str, Tensor]:
-        stored: dict[str, Tensor] = {}
-        for name, each in self._current().weights().items() if self._shapes.keys() - self._parameters.keys() else ():
-            if name not in self._parameters:
-                stored |= (
-                    store_quantized(each, name) if isinstance(each, QuantizedWeight) else {name: self._floats(each)}
-                )
-        return stored
-
+    @outside_graphs
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: tensor for key, tensor in self._stored().items()})
+        """Plain tensors, which stand for the weights as those of any state dict do."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self.weight_names(self):
+            weight, parts = self._parameters.get(name), Parts()
+            if type(weight) is PackedWeight and not keep_vars and weight.store.matrix.scheme.is_quantized:
+                destination[prefix + name], parts = weight.store.parts()
+            elif type(weight) is PackedWeight and not keep_vars:
+                destination[prefix + name] = weight.data
+            elif type(weight) is nn.Parameter and name in self._codes_from_files():
+                parts = parts_of(self._copies[name].matrix.codes())
+            destination.update({f"{prefix}{name}_{part}": tensor for part, tensor in parts.items()})
+
+    def _codes_from_files(self) -> dict[str, Matrix]:
+        """Of plain parameters. Rounding their floats would not give these codes again."""
+        names = [name for name, each in self._copies.items() if each.matrix.error is None]
+        plain = [name for name in names if type(self._parameters.get(name)) is nn.Parameter]
+        matrices = {name: self._matrix_for(name, self._parameters[name]) for name in plain}
+        return {name: each for name, each in matrices.items() if each.error is None}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        *_, missing, _, errors = rest
-        given: dict[str, dict[str, Tensor]] = {}
-        for name in self._shapes:
-            keys = quantized_keys(name) if name in self._parameters else (name, *quantized_keys(name))
-            if tensors := {key: state.pop(prefix + key) for key in keys if prefix + key in state}:
-                given[name] = tensors
-            elif name in keys:
-                missing.append(prefix + name)
-        try:
-            if given:
-                tied = {
-                    name: self._parameters[name] for name in self._shapes.keys() - given if name in self._parameters
-                }
-                self._load(tied | {key: tensor for tensors in given.values() for key, tensor in tensors.items()})
-            for name in given:
-                self._parameters.pop(name, None)  # codes are not what another module holds
-        except Error as error:
-            errors.append(f"{prefix}{' or '.join(given)} cannot be loaded: {error}")
+        """Floats are loaded as in any layer, by `copy_`."""
+        *_, errors = rest
+        for name in self.weight_names(self):
+            if parts := take_parts(state, prefix + name):
+                try:
+                    self._load_codes(name, parts, state, prefix + name)
+                except Error as error:
+                    errors.append(f"{prefix}{name} cannot be loaded: {error}")
+                    state[prefix + name] = self._parameters.get(name)
+        if state:  # the kernels would keep the old weights in memory until the next call
+            self._compiled = None
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def __getstate__(self) -> State:
-        module = {name: value for name, value in super().__getstate__().items() if name not in _OWN}
-        described = {"scheme": tuple(self._scheme), "dtype": NAMES[self._dtype], "transposed": self._is_transposed}
-        return {"format": FORMAT, "module": module, "weights": self._stored(), "error": self._error, **described}
+    def _load_codes(self, name: str, parts: Parts, state: dict[str, Any], key: str) -> None:
+        """It leaves under `key` what is still to be copied."""
+        if (weight := self._parameters.get(name)) is None:
+            raise Error("it is no longer a parameter of the layer")
+        if type(weight) is PackedWeight:
+            with suppress(UnfitWeights):  # they are about to be replaced
+                weight.store.settle()  # since the parts may be its own, which follow any write
+        matrix = Matrix.of_codes(codes_of(parts), Layout.of(weight, self.transposed_groups(self)))
+        if is_placeholder(given := state.get(key)):
+            require_unchanged(given)
+        elif given is not None:  # floats, which count if the two differ
+            self._copies |= {} if type(weight) is PackedWeight else {name: Copy(matrix)}
+            return
+        if type(weight) is PackedWeight:
+            weight.store.replace(matrix)
+        else:  # codes are not what another module holds
+            setattr(self, name, weight := PackedWeight(Store(matrix), weight.requires_grad))
+        state[key] = weight
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        copies = {name: PackedWeight(Store(each)) for name, each in self._codes_from_files().items()}
+        state = {"format": FORMAT, "module": self._own_state(), "scheme": tuple(self._scheme), "copies": copies}
+        return new_layer, (self._original,), state
+
+    def _own_state(self) -> dict[str, Any]:
+        return {name: value for name, value in self._original.__getstate__(self).items() if name not in _OWN}
 
     def __setstate__(self, state: State) -> None:
         with reading(state, f"the pickled gemmc.torch.{type(self).__name__}"):
-            super().__setstate__(state["module"])
-            scheme, dtype = Scheme(*state["scheme"]), DTYPES[state["dtype"]]
-            self._start(scheme, state["error"], dtype, state["transposed"], state["weights"])
+            if state["format"] == 1:
+                from .migration import upgrade_layer  # which imports this module
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+                state = upgrade_layer(self, state)
+            self._original.__setstate__(self, state["module"])
+            copies = {name: Copy(each.store.matrix) for name, each in state["copies"].items()}
+            self._start(Scheme(*state["scheme"]), copies)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """The two share their packed weights, until either is given others."""
-        memo[id(self)] = twin = type(self).__new__(type(self))
-        twin.__dict__.update(
-            copy.deepcopy(super().__getstate__() | {"_stamps": {}}, memo), _key=operators.new_key(twin)
-        )
+        twin = memo[id(self)] = object.__new__(type(self))
+        self._original.__setstate__(twin, copy.deepcopy(self._own_state(), memo))
+        twin._start(self._scheme, dict(self._copies))
+        twin._compiled = self._compiled
+        if twin.__dict__.pop(COPIES_ARE_PLAIN, False):
+            twin._revert()
         return twin
 
+    def _revert(self) -> None:
+        """Makes it a plain layer again, with its weights' present values."""
+        for name, weight in list(self._parameters.items()):
+            if type(weight) is PackedWeight:
+                setattr(self, name, nn.Parameter(weight.store.settle().floats(), weight.requires_grad))
+        for name in _OWN:
+            delattr(self, name)
+        self.__class__ = self._original
+
+    def __prepare_scriptable__(self) -> None:
+        raise Error("torch.jit.script cannot compile a layer that gemmc has converted; script the original model")
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), f"gemmc={self._description()!r}"]))
+
+    @outside_graphs
     def _description(self) -> str:
-        return str(self._scheme._replace(weights=self._scheme.weights or NAMES[self._dtype]))
+        scheme, weight = self._scheme_in_use(), getattr(self, self.weight_names(self)[0])
+        return scheme.describe(weight.dtype)
 
 
-def is_traced(input: Any) -> bool:
-    """By `torch.compile`, autograd, `torch.jit.trace`, or a dispatch mode such as a profiler's."""
-    if is_compiling() or type(input) is not Tensor:
-        return True
-    return bool(is_grad_enabled() or _get_tracing_state() or _len_torch_dispatch_stack())
+def _layout_after(function: Callable[[Tensor], Tensor], layout: Layout) -> tuple[Layout, bool]:
+    """And whether the memory is then shared between processes. It tries the function on a small tensor."""
+    with ordinary_tensors():
+        moved = function(layout._replace(shape=torch.Size([2] * len(layout.shape))).empty())
+    if not moved.is_cpu:
+        raise Error(f"a layer that gemmc has converted runs only on the CPU, and cannot move to {moved.device}")
+    if moved.dtype not in FLOAT_DTYPES:
+        raise Error(f"a layer that gemmc has converted takes float32, bfloat16 or float16, not {moved.dtype}")
+    return layout._replace(dtype=moved.dtype, has_channels_last=has_channels_last(moved)), moved.is_shared()
+
+
+@functools.cache
+def converted_class(kind: Any, original: Any) -> type[Converted[Any]]:
+    """It has the original's name, by which some code finds layers."""
+    attributes = {"_original": original, "_unpatched": (original.forward,), "__module__": "gemmc.torch"}
+    return type(original.__name__, (kind, original), attributes)
+
+
+def new_layer(original: Any) -> nn.Module:
+    """What a pickle calls."""
+    from .kinds import kind_of_class  # which imports this module
+
+    kind: Any = kind_of_class(original)
+    return object.__new__(converted_class(kind, original))
+
+
+new_layer.__module__, new_layer.__qualname__ = "gemmc.torch", "_new_layer"
+
+
+def autocast(compute: Callable[..., Any], dtype: torch.dtype, *inputs: Tensor) -> Any:
+    """Computes in the layer's own dtype, and gives the one that autocast would."""
+    with torch.autocast("cpu", enabled=False):
+        results = compute(*(each.to(dtype) if each.dtype in FLOAT_DTYPES else each for each in inputs))
+    wanted = torch.get_autocast_dtype("cpu")
+    return tuple(each.to(wanted) for each in results) if isinstance(results, tuple) else results.to(wanted)

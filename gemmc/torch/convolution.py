@@ -1,7 +1,8 @@
-"""The module that a converted `nn.Conv1d`, `2d`, `3d` or `nn.ConvTranspose1d`, `2d`, `3d` becomes."""
+"""A converted `nn.Conv1d`, `2d`, `3d` or `nn.ConvTranspose1d`, `2d`, `3d`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,10 +13,13 @@ from ..ops.convolutions import convolution, slides_of
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from . import operators
-from .converted import Converted, is_traced
+from .calls import is_traced, needs_pytorch
+from .converted import Converted, autocast
 from .layouts import row_major, with_channels_first, with_channels_last
-from .packed import Packed
-from .scheme import Scheme, Weights
+from .matrix import Matrix, has_channels_last
+from .packed import PackedWeights
+from .parameter import PackedWeight
+from .scheme import Weights
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 
@@ -36,115 +40,112 @@ class Geometry(NamedTuple):
         return convolution(self.op, x, w, bias, slides)
 
 
-class PackedConv(Packed):
-    def __init__(
-        self, matrix: Weights, geometry: Geometry, output_padding: Sequence[int], dtype: torch.dtype, has_bias: bool
-    ) -> None:
-        graph, self.geometry, self.filters = Graph(), geometry, matrix.shape[0]
-        x = graph.input("input", ("N", *"DHW"[-len(geometry.taps) :], geometry.channels), NAMES[dtype])
-        bias = graph.input("bias", (self.filters,), NAMES[dtype]) if has_bias else None
-        graph.output(geometry.apply(x, matrix, bias, output_padding))
-        self._calls = {tuple(output_padding): (call := TensorLayer(graph))}
-        super().__init__({"weight": matrix}, [call.layer], dtype, has_bias)
+class PackedConv:
+    def __init__(self, matrix: Matrix, geometry: Geometry, output_padding: Sequence[int], has_bias: bool) -> None:
+        self.matrix, self.geometry, self.has_bias = matrix, geometry, has_bias
+        self._calls = {tuple(output_padding): self._compile(output_padding)}
+
+    def _compile(self, output_padding: Sequence[int]) -> TensorLayer:
+        graph, geometry, weights, dtype = Graph(), self.geometry, self.matrix.read(), NAMES[self.matrix.layout.dtype]
+        x = graph.input("input", ("N", *"DHW"[-len(geometry.taps) :], geometry.channels), dtype)
+        bias = graph.input("bias", (weights.shape[0],), dtype) if self.has_bias else None
+        graph.output(geometry.apply(x, weights, bias, output_padding))
+        call = TensorLayer(graph)
+        self.matrix.hold_in(PackedWeights({"weight": weights}, [call.layer]), "weight")
+        return call
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None, output_padding: Sequence[int]) -> torch.Tensor:
         """The shapes have the channels first, and the result's memory has them last."""
         if (key := tuple(output_padding)) not in self._calls:
-            self._calls |= PackedConv(self.weights()["weight"], self.geometry, key, self.dtype, self.has_bias)._calls
+            self._calls[key] = self._compile(key)
         return self._calls[key](with_channels_last(x), *[] if bias is None else [bias])[0].movedim(-1, 1)
 
 
 class Conv(Converted[PackedConv]):
-    """A convolution, perhaps transposed, with packed weights, for inference. `gemmc.torch.optimize` makes them."""
+    """What a convolution, perhaps transposed, also is once `gemmc.torch.optimize` has converted it."""
 
-    __module__ = "gemmc.torch"  # which is all that a pickle names
-
-    _has_channels_last: bool  # whether its weight would, which PyTorch passes on to the result
+    __module__ = "gemmc.torch"  # as pickles of format 1 name it
 
     def forward(self, input: torch.Tensor, output_size: Sequence[int] | None = None) -> torch.Tensor:
-        count = len(self.kernel_size)
+        is_odd = self.padding_mode != "zeros" if self.transposed else output_size is not None  # PyTorch refuses those
+        if is_odd or needs_pytorch(input) or not self._is_usual() or "_conv_forward" in self.__dict__:
+            return self._by_pytorch(input, *[] if output_size is None else [output_size])
+        weight, bias = self._parameters["weight"], self._parameters["bias"]
+        if torch.is_autocast_enabled("cpu"):
+            return autocast(partial(self.forward, output_size=output_size), weight.dtype, input)
+        (filters, channels), count = self._channels(weight.shape), len(weight.shape) - 2
         if input.ndim == count + 1:
             return self.forward(input.unsqueeze(0), output_size).squeeze(0).contiguous()
-        if input.ndim != count + 2 or input.shape[1] != self.in_channels:
-            expected = spell(("N", self.in_channels, *"DHW"[-count:]))
+        if input.ndim != count + 2 or input.shape[1] != channels:
+            expected = spell(("N", channels, *"DHW"[-count:]))
             raise Error(f"a converted convolution's input has shape {spell(input.shape)}; expected {expected}")
-        stays_last = self._has_channels_last or _is_channels_last(input)
-        if torch.is_autocast_enabled("cpu"):
-            input = input.to(self._dtype)
+        is_last = weight.store.layout.has_channels_last if type(weight) is PackedWeight else has_channels_last(weight)
+        stays_last = is_last or _is_channels_last(input)
         if self.padding_mode != "zeros":
             input = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
-        extra = self.output_padding if output_size is None else self._output_padding(input.shape[2:], output_size)
-        if is_traced(input):
-            geometry = self.out_channels, self.transposed, self.stride, self._growth(extra)
-            result = operators.conv(input, self._key, self.bias, *geometry, extra)
+        taps, stride = weight.shape[2:], _for_each_axis(self.stride, count)
+        extra = self._extra(count) if output_size is None else self._extra_for(input.shape[2:], taps, output_size)
+        if is_traced():
+            operands = operators.operand(weight), bias, self._key, operators.trained(weight)
+            geometry = filters, self.transposed, stride, self._growth(taps, extra), extra
+            result = operators.conv(input, *operands, *geometry)
             return result if stays_last else row_major(result)
-        result = self._current()(input, self._parameters.get("bias"), extra)
+        result = self._current()(input, bias, extra)
         return result if stays_last else with_channels_first(result)
 
-    def _growth(self, output_padding: Sequence[int]) -> list[int]:
+    def _channels(self, shape: Sequence[int]) -> tuple[int, int]:
+        """Of the result and of the input, for a weight of that shape."""
+        return (shape[1] * self.groups, shape[0]) if self.transposed else (shape[0], shape[1] * self.groups)
+
+    def _padding(self, count: int) -> Sequence[int] | str:
+        """With zeros. Any other mode has padded the input beforehand."""
+        padding = self.padding if self.padding_mode == "zeros" and self.padding != "valid" else 0
+        return padding if isinstance(padding, str) else _for_each_axis(padding, count)
+
+    def _extra(self, count: int) -> list[int]:
+        return _for_each_axis(self.output_padding if self.transposed else 0, count)
+
+    def _growth(self, taps: Sequence[int], extra: Sequence[int]) -> list[int]:
         """As `operators.convolved_sizes` takes it."""
-        growth = []
-        for axis, taps in enumerate(self.kernel_size):
-            span = (taps - 1) * self.dilation[axis] + 1
-            margins = sum(self._reversed_padding_repeated_twice[::-1][2 * axis : 2 * axis + 2])
-            margins = margins if self.padding_mode == "zeros" else 0
-            growth.append(span - margins + output_padding[axis] if self.transposed else margins - span)
+        growth, padding, dilation = [], self._padding(len(taps)), _for_each_axis(self.dilation, len(taps))
+        for axis, count in enumerate(taps):
+            span = (count - 1) * dilation[axis] + 1
+            margins = span - 1 if isinstance(padding, str) else 2 * padding[axis]
+            growth.append(span - margins + extra[axis] if self.transposed else margins - span)
         return growth
 
-    def _output_padding(self, sizes: Sequence[int], output_size: Sequence[int]) -> list[int]:
-        least = operators.convolved_sizes(sizes, self.transposed, self.stride, self._growth([0] * len(sizes)))
+    def _extra_for(self, sizes: Sequence[int], taps: Sequence[int], output_size: Sequence[int]) -> list[int]:
+        stride = _for_each_axis(self.stride, len(sizes))
+        least = operators.convolved_sizes(sizes, self.transposed, stride, self._growth(taps, [0] * len(sizes)))
         extra = [size - each for size, each in zip(output_size[-len(sizes) :], least, strict=False)]
-        if (
-            not self.transposed
-            or len(extra) != len(sizes)
-            or not all(0 <= a < b for a, b in zip(extra, self.stride, strict=True))
-        ):
+        if len(extra) != len(sizes) or not all(0 <= a < b for a, b in zip(extra, stride, strict=True)):
             raise Error(f"output_size is {spell(output_size)}, but must be less than a stride past {spell(least)}")
         return extra
 
-    @property
-    def weight(self) -> torch.Tensor:
-        return self._weight("weight")
+    @staticmethod
+    def transposed_groups(module: Any) -> int:
+        return module.groups * module.transposed
 
-    def _adopt(self, module: Any) -> bool:
-        self._has_channels_last = _is_channels_last(module.weight)
-        return module.transposed
+    def _settings(self) -> object:
+        """Lists are copied, since they can be changed in place."""
+        settings = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        copies = [tuple(each) if type(each) is list else each for each in settings]
+        return copies, self._parameters.get("bias") is None
 
-    def _weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        first, second = (self.out_channels, self.in_channels)[:: -1 if self._is_transposed else 1]
-        return {"weight": (first, second // self.groups, *self.kernel_size)}
+    def _compile(self, matrices: list[Matrix]) -> PackedConv:
+        _, _, *taps = shape = matrices[0].layout.shape
+        (filters, channels), count = self._channels(shape), len(taps)
+        if count != len(self.kernel_size) or filters % self.groups:
+            raise Error(f"a weight of shape {spell(shape)} does not fit this convolution, with groups={self.groups}")
+        stride, dilation = (_for_each_axis(each, count) for each in (self.stride, self.dilation))
+        op = "conv_transpose" if self.transposed else "conv"
+        geometry = Geometry(op, channels, self.groups, taps, stride, self._padding(count), dilation)
+        return PackedConv(matrices[0], geometry, self._extra(count), self._parameters.get("bias") is not None)
 
-    def _matrix_of(self, floats: torch.Tensor) -> torch.Tensor:
-        """A row for each filter, with its taps side by side."""
-        in_groups = floats.unflatten(0, (self.groups, -1))
-        return in_groups.movedim(1 if self._is_transposed else 2, -1).reshape(self.out_channels, -1)
 
-    def _floats_of(self, matrix: torch.Tensor) -> torch.Tensor:
-        in_groups = matrix.view(self.groups, self.out_channels // self.groups, *self.kernel_size, -1)
-        return in_groups.movedim(-1, 1 if self._is_transposed else 2).flatten(0, 1)
-
-    def _compile(self, matrices: dict[str, Weights], scheme: Scheme) -> PackedConv:
-        op, padding = (
-            "conv_transpose" if self.transposed else "conv",
-            self.padding if self.padding_mode == "zeros" else [0],
-        )
-        geometry = Geometry(op, self.in_channels, self.groups, self.kernel_size, self.stride, padding, self.dilation)
-        return PackedConv(matrices["weight"], geometry, self.output_padding, self._dtype, self.bias is not None)
-
-    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """It follows `to(memory_format=...)` as a weight would."""
-        super()._apply(function, recurse)
-        probe = torch.empty((2,) * (len(self.kernel_size) + 2), dtype=self._dtype, device="cpu")
-        self._has_channels_last = _is_channels_last(
-            function(probe.movedim(-1, 1) if self._has_channels_last else probe)
-        )
-        return self
-
-    def extra_repr(self) -> str:
-        names = "kernel_size", "stride", "padding", "dilation", "groups", "transposed"
-        settings = "".join(f"{name}={getattr(self, name)!r}, " for name in names)
-        settings += f"bias={self.bias is not None}, gemmc={self._description()!r}"
-        return f"{self.in_channels}, {self.out_channels}, {settings}"
+def _for_each_axis(setting: int | Sequence[int], count: int) -> list[int]:
+    numbers = [setting] if isinstance(setting, int) else list(setting)
+    return numbers * count if len(numbers) == 1 else numbers
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:

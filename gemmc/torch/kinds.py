@@ -6,41 +6,54 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..passes.support.errors import Error
 from .converted import Converted
 from .convolution import Conv
 from .linear import Linear
+from .parameter import PackedWeight
 from .recurrent import LSTM
+from .subclasses import computes_a_plain_linear
 from .tensors import FLOAT_DTYPES
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _KINDS: dict[type, type[Converted[Any]]] = {nn.Linear: Linear, nn.LSTM: LSTM, **dict.fromkeys(_CONVOLUTIONS, Conv)}
+# What a subclass may define and still be the layer that it derives from.
+_HARMLESS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
+
+FOR_THE_BACKEND = "its weight is a tensor subclass, as torchao's are"
 
 
-def kind_of(module: nn.Module) -> type[Converted[Any]] | None:
-    """What it is, or would become."""
-    if _is_conv1d(module):
-        return Linear
-    return next((ours for theirs, ours in _KINDS.items() if isinstance(module, theirs | ours)), None)
+def kind_of_class(original: type) -> type[Converted[Any]]:
+    if not (base := _base_of(original)):
+        raise Error(f"{original.__name__} is not a layer that gemmc converts")
+    return _KINDS.get(base, Linear)
+
+
+def kind_of(module: nn.Module) -> type[Converted[Any]]:
+    """What a layer is, or would become."""
+    return kind_of_class(type(module))
+
+
+def is_layer(module: nn.Module) -> bool:
+    return _base_of(type(module)) is not None
 
 
 def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((name, each) for name, each in model.named_modules() if kind_of(each))
+    return ((name, each) for name, each in model.named_modules() if is_layer(each))
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
-    """Of one that is not converted. A weight that is not a parameter is None."""
-    names = (
-        [name for name in module._flat_weights_names if name.startswith("weight")]
-        if isinstance(module, nn.LSTM)
-        else ["weight"]
-    )
-    return {name: module._parameters.get(name) for name in names}
+    """A weight that is not a parameter is None."""
+    return {name: module._parameters.get(name) for name in kind_of(module).weight_names(module)}
 
 
 def why_not_convertible(module: nn.Module) -> str | None:
-    if type(module) not in _KINDS and not _is_conv1d(module):
+    """For a layer that is not converted."""
+    if not _computes_as_its_base(type(module)):
         return f"{type(module).__name__} is a subclass, which may compute something else"
-    if "forward" in vars(module):
+    base: Any = _base_of(type(module))
+    is_patched = getattr(base.forward, "__globals__", {}).get("__name__") != base.__module__
+    if is_patched or vars(module).keys() & {"forward", "_conv_forward"}:
         return "its forward has been replaced"
     if getattr(module, "proj_size", 0):
         return "it has a projection"
@@ -49,20 +62,35 @@ def why_not_convertible(module: nn.Module) -> str | None:
         names, width = [name for name in module._flat_weights_names if name.startswith("bias")], 4 * module.hidden_size
     else:
         names, width = ["bias"] * (module.bias is not None), getattr(module, "out_channels", None)
-    if any(type(each) is not nn.Parameter for each in weights) or not module._parameters.keys() >= set(names):
+    if any(hasattr(each, "__tensor_flatten__") for each in weights):
+        return FOR_THE_BACKEND
+    is_plain = all(type(each) in (nn.Parameter, PackedWeight) for each in weights)
+    if not is_plain or not module._parameters.keys() >= set(names):
         return "its weight or bias is not a plain parameter"
     for weight in weights:
         if weight.dtype not in FLOAT_DTYPES or weight.dtype != weights[0].dtype or weight.layout != torch.strided:
             return f"its weight is {weight.dtype if weight.layout == torch.strided else weight.layout}"
         if weight.ndim != 2 + len(getattr(module, "kernel_size", ())) or not weight.numel():
             return "its weight is empty"
-    expected = weights[0].dtype, (width or weights[0].shape[_is_conv1d(module)],)
+    expected = weights[0].dtype, (width or weights[0].shape[kind_of(module).transposed_groups(module)],)
     biases = map(module._parameters.__getitem__, names)
     return (
         None if all((each.dtype, each.shape) == expected for each in biases) else "its bias does not match its weight"
     )
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, known without importing Transformers."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+def _base_of(kind: type) -> type | None:
+    """GPT-2's linear layer is known without importing Transformers."""
+    for base in kind.__mro__:
+        if base in _KINDS or (base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")):
+            return base
+    return None
+
+
+def _computes_as_its_base(kind: Any) -> bool:
+    """Whether it overrides nothing that matters, or only a linear's `forward` with the same sum."""
+    base: Any = _base_of(kind)
+    added = [vars(each) for each in kind.__mro__ if each not in base.__mro__]
+    defined = {name for each in added for name, value in each.items() if hasattr(value, "__get__")} - _HARMLESS
+    overridden = {name for name in defined if hasattr(base, name) or name in ("weight", "bias")}
+    return not overridden or (base is nn.Linear and overridden == {"forward"} and computes_a_plain_linear(kind))

@@ -1,9 +1,10 @@
-"""The module that a converted `nn.Linear` or `Conv1D` becomes."""
+"""A converted `nn.Linear` or `Conv1D`."""
 
-from typing import Any, Self
+import inspect
+from typing import Any
 
 import torch
-from torch import nn
+from torch import get_num_threads, is_autocast_enabled, nn
 
 from .. import ops
 from ..graph import Graph
@@ -11,47 +12,39 @@ from ..layer import Layer
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from . import operators
-from .converted import Converted, is_traced
+from .calls import is_traced, needs_pytorch
+from .converted import Converted, autocast
 from .embedding import address_of, compile_for_torch
+from .matrix import Matrix
 from .packed import PackedWeights
-from .scheme import Scheme, Weights
+from .parameter import PackedWeight
 from .tensors import NAMES
 
 
 class PackedLinear:
-    """Its weights never change. It is made without packing them, since a fused block may do that and hold them."""
+    """Its kernel is compiled at its first call, since a fused block may hold the matrix and never call it."""
 
-    def __init__(self, weights: Weights, activations: str | None, dtype: torch.dtype, has_bias: bool) -> None:
-        self.n, self.k = map(int, weights.shape)
-        self.activations, self.dtype, self.has_bias = activations, dtype, has_bias
-        self.threads, self.nbytes = torch.get_num_threads(), weights.nbytes
-        self.place: tuple[PackedWeights | Weights, str] = weights, ""  # or what holds them packed, and by which name
+    def __init__(self, matrix: Matrix, activations: str | None, has_bias: bool) -> None:
+        if len(matrix.layout.shape) != 2:
+            raise Error(f"a converted layer's weight has shape {spell(matrix.layout.shape)}; expected a matrix")
+        self.matrix, (self.n, self.k), self.dtype = matrix, matrix.layout.matrix_shape, matrix.layout.dtype
+        self.activations, self.has_bias = matrix.scheme.with_activations(activations).activations, has_bias
         self._layer: Layer | None = None
 
-    @property
-    def is_packed(self) -> bool:
-        return isinstance(self.place[0], PackedWeights)
-
-    def weights(self) -> dict[str, Weights]:
-        held, name = self.place
-        return {"weight": held.matrix(name) if isinstance(held, PackedWeights) else held}
-
-    def hold_in(self, held: PackedWeights, name: str) -> None:
-        """It lets go of any other copy."""
-        self.place, self.threads, self.nbytes, self._layer = (held, name), held.threads, held.share_of(name), None
+    def hold_in(self, holder: PackedWeights, name: str) -> None:
+        """Lets go of any other copy of the matrix."""
+        self.matrix.hold_in(holder, name)
+        self._layer = None
 
     def layer(self) -> Layer:
         if (layer := self._layer) is None:
-            graph, weights = Graph(), self.weights()["weight"]
+            graph, weights = Graph(), self.matrix.read()
             x = graph.input("x", ("M", self.k), NAMES[self.dtype])
             bias = graph.input("bias", (self.n,), NAMES[self.dtype]) if self.has_bias else None
             graph.output(ops.linear(x, weights, bias, activations=self.activations))
-            self.hold_in(PackedWeights({"weight": weights}, [layer := compile_for_torch(graph)]), "weight")
+            self.matrix.hold_in(PackedWeights({"weight": weights}, [layer := compile_for_torch(graph)]), "weight")
             self._layer = layer
         return layer
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """A model calls hundreds of these for each token, so it checks its tensors in as few steps as it can."""
@@ -78,43 +71,38 @@ class PackedLinear:
 
 
 class Linear(Converted[PackedLinear]):
-    """A linear layer with packed weights, for inference. `gemmc.torch.optimize` makes them."""
+    """What a linear layer also is once `gemmc.torch.optimize` has converted it."""
 
-    __module__ = "gemmc.torch"  # which is all that a pickle names
+    __module__ = "gemmc.torch"  # as pickles of format 1 name it
     _quantizes_activations = True
 
-    in_features: int
-    out_features: int
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The input's name differs from class to class."""
+        if kwargs or len(args) != 1:
+            args = inspect.signature(self._original.forward).bind(self, *args, **kwargs).args[1:]
+        if needs_pytorch(x := args[0]) or not self._is_usual():
+            return self._by_pytorch(x)
+        weight, bias = self._parameters["weight"], self._parameters["bias"]
+        if is_autocast_enabled("cpu"):
+            return autocast(self.forward, weight.dtype, x)
+        if is_traced():
+            n, key = weight.shape[self.transposed_groups(self)], operators.operand(weight)
+            rows = operators.linear(x.reshape(-1, x.shape[-1]), key, bias, self._key, operators.trained(weight), n)
+            return rows.view(x.shape[:-1] + (n,))  # noqa: RUF005  (a tracer cannot unpack a shape)
+        # What `_current` would find, in a third of the time.
+        if type(weight) is PackedWeight and weight.store.is_settled and (compiled := self._compiled):
+            kernels = compiled.kernels
+            is_same = kernels.matrix is weight.store.matrix and kernels.has_bias == (bias is not None)
+            if is_same and compiled.threads >= get_num_threads():
+                return kernels(x, bias)
+        return self._current()(x, bias)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if torch.is_autocast_enabled("cpu"):
-            input = input.to(self._dtype)
-        if is_traced(input):
-            rows = operators.linear(input.reshape(-1, input.shape[-1]), self._key, self.bias, self.out_features)
-            return rows.view(input.shape[:-1] + (self.out_features,))  # noqa: RUF005  (a tracer cannot unpack a shape)
-        return self._current()(input, self._parameters.get("bias"))
+    @staticmethod
+    def transposed_groups(module: Any) -> int:
+        return 0 if isinstance(module, nn.Linear) else 1
 
-    @property
-    def weight(self) -> torch.Tensor:
-        return self._weight("weight")
+    def _settings(self) -> bool:
+        return self._parameters.get("bias") is not None
 
-    def _adopt(self, module: Any) -> bool:
-        is_transposed = not isinstance(module, nn.Linear)
-        self.out_features, self.in_features = module.weight.shape[:: -1 if is_transposed else 1]
-        return is_transposed
-
-    def _weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"weight": (self.out_features, self.in_features)[:: -1 if self._is_transposed else 1]}
-
-    def _compile(self, matrices: dict[str, Weights], scheme: Scheme) -> PackedLinear:
-        return PackedLinear(matrices["weight"], scheme.activations, self._dtype, self.bias is not None)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "weight":  # as when a vocabulary grows
-            self.out_features, self.in_features = self._matrix_of(value).shape
-            self._shapes = self._weight_shapes()
-
-    def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, gemmc={self._description()!r}"
+    def _compile(self, matrices: list[Matrix]) -> PackedLinear:
+        return PackedLinear(matrices[0], self._scheme.activations, self._settings())

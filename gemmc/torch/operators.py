@@ -1,45 +1,65 @@
 """A converted layer as an operator, which is how autograd, tracers and `torch.compile` see it."""
 
-import secrets
 from collections.abc import Sequence
-from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..passes.support.errors import Error
-
-
-class Owner(Protocol):
-    def _current(self) -> Any: ...
-
+from .keys import resolve
+from .parameter import PackedWeight
+from .stamps import stamp_of
+from .store import Store
 
 _CHANGED = "a converted layer has changed its shape since this graph was traced; trace it again"
 # Spelled out, since `torch.jit.trace` fails on the lists of symbolic ints that annotations would give.
-_CONV = "(Tensor x, Tensor key, Tensor? bias, int n, bool transposed, int[] steps, int[] growth, int[] more) -> Tensor"
-
-_owners: WeakValueDictionary[int, Owner] = WeakValueDictionary()
-
-
-def new_key(owner: Owner) -> Tensor:
-    """A tensor, so that a graph takes it as an input and serves any layer. Random, so that a saved one finds none."""
-    _owners[number := secrets.randbits(63)] = owner
-    with torch.inference_mode(False):
-        return torch.tensor(number, device="cpu")
+_CONV = (
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor layer, Tensor? trained, int n, "
+    "bool transposed, int[] steps, int[] growth, int[] more) -> Tensor"
+)
+with torch.inference_mode(False):
+    _ANY_TRAINED = torch.empty(0, device="cpu", requires_grad=True)
 
 
-def packed_for(key: Tensor) -> Any:
-    if (owner := _owners.get(key.item())) is None:
-        raise Error("this graph was traced from a converted model that is gone; save the model, not its trace")
-    return owner._current()
+class _StandIn(torch.autograd.Function):
+    """An empty tensor that depends on the weights. The operator's own backward pass raises before this one is due."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
 
 
-def _linear(x: Tensor, key: Tensor, bias: Tensor | None, n: int) -> Tensor:
-    packed = packed_for(key)
-    if (packed.n, packed.has_bias) != (n, bias is not None):
+def operand(weight: Tensor) -> Tensor:
+    """A packed weight goes into an operator as its key."""
+    return weight.key if isinstance(weight, PackedWeight) else weight
+
+
+def trained(*weights: Tensor) -> Tensor | None:
+    """Something that needs a gradient if one of the weights does, so that a backward pass cannot skip them."""
+    if not torch.is_grad_enabled() or not any(each.requires_grad for each in weights):
+        return None
+    return _ANY_TRAINED if is_compiling() or torch.jit.is_tracing() else _StandIn.apply(*weights)
+
+
+def kernels_for(layer: Tensor, *weights: Tensor) -> Any:
+    """From an operator's operands."""
+    return resolve(layer)._current([resolve(each) for each in weights])
+
+
+def stamp_of_operand(tensor: Tensor) -> object:
+    """As `stamp_of`, for an operator's layer or weight."""
+    if isinstance(thing := resolve(tensor), Store):
+        return thing.matrix if thing.is_settled else thing.for_call()
+    return stamp_of(thing) if thing is tensor else (thing._scheme, thing._settings())
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Tensor, trained: Tensor | None, n: int) -> Tensor:
+    kernels = kernels_for(layer, weight)
+    if (kernels.n, kernels.has_bias) != (n, bias is not None):
         raise Error(_CHANGED)
-    return packed(x, bias)
+    return kernels(x, bias)
 
 
 def convolved_sizes(
@@ -50,22 +70,29 @@ def convolved_sizes(
     return [(size - 1) * stride + more if is_transposed else (size + more) // stride + 1 for size, stride, more in axes]
 
 
-def _conv(x: Tensor, key: Tensor, bias: Tensor | None, filters: int, *geometry: Any) -> Tensor:
-    packed, (*sizing, output_padding) = packed_for(key), geometry
-    shape = len(x), filters, *convolved_sizes(x.shape[2:], *sizing)
-    if packed.has_bias != (bias is not None) or (y := packed(x, bias, output_padding)).shape != shape:
+def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Tensor, _: Any, n: int, *geometry: Any) -> Tensor:
+    kernels, (*sizing, output_padding) = kernels_for(layer, weight), geometry
+    shape = len(x), n, *convolved_sizes(x.shape[2:], *sizing)
+    if kernels.has_bias != (bias is not None) or (y := kernels(x, bias, output_padding)).shape != shape:
         raise Error(_CHANGED)
     return y
 
 
-def _like_conv(x: Tensor, key: Tensor, bias: Tensor | None, filters: int, *geometry: Any) -> Tensor:
-    return x.new_empty((x.shape[0], *convolved_sizes(x.shape[2:], *geometry[:-1]), filters)).movedim(-1, 1)
+def _like_conv(x: Tensor, weight: Tensor, bias: Any, layer: Tensor, _: Any, n: int, *geometry: Any) -> Tensor:
+    return x.new_empty((x.shape[0], *convolved_sizes(x.shape[2:], *geometry[:-1]), n)).movedim(-1, 1)
 
 
 def _lstm(
-    x: Tensor, key: Tensor, h: Tensor, c: Tensor, bias_ih: Tensor | None, bias_hh: Tensor | None, number: int
+    x: Tensor,
+    h: Tensor,
+    c: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    layer: Tensor,
+    trained: Tensor | None,
+    number: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y, h, c = packed_for(key)(number, x, h, c, [] if bias_ih is None else [bias_ih, bias_hh])
+    y, h, c = kernels_for(layer, *weights)(number, x, h, c, biases)
     return y, h, c
 
 
@@ -77,22 +104,32 @@ def _refuse(gradient: Tensor, shape: list[int]) -> Tensor:
 
 
 def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.shapes = [each.shape if isinstance(each, Tensor) else None for each in inputs]
+    ctx.shapes = list(map(_shapes_in, inputs))
 
 
-def _backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    wanted = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
-    return tuple(_refuse_gradient(gradient, shape) if is_wanted else None for shape, is_wanted in wanted)
+def _shapes_in(operand: Any) -> Any:
+    if isinstance(operand, list) and all(isinstance(each, Tensor) for each in operand):
+        return [each.shape for each in operand]
+    return operand.shape if isinstance(operand, Tensor) else None
+
+
+def _backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Any, ...]:
+    def refused(shape: Any, is_wanted: Any) -> Any:
+        if isinstance(shape, list):
+            return list(map(refused, shape, is_wanted))
+        return _refuse_gradient(gradient, shape) if is_wanted else None
+
+    return tuple(map(refused, ctx.shapes, ctx.needs_input_grad))
 
 
 linear = torch.library.custom_op("gemmc::linear", _linear, mutates_args=())
 conv = torch.library.custom_op("gemmc::conv", _conv, mutates_args=(), schema=_CONV)
 lstm = torch.library.custom_op("gemmc::lstm", _lstm, mutates_args=())
 _refuse_gradient = torch.library.custom_op("gemmc::refuse_gradient", _refuse, mutates_args=())
-linear.register_fake(lambda x, key, bias, n: x.new_empty((*x.shape[:-1], n)))
+linear.register_fake(lambda x, weight, bias, layer, trained, n: x.new_empty((*x.shape[:-1], n)))
 conv.register_fake(_like_conv)
 lstm.register_fake(
-    lambda x, key, h, c, *_: (x.new_empty((x.shape[0], *h.shape)), x.new_empty(h.shape), x.new_empty(h.shape))
+    lambda x, h, c, *_: (x.new_empty((x.shape[0], *h.shape)), x.new_empty(h.shape), x.new_empty(h.shape))
 )
 for _operator in linear, conv, lstm:
     _operator.register_autograd(_backward, setup_context=_remember_shapes)

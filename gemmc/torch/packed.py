@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,9 +37,6 @@ class PackedWeights:
         """Of those bytes."""
         return self.nbytes * self._sizes[name] // sum(self._sizes.values())
 
-    def weights(self) -> dict[str, Weights]:
-        return {name: self.matrix(name) for name in self._heights}
-
     def matrix(self, name: str) -> Weights:
         """Read back, exactly."""
         parts, reads = itertools.chain.from_iterable(map(_parts_of, self.layers)), {}
@@ -48,19 +45,6 @@ class PackedWeights:
             reads[each] = [first, *(read for _, read in itertools.islice(parts, height // rows - 1))]
         whole = _stacked([read() for read in reads[name]])
         return _quantized(whole, self._places[name]) if name in self._places else whole.matrix
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
-
-
-class Packed(PackedWeights):
-    """Those of one module, with what its kernels were compiled for."""
-
-    def __init__(
-        self, matrices: Mapping[str, Weights], layers: Iterable[Layer], dtype: torch.dtype, has_bias: bool
-    ) -> None:
-        super().__init__(matrices, layers)
-        self.dtype, self.has_bias = dtype, has_bias
 
 
 class _Part(NamedTuple):

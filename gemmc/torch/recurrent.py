@@ -1,7 +1,7 @@
-"""The module that a converted `nn.LSTM` becomes."""
+"""A converted `nn.LSTM`."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,16 +14,18 @@ from ..graph import Graph
 from ..passes.support.errors import Error
 from ..passes.support.sizes import spell
 from . import operators
-from .converted import Converted, is_traced
-from .packed import Packed
-from .scheme import Scheme, Weights
+from .calls import is_traced, needs_pytorch
+from .converted import Converted, autocast
+from .matrix import Matrix
+from .packed import PackedWeights
+from .scheme import Weights
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 
 Cell = Callable[[int, Tensor, Tensor, Tensor], Sequence[Tensor]]  # one layer in one direction, by its number
 
 
-class PackedLSTM(Packed):
+class PackedLSTM(PackedWeights):
     def __init__(self, matrices: dict[str, Weights], directions: int, dtype: torch.dtype, has_biases: bool) -> None:
         """`matrices` are in PyTorch's order."""
         self._cells, given = list[TensorLayer](), iter(matrices.values())
@@ -36,7 +38,7 @@ class PackedLSTM(Packed):
             )
             graph.output(*ops.lstm(x, h0, c0, w_ih, w_hh, bias, reverse=len(self._cells) % directions == 1))
             self._cells.append(TensorLayer(graph))
-        super().__init__(matrices, (cell.layer for cell in self._cells), dtype, has_bias=False)
+        super().__init__(matrices, (cell.layer for cell in self._cells))
 
     def __call__(self, number: int, x: Tensor, h: Tensor, c: Tensor, biases: Sequence[Tensor]) -> list[Tensor]:
         return self._cells[number](x, h, c, *biases)
@@ -57,11 +59,15 @@ def run_stack(
 
 
 class LSTM(Converted[PackedLSTM]):
-    """An LSTM with packed weights, for inference. `gemmc.torch.optimize` makes them."""
+    """What an LSTM also is once `gemmc.torch.optimize` has converted it."""
 
-    __module__ = "gemmc.torch"  # which is all that a pickle names
+    __module__ = "gemmc.torch"  # as pickles of format 1 name it
 
     def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
+        biases = [name for name in self._flat_weights_names if name.startswith("bias")]
+        tensors = input.data if isinstance(input, PackedSequence) else input, *(hx or ())
+        if any(needs_pytorch(each) for each in tensors) or not self._is_usual(self.weight_names(self), biases):
+            return self._by_pytorch(input, hx)
         if isinstance(input, PackedSequence):
             return self._on_sequences(input, hx)
         if input.ndim not in (2, 3):
@@ -99,47 +105,52 @@ class LSTM(Converted[PackedLSTM]):
             raise Error(
                 f"a converted LSTM's h0 and c0 are {spell(h0.shape)} and {spell(c0.shape)}; expected {spell(shape)}"
             )
-        if torch.is_autocast_enabled("cpu"):
-            x, h0, c0 = x.to(self._dtype), h0.to(self._dtype), c0.to(self._dtype)
-        return run_stack(cell, x, h0, c0, self._directions, self.dropout * self.training)
+        run = partial(run_stack, cell, directions=self._directions, dropout=self.dropout * self.training)
+        return autocast(run, self.weight_ih_l0.dtype, x, h0, c0) if torch.is_autocast_enabled("cpu") else run(x, h0, c0)
 
     def _cell(self, number: int, x: Tensor, h: Tensor, c: Tensor) -> Sequence[Tensor]:
-        suffix = self._suffix(number)
+        suffix = _suffix(number, self._directions)
         biases = [self._parameters[f"bias_ih{suffix}"], self._parameters[f"bias_hh{suffix}"]] if self.bias else []
-        if is_traced(x):
-            return operators.lstm(x, self._key, h, c, *(biases or (None, None)), number)
-        return self._current()(number, x, h, c, biases)
+        if not is_traced():
+            return self._current()(number, x, h, c, biases)
+        weights = [self._parameters[name] for name in self.weight_names(self)]
+        operands = [operators.operand(each) for each in weights]
+        return operators.lstm(x, h, c, operands, biases, self._key, operators.trained(*weights), number)
 
     @property
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
 
-    def _suffix(self, number: int) -> str:
-        return f"_l{number // self._directions}" + "_reverse" * (number % self._directions)
+    @staticmethod
+    def weight_names(module: Any) -> list[str]:
+        return [name for name in module._flat_weights_names if name.startswith("weight")]
 
-    def flatten_parameters(self) -> None:
-        """Models call it for cuDNN's sake."""
+    def _settings(self) -> object:
+        return self.input_size, self.hidden_size, self.num_layers, self.bidirectional, self.bias, self.proj_size
 
-    def __getattr__(self, name: str) -> Any:
-        return self._weight(name) if name.startswith("weight_") and name in self._shapes else super().__getattr__(name)
+    def _compile(self, matrices: list[Matrix]) -> PackedLSTM:
+        named, dtype = dict(zip(self.weight_names(self), matrices, strict=True)), matrices[0].layout.dtype
+        found = {name: (each.layout.shape, each.layout.dtype) for name, each in named.items()}
+        expected = {name: (shape, dtype) for name, shape in weight_shapes(vars(self)).items()}
+        if found != expected or self.proj_size or bool(self.bias) != ("bias_ih_l0" in self._parameters):
+            raise Error("a converted LSTM's weights no longer fit its settings or each other; make a new LSTM")
+        kernels = PackedLSTM({name: each.read() for name, each in named.items()}, self._directions, dtype, self.bias)
+        for name, matrix in named.items():
+            matrix.hold_in(kernels, name)
+        return kernels
 
-    def _adopt(self, module: Any) -> bool:
-        for name in "_flat_weights", "_flat_weight_refs":  # which would keep the floats alive
-            del self.__dict__[name]
-        return False
 
-    def _weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes, width = dict[str, tuple[int, ...]](), self.hidden_size
-        for number in range(self.num_layers * self._directions):
-            features, suffix = (
-                self.input_size if number < self._directions else width * self._directions,
-                self._suffix(number),
-            )
-            shapes |= {f"weight_ih{suffix}": (4 * width, features), f"weight_hh{suffix}": (4 * width, width)}
-        return shapes
+def weight_shapes(settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """By name, for an LSTM with those attributes."""
+    shapes, width, directions = dict[str, tuple[int, ...]](), settings["hidden_size"], 1 + settings["bidirectional"]
+    for number in range(settings["num_layers"] * directions):
+        features, suffix = (
+            settings["input_size"] if number < directions else width * directions,
+            _suffix(number, directions),
+        )
+        shapes |= {f"weight_ih{suffix}": (4 * width, features), f"weight_hh{suffix}": (4 * width, width)}
+    return shapes
 
-    def _compile(self, matrices: dict[str, Weights], scheme: Scheme) -> PackedLSTM:
-        return PackedLSTM(matrices, self._directions, self._dtype, self.bias)
 
-    def extra_repr(self) -> str:
-        return f"{nn.LSTM.extra_repr(self)}, gemmc={self._description()!r}"
+def _suffix(number: int, directions: int) -> str:
+    return f"_l{number // directions}" + "_reverse" * (number % directions)

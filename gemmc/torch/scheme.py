@@ -9,7 +9,7 @@ from ..passes.support.errors import Error, require_count
 from ..passes.support.limits import MAX_DIMENSION
 from ..rounding import quantize_with_error
 from ..weights import QuantizedWeight
-from .tensors import DTYPES, glance_at, to_array
+from .tensors import DTYPES, NAMES, glance_at, to_array
 
 Weights = Array | QuantizedWeight
 
@@ -43,20 +43,25 @@ class Scheme(NamedTuple):
             raise Error(f"group_size must be {_LEAST_GROUP} or more, not {group_size}")
         return cls(weights, activations, int(group_size))
 
-    def fitted_to(self, weights: Weights) -> "Scheme":
-        """For weights that came as they are, from a file or a state dict."""
-        if not isinstance(weights, QuantizedWeight):
-            return self._replace(activations=self.activations if self.weights in ("int8", "int4") else None)
-        group_size = weights.group_size if weights.group_size < weights.shape[1] else None
-        if not weights._format.is_integer:
-            return Scheme("fp8", None, group_size)
-        return Scheme(f"int{weights.bits}", self.activations, group_size)
+    @classmethod
+    def of_codes(cls, codes: QuantizedWeight) -> Self:
+        """For weights that came quantized, from a file or a state dict."""
+        group_size = codes.group_size if codes.group_size < codes.shape[1] else None
+        return cls(f"int{codes.bits}" if codes._format.is_integer else "fp8", None, group_size)
 
-    def apply(self, floats: torch.Tensor) -> tuple[Weights, float]:
+    @property
+    def is_quantized(self) -> bool:
+        return self.weights in _BITS
+
+    def with_activations(self, activations: str | None) -> Self:
+        """Only integer weights can take quantized activations."""
+        return self._replace(activations=activations if self.weights in ("int8", "int4") else None)
+
+    def apply(self, floats: torch.Tensor, is_symmetric: bool = True) -> tuple[Weights, float]:
         """The weights as a layer holds them, and their relative distance from the `[N, K]` floats."""
         if self.weights in _BITS:
             try:
-                return quantize_with_error(glance_at(floats), _BITS[self.weights], self.group_size)
+                return quantize_with_error(glance_at(floats), _BITS[self.weights], self.group_size, is_symmetric)
             except Error as error:
                 raise UnfitWeights(str(error)) from None
         if self.weights is None or DTYPES[self.weights] == floats.dtype:
@@ -66,6 +71,8 @@ class Scheme(NamedTuple):
             raise UnfitWeights(f"its weights are past the range of {self.weights}")
         return to_array(rounded), float(((rounded - exact).norm() / exact.norm()).nan_to_num())
 
-    def __str__(self) -> str:
+    def describe(self, dtype: torch.dtype) -> str:
+        """For a layer of that dtype."""
         groups = f" in groups of {self.group_size}" * bool(self.group_size)
-        return f"{self.weights}{groups}" + f", {self.activations} activations" * bool(self.activations)
+        activations = f", {self.activations} activations" * bool(self.activations)
+        return f"{self.weights or NAMES.get(dtype, dtype)}{groups}{activations}"

@@ -1,49 +1,56 @@
-"""A converted layer's weights as the plain tensors of a state dict.
+"""A quantized weight as the plain tensors of a state dict. `gemmc/files/saved.py` has the format."""
 
-Floats are `weight`, as in the layer that was replaced. Quantized weights are `weight_codes`, `weight_scale`, any of
-`weight_zero_point`, `weight_offset` and `weight_group_index`, and `weight_format`: version, bits, exponent bits, K and
-group size. An LSTM's have its weights' names for `weight`.
-FP8 codes are stored as bytes, since PyTorch cannot unpickle a tensor of them.
-"""
-
-from collections.abc import Mapping
+from collections.abc import MutableMapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from .. import nibbles
-from ..dtypes import numpy_dtype
+from ..files.saved import PARTS, load_codes, store_codes
 from ..passes.support.errors import Error
-from ..stored import FORMAT, reading
 from ..weights import QuantizedWeight
-from .tensors import to_array, to_tensor
+from .calls import PLAIN
+from .tensors import NAMES, ordinary_tensors, to_array, to_tensor
 
-_OPTIONAL = ("zero_point", "offset", "group_index")
+Parts = dict[str, Tensor]  # by the names in `PARTS`
 
-
-def quantized_keys(weight: str) -> tuple[str, ...]:
-    return tuple(f"{weight}_{name}" for name in ("format", "codes", "scale", *_OPTIONAL))
-
-
-def store_quantized(weights: QuantizedWeight, weight: str) -> dict[str, torch.Tensor]:
-    """Of signed codes, as `Packed.weights` gives."""
-    codes, exponent_bits = weights.codes, 0 if weights._format.is_integer else 4
-    codes = nibbles.pack(codes) if weights.bits == 4 else codes.view("u1") if exponent_bits else codes
-    arrays = {"codes": codes, **weights._parameters}
-    if weights.group_index is not None:
-        arrays["group_index"] = weights.group_index
-    format = torch.tensor([FORMAT, weights.bits, exponent_bits, weights.shape[1], weights.group_size], device="cpu")
-    return {f"{weight}_format": format} | {f"{weight}_{name}": to_tensor(array) for name, array in arrays.items()}
+NOT_THE_WEIGHT = (
+    "a quantized layer's `weight` in a state dict only stands for its codes; "
+    "use the layer's own `weight` or `named_parameters()`, or give `load_state_dict` floats"
+)
 
 
-def load_quantized(tensors: Mapping[str, torch.Tensor], weight: str) -> QuantizedWeight:
-    stored = tensors.get(f"{weight}_format")
-    numbers = stored.flatten()[:8].tolist() if isinstance(stored, torch.Tensor) else []
-    with reading({"format": numbers[0] if numbers else None}, f"the stored {weight}"):
-        _, bits, exponent_bits, k, group_size = numbers
-        keys = (key for key in quantized_keys(weight)[1:] if key in tensors)
-        arrays = {key.removeprefix(f"{weight}_"): to_array(tensors[key].cpu()) for key in keys}
-        if (codes := arrays.pop("codes")).itemsize != 1:
-            raise Error(f"its codes are {codes.dtype}, not bytes")
-        codes = nibbles.unpack(codes, signed=True)[:, :k] if bits == 4 else codes
-        codes = codes.view(numpy_dtype("fp8")) if exponent_bits else codes
-        return QuantizedWeight(codes, **arrays, bits=bits, group_size=group_size)
+def parts_of(weights: QuantizedWeight) -> Parts:
+    return {part: to_tensor(array) for part, array in store_codes(weights).items()}
+
+
+def codes_of(parts: Parts) -> QuantizedWeight:
+    for part, tensor in parts.items():
+        if not isinstance(tensor, Tensor) or tensor.dtype not in (*NAMES, torch.int64, torch.float64) or tensor.is_meta:
+            raise Error(f"the stored weight is damaged: its {part} is not a tensor of numbers")
+    return load_codes({part: to_array(tensor.cpu()) for part, tensor in parts.items()})
+
+
+def take_parts(state: MutableMapping[str, Tensor], weight: str) -> Parts:
+    """Removes those of the weight with that key from `state`."""
+    return {part: state.pop(f"{weight}_{part}") for part in PARTS if f"{weight}_{part}" in state}
+
+
+def placeholder() -> Tensor:
+    """What stands under the weight's own key, where a plain layer would skip a key that is missing.
+
+    It has too many axes to be copied into any weight, and a value that arithmetic changes.
+    """
+    with ordinary_tensors():
+        return torch.ones([1] * 6, dtype=torch.uint8, device="cpu")
+
+
+def is_placeholder(tensor: Any) -> bool:
+    """Or what code that took it for the weight has made of it."""
+    return type(tensor) in PLAIN and tensor.ndim == 6
+
+
+def require_unchanged(tensor: Tensor) -> None:
+    """For a placeholder."""
+    if tensor.numel() != 1 or tensor.item() != 1:
+        raise Error(f"a change to it would be lost: {NOT_THE_WEIGHT}")

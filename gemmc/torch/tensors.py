@@ -1,12 +1,15 @@
 """PyTorch's dtypes and tensors as gemmc's, and back."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from ..arrays import Array
-from ..dtypes import FLOATS, dtype_name, numpy_dtype
+from ..dtypes import FLOATS, numpy_dtype
+from ..passes.support.errors import Error
 
 DTYPES = {
     "f32": torch.float32,
@@ -17,13 +20,29 @@ DTYPES = {
     "s8": torch.int8,
     "s32": torch.int32,
 }
+_TRACER = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("Tracer"))
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FLOAT_DTYPES = tuple(DTYPES[name] for name in FLOATS)
+
+
+@contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Sets aside inference mode, tracers and `torch.func`, for work on weights that outlives them."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch._C._ExcludeDispatchKeyGuard(_TRACER),
+    ):
+        yield
 
 
 def to_array(tensor: torch.Tensor) -> Array:
     """A copy. Lending the tensor's own memory to NumPy would hide later writes to it from `stamps.py`."""
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if tensor.dtype not in NAMES:
+        return copy.numpy()
     return copy.reshape(-1).view(torch.uint8).numpy().view(numpy_dtype(NAMES[tensor.dtype])).reshape(tensor.shape)
 
 
@@ -38,6 +57,11 @@ def glance_at(tensor: torch.Tensor) -> Array:
 
 def to_tensor(array: Array) -> torch.Tensor:
     """A copy, in memory of PyTorch's own."""
-    tensor = torch.empty(array.shape, dtype=DTYPES[dtype_name(array.dtype)], device="cpu")
-    bits = f"u{array.itemsize}"
-    return tensor.copy_(torch.from_numpy(array.view(bits)).view(tensor.dtype))
+    return sharing(array).clone(memory_format=torch.contiguous_format)
+
+
+def sharing(array: Array) -> torch.Tensor:
+    """The same memory, as a tensor."""
+    if not isinstance(dtype := getattr(torch, array.dtype.name, None), torch.dtype):
+        raise Error(f"PyTorch has no {array.dtype.name}")
+    return torch.from_numpy(np.require(array, requirements="W").view(f"i{array.itemsize}")).view(dtype)

@@ -8,7 +8,7 @@ from torch.fx import Node, map_arg
 
 from ...passes.support.errors import Error
 from ...weights import QuantizedWeight
-from ..operators import packed_for
+from ..operators import kernels_for, stamp_of_operand
 from ..stamps import stamp_of
 from ..tensors import FLOAT_DTYPES, NAMES, to_array, to_tensor
 from .nodes import arguments_of, name_of, shape_of, static, tensor_of
@@ -73,8 +73,12 @@ def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST)
     return bool(is_pure and depth and operands) and all(is_constant(each, parameters, depth - 1) for each in operands)
 
 
-def of_converted_layer(key: Node) -> Weights:
-    return Weights((key,), lambda key: (packed_for(key).weights()["weight"], packed_for(key).activations), packed_for)
+def of_converted_layer(layer: Node, weight: Node) -> Weights:
+    def make(layer: torch.Tensor, weight: torch.Tensor) -> tuple[Any, str | None]:
+        kernels = kernels_for(layer, weight)
+        return kernels.matrix.read(), kernels.activations
+
+    return Weights((layer, weight), make, stamp_of_operand)
 
 
 def of_matrix(node: Node) -> Weights:

@@ -14,7 +14,7 @@ from ...ops.convolutions import convolution, in_groups, slides_of
 from ...ops.operands import as_value
 from ...passes.support.errors import Error
 from ..layouts import with_channels_last
-from ..operators import packed_for
+from ..operators import kernels_for, stamp_of_operand
 from ..stamps import stamp_of
 from ..tensor_layer import TensorLayer
 from ..tensors import NAMES, to_array
@@ -45,9 +45,10 @@ class ChainCall:
         reads = self._image, self._bias, *(each for step in steps for each in step.operands)
         self._inputs = list(dict.fromkeys(each for each in reads if each and not self._computes(each)))
         norms = (each for link in chain.links.values() if isinstance(link, Norm) for each in link.constants if each)
+        layer = self._settings[:1] if self._is_converted else []
         self._stamps: dict[Node, Callable[[torch.Tensor], object]] = {
-            root: packed_for if self._is_converted and root is weights else stamp_of
-            for each in (weights, *norms)
+            root: stamp_of_operand if self._is_converted and each in (weights, *layer) else stamp_of
+            for each in (weights, *layer, *norms)
             for root in roots_of(each)
         }
         self.arguments = [*(each.node for each in self._inputs), *self._stamps]
@@ -102,8 +103,8 @@ class ChainCall:
 
     def _convolved(self, x: Value, given: Given) -> Value:
         if self._is_converted:
-            packed = packed_for(given[self._weights])
-            return packed.geometry.apply(x, packed.weights()["weight"], None, self._settings[-1])
+            kernels = kernels_for(evaluate(self._settings[0], given), evaluate(self._weights, given))
+            return kernels.geometry.apply(x, kernels.matrix.read(), None, self._settings[-1])
         stride, padding, dilation, is_transposed, output_padding, groups = self._settings
         op, w = "conv_transpose" if is_transposed else "conv", _weights(self._weights, given)
         slides = slides_of(op, w.shape[2:], stride, padding, dilation, output_padding if is_transposed else 0)

@@ -160,8 +160,8 @@ def product_step(node: Node, parameters: Collection[Node]) -> Step:
             pass
         case (("addmm" | "baddbmm"), [addend, a, b, int() | float() as beta, int() | float() as alpha]):
             addend = addend if beta else None
-        case "gemmc.linear", [a, key, addend, _]:
-            weights = constants.of_converted_layer(key)
+        case "gemmc.linear", [a, weight, addend, layer, *_]:
+            weights = constants.of_converted_layer(layer, weight)
         case "_weight_int8pack_mm", [a, codes, scales]:
             weights = Weights((codes, scales), _int8_weights)
         case "_weight_int4pack_mm_for_cpu", [a, packed, int(group_size), scales_and_zeros]:

@@ -9,8 +9,9 @@ from torch import get_num_threads, nn
 from torch.compiler import is_compiling
 
 from ...passes.support.errors import Error, InternalError
-from ..converted import is_traced
+from ..calls import is_traced, needs_pytorch
 from ..linear import Linear
+from ..parameter import PackedWeight
 from . import probe
 from .families import Family, family_of
 from .recipe import Recipe
@@ -62,8 +63,8 @@ def _recipe_for(block: Any, config: Any, code: Code) -> Recipe:
         raise Error(f"its attention is {attention or 'not the usual one'}, and not sdpa")
     probe.check(block, block._original, config, code, block._family)
     for name, each in block.named_modules():
-        if isinstance(each, Linear) and "weight" in each._parameters:
-            raise Error(f"the weight of its {name} is a parameter, which may change")
+        if isinstance(each, Linear) and not (each._is_usual() and type(each.weight) is PackedWeight):
+            raise Error(f"its {name} has a weight or bias that is shared or was replaced")
     return Recipe(block, block._family)
 
 
@@ -76,7 +77,8 @@ def _fused_class(original: Any) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and len(args) <= len(positional):
             arguments = dict(zip(positional, args, strict=False), **kwargs)
-            if not is_traced(x := arguments.get("hidden_states")) and not torch.is_autocast_enabled("cpu"):
+            x = arguments.get("hidden_states")
+            if not (is_traced() or needs_pytorch(x) or torch.is_autocast_enabled("cpu")):
                 plan = self._current_plan()
                 if not plan.why_not() and (y := plan.recipe(x, arguments)) is not None:
                     return y

@@ -10,9 +10,9 @@ from torch import nn
 
 from ...passes.support.errors import Error
 from ..converted import Converted
-from ..kinds import kind_of, layers_of
-from ..linear import Linear
+from ..kinds import is_layer, layers_of
 from ..scheme import Scheme
+from ..takeover import convert
 from .families import Family
 from .recipe import ARGUMENTS, CACHES, Recipe
 from .watch import Code
@@ -61,7 +61,7 @@ def _makeup_of(block: nn.Module) -> _Makeup:
 
 def _is_unconverted(block: nn.Module, name: str) -> bool:
     module = dict(block.named_modules()).get(name)
-    return bool(module is not None and kind_of(module)) and not isinstance(module, Converted)
+    return module is not None and is_layer(module) and not isinstance(module, Converted)
 
 
 def _try_twin(kind: Any, config: Any, family: Family) -> _Makeup:
@@ -88,7 +88,7 @@ def _try_twin(kind: Any, config: Any, family: Family) -> _Makeup:
 
     wanted = results(lambda x, arguments: twin.forward(x, **arguments))
     for _, layer in layers_of(twin):
-        Linear.take_over(layer, Scheme(), torch.float32, (), {})
+        convert(layer, Scheme(), (), {})
     if not (results(Recipe(twin, family)) - wanted).norm() < _TOLERANCE * wanted.norm():
         raise ValueError("it computes something else")
     return _makeup_of(twin)

@@ -36,7 +36,7 @@ class Recipe:
         self._attentions, self._usual_sdpa = ALL_ATTENTION_FUNCTIONS, sdpa_attention_forward
         self._family, self._attention = family, block.get_submodule(family.attention)
         first = next(each for each in self._attention.modules() if isinstance(each, Linear))
-        self._dtype, self._width = first._dtype, first.in_features
+        self._dtype, self._width = first._current().dtype, first._current().k
         self._head_size = size = getattr(self._attention, family.head_size)
 
         def before(graph: Builder) -> Sequence[Value]:

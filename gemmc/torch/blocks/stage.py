@@ -49,13 +49,14 @@ class Builder:
 
     def linear(self, module: Linear, x: Value) -> Value:
         packed = module._current()
-        if packed.dtype is not self.dtype or packed in self.linears:
+        if packed.dtype is not self.dtype or any(packed.matrix is each.matrix for each in self.linears):
             raise Error("its linear layers differ in dtype, or one of them is used twice")
         name, bias = str(len(self.linears)), self._parameter(module, "bias", (packed.n,)) if packed.has_bias else None
         self.linears.append(packed)
         if self._is_sketch:
-            return Value((x.shape[0], packed.n), x.dtype, "layer", (x,) if bias is None else (x, bias), (name,))
-        self.matrices[name] = packed.weights()["weight"]
+            operands = (x,) if bias is None else (x, bias)
+            return Value((x.shape[0], packed.n), x.dtype, "layer", operands, (name, packed.activations))
+        self.matrices[name] = packed.matrix.read()
         return ops.linear(x, self.matrices[name], bias, activations=packed.activations)
 
     def rms_norm(self, module: Any, x: Value) -> Value:
@@ -87,6 +88,9 @@ class _Compiled(PackedWeights):
         for name, packed in zip(builder.matrices, builder.linears, strict=True):
             packed.hold_in(self, name)
 
+    def serves(self, sketch: Outline) -> bool:
+        return self.sketch == sketch and self.threads >= torch.get_num_threads()
+
 
 class Stage:
     """It takes the weights over from its linear layers, so that there is still one copy, which twins share."""
@@ -98,10 +102,10 @@ class Stage:
             return builder
 
         sketch = built(is_sketch=True)
-        outline, places = outline_of(sketch.graph), [each.place for each in sketch.linears]
+        outline, places = outline_of(sketch.graph), [each.matrix.place or (None, "") for each in sketch.linears]
         held, _ = places[0]
         is_whole = all(holder is held and name == str(number) for number, (holder, name) in enumerate(places))
-        if not (is_whole and isinstance(held, _Compiled) and held.sketch == outline):
+        if not (is_whole and isinstance(held, _Compiled) and held.serves(outline)):
             held = _Compiled(built(is_sketch=False), outline)
         self.shapes = [each.shape for each in sketch.graph._outputs]
         self._enter, self._kept = held.layers[0]._enter, sketch.parameters

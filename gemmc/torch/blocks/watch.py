@@ -1,12 +1,14 @@
 """Tells whether the modules in a block are as they were. It runs at each call, so its loops are all in C."""
 
 import sys
+from itertools import repeat
 from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..converted import Converted
+from ..parameter import PackedWeight
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _OBSTACLES = {"training": "is in training mode", "forward": "has had its forward replaced"}
@@ -15,7 +17,7 @@ _OBSTACLES |= dict.fromkeys(_HOOKS, "has a hook")
 _IDLE_HOOKS = "transformers.utils.output_capturing"
 _HELPERS = "apply_rotary_pos_emb", "rotate_half"  # the functions beside a block's class that people patch
 
-_forward_of = attrgetter("forward")
+_forward_of, _store_of, _is_settled, _matrix_of = map(attrgetter, ("forward", "store", "is_settled", "matrix"))
 
 
 class Code:
@@ -39,6 +41,7 @@ class Watch:
         self._tables, self._keys = zip(*places, strict=True)
         self._values: list[Any] = list(map(dict.get, self._tables, self._keys))
         self._tensors = [each for each in self._values if type(each) is nn.Parameter and each.is_cpu]
+        self._weights = [each for each in self._values if type(each) is PackedWeight]
         self._modules, self._code = list(inner.values()), code
         self._marks = self._marks_now()
 
@@ -49,10 +52,16 @@ class Watch:
         self._obstacles = tuple(zip(*obstacles, strict=True))
 
     def _marks_now(self) -> tuple[Any, ...]:
-        return *map(Tensor.const_data_ptr, self._tensors), *map(type, self._modules), self._code()
+        stores = list(map(_store_of, self._weights))
+        if not all(map(_is_settled, stores)):
+            for store in stores:
+                store.for_call()
+        addresses = map(Tensor.const_data_ptr, self._tensors)
+        return *addresses, *map(_matrix_of, stores), *map(type, self._modules), self._code()
 
     def has_changed(self) -> bool:
         is_same = all(map(is_, map(dict.get, self._tables, self._keys), self._values))
+        is_same = is_same and all(map(isinstance, self._weights, repeat(PackedWeight)))  # `swap_tensors` changes that
         return not is_same or self._marks_now() != self._marks
 
     def obstacle(self) -> str | None:
@@ -66,8 +75,8 @@ class Watch:
 
 def _places_in(module: nn.Module) -> list[tuple[Any, str]]:
     places = [(table, key) for table in (module._modules, module._parameters) for key in table]
-    if isinstance(module, Converted):  # which gets another `_packed` for any new weights
-        return [*places, (module._parameters, "weight"), (vars(module), "_packed"), (vars(module), "_dtype")]
+    if isinstance(module, Converted):
+        return [*places, (vars(module), "_scheme"), (vars(module), "bias")]
     return places + [(vars(module), key) for key in vars(module) if not key.startswith("_") and key not in _OBSTACLES]
 
 

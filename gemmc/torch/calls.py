@@ -1,0 +1,45 @@
+"""What is going on round a call, which decides how a converted layer runs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, _disable_dynamo, is_grad_enabled, nn, strided
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
+
+from ..passes.support.errors import Error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+PLAIN = Tensor, nn.Parameter
+
+
+def needs_pytorch(input: Any) -> bool:
+    """Whether only PyTorch's own ops can serve it: an unusual tensor, `torch.func` or forward-mode AD."""
+    if is_exporting():
+        raise Error(
+            "torch.export cannot hold a layer that gemmc has converted; export the original model, "
+            "or store this one with torch.save or save_pretrained"
+        )
+    if type(input) not in PLAIN or input.is_nested or input.layout is not strided:
+        return True
+    return bool(forward_ad._current_level >= 0 or _are_functorch_transforms_active())
+
+
+def is_traced() -> bool:
+    """By `torch.compile`, autograd, `torch.jit.trace`, or a dispatch mode such as a profiler's."""
+    return bool(is_compiling() or is_grad_enabled() or _get_tracing_state() or _len_torch_dispatch_stack())
+
+
+def outside_graphs(function: Function) -> Function:
+    """Keeps Dynamo from tracing it or anything that it calls. `torch.compiler.disable` would import Dynamo for that."""
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if is_compiling() or "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return cast(Function, wrapper)

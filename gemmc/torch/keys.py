@@ -1,0 +1,34 @@
+"""Tensors that stand for Python objects, so that a traced graph takes those as inputs and serves any of them."""
+
+import secrets
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from ..passes.support.errors import Error
+from .tensors import ordinary_tensors
+
+_things: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def new_key(thing: object) -> torch.Tensor:
+    """It is random, so that a graph that was saved finds nothing."""
+    _things[number := secrets.randbits(63)] = thing
+    with ordinary_tensors():
+        return torch.tensor(number, device="cpu")
+
+
+def rebind(key: torch.Tensor, thing: object) -> None:
+    """Graphs that were traced with the key then get `thing`."""
+    with ordinary_tensors():
+        _things[key.item()] = thing
+
+
+def resolve(tensor: torch.Tensor) -> Any:
+    """What a key stands for. A tensor of floats is no key, and stands for itself."""
+    if tensor.dtype is not torch.int64:
+        return tensor
+    if (thing := _things.get(tensor.item())) is None:
+        raise Error("this graph was traced from a converted model that is gone; save the model, not its trace")
+    return thing

@@ -1,0 +1,167 @@
+"""The values of a layer's weight, as the `[N, K]` matrix that its kernels take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..passes.support.errors import Error
+from ..passes.support.sizes import spell
+from ..stored import FORMAT, State, reading
+from ..weights import QuantizedWeight
+from .packed import PackedWeights
+from .scheme import Scheme, Weights
+from .state import codes_of, parts_of
+from .tensors import DTYPES, FLOAT_DTYPES, NAMES, ordinary_tensors, sharing
+
+
+class Layout(NamedTuple):
+    """How PyTorch has a weight. The matrix has a row for each output, with the channels of each tap together."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    has_channels_last: bool = False
+    transposed_groups: int = 0  # 0 if the outputs are the first axis; otherwise the inputs are, in so many groups
+
+    @classmethod
+    def of(cls, weight: Tensor, transposed_groups: int) -> Self:
+        if weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided or weight.device.type != "cpu":
+            found = f"{weight.dtype if weight.layout == torch.strided else weight.layout} on {weight.device}"
+            raise Error(f"a converted layer's weight must be float32, bfloat16 or float16 on the CPU, not {found}")
+        if weight.ndim < 2 or 0 in weight.shape or weight.shape[0] % (transposed_groups or 1):
+            raise Error(f"a converted layer's weight cannot have shape {spell(tuple(weight.shape))}")
+        return cls(weight.shape, weight.dtype, has_channels_last(weight), transposed_groups)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        outputs = self.shape[1] * self.transposed_groups or self.shape[0]
+        return outputs, self.shape.numel() // outputs
+
+    def empty(self, device: str = "cpu") -> Tensor:
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        format = formats[len(self.shape)] if self.has_channels_last else torch.contiguous_format
+        return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=format)
+
+    def by_rows(self, floats: Tensor) -> Tensor:
+        """A view of a weight with the matrix's order of elements."""
+        if not self.transposed_groups:
+            return floats.movedim(1, -1)
+        return floats.unflatten(0, (self.transposed_groups, -1)).movedim(1, -1)
+
+
+def has_channels_last(tensor: Tensor) -> bool:
+    """As PyTorch judges it when it chooses a result's memory format."""
+    return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
+
+
+@dataclass(eq=False)
+class Matrix:
+    """Its values never change. Once a kernel has packed them, they are read back from there and not kept twice."""
+
+    read: Callable[[], Weights]
+    layout: Layout
+    scheme: Scheme  # that any new values are rounded to; it has no activations
+    error: float | None  # the relative distance from the floats, if it is known what they were
+    nbytes: int
+    place: tuple[PackedWeights, str] | None = None  # what holds them packed, and by which name
+
+    @classmethod
+    def of(cls, weights: Weights, layout: Layout, scheme: Scheme, error: float | None) -> Self:
+        if weights.shape != layout.matrix_shape:
+            raise Error(f"its codes have shape {spell(weights.shape)}; expected {spell(layout.matrix_shape)}")
+        return cls(lambda: weights, layout, scheme._replace(activations=None), error, weights.nbytes)
+
+    @classmethod
+    def of_codes(cls, codes: QuantizedWeight, layout: Layout) -> Self:
+        return cls.of(codes, layout, Scheme.of_codes(codes), None)
+
+    @classmethod
+    def rounded(cls, floats: Tensor, layout: Layout, scheme: Scheme, is_symmetric: bool = True) -> Self:
+        with ordinary_tensors():
+            floats = floats.detach() if scheme.weights else floats.detach().to(layout.dtype)
+            weights, error = scheme.apply(layout.by_rows(floats).reshape(layout.matrix_shape), is_symmetric)
+        return cls.of(weights, layout, scheme, error)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it may differ from the floats that it was made of."""
+        return self.error != 0
+
+    def is_in(self, scheme: Scheme) -> bool:
+        """Whether that scheme would hold it as it is held."""
+        k = self.layout.matrix_shape[1]
+        ours, theirs = ((each.weights, min(each.group_size or k, k)) for each in (self.scheme, scheme))
+        return ours == theirs
+
+    def hold_in(self, holder: PackedWeights, name: str) -> None:
+        """Lets go of any other copy."""
+        self.read, self.place, self.nbytes = lambda: holder.matrix(name), (holder, name), holder.share_of(name)
+
+    def codes(self) -> QuantizedWeight:
+        """Of one that is quantized."""
+        codes = self.read()
+        assert isinstance(codes, QuantizedWeight)
+        return codes
+
+    def floats(self) -> Tensor:
+        """A new tensor, as PyTorch would have it."""
+        return _floats(self.read(), self.layout)
+
+    def revised(self, floats: Tensor, layout: Layout) -> "Matrix":
+        """The matrix for new values, rounded as these were. If they are these very values, they keep their codes."""
+        if layout == self.layout:
+            weights = self.read()
+            with ordinary_tensors():
+                if torch.equal(_floats(weights, layout), floats.detach()):
+                    return self
+            if isinstance(weights, QuantizedWeight) and weights._centred_parameters().keys() != {"scale"}:
+                return Matrix.rounded(floats, layout, self.scheme, is_symmetric=False)
+        return Matrix.rounded(floats, layout, self.scheme)
+
+    def with_layout(self, layout: Layout) -> "Matrix":
+        """For another dtype or memory format. Only weights that no scheme has rounded follow the dtype."""
+        if layout == self.layout:
+            return self
+        if self.scheme.weights is None and layout.dtype != self.layout.dtype:
+            return Matrix.rounded(self.floats(), layout, self.scheme)
+        return Matrix(self.read, layout, self.scheme, self.error, self.nbytes, self.place)
+
+    def to_state(self) -> State:
+        """What a pickle holds. `torch.save` stores tensors better than it does arrays."""
+        weights, (shape, dtype, *rest) = self.read(), self.layout
+        if isinstance(weights, QuantizedWeight):
+            tensors = parts_of(weights)
+        else:
+            tensors = {"floats": _floats(weights, self.layout._replace(dtype=sharing(weights).dtype))}
+        described = {"layout": (tuple(shape), NAMES[dtype], *rest), "scheme": tuple(self.scheme), "error": self.error}
+        return {"format": FORMAT, "tensors": tensors, **described}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        """The tensors are read when they are first needed, since a pickle may fill them only at its end."""
+        with reading(state, "the pickled weight"):
+            tensors, (shape, dtype, *rest) = state["tensors"], state["layout"]
+            layout = Layout(torch.Size(shape), DTYPES[dtype], *rest)
+            scheme = Scheme(*state["scheme"])._replace(activations=None)
+            size = sum(each.nbytes for each in tensors.values())
+
+            def read() -> Weights:
+                if "floats" in tensors:
+                    return cls.rounded(tensors["floats"].cpu(), layout, scheme).read()
+                with ordinary_tensors():
+                    return cls.of_codes(codes_of(tensors), layout).read()
+
+            return cls(read, layout, scheme, state["error"], size)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+
+def _floats(weights: Weights, layout: Layout) -> Tensor:
+    with ordinary_tensors():
+        floats, matrix = layout.empty(), weights.dequantize() if isinstance(weights, QuantizedWeight) else weights
+        rows = layout.by_rows(floats)
+        rows.copy_(sharing(matrix).reshape(rows.shape))
+        return floats

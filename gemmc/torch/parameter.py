@@ -1,0 +1,185 @@
+"""`PackedWeight`: a converted layer's weight, a parameter whose values are held packed."""
+
+import copy
+import pickle
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+
+from ..stored import State
+from .calls import outside_graphs
+from .keys import new_key, rebind
+from .marks import forbid_access
+from .matrix import Matrix
+from .store import Store
+from .tensors import FLOAT_DTYPES, ordinary_tensors
+
+aten = torch.ops.aten
+
+# These reach a tensor's memory with no operator, so they are given the floats.
+_ON_MEMORY = {
+    getattr(Tensor, name)
+    for name in (
+        *("numpy", "__array__", "__dlpack__", "tolist", "apply_", "map_", "map2_", "share_memory_", "is_shared"),
+        *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "is_set_to"),
+    )
+}
+_OWN = "store", "key"
+
+
+class PackedWeight(nn.Parameter):
+    """It has no memory of its own. Any op on it runs on the floats that its store lends, and gives plain tensors."""
+
+    store: Store
+    key: Tensor  # stands for the store in a traced graph
+
+    def __new__(cls, store: Store, requires_grad: bool = False) -> Self:
+        self = cls._with_shape_of(store, requires_grad)
+        self.store, self.key = store, new_key(store)
+        return self
+
+    @classmethod
+    def _with_shape_of(cls, store: Store, requires_grad: bool = False) -> Self:
+        with ordinary_tensors():
+            like = store.layout.empty("meta")
+        # An inference tensor could not be written to afterwards.
+        with torch.inference_mode(False):
+            self = Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), dtype=like.dtype, device="cpu", requires_grad=requires_grad
+            )
+        forbid_access(_as_for_a_tensor(Tensor.untyped_storage, self))
+        return self
+
+    # Models ask for these at each call, so they take the short way, which Dynamo can also follow.
+    @property
+    def shape(self) -> torch.Size:
+        return self.store.layout.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.store.layout.dtype
+
+    @property
+    @outside_graphs
+    def data(self) -> Tensor:
+        floats = self.store.floats()
+        with ordinary_tensors():
+            return floats.data
+
+    @data.setter
+    @outside_graphs
+    def data(self, floats: Tensor) -> None:
+        if not isinstance(floats, Tensor):
+            raise TypeError(f"a weight's data has to be a tensor, not {type(floats).__name__}")
+        if (
+            type(floats) is PackedWeight
+            and floats.store.layout.transposed_groups == self.store.layout.transposed_groups
+        ):
+            self.move_to(floats.store)
+        elif not self.store.lends(floats := floats.data):
+            self.move_to(Store(self.store.matrix, floats))
+
+    def move_to(self, store: Store) -> None:
+        """Takes that store's values, shape, dtype and strides. Its aliases stay with the old one."""
+        self.store = store
+        rebind(self.key, store)
+        with torch._C._DisableTorchDispatch():
+            _as_for_a_tensor(Tensor.data.__set__, self, self._with_shape_of(store))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """That there is one also keeps `nn.TransformerEncoderLayer` off a path that bypasses its linears."""
+        return _call(function, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.detach.default:
+            return cls(args[0].store)
+        if op is aten.copy_.default and isinstance(args[0], cls) and args[0]._takes_whole(args[1]):
+            return args[0]
+        weights: dict[int, PackedWeight] = {}
+
+        def lend(weight: PackedWeight) -> Tensor:
+            weights[id(floats := weight.data)] = weight
+            return floats
+
+        def take_back(result: Any) -> Any:
+            """An op that works in place returns its operand, which it may have given another shape or memory."""
+            if (weight := weights.get(id(result))) is None:
+                return result
+            weight.data = result
+            return weight
+
+        args, kwargs = tree_map_only(cls, lend, (args, kwargs or {}))
+        return tree_map(take_back, op(*args, **kwargs))
+
+    def _takes_whole(self, source: Any) -> bool:
+        """Rounds a whole new set of values at once, so that loading a model never holds it in floats."""
+        store = self.store
+        if getattr(source, "store", None) is store:
+            return True
+        if type(source) not in (Tensor, nn.Parameter) or source.shape != self.shape or source.dtype not in FLOAT_DTYPES:
+            return False
+        store.replace(store.matrix.revised(source := source.cpu(), store.layout), source)
+        return True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        """The two share their matrix, until either is written to."""
+        twin = memo[id(self)] = PackedWeight(Store(self.store.settle()), self.requires_grad)
+        twin.__dict__.update(copy.deepcopy(self._attributes(), memo))
+        return twin
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return new_weight, (self.store.settle().to_state(), self.requires_grad, self._attributes())
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _OWN}
+
+    def __repr__(self) -> str:
+        return repr(nn.Parameter(self.store.settle().floats(), self.requires_grad))
+
+
+@outside_graphs
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    if function in _ON_MEMORY:
+        args = tree_map_only(PackedWeight, lambda each: each.data.requires_grad_(each.requires_grad), args)
+    elif function is torch._has_compatible_shallow_copy_type:
+        return True  # so that `Module.to` sets `data`, and the weight stays one object
+    return _as_for_a_tensor(function, *args, **kwargs)
+
+
+def _as_for_a_tensor(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it without `__torch_function__`."""
+    return torch._C._disabled_torch_function_impl(function, (), args, kwargs)
+
+
+def new_weight(state: State, requires_grad: bool, attributes: dict[str, Any]) -> PackedWeight:
+    """What a pickle calls."""
+    weight = PackedWeight(Store(Matrix.from_state(state)), requires_grad)
+    weight.__dict__.update(attributes | vars(weight))
+    return weight
+
+
+new_weight.__module__, new_weight.__qualname__ = "gemmc.torch", "_new_weight"
+torch.serialization.add_safe_globals([new_weight])
+# PyTorch would send the state's tensors as shared memory, which is gone before a new process can open it.
+ForkingPickler.register(PackedWeight, lambda weight: (pickle.loads, (pickle.dumps(weight),)))
+
+
+def steps_to_swap(weight: nn.Parameter, other: nn.Parameter) -> list[Callable[[], object]]:
+    """They give `weight` the class and values of `other`, so that whoever holds it still has the layer's weight.
+
+    `torch.utils.swap_tensors` does the same, but refuses a tensor that a view, an LSTM or Dynamo refers to.
+    """
+    kept = {name: value for name, value in vars(weight).items() if name not in _OWN}
+    return [
+        partial(object.__setattr__, weight, "__class__", type(other)),
+        partial(object.__setattr__, other, "__class__", type(weight)),
+        partial(object.__setattr__, weight, "__dict__", kept | vars(other)),
+        partial(torch._C._swap_tensor_impl, weight, other),
+    ]

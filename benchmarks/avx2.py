@@ -8,7 +8,7 @@ llama.cpp takes part if GGML_AVX2_LIB names a build with GGML_NATIVE=OFF, and GG
 import os
 import sys
 
-from gemmc.host import host
+from gemmc.machine.host import host
 
 from . import compare
 

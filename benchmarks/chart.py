@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from gemmc.commands.measure import Measurement
-from gemmc.host import host
-from gemmc.progress import progress_bar
+from gemmc.machine.host import host
+from gemmc.process.progress import progress_bar
 
 from . import without_cache
 from .modes import MODES, run

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gemmc.commands.measure import Measurement
-from gemmc.host import host
-from gemmc.progress import progress_bar
+from gemmc.machine.host import host
+from gemmc.process.progress import progress_bar
 
 from . import counted, markdown, without_cache
 from .modes import MODES, run, share_of_limit

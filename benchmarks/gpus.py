@@ -17,7 +17,7 @@ import torch
 import gemmc
 from gemmc import ops
 from gemmc.commands.measure import race
-from gemmc.targets import GPU_TARGETS
+from gemmc.machine.targets import GPU_TARGETS
 
 from . import markdown
 

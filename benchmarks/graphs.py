@@ -15,13 +15,13 @@ from torch.nn import functional
 
 import gemmc
 from gemmc import ops
-from gemmc.accuracy import TOLERANCES, relative_error
-from gemmc.arrays import Array, as_array
+from gemmc.arrays.accuracy import TOLERANCES, relative_error
+from gemmc.arrays.conversion import Array, as_array
+from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import race
 from gemmc.commands.onnx_peers import bound_session
 from gemmc.commands.problem import Run, random_array
-from gemmc.dtypes import numpy_dtype
-from gemmc.host import host
+from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 import gemmc
-from gemmc import jit, lowering, ops
-from gemmc.cpus import CPUS
-from gemmc.dtypes import numpy_dtype
-from gemmc.targets import resolve_target
+from gemmc import ops
+from gemmc.arrays.dtypes import numpy_dtype
+from gemmc.lowering import stages as lowering
+from gemmc.machine.cpus import CPUS
+from gemmc.machine.targets import resolve_target
+from gemmc.runtime import jit
 
 
 class Scheme(NamedTuple):

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmc import jit
-from gemmc.lowering import translate
-from gemmc.passes.lower_to_llvm import LowerToLLVM
-from gemmc.passes.support.annotations import set_target
-from gemmc.passes.support.buffers import load_vector, memref_at, pointer_type, reinterpret
-from gemmc.passes.support.formats import FORMATS
-from gemmc.passes.support.index import Index, loop, values
-from gemmc.passes.support.mlir import arith, constant, context, func, integer_type, ir, memref, vector
-from gemmc.passes.support.products import multiply_accumulate
-from gemmc.passes.support.scalars import element_of
+from gemmc.lowering.stages import translate
+from gemmc.machine.targets import resolve_target
+from gemmc.passes.abi.lower_to_llvm import LowerToLLVM
+from gemmc.passes.ir.annotations import set_target
+from gemmc.passes.ir.buffers import load_vector, memref_at, pointer_type, reinterpret
+from gemmc.passes.ir.index import Index, loop, values
+from gemmc.passes.ir.mlir import arith, constant, context, func, integer_type, ir, memref, vector
+from gemmc.passes.ir.scalars import element_of
+from gemmc.passes.machine.formats import FORMATS
+from gemmc.passes.vector.products import multiply_accumulate
+from gemmc.runtime import jit
 from gemmc.runtime.native import native_symbols
 from gemmc.runtime.pages import empty_on_huge_pages
 from gemmc.runtime.preparation import call
-from gemmc.targets import resolve_target
 
 _TRIPS = 500_000
 _LINE = 64

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from gemmc import QuantizedWeight, nibbles
-from gemmc.arrays import Array
+from gemmc import QuantizedWeight
+from gemmc.arrays.conversion import Array
 from gemmc.commands.problem import Problem, Run
+from gemmc.weights import nibbles
 
 _F32, _Q4_0 = 0, 2  # from ggml.h
 _BLOCK = np.dtype([("scale", "<f2"), ("codes", "u1", 16)])

@@ -12,11 +12,11 @@ import torch
 
 import gemmc
 from gemmc import ops
-from gemmc.accuracy import TOLERANCES, relative_error
-from gemmc.arrays import as_array
+from gemmc.arrays.accuracy import TOLERANCES, relative_error
+from gemmc.arrays.conversion import as_array
 from gemmc.commands.measure import race
 from gemmc.commands.problem import Run
-from gemmc.host import host
+from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
 

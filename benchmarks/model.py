@@ -11,7 +11,7 @@ import os
 import re
 import subprocess
 
-from gemmc.cpus import CPUS, TARGETS
+from gemmc.machine.cpus import CPUS, TARGETS
 
 from .inner_loops import DENSE, SCHEMES, Loop, assembly_and_loops, graph_of
 

@@ -27,7 +27,7 @@ import torch._inductor.config
 import transformers
 
 import gemmc.torch
-from gemmc.host import host
+from gemmc.machine.host import host
 
 from . import markdown
 

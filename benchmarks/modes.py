@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import gemmc
-from gemmc.arrays import Array
+from gemmc.arrays.conversion import Array
+from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import Measurement, measure
 from gemmc.commands.problem import Problem, random_array
-from gemmc.dtypes import numpy_dtype
 
 from . import limits
 from .llama import llama_peers

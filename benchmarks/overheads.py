@@ -16,12 +16,12 @@ import numpy as np
 
 import gemmc
 from gemmc import ops
-from gemmc.arrays import Array
+from gemmc.arrays.conversion import Array
+from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import race
 from gemmc.commands.problem import Problem, random_array
-from gemmc.dtypes import numpy_dtype
-from gemmc.graph import constant_array
-from gemmc.host import host
+from gemmc.graph.values import constant_array
+from gemmc.machine.host import host
 from gemmc.runtime.executable import Executable
 from gemmc.runtime.preparation import prepare
 

@@ -12,7 +12,7 @@ import transformers
 
 import gemmc.torch
 from gemmc.commands.measure import race
-from gemmc.host import host
+from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
 

@@ -7,10 +7,10 @@ import math
 from functools import partial
 
 import gemmc
-from gemmc.arrays import aligned_empty
+from gemmc.arrays.conversion import aligned_empty
 from gemmc.commands.measure import race
 from gemmc.commands.problem import Run
-from gemmc.host import host
+from gemmc.machine.host import host
 
 from . import limits, markdown, without_cache
 from .modes import MODES, Mode, problem_for

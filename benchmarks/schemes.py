@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 import gemmc
-from gemmc.accuracy import relative_error
+from gemmc.arrays.accuracy import relative_error
+from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import race
 from gemmc.commands.problem import Problem, random_array
-from gemmc.dtypes import numpy_dtype
-from gemmc.host import host
+from gemmc.machine.host import host
 
 from . import without_cache
 from .modes import MODES, float_weights, problem_for

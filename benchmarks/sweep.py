@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from gemmc.commands.measure import Measurement
-from gemmc.host import host
-from gemmc.progress import progress_bar
+from gemmc.machine.host import host
+from gemmc.process.progress import progress_bar
 
 from . import counted, without_cache
 from .chart import LIBRARIES, new_figure

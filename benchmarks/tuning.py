@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 
 import gemmc
-from gemmc.arrays import Array, aligned_empty
-from gemmc.host import host
+from gemmc.arrays.conversion import Array, aligned_empty
+from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
 from .modes import MODES, Mode, problem_for

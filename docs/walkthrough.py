@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 import gemmc
-from gemmc import lowering, ops
-from gemmc.cpus import TARGETS
-from gemmc.host import Host
+from gemmc import ops
+from gemmc.lowering import stages
+from gemmc.machine.cpus import TARGETS
+from gemmc.machine.host import Host
+from gemmc.machine.targets import resolve_target
 from gemmc.passes.pipeline import PIPELINE
-from gemmc.targets import resolve_target
 
 WHOLE = {"fuse", "pass-destinations", "tile-threads", "tile-cache", "tile-registers", "bufferize", "lower-contraction"}
 MOST_LINES = 60
@@ -37,12 +38,12 @@ def render() -> str:
     blocking = gemmc.Blocking(threads=(2, 1, 1), cache=(4, 16, 8), register=(2, 8))
     # A made-up machine, so that the page is the same wherever it is generated.
     target = resolve_target("avx2", 2, Host("any", "amd", frozenset(TARGETS["avx2"]), {2: 1 << 20}))
-    source = lowering.source_of(graph, target, blocking._settings())
+    source = stages.source_of(graph, target, blocking._settings())
 
-    previous = lowering.print_after(source, None).splitlines()
+    previous = stages.print_after(source, None).splitlines()
     sections = [INTRODUCTION, section("The front end's output", "This is `layer.ir()`.", "mlir", previous)]
     for step in PIPELINE:
-        current = lowering.print_after(source, step.name).splitlines()
+        current = stages.print_after(source, step.name).splitlines()
         language, lines = ("mlir", current) if step.name in WHOLE else ("diff", changes(previous, current))
         sections.append(section(f"`{step.name}`", str(step.__doc__), language, lines))
         previous = current

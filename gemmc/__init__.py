@@ -9,20 +9,23 @@ layer = gemmc.compile(graph)
 from importlib import import_module
 from types import ModuleType
 
-from . import system  # noqa: F401 - first, since the rest would fail less clearly
+from .process import system  # noqa: F401 - first, since the rest would fail less clearly
 
 # isort: split
-from . import forks, ops, transformers_hook  # noqa: F401 - forks has to watch the other imports
-from .compiler import compile
-from .evaluate import reference
-from .exporter import export
+from .process import forks  # noqa: F401 - it has to watch the other imports
+
+# isort: split
+from . import ops, transformers_hook
+from .driver.compiler import compile
+from .driver.layer import Layer
+from .exporting.exporter import export
 from .files import load_weights
-from .graph import Graph, Value
-from .layer import Layer
-from .options import Blocking
-from .passes.support.errors import Error
-from .rounding import quantize_weight
-from .weights import QuantizedWeight
+from .graph.evaluate import reference
+from .graph.values import Graph, Value
+from .machine.options import Blocking
+from .passes.core.errors import Error
+from .weights.quantized import QuantizedWeight
+from .weights.rounding import quantize_weight
 
 __all__ = [
     "Blocking",

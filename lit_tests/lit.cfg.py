@@ -4,7 +4,7 @@ import sys
 
 import lit.formats
 
-from gemmc.host import host
+from gemmc.machine.host import host
 
 config.name = "gemmc"
 config.test_format = lit.formats.ShTest()

@@ -6,52 +6,52 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from .bufferize import Bufferize
-from .c_signature import CSignature
-from .check_input import CheckInput
-from .decode_activations import DecodeActivations
-from .decode_panels import DecodePanels
-from .emulate_amx import EmulateAmx
-from .expand_depthwise import ExpandDepthwise
-from .expand_fp8 import ExpandFp8
-from .expand_math import ExpandMath
-from .factor_scales import FactorScales
-from .fuse import Fuse
-from .gather_windows import GatherWindows
-from .generalize import Generalize
-from .group_gemms import GroupGemms
-from .hoist_constants import HoistConstants
-from .infer_signature import InferSignature
-from .lower_amx import LowerAmx
-from .lower_contraction import LowerContraction
-from .lower_decode import LowerDecode
-from .lower_pack import LowerPack
-from .lower_to_llvm import LowerToLLVM
-from .lower_transpose import LowerTranspose
-from .lower_windows import LowerWindows
-from .normalize_contractions import NormalizeContractions
-from .outline_threads import OutlineThreads
-from .outline_tiles import OutlineTiles
-from .pack_weights import PackWeights
-from .pass_destinations import PassDestinations
-from .plan_workspace import PlanWorkspace
-from .prefetch_outputs import PrefetchOutputs
-from .prefetch_weights import PrefetchWeights
-from .select_instruction import SelectInstruction
-from .split_few_rows import SplitFewRows
-from .split_row_classes import SplitRowClasses
-from .split_transposed import SplitTransposed
-from .support.base import Pass
-from .support.errors import Error, InternalError
-from .support.mlir import PassManager, ir
-from .support.parsing import as_refusal
-from .take_turns import TakeTurns
-from .tile_cache import TileCache
-from .tile_registers import TileRegisters
-from .tile_rows import TileRows
-from .tile_threads import TileThreads
-from .tile_transposes import TileTransposes
-from .vectorize import Vectorize
+from .abi.c_signature import CSignature
+from .abi.lower_to_llvm import LowerToLLVM
+from .abi.outline_threads import OutlineThreads
+from .abi.plan_workspace import PlanWorkspace
+from .amx.emulate_amx import EmulateAmx
+from .amx.lower_amx import LowerAmx
+from .amx.outline_tiles import OutlineTiles
+from .amx.split_few_rows import SplitFewRows
+from .conv.expand_depthwise import ExpandDepthwise
+from .conv.gather_windows import GatherWindows
+from .conv.split_transposed import SplitTransposed
+from .core.errors import Error, InternalError
+from .fusion.fuse import Fuse
+from .fusion.group_gemms import GroupGemms
+from .ir.base import Pass
+from .ir.mlir import PassManager, ir
+from .ir.parsing import as_refusal
+from .normalize.check_input import CheckInput
+from .normalize.generalize import Generalize
+from .normalize.infer_signature import InferSignature
+from .normalize.normalize_contractions import NormalizeContractions
+from .plan.bufferize import Bufferize
+from .plan.decode_activations import DecodeActivations
+from .plan.hoist_constants import HoistConstants
+from .plan.pack_weights import PackWeights
+from .plan.pass_destinations import PassDestinations
+from .plan.select_instruction import SelectInstruction
+from .quantize.factor_scales import FactorScales
+from .tile.decode_panels import DecodePanels
+from .tile.prefetch_outputs import PrefetchOutputs
+from .tile.split_row_classes import SplitRowClasses
+from .tile.take_turns import TakeTurns
+from .tile.tile_cache import TileCache
+from .tile.tile_registers import TileRegisters
+from .tile.tile_rows import TileRows
+from .tile.tile_threads import TileThreads
+from .tile.tile_transposes import TileTransposes
+from .vector.expand_fp8 import ExpandFp8
+from .vector.expand_math import ExpandMath
+from .vector.lower_contraction import LowerContraction
+from .vector.lower_decode import LowerDecode
+from .vector.lower_pack import LowerPack
+from .vector.lower_transpose import LowerTranspose
+from .vector.lower_windows import LowerWindows
+from .vector.prefetch_weights import PrefetchWeights
+from .vector.vectorize import Vectorize
 
 PIPELINE: tuple[Pass, ...] = (
     # From any accepted input to matrices: contractions with epilogues, and elementwise kernels.

@@ -64,8 +64,8 @@ def empty_cache(monkeypatch, tmp_path):
     """Its folder."""
     native_symbols()  # which is compiled once a process, and would be an entry in only the first test
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("gemmc.cache._in_memory", {})
-    monkeypatch.setattr("gemmc.folders._has_warned", False)
+    monkeypatch.setattr("gemmc.storage.cache._in_memory", {})
+    monkeypatch.setattr("gemmc.storage.folders._has_warned", False)
     return tmp_path / "cache"
 
 

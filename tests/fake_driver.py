@@ -25,8 +25,8 @@ from gemmc.commands.main import main as command
 from gemmc.gpu import cuda
 from gemmc.gpu.options import GpuOptions
 from gemmc.gpu.tuning import GpuSpace
-from gemmc.passes.gpu.support.instances import Instance
-from gemmc.passes.support.choices import Choice, Schedule
+from gemmc.passes.gpu.machine.instances import Instance
+from gemmc.passes.machine.choices import Choice, Schedule
 
 _SAME = {
     "ModuleLaunchKernel": "LaunchKernel",

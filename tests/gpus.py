@@ -10,8 +10,8 @@ from helpers import ROUNDING
 
 import gemmc
 from gemmc.gpu.executable import open_device
-from gemmc.passes.gpu.support.instances import Instance
-from gemmc.passes.gpu.support.machines import GPUS
+from gemmc.passes.gpu.machine.instances import Instance
+from gemmc.passes.gpu.machine.machines import GPUS
 
 TESTED = "gfx942", "sm_80", "opencl"
 SEARCHES_LONG = "GEMMC_TEST_EXAMPLES" in os.environ  # only then do property tests wait for PoCL's compiler

@@ -5,9 +5,9 @@ import re
 from exported import QEMU_CPUS, ExportedLayer
 
 import gemmc
-from gemmc.cpus import TARGETS
-from gemmc.host import host
-from gemmc.targets import is_allowed_here
+from gemmc.machine.cpus import TARGETS
+from gemmc.machine.host import host
+from gemmc.machine.targets import is_allowed_here
 
 NATIVE = [name for name, features in TARGETS.items() if host().features.issuperset(features)]
 UNDER_QEMU = [name for name in QEMU_CPUS if name not in NATIVE]

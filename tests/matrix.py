@@ -15,7 +15,7 @@ import pytest
 from gpus import TESTED
 from machines import FLOAT_TARGETS, INTEGER_TARGETS, NATIVE, best_here
 
-from gemmc.cpus import TARGETS
+from gemmc.machine.cpus import TARGETS
 
 IS_WHOLE_MATRIX = bool(os.environ.get("GEMMC_TEST_EVERYTHING"))
 

@@ -9,8 +9,8 @@ from quantized import random_codes
 
 import gemmc
 from gemmc import QuantizedWeight, ops
-from gemmc.cpus import TARGETS
-from gemmc.host import host
+from gemmc.machine.cpus import TARGETS
+from gemmc.machine.host import host
 
 torch = pytest.importorskip("torch")
 

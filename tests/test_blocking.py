@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemmc.passes.support.blocking import Budgets, Grid, cache_blocks, in_pieces, register_tile, thread_grid
-from gemmc.passes.support.instructions import INSTRUCTIONS
+from gemmc.passes.machine.blocking import Budgets, Grid, cache_blocks, in_pieces, register_tile, thread_grid
+from gemmc.passes.machine.instructions import INSTRUCTIONS
 
 FMA = INSTRUCTIONS["vfmadd231ps.512"]
 BUDGETS = Budgets(weights=256 << 10, rows=512 << 10, square=2 << 20, tiles=32 << 10)

@@ -14,8 +14,10 @@ import pytest
 from helpers import assert_is_product, linear_graph, random, run_python
 
 import gemmc
-from gemmc import cache, lowering, ops
+from gemmc import ops
 from gemmc.commands.main import main
+from gemmc.lowering import stages as lowering
+from gemmc.storage import cache
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -70,7 +72,7 @@ def test_all_that_shapes_the_code_is_in_the_key(monkeypatch):
     def quantized(*arguments, **options):
         return key(lambda x: ops.linear(x, gemmc.quantize_weight(np.eye(32), *arguments), **options), "wide")
 
-    monkeypatch.setattr("gemmc.compiler.cached", stop)
+    monkeypatch.setattr("gemmc.driver.compiler.cached", stop)
     keys = [key(), key(name="y"), key(rows="S"), key(rows=3), key(dtype="f16"), key(threads=2), key(target="x86-64")]
     keys += [key(target="amx"), key(target="amx", emulate=True), key(blocking=gemmc.Blocking(max_k_slices=1))]
     keys += [key(lambda x, c=c: x * c) for c in (0.0, -0.0, 1 + 2**-23, 1)]
@@ -99,7 +101,7 @@ def test_the_version_of_mlir_is_found():
 def test_eight_processes_fill_one_cache_and_a_ninth_reads_it():
     """They are forked once the compiler is loaded, so they all reach the cache together."""
     script = """
-import multiprocessing, sys, gemmc.lowering
+import multiprocessing, sys, gemmc.lowering.stages
 fillers = [multiprocessing.get_context("fork").Process(target=exec, args=(sys.argv[1], {})) for _ in range(8)]
 for each in fillers:
     each.start()

@@ -12,7 +12,7 @@ from gemmc.commands import measure
 from gemmc.commands.main import main
 from gemmc.commands.models import distinct_linears
 from gemmc.commands.problem import Problem
-from gemmc.host import host
+from gemmc.machine.host import host
 
 
 @pytest.fixture(autouse=True)

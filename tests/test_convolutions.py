@@ -18,8 +18,8 @@ from quantized import random_codes
 
 import gemmc
 from gemmc import Blocking, ops
-from gemmc.passes.support.size_text import parse_size
-from gemmc.passes.support.sizes import derived, evaluate
+from gemmc.passes.core.size_text import parse_size
+from gemmc.passes.core.sizes import derived, evaluate
 
 OPS = "conv", "conv_transpose"
 seeds = st.integers(0, 2**32)

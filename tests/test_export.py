@@ -16,7 +16,7 @@ from quantized import random_codes, random_weights
 import gemmc
 from gemmc import ops
 from gemmc.commands.main import main
-from gemmc.cpus import TARGETS
+from gemmc.machine.cpus import TARGETS
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "export"
 ONES = np.ones((256, 512), np.float32)
@@ -72,7 +72,7 @@ def test_layers_share_a_program_with_its_threads_and_forks(target, tmp_path):
 def test_the_header_knows_what_this_cpu_lacks(target, tmp_path):
     gemmc.export(linear_graph(ONES), tmp_path, target=target, threads=1)
     said = run(build(tmp_path, target, EXAMPLE / "main.c", "layer.o"), tmp_path)
-    missing = [name for name in TARGETS[target] if name not in gemmc.host.host().features]
+    missing = [name for name in TARGETS[target] if name not in gemmc.machine.host.host().features]
     assert said == f"this CPU lacks {missing[0]}" if missing else said.startswith("the outputs sum")
 
 
@@ -156,7 +156,7 @@ def test_a_directory_in_the_way_stops_the_whole_export(tmp_path):
 def test_a_failed_export_leaves_the_earlier_one(tmp_path, monkeypatch):
     gemmc.export(MATMUL, tmp_path)
     earlier = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr("gemmc.weights_file.WeightsFile.write", lambda *_: os.write(-1, b""))
+    monkeypatch.setattr("gemmc.exporting.weights_file.WeightsFile.write", lambda *_: os.write(-1, b""))
     with pytest.raises(gemmc.Error, match="cannot export to"):
         gemmc.export(linear_graph(ONES), tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier

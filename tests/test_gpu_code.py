@@ -18,8 +18,8 @@ from matrix import IS_WHOLE_MATRIX
 import gemmc
 from gemmc import ops
 from gemmc.gpu import backends
-from gemmc.passes.gpu.support.instances import Instance
-from gemmc.passes.gpu.support.machines import GPUS
+from gemmc.passes.gpu.machine.instances import Instance
+from gemmc.passes.gpu.machine.machines import GPUS
 
 ARCHITECTURES = "gfx90a", "gfx942", "sm_80", "sm_90"
 

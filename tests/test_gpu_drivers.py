@@ -15,8 +15,8 @@ from helpers import assert_is_product, linear_graph, optional, random, run_pytho
 import gemmc
 from gemmc.gpu import dlpack
 from gemmc.gpu.executable import open_device
-from gemmc.passes.gpu.support.machines import GPUS
-from gemmc.targets import GPU_TARGETS
+from gemmc.machine.targets import GPU_TARGETS
+from gemmc.passes.gpu.machine.machines import GPUS
 
 W = random(np.random.default_rng(1), (24, 40))
 

@@ -9,10 +9,10 @@ import gemmc
 from gemmc.gpu.emulator import matrix_units
 from gemmc.gpu.emulator.threads import Fault
 from gemmc.gpu.executable import GpuExecutable
-from gemmc.passes.gpu.support import warp_tiles
-from gemmc.passes.support.index import Index
-from gemmc.passes.support.mlir import arith
-from gemmc.program import Kernel
+from gemmc.passes.gpu.warps import warp_tiles
+from gemmc.passes.ir.index import Index
+from gemmc.passes.ir.mlir import arith
+from gemmc.runtime.program import Kernel
 
 RNG = np.random.default_rng(0)
 X, W = random(RNG, (67, 200), "f16"), random(RNG, (72, 200), "f16")

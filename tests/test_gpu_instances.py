@@ -14,9 +14,9 @@ import gemmc
 from gemmc import ops
 from gemmc.gpu.lowering import workloads_of
 from gemmc.gpu.options import GpuOptions
-from gemmc.passes.gpu.support.catalogue import contenders
-from gemmc.passes.gpu.support.machines import GPUS
-from gemmc.passes.gpu.support.objections import SPLITS
+from gemmc.passes.gpu.machine.catalogue import contenders
+from gemmc.passes.gpu.machine.machines import GPUS
+from gemmc.passes.gpu.machine.objections import SPLITS
 
 PIPELINES = "compv3", "compv4", "mem3", "mem4"
 LOOPS = [(target, p, s) for target in TESTED for p in PIPELINES for s in GPUS[target].schedulers]

@@ -18,11 +18,11 @@ from gemmc import ops
 from gemmc.commands import main as command
 from gemmc.commands import opt
 from gemmc.gpu import lowering, timing
+from gemmc.machine.targets import GPU_TARGETS
+from gemmc.passes.gpu.machine.catalogue import catalogue, contenders
+from gemmc.passes.gpu.machine.instances import Instance, Workload
+from gemmc.passes.gpu.machine.machines import GPUS
 from gemmc.passes.gpu.pipeline import GPU_PIPELINE
-from gemmc.passes.gpu.support.catalogue import catalogue, contenders
-from gemmc.passes.gpu.support.instances import Instance, Workload
-from gemmc.passes.gpu.support.machines import GPUS
-from gemmc.targets import GPU_TARGETS
 from gemmc.tuning import search
 
 W = random(np.random.default_rng(1), (72, 200), "f16")

@@ -13,8 +13,8 @@ import gemmc
 from gemmc import ops
 from gemmc.gpu.lowering import workloads_of
 from gemmc.gpu.options import GpuOptions
-from gemmc.passes.gpu.support.catalogue import contenders
-from gemmc.passes.gpu.support.machines import GPUS
+from gemmc.passes.gpu.machine.catalogue import contenders
+from gemmc.passes.gpu.machine.machines import GPUS
 
 
 def check(gpu, instance, rng, m, n, k, dtype, codes="s8", **scheme):

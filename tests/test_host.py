@@ -11,10 +11,10 @@ from matrix import IS_WHOLE_MATRIX
 from quantized import random_weights
 
 import gemmc
-from gemmc import targets
-from gemmc.cpus import CPUS, TARGETS
-from gemmc.host import Host, default_threads, read_caches
-from gemmc.targets import resolve_target
+from gemmc.machine import targets
+from gemmc.machine.cpus import CPUS, TARGETS
+from gemmc.machine.host import Host, default_threads, read_caches
+from gemmc.machine.targets import resolve_target
 
 
 def write_files(root, files):

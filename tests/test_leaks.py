@@ -9,11 +9,14 @@ import pytest
 from helpers import linear_graph
 
 import gemmc
-from gemmc import cache, jit, lowering, ops
+from gemmc import ops
 from gemmc.gpu import backends
-from gemmc.passes.gpu.support.machines import GPUS
-from gemmc.passes.support.mlir import context, ir
-from gemmc.passes.support.translation import llvm_ir_of
+from gemmc.lowering import stages as lowering
+from gemmc.passes.gpu.machine.machines import GPUS
+from gemmc.passes.ir.mlir import context, ir
+from gemmc.passes.ir.translation import llvm_ir_of
+from gemmc.runtime import jit
+from gemmc.storage import cache
 
 _libc = ctypes.CDLL(None)
 pytestmark = pytest.mark.skipif(not hasattr(_libc, "mallinfo2"), reason="it needs glibc 2.33")

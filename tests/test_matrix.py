@@ -13,9 +13,9 @@ from quantized import assert_is_quantized_product, random_codes, random_weights
 
 import gemmc
 from gemmc import ops
-from gemmc.cpus import TARGETS
-from gemmc.passes.support.instructions import INSTRUCTIONS
-from gemmc.targets import resolve_target
+from gemmc.machine.cpus import TARGETS
+from gemmc.machine.targets import resolve_target
+from gemmc.passes.machine.instructions import INSTRUCTIONS
 
 # A target, and the activations and weights for which it selects each instruction.
 SELECTED_BY = {

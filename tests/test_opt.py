@@ -14,9 +14,9 @@ import gemmc
 from gemmc import Blocking, ops
 from gemmc.commands.opt import main
 from gemmc.commands.pass_flags import PASSES
+from gemmc.passes.dialect.gemm import Gemm
 from gemmc.passes.pipeline import PIPELINE
-from gemmc.passes.support.gemm import Gemm
-from gemmc.passes.tile_cache import TileCache
+from gemmc.passes.tile.tile_cache import TileCache
 
 
 def network(rng, dtype):

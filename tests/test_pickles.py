@@ -22,8 +22,8 @@ from test_properties import RandomGraph
 
 import gemmc
 from gemmc import ops
-from gemmc.graph import constant_array
-from gemmc.host import host
+from gemmc.graph.values import constant_array
+from gemmc.machine.host import host
 from gemmc.tuning import records
 
 SAMPLES = sorted((Path(__file__).parent / "stored").glob("format*"))
@@ -177,7 +177,7 @@ def test_a_constant_that_is_too_small_never_reaches_the_kernel():
 
 
 def test_there_is_a_sample_of_every_format():
-    assert [folder.name for folder in SAMPLES] == [f"format{n}" for n in range(1, gemmc.stored.FORMAT + 1)]
+    assert [folder.name for folder in SAMPLES] == [f"format{n}" for n in range(1, gemmc.storage.stored.FORMAT + 1)]
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)

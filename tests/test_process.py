@@ -16,11 +16,11 @@ from gpus import has_device
 from helpers import run_python
 
 import gemmc
-from gemmc import jit
 from gemmc.commands.main import main
 from gemmc.commands.opt import main as opt
-from gemmc.passes.support.mlir import context
-from gemmc.progress import progress_bar
+from gemmc.passes.ir.mlir import context
+from gemmc.process.progress import progress_bar
+from gemmc.runtime import jit
 
 ROOT = Path(__file__).parents[1]
 

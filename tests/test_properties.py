@@ -11,8 +11,8 @@ from matrix import also_on
 
 import gemmc
 from gemmc import ops
-from gemmc.passes.support.formats import FORMATS
-from gemmc.targets import resolve_target
+from gemmc.machine.targets import resolve_target
+from gemmc.passes.machine.formats import FORMATS
 
 dtypes = st.sampled_from(["bf16", *DTYPES])
 seeds = st.integers(0, 2**32)

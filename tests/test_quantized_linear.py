@@ -20,7 +20,7 @@ from quantized import (
 
 import gemmc
 from gemmc import Blocking, ops
-from gemmc.host import host
+from gemmc.machine.host import host
 
 ROUNDINGS = {"int8": rounded_by_rows, "int8-block": rounded_by_blocks}
 
@@ -93,7 +93,7 @@ def test_static_activations_take_any_integer_weights(integer_target, case):
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, None), (8, 64)])
 def test_decoding_panels_gives_the_same_numbers(target, vendor, bits, group, rng, monkeypatch):
     """The vendor decides where panels pay, so each CPU tries both."""
-    monkeypatch.setattr("gemmc.targets.host", lambda: dataclasses.replace(host(), vendor=vendor))
+    monkeypatch.setattr("gemmc.machine.targets.host", lambda: dataclasses.replace(host(), vendor=vendor))
     weights, x = random_weights(rng, 70, 200, bits, group, zero_point=True), random(rng, (130, 200), "bf16")
     plain, dynamic = (layer_for(weights.quantized, target, "bf16", mode, threads=1) for mode in (None, "int8-block"))
     assert_is_quantized_product(plain(x), x, weights)

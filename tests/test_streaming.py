@@ -10,8 +10,8 @@ from helpers import against_guard_page, assert_is_product, linear_graph, random
 
 import gemmc
 from gemmc import ops
-from gemmc.compiler import build_layer
-from gemmc.options import Options
+from gemmc.driver.compiler import build_layer
+from gemmc.machine.options import Options
 from gemmc.runtime.executable import Embedding
 from gemmc.runtime.pages import empty_on_huge_pages
 

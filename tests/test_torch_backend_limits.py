@@ -12,7 +12,7 @@ from test_torch_backend import compiled, ops_run_by, quantized
 from test_torch_optimize import inference  # noqa: F401  (a fixture)
 
 import gemmc
-from gemmc.passes.support.errors import InternalError
+from gemmc.passes.core.errors import InternalError
 from gemmc.tuning.lookup import Budget
 
 torch = optional("torch")

@@ -10,11 +10,12 @@ from helpers import assert_close, assert_is_product, linear_graph, random, run_p
 from machines import NATIVE
 
 import gemmc
-from gemmc import Blocking, jit, ops
+from gemmc import Blocking, ops
 from gemmc.commands.main import main
-from gemmc.options import Options
-from gemmc.passes.support import mlir
-from gemmc.passes.support.choices import Choice, Schedule
+from gemmc.machine.options import Options
+from gemmc.passes.ir import mlir
+from gemmc.passes.machine.choices import Choice, Schedule
+from gemmc.runtime import jit
 from gemmc.tuning import search, timing
 from gemmc.tuning.candidates import Candidates, is_legal, with_choice
 from gemmc.tuning.extraction import sites_of

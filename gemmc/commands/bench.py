@@ -8,18 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import QuantizedWeight, compile
-from ..accuracy import relative_error
-from ..arrays import Array
-from ..dtypes import dtype_name
-from ..host import host
-from ..passes.support.errors import require_count
-from ..passes.support.limits import MAX_DIMENSION
-from ..progress import progress_bar
-from ..tables import aligned
-from ..targets import resolve_target
+from ..arrays.accuracy import relative_error
+from ..arrays.conversion import Array
+from ..arrays.dtypes import dtype_name
+from ..machine.host import host
+from ..machine.targets import resolve_target
+from ..passes.core.errors import require_count
+from ..passes.core.limits import MAX_DIMENSION
+from ..process.progress import progress_bar
 from .measure import measure
 from .problem import Problem, random_array
 from .subjects import Case, cases_of
+from .tables import aligned
 
 # The columns that only quantized layers have: each one's key and format.
 _QUANTIZED = {"weights": ("weights", ""), "bits": ("bits", ".2f"), "quant error": ("quantization_error", ".2%")}

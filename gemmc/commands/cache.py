@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ..cache import MOST_ON_DISK, code_folder
-from ..explain import spell_bytes
-from ..folders import PARTIAL, cache_folder, files_in, is_caching
+from ..runtime.explain import spell_bytes
+from ..storage.cache import MOST_ON_DISK, code_folder
+from ..storage.folders import PARTIAL, cache_folder, files_in, is_caching
 from ..tuning.records import tuning_folder
 
 

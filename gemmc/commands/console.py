@@ -4,9 +4,9 @@ import os
 import sys
 from collections.abc import Callable
 
-from ..passes.support.errors import Diagnostic, Error
-from ..passes.support.limits import MAX_TEXT
-from ..paths import MODEL_SUFFIXES, refuse_path
+from ..graph.paths import MODEL_SUFFIXES, refuse_path
+from ..passes.core.errors import Diagnostic, Error
+from ..passes.core.limits import MAX_TEXT
 
 
 def report(diagnostic: Diagnostic, command: str) -> None:

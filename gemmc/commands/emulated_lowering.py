@@ -2,20 +2,20 @@
 
 from ..gpu.lowering import finish
 from ..gpu.program import GpuProgram
-from ..passes.c_signature import CSignature
-from ..passes.expand_fp8 import ExpandFp8
+from ..passes.abi.c_signature import CSignature
+from ..passes.abi.plan_workspace import PlanWorkspace
+from ..passes.core.errors import Error
+from ..passes.core.signature import WORKSPACE_SUFFIX
 from ..passes.gpu.expand_kernel_math import ExpandKernelMath
+from ..passes.gpu.ir.attributes import gpu_of, set_gpu
+from ..passes.gpu.ir.launches import kernels_of, named
 from ..passes.gpu.map_threads import MapThreads
 from ..passes.gpu.outline_kernels import OutlineKernels
-from ..passes.gpu.support.attributes import gpu_of, set_gpu
-from ..passes.gpu.support.launches import kernels_of, named
+from ..passes.ir.annotations import argument_notes
+from ..passes.ir.base import Pass
+from ..passes.ir.mlir import functions, ir
 from ..passes.pipeline import run_passes
-from ..passes.plan_workspace import PlanWorkspace
-from ..passes.support.annotations import argument_notes
-from ..passes.support.base import Pass
-from ..passes.support.errors import Error
-from ..passes.support.mlir import functions, ir
-from ..passes.support.signature import WORKSPACE_SUFFIX
+from ..passes.vector.expand_fp8 import ExpandFp8
 
 
 def has_kernels(module: ir.Module) -> bool:

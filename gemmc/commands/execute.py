@@ -8,22 +8,22 @@ from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 
-from .. import jit
-from ..accuracy import TOLERANCES, relative_error, summation_error
-from ..arrays import Array
-from ..dtypes import DTYPES, dtype_name, numpy_dtype
+from ..arrays.accuracy import TOLERANCES, relative_error, summation_error
+from ..arrays.conversion import Array
+from ..arrays.dtypes import DTYPES, dtype_name, numpy_dtype
 from ..gpu.executable import GpuExecutable
 from ..gpu.program import GpuProgram
-from ..passes.support.errors import Error
-from ..passes.support.formats import FORMATS
-from ..passes.support.gemm import contractions
-from ..passes.support.mlir import find_all, ir
-from ..passes.support.scalars import element_of
-from ..passes.support.signature import Argument
-from ..passes.support.structured import axes_of, indexing_maps
-from ..program import Kernel, Loaded, Program
+from ..passes.core.errors import Error
+from ..passes.core.signature import Argument
+from ..passes.dialect.gemm import contractions
+from ..passes.ir.mlir import find_all, ir
+from ..passes.ir.scalars import element_of
+from ..passes.ir.structured import axes_of, indexing_maps
+from ..passes.machine.formats import FORMATS
+from ..runtime import jit
 from ..runtime.arguments import Sizes, concrete_shape
 from ..runtime.executable import Executable
+from ..runtime.program import Kernel, Loaded, Program
 from .emulated_lowering import has_kernels, lower_for_emulator
 from .generic_lowering import apply_description, infer_description, lower_generically, runnable_copy
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..passes.support.errors import Diagnostic, Error
+from ..passes.core.errors import Diagnostic, Error
 
 _DESIGNATOR = re.compile(
     r"expected-(error|warning|note|remark)(-re)? *(?:@([+-]\d{1,9}|above|below|unknown))? *\{\{(.*)\}\}"

@@ -2,19 +2,15 @@
 
 from typing import Any
 
-from ..lowering import is_for_gpu, program_of
-from ..passes.bufferize import Bufferize
-from ..passes.c_signature import CSignature
-from ..passes.emulate_amx import EmulateAmx
-from ..passes.expand_fp8 import ExpandFp8
-from ..passes.generalize import Generalize
-from ..passes.infer_signature import InferSignature
-from ..passes.lower_to_llvm import LowerToLLVM
-from ..passes.pipeline import Upstream, run_passes
-from ..passes.support.annotations import Notes, argument_notes, result_notes, retype
-from ..passes.support.base import Pass
-from ..passes.support.errors import Error
-from ..passes.support.mlir import (
+from ..lowering.stages import is_for_gpu, program_of
+from ..passes.abi.c_signature import CSignature
+from ..passes.abi.lower_to_llvm import LowerToLLVM
+from ..passes.amx.emulate_amx import EmulateAmx
+from ..passes.core.errors import Error
+from ..passes.core.signature import LAYER, PREPARE, WORKSPACE_SUFFIX
+from ..passes.ir.annotations import Notes, argument_notes, result_notes, retype
+from ..passes.ir.base import Pass
+from ..passes.ir.mlir import (
     DYNAMIC,
     before,
     find_all,
@@ -29,8 +25,12 @@ from ..passes.support.mlir import (
     name_of,
     replace,
 )
-from ..passes.support.signature import LAYER, PREPARE, WORKSPACE_SUFFIX
-from ..program import Program
+from ..passes.normalize.generalize import Generalize
+from ..passes.normalize.infer_signature import InferSignature
+from ..passes.pipeline import Upstream, run_passes
+from ..passes.plan.bufferize import Bufferize
+from ..passes.vector.expand_fp8 import ExpandFp8
+from ..runtime.program import Program
 from .pass_flags import SetTarget
 
 Description = tuple[list[Notes], list[Notes]]  # of a function's arguments and results

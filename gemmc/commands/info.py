@@ -3,11 +3,11 @@
 from importlib import metadata
 
 from .. import __version__
-from ..cpus import TARGETS
-from ..dtypes import FLOATS
-from ..explain import spell_bytes
-from ..host import host
-from ..targets import resolve_target
+from ..arrays.dtypes import FLOATS
+from ..machine.cpus import TARGETS
+from ..machine.host import host
+from ..machine.targets import resolve_target
+from ..runtime.explain import spell_bytes
 
 
 def describe_machine() -> str:

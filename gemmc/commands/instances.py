@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..gpu.executable import as_present
-from ..passes.gpu.support.catalogue import catalogue
-from ..passes.gpu.support.costs import cycles, ranked
-from ..passes.gpu.support.instances import Instance, Workload, alignment
-from ..passes.gpu.support.machines import GPUS, KIB, Gpu
-from ..passes.gpu.support.objections import Objection, objection, registers
-from ..passes.support.errors import Error
-from ..passes.support.sizes import check_shape
+from ..passes.core.errors import Error
+from ..passes.core.sizes import check_shape
+from ..passes.gpu.machine.catalogue import catalogue
+from ..passes.gpu.machine.costs import cycles, ranked
+from ..passes.gpu.machine.instances import Instance, Workload, alignment
+from ..passes.gpu.machine.machines import GPUS, KIB, Gpu
+from ..passes.gpu.machine.objections import Objection, objection, registers
 
 _CODES = {"int8": "s8", "int4": "s4", "fp8": "s8"}  # only their width matters
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__, export
-from ..cpus import TARGETS
-from ..dtypes import FLOATS
-from ..passes.support.errors import Refusal
-from ..targets import GPU_TARGETS
+from ..arrays.dtypes import FLOATS
+from ..machine.cpus import TARGETS
+from ..machine.targets import GPU_TARGETS
+from ..passes.core.errors import Refusal
 from .console import read_mlir, report, run_command
 
 _TARGET_HELP = f"host (the default), {', '.join(TARGETS)}, or LLVM's name for a CPU"

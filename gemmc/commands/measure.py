@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from .. import Layer, QuantizedWeight, reference
-from ..accuracy import TOLERANCES, relative_error, summation_error
-from ..arrays import Array, aligned_empty, as_array
-from ..dtypes import dtype_name, numpy_dtype
-from ..passes.support.errors import Error
+from ..arrays.accuracy import TOLERANCES, relative_error, summation_error
+from ..arrays.conversion import Array, aligned_empty, as_array
+from ..arrays.dtypes import dtype_name, numpy_dtype
+from ..passes.core.errors import Error
 from .peers import peers
 from .problem import Problem, Run
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import QuantizedWeight, load_weights
-from ..arrays import Array
+from ..arrays.conversion import Array
 from ..files.contents import ModelWeights, Use, read_json
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 
 _FLOATS = ("float32", "float16", "bfloat16")
 # Only ONNX has a graph. In the others a lookup table is told from a linear layer by its name.

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from .. import nibbles
-from ..arrays import Array
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..weights import nibbles
+from ..weights.quantized import QuantizedWeight
 from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run, as_signed
 
 _NBITS_BLOCKS = (256, 128, 64, 32, 16)

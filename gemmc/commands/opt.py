@@ -9,20 +9,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from .. import jit
 from ..gpu import backends
 from ..gpu import lowering as gpu_lowering
-from ..lowering import is_for_gpu, translate
-from ..passes.gpu.support.attributes import gpu_of
-from ..passes.lower_to_llvm import spell_floats_as_bits
+from ..lowering.stages import is_for_gpu, translate
+from ..passes.abi.lower_to_llvm import spell_floats_as_bits
+from ..passes.core.errors import Diagnostic, Error, Refusal
+from ..passes.core.limits import MAX_TEXT
+from ..passes.gpu.ir.attributes import gpu_of
+from ..passes.ir.annotations import target_of
+from ..passes.ir.base import Pass
+from ..passes.ir.mlir import context, find_all, ir
+from ..passes.ir.parsing import flatten, parse
+from ..passes.machine.target import GPU_ATTRIBUTE
 from ..passes.pipeline import run_passes
-from ..passes.support.annotations import target_of
-from ..passes.support.base import Pass
-from ..passes.support.errors import Diagnostic, Error, Refusal
-from ..passes.support.limits import MAX_TEXT
-from ..passes.support.mlir import context, find_all, ir
-from ..passes.support.parsing import flatten, parse
-from ..passes.support.target import GPU_ATTRIBUTE
+from ..runtime import jit
 from .console import read_mlir, report, run_command
 from .execute import Comparison
 from .expectations import unmet_expectations

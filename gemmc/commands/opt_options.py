@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Sequence
 
 from .. import __version__
+from ..passes.core.errors import Error
 from ..passes.gpu.pipeline import GPU_PIPELINE
-from ..passes.support.base import Pass
-from ..passes.support.errors import Error
+from ..passes.ir.base import Pass
 from .pass_flags import PASSES, PIPELINE_OPTIONS, TARGET_OPTIONS, WHOLE_PIPELINE, SetTarget, parse_pipeline, passes_for
 
 COMMAND = "gemmc-opt"

@@ -3,17 +3,17 @@
 import re
 from dataclasses import dataclass, replace
 
-from ..lowering import is_for_gpu, pipeline_for
-from ..passes.gpu.support.attributes import gpu_of, is_emulated, set_gpu
-from ..passes.gpu.support.machines import GPUS
+from ..lowering.stages import is_for_gpu, pipeline_for
+from ..machine.targets import emulating, is_gpu, resolve_target
+from ..passes.core.errors import Error
+from ..passes.core.limits import MAX_NESTING
+from ..passes.gpu.ir.attributes import gpu_of, is_emulated, set_gpu
+from ..passes.gpu.machine.machines import GPUS
+from ..passes.ir.annotations import set_target, target_of
+from ..passes.ir.base import Pass
+from ..passes.ir.mlir import ir
+from ..passes.machine.target import ATTRIBUTE, GPU_ATTRIBUTE
 from ..passes.pipeline import Upstream, passes_until
-from ..passes.support.annotations import set_target, target_of
-from ..passes.support.base import Pass
-from ..passes.support.errors import Error
-from ..passes.support.limits import MAX_NESTING
-from ..passes.support.mlir import ir
-from ..passes.support.target import ATTRIBUTE, GPU_ATTRIBUTE
-from ..targets import emulating, is_gpu, resolve_target
 
 PASSES: dict[str, type[Pass]] = {step.name: type(step) for gpu in (False, True) for step in pipeline_for(gpu)}
 WHOLE_PIPELINE = "gemmc-pipeline"

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ..arrays import Array
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..weights.quantized import QuantizedWeight
 from .problem import Problem, Run
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import Graph, QuantizedWeight, ops
-from ..arrays import Array, aligned_empty
+from ..arrays.conversion import Array, aligned_empty
 
 Run = Callable[[], Any]
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import QuantizedWeight, quantize_weight
-from ..arrays import Array
-from ..dtypes import dtype_name, numpy_dtype
-from ..passes.support.errors import Error, require_count
-from ..passes.support.limits import MAX_DIMENSION
+from ..arrays.conversion import Array
+from ..arrays.dtypes import dtype_name, numpy_dtype
+from ..passes.core.errors import Error, require_count
+from ..passes.core.limits import MAX_DIMENSION
 from .models import distinct_linears
 from .problem import Problem, random_array
 

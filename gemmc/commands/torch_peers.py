@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arrays import Array
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..weights.quantized import QuantizedWeight
 from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run, as_signed
 
 Peers = Iterator[tuple[str, Run]]

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterator
 
 from .. import compile
-from ..folders import is_caching
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
+from ..storage.folders import is_caching
 from ..tuning import records
 from ..tuning.candidates import describe
 from ..tuning.lookup import Tuning

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .contents import ModelWeights
 from .locations import locate
 from .saved import with_codes_joined

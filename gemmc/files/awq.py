@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
-from ..passes.support.errors import Error
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error
+from ..weights.quantized import QuantizedWeight
 from .contents import Entry, require_shape, split_bytes
 from .quantization_config import FORMAT_KEYS, group_size
 

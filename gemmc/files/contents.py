@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
+from ..weights.quantized import QuantizedWeight
 
 _FROM_DAMAGE = Error, OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError
 

@@ -9,9 +9,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from ..arrays import Array
-from ..dtypes import numpy_dtype
-from ..passes.support.errors import Error
+from ..arrays.conversion import Array
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error
 from .contents import DataFile, Entry, ModelWeights, parts_of, refusing
 from .gguf_blocks import BLOCKS
 from .locations import beside

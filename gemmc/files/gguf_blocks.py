@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..weights.quantized import QuantizedWeight
 
 
 class _Decoded(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..passes.support.blocking import ceildiv
-from ..passes.support.errors import Error
-from ..weights import QuantizedWeight
+from ..passes.core.errors import Error
+from ..passes.core.integers import ceildiv
+from ..weights.quantized import QuantizedWeight
 from .contents import Entry, require_shape, split_bytes
 from .quantization_config import FORMAT_KEYS, group_size
 

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .contents import parts_of, read_json
 from .locations import NoSafetensors, named_weights
 from .quantization_config import QUANTIZERS_FILES

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 
 _SUFFIXES = ".safetensors", ".gguf", ".onnx"
 HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download", "revision"

@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..arrays import Array
-from ..passes.support.blocking import ceildiv
-from ..passes.support.errors import Error, require_count
-from ..passes.support.limits import MAX_DIMENSION
-from ..passes.support.sizes import spell
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error, require_count
+from ..passes.core.integers import ceildiv
+from ..passes.core.limits import MAX_DIMENSION
+from ..passes.core.sizes import spell
+from ..weights.quantized import QuantizedWeight
 from .contents import DataFile, Entry, ModelWeights, Use, refusing, split_bytes
 from .locations import beside
 from .onnx_graphs import tensors_and_products

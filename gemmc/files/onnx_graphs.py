@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 
 _PRODUCTS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulInteger"
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from pathlib import Path
 from typing import Any
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .awq import awq_layer
 from .contents import Entry, refusing
 from .gptq import gptq_layer

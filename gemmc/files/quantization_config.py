@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ..passes.support.blocking import ceildiv
-from ..passes.support.errors import Error, require_count
-from ..passes.support.limits import MAX_DIMENSION
+from ..passes.core.errors import Error, require_count
+from ..passes.core.integers import ceildiv
+from ..passes.core.limits import MAX_DIMENSION
 from .contents import read_json
 
 QUANTIZERS_FILES = "quantize_config.json", "quant_config.json"

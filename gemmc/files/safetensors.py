@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .contents import DataFile, Entry, ModelWeights, read_json, refusing
 from .locations import NoSafetensors, beside, folder_of, named_weights
 from .packed_layers import with_layers_joined

@@ -11,12 +11,12 @@ from functools import partial
 
 import numpy as np
 
-from .. import nibbles
-from ..arrays import Array
-from ..dtypes import numpy_dtype
-from ..passes.support.errors import Error
-from ..stored import FORMAT, reading
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error
+from ..storage.stored import FORMAT, reading
+from ..weights import nibbles
+from ..weights.quantized import QuantizedWeight
 from .contents import Entry, ModelWeights, refusing
 
 PARTS = "format", "codes", "scale", "zero_point", "offset", "group_index"

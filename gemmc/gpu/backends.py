@@ -6,10 +6,10 @@ import sys
 
 import llvmlite.binding as llvm
 
-from .. import jit
-from ..forks import no_fork
-from ..passes.gpu.support.machines import Gpu
-from ..passes.support.errors import InternalError
+from ..passes.core.errors import InternalError
+from ..passes.gpu.machine.machines import Gpu
+from ..process.forks import no_fork
+from ..runtime import jit
 from . import spirv
 from .code_objects import link
 

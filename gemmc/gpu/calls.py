@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import numpy_dtype
-from ..passes.gpu.support.instances import VECTOR_BYTES
-from ..passes.support.errors import Error
-from ..passes.support.signature import Argument, Signature
-from ..passes.support.sizes import spell
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error
+from ..passes.core.signature import Argument, Signature
+from ..passes.core.sizes import spell
+from ..passes.gpu.machine.instances import VECTOR_BYTES
 from ..runtime.arguments import (
     Sizes,
     bind_inputs,

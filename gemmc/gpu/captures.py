@@ -11,7 +11,7 @@ import struct
 import threading
 from typing import NamedTuple
 
-from .. import jit
+from ..runtime import jit
 
 _NUMBER = struct.Struct("=Q")
 _DESTRUCTOR = """

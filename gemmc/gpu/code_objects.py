@@ -7,8 +7,8 @@ its code. The formats are those of the ELF standard and of LLVM's "User Guide fo
 import struct
 from typing import NamedTuple
 
-from ..passes.support.blocking import round_up
-from ..passes.support.errors import InternalError
+from ..passes.core.errors import InternalError
+from ..passes.core.integers import round_up
 
 _HEADER, _SEGMENT, _SECTION = (
     struct.Struct("<16sHHIQQQIHHHHHH"),

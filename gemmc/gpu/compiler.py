@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from ..cache import cached
-from ..compiler import constants_of, key_of
-from ..graph import Graph, constant_array
-from ..layer import Layer
-from ..program import Kernel
+from ..driver.compiler import constants_of, key_of
+from ..driver.layer import Layer
+from ..graph.values import Graph, constant_array
+from ..runtime.program import Kernel
+from ..storage.cache import cached
 from ..tuning.lookup import Budget, Tuning, results_for
 from ..tuning.records import Record
 from .executable import GpuExecutable

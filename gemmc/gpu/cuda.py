@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..passes.gpu.support.frames import Frame
-from ..passes.gpu.support.machines import Gpu
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
+from ..passes.gpu.machine.frames import Frame
+from ..passes.gpu.machine.machines import Gpu
 from .drivers import CAPTURING, Driver
 
 _DL_CUDA = 2

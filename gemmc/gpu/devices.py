@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..arrays import Array
-from ..passes.gpu.support.frames import COPY, Frame
+from ..arrays.conversion import Array
+from ..passes.gpu.machine.frames import COPY, Frame
 from .plans import Address, Plan
 
 

@@ -5,9 +5,9 @@ import math
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from ..arrays import capsule_name, capsule_pointer
-from ..dtypes import numpy_dtype
-from ..passes.support.errors import Error
+from ..arrays.conversion import capsule_name, capsule_pointer
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error
 
 DL_CPU, _DL_CUDA, _DL_CUDA_MANAGED = 1, 2, 13
 _ON_HOST = DL_CPU, 3, 11  # the last two are page-locked

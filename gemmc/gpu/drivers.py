@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..arrays import Array
-from ..passes.gpu.support.frames import Frame
-from ..passes.support.errors import Error
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error
+from ..passes.gpu.machine.frames import Frame
 from . import captures
 from .devices import Device, Queue
 from .plans import Address

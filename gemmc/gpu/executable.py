@@ -8,15 +8,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ..arrays import Array
-from ..dtypes import numpy_dtype
-from ..explain import rows, spell_bytes
-from ..forks import no_fork
-from ..passes.gpu.support.machines import Gpu
-from ..passes.support.errors import Error
-from ..passes.support.signature import Signature
-from ..program import Kernel
+from ..arrays.conversion import Array
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error
+from ..passes.core.signature import Signature
+from ..passes.gpu.machine.machines import Gpu
+from ..process.forks import no_fork
 from ..runtime.arguments import Sizes, concrete_shape, size_of
+from ..runtime.explain import rows, spell_bytes
+from ..runtime.program import Kernel
 from . import backends, calls
 from .code_objects import resources
 from .devices import Device, Queue

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint8, c_uint16, c_uint32, c_void_p
 from typing import Any
 
-from ..passes.gpu.support.machines import Gpu
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
+from ..passes.gpu.machine.machines import Gpu
 from . import captures
 from .drivers import CAPTURING, Driver
 

@@ -1,26 +1,27 @@
 """Drives the GPU passes. It needs MLIR, so it is imported on first use."""
 
-from .. import jit, lowering
-from ..graph import Graph
-from ..passes.fuse import Fuse
+from ..graph.values import Graph
+from ..lowering import stages as lowering
+from ..passes.abi.lower_to_llvm import llvm_ops
+from ..passes.core.errors import Error, InternalError
+from ..passes.core.signature import LAYER, PREPARE
+from ..passes.dialect.gemm import Gemm
+from ..passes.fusion.fuse import Fuse
+from ..passes.gpu.ir.attributes import gpu_of, is_emulated, set_gpu
+from ..passes.gpu.ir.launches import frame_of, kernels_of
+from ..passes.gpu.ir.workloads import workload_of
 from ..passes.gpu.lower_kernels import TRANSLATED
+from ..passes.gpu.machine.instances import Workload
 from ..passes.gpu.pipeline import GPU_PIPELINE
 from ..passes.gpu.select_instances import SelectInstances
-from ..passes.gpu.support.attributes import gpu_of, is_emulated, set_gpu
-from ..passes.gpu.support.instances import Workload
-from ..passes.gpu.support.launches import frame_of, kernels_of
-from ..passes.gpu.support.workloads import workload_of
-from ..passes.lower_to_llvm import llvm_ops
+from ..passes.ir.annotations import signature_of
+from ..passes.ir.base import collect_remarks
+from ..passes.ir.mlir import context, functions, ir
+from ..passes.ir.shapes import Shapes
+from ..passes.ir.translation import llvm_ir_of
 from ..passes.pipeline import internal_error, passes_until, run_passes
-from ..passes.support.annotations import signature_of
-from ..passes.support.base import collect_remarks
-from ..passes.support.errors import Error, InternalError
-from ..passes.support.gemm import Gemm
-from ..passes.support.mlir import context, functions, ir
-from ..passes.support.shapes import Shapes
-from ..passes.support.signature import LAYER, PREPARE
-from ..passes.support.translation import llvm_ir_of
-from ..program import Kernel
+from ..runtime import jit
+from ..runtime.program import Kernel
 from . import backends
 from .options import GpuOptions
 from .program import GpuProgram

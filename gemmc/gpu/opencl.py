@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ..arrays import Array
-from ..passes.gpu.support.frames import Frame
-from ..passes.gpu.support.machines import Gpu
-from ..passes.support.errors import Error
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error
+from ..passes.gpu.machine.frames import Frame
+from ..passes.gpu.machine.machines import Gpu
 from . import pocl
 from .devices import Device, Queue
 from .plans import Address

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ..options import require_flag
-from ..passes.gpu.support.instances import Instance
-from ..passes.gpu.support.machines import GPUS, Gpu
-from ..passes.support.errors import Error
-from ..stored import State
+from ..machine.options import require_flag
+from ..passes.core.errors import Error
+from ..passes.gpu.machine.instances import Instance
+from ..passes.gpu.machine.machines import GPUS, Gpu
+from ..storage.stored import State
 from .executable import as_present
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import jit
-from ..arrays import Array
-from ..passes.gpu.support.frames import COPY, Frame
-from ..passes.support.errors import Error
-from ..passes.support.signature import WORKSPACE_SUFFIX, Signature
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error
+from ..passes.core.signature import WORKSPACE_SUFFIX, Signature
+from ..passes.gpu.machine.frames import COPY, Frame
+from ..runtime import jit
 from ..runtime.preparation import call
 
 _OFFSET_BITS = 52

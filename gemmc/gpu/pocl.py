@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..forks import no_fork
+from ..process.forks import no_fork
 
 PLATFORM = "Portable Computing Language"
 _REMATERIALIZATION = "POCL_PREGION_VALUE_REMAT"

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from ..passes.gpu.support.costs import ROW_CLASSES
-from ..passes.gpu.support.instances import Workload
+from ..passes.gpu.machine.costs import ROW_CLASSES
+from ..passes.gpu.machine.instances import Workload
 from ..tuning.problem import RowClass
 
 

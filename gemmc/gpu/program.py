@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..passes.gpu.support.frames import Frame
-from ..passes.gpu.support.machines import Gpu
-from ..passes.support.signature import Signature
+from ..passes.core.signature import Signature
+from ..passes.gpu.machine.frames import Frame
+from ..passes.gpu.machine.machines import Gpu
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from ..accuracy import TOLERANCES, relative_error
-from ..arrays import Array
-from ..dtypes import numpy_dtype
-from ..graph import Graph
-from ..passes.gpu.support.instances import Workload
-from ..passes.support.choices import Schedule
-from ..passes.support.formats import FORMATS
+from ..arrays.accuracy import TOLERANCES, relative_error
+from ..arrays.conversion import Array
+from ..arrays.dtypes import numpy_dtype
+from ..graph.values import Graph
+from ..passes.gpu.machine.instances import Workload
+from ..passes.machine.choices import Schedule
+from ..passes.machine.formats import FORMATS
 from ..runtime.arguments import concrete_shape, size_of
 from ..tuning.lookup import Tuning
 from ..tuning.space import Sample
-from ..weights import QuantizedWeight
+from ..weights.quantized import QuantizedWeight
 from .executable import GpuExecutable
 from .options import GpuOptions
 from .plans import Address

@@ -1,11 +1,11 @@
 """What the tuner needs to know of a GPU: a graph's workloads, and the instances that are worth timing."""
 
-from ..graph import Graph
-from ..passes.gpu.support.costs import ranked
-from ..passes.gpu.support.instances import Instance
-from ..passes.gpu.support.objections import objection
-from ..passes.support.choices import Choice, Schedule
-from ..passes.support.errors import Error
+from ..graph.values import Graph
+from ..passes.core.errors import Error
+from ..passes.gpu.machine.costs import ranked
+from ..passes.gpu.machine.instances import Instance
+from ..passes.gpu.machine.objections import objection
+from ..passes.machine.choices import Choice, Schedule
 from ..tuning.problem import RowClass, Site
 from ..tuning.records import Subject
 from .executable import open_device

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Value
-from ..passes.support.errors import Error, require_count
-from ..passes.support.geometry import Slide
-from ..passes.support.limits import MAX_DIMENSION
-from ..passes.support.sizes import Shape, spell
-from ..weights import QuantizedWeight
+from ..graph.values import Value
+from ..passes.core.errors import Error, require_count
+from ..passes.core.geometry import Slide
+from ..passes.core.limits import MAX_DIMENSION
+from ..passes.core.sizes import Shape, spell
+from ..weights.quantized import QuantizedWeight
 from . import views
 from .operands import as_value
 from .products import dtype_of_product, with_bias

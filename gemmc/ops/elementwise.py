@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import as_number, as_reals
-from ..dtypes import CODES, FLOATS, dtype_name, promote
-from ..graph import Value
-from ..passes.support.errors import Error
-from ..passes.support.formats import FORMATS
-from ..passes.support.sizes import Shape, spell
+from ..arrays.conversion import as_number, as_reals
+from ..arrays.dtypes import CODES, FLOATS, dtype_name, promote
+from ..graph.values import Value
+from ..passes.core.errors import Error
+from ..passes.core.sizes import Shape, spell
+from ..passes.machine.formats import FORMATS
 from .operands import as_operand, as_real, as_value, broadcast, constant
 from .views import channels_first, channels_last
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, as_constant, as_number, is_number
-from ..dtypes import FLOATS, dtype_name, numpy_dtype
-from ..graph import Value, constant_array
-from ..passes.support.errors import Error
-from ..passes.support.sizes import Shape, check_shape
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array, as_constant, as_number, is_number
+from ..arrays.dtypes import FLOATS, dtype_name, numpy_dtype
+from ..graph.values import Value, constant_array
+from ..passes.core.errors import Error
+from ..passes.core.sizes import Shape, check_shape
+from ..weights.quantized import QuantizedWeight
 
 
 def as_value(x: Any, what: str) -> Value:

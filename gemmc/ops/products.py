@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..dtypes import FLOATS, promote
-from ..graph import Value
-from ..passes.support.errors import Error
-from ..passes.support.sizes import factors, spell
+from ..arrays.dtypes import FLOATS, promote
+from ..graph.values import Value
+from ..passes.core.errors import Error
+from ..passes.core.sizes import factors, spell
 from .operands import as_operand, as_real, as_stored, as_value, broadcast, gather
 from .views import reshape, transpose
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Value
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
+from ..graph.values import Value
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
 from .elementwise import sigmoid, tanh
 from .operands import as_real, as_stored, gather
 from .products import linear, with_bias

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import Value
-from ..passes.support.sizes import factors
+from ..graph.values import Value
+from ..passes.core.sizes import factors
 from .elementwise import cast
 from .operands import constant
 from .views import reshape

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Value, as_shape, constant_array
-from ..passes.support.errors import Error
-from ..passes.support.sizes import Shape, product, quotient, spell
-from ..weights import QuantizedWeight
+from ..graph.values import Value, as_shape, constant_array
+from ..passes.core.errors import Error
+from ..passes.core.sizes import Shape, product, quotient, spell
+from ..weights.quantized import QuantizedWeight
 from .operands import as_value, constant
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, as_array, as_number
-from ..dtypes import numpy_dtype
-from ..passes.support.errors import Error, InternalError
-from ..passes.support.formats import FORMATS
-from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
-from ..passes.support.signature import Argument, Signature
-from ..passes.support.sizes import Shape, evaluate, names_in, product, sources, spell
+from ..arrays.conversion import Array, as_array, as_number
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error, InternalError
+from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS
+from ..passes.core.signature import Argument, Signature
+from ..passes.core.sizes import Shape, evaluate, names_in, product, sources, spell
+from ..passes.machine.formats import FORMATS
 
 Sizes = dict[str, int]
 

@@ -18,13 +18,13 @@ import numpy as np
 from llvmlite import ir
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
-from .. import jit
-from ..arrays import capsule_pointer
-from ..cache import cached
-from ..dtypes import numpy_dtype
-from ..passes.support.limits import MAX_DIMENSION, MAX_ELEMENTS
-from ..passes.support.signature import WORKSPACE_SUFFIX, Argument, Signature
-from ..passes.support.sizes import Size, Term, factors
+from ..arrays.conversion import capsule_pointer
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS
+from ..passes.core.signature import WORKSPACE_SUFFIX, Argument, Signature
+from ..passes.core.sizes import Size, Term, factors
+from ..storage.cache import cached
+from . import jit
 
 _I32, _I64, _POINTER, _VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
 

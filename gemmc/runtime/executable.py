@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .. import jit
-from ..arrays import Array
-from ..explain import describe_target
-from ..passes.support.errors import Error
-from ..passes.support.signature import WORKSPACE_SUFFIX
-from ..program import Program
-from ..targets import why_not_runnable
+from ..arrays.conversion import Array
+from ..machine.targets import why_not_runnable
+from ..passes.core.errors import Error
+from ..passes.core.signature import WORKSPACE_SUFFIX
+from . import jit
 from .entry import make_entry
+from .explain import describe_target
 from .native import native_symbols
 from .preparation import call, load, prepare
+from .program import Program
 
 
 class Embedding(NamedTuple):

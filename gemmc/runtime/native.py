@@ -5,11 +5,11 @@ import functools
 import os
 from importlib import resources
 
-from .. import jit
-from ..cache import cached
-from ..host import host
-from ..passes.support.limits import MAX_THREADS
-from ..passes.support.target import architecture_of
+from ..machine.host import host
+from ..passes.core.limits import MAX_THREADS
+from ..passes.machine.target import architecture_of
+from ..storage.cache import cached
+from . import jit
 
 _FUNCTIONS = (
     "gemmc_parallel_for",

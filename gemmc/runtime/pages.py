@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, aligned_empty
-from ..passes.support.blocking import round_up
+from ..arrays.conversion import Array, aligned_empty
+from ..passes.core.integers import round_up
 
 _HUGE_PAGE = 2 << 20
 _REGION = 64 << 20  # of addresses; memory is taken only as it is written

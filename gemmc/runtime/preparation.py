@@ -7,15 +7,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .. import jit
-from ..arrays import Array, aligned_empty
-from ..dtypes import numpy_dtype
-from ..passes.support.errors import Error
-from ..passes.support.signature import WORKSPACE_SUFFIX, Signature
-from ..program import Program
+from ..arrays.conversion import Array, aligned_empty
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error
+from ..passes.core.signature import WORKSPACE_SUFFIX, Signature
+from . import jit
 from .arguments import concrete_shape
 from .native import native_symbols
 from .pages import empty_on_huge_pages
+from .program import Program
 
 _loaded: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
 

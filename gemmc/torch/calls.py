@@ -10,7 +10,7 @@ from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

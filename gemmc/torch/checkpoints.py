@@ -12,8 +12,8 @@ from ..files.contents import ModelWeights, read_json, refusing
 from ..files.locations import folder_of
 from ..files.packed_layers import quantization_settings
 from ..files.saved import saved_weights
-from ..passes.support.errors import Error
-from ..weights import QuantizedWeight
+from ..passes.core.errors import Error
+from ..weights.quantized import QuantizedWeight
 from .description import METHOD, Description
 from .matrix import Layout, Matrix
 from .parameter import PackedWeight

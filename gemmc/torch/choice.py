@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .blocks import is_block
 from .converted import COPIES_ARE_PLAIN, Converted
 from .kinds import layers_of, why_not_convertible

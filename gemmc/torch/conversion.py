@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..passes.support.errors import Error, InternalError
-from ..progress import progress_bar
-from ..weights import QuantizedWeight
+from ..passes.core.errors import Error, InternalError
+from ..process.progress import progress_bar
+from ..weights.quantized import QuantizedWeight
 from .blocks import fuse, is_block, unfuse
 from .calls import PLAIN
 from .choice import LEFT_ALONE, Reasons, checked_patterns, left_alone, skipped_by

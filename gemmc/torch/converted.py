@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, get_num_threads, nn
 
-from ..passes.support.errors import Error
-from ..stored import FORMAT, State, reading
+from ..passes.core.errors import Error
+from ..storage.stored import FORMAT, State, reading
 from .calls import PLAIN, outside_graphs
 from .keys import new_key
 from .matrix import Layout, Matrix, has_channels_last

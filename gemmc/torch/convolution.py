@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..graph import Graph, Value
+from ..graph.values import Graph, Value
 from ..ops.convolutions import convolution, slides_of
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
 from . import operators
 from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast

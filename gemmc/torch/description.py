@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ..passes.support.errors import Error, require_count
-from ..passes.support.limits import MAX_DIMENSION
-from ..stored import FORMAT, reading
+from ..passes.core.errors import Error, require_count
+from ..passes.core.limits import MAX_DIMENSION
+from ..storage.stored import FORMAT, reading
 from .blocks import Fused, is_block
 from .converted import Converted
 from .kinds import layers_of

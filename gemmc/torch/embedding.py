@@ -11,16 +11,16 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from .. import jit
-from ..arrays import Array
-from ..cache import cached
-from ..compiler import build_layer
-from ..graph import Graph
-from ..layer import Layer
-from ..options import Options
-from ..passes.support.errors import Error
-from ..passes.support.limits import MAX_THREADS
+from ..arrays.conversion import Array
+from ..driver.compiler import build_layer
+from ..driver.layer import Layer
+from ..graph.values import Graph
+from ..machine.options import Options
+from ..passes.core.errors import Error
+from ..passes.core.limits import MAX_THREADS
+from ..runtime import jit
 from ..runtime.executable import Embedding
+from ..storage.cache import cached
 from ..tuning.lookup import Budget
 
 _SAMPLES = 256  # bytes, spread over a constant

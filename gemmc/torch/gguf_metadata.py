@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..files.contents import Entry
-from ..passes.support.errors import Error, require_count
-from ..passes.support.limits import MAX_DIMENSION
+from ..passes.core.errors import Error, require_count
+from ..passes.core.limits import MAX_DIMENSION
 
 # These describe the file, its origin and its tokenizer.
 _DESCRIPTIVE = "GGUF.", "general.", "tokenizer.", "split.", "quantize.", "imatrix.", "training.", "mradermacher."

@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 
 from ..files.contents import Entry, ModelWeights, require_shape
-from ..passes.support.errors import Error, require_count
-from ..weights import QuantizedWeight
+from ..passes.core.errors import Error, require_count
+from ..weights.quantized import QuantizedWeight
 from .gguf_metadata import Hyperparameters
 from .gguf_rotary import DIVISORS, rope_parameters
 from .gguf_tokens import special_tokens

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays.conversion import Array
 from ..files.contents import ModelWeights, require_shape
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .gguf_metadata import Hyperparameters
 
 DIVISORS = "rope_freqs.weight"  # of each frequency, which is all that a file keeps of Llama 3's scaling

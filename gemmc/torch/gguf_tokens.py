@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..files.contents import Entry
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 
 # A token with one of these texts ends generation, whatever the keys say.
 _ENDINGS = (

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .tensors import ordinary_tensors
 
 _things: WeakValueDictionary[int, Any] = WeakValueDictionary()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .converted import Converted
 from .convolution import Conv
 from .linear import Linear

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from .. import ops
-from ..graph import Graph
+from ..graph.values import Graph
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..files.contents import ModelWeights
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
 from .description import named_modules, short_name
 
 # Buffers that older versions saved.

@@ -7,10 +7,10 @@ import torch
 from torch import get_num_threads, is_autocast_enabled, nn
 
 from .. import ops
-from ..graph import Graph
-from ..layer import Layer
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
+from ..driver.layer import Layer
+from ..graph.values import Graph
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
 from . import operators
 from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ..files.contents import refusing
 from ..files.saved import PARTS
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
-from ..weights import QuantizedWeight
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
+from ..weights.quantized import QuantizedWeight
 from .choice import left_alone, skipped_by
 from .conversion import convert_model
 from .description import Description, named_modules

@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
-from ..stored import FORMAT, State, reading
-from ..weights import QuantizedWeight
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
+from ..storage.stored import FORMAT, State, reading
+from ..weights.quantized import QuantizedWeight
 from .packed import PackedWeights
 from .scheme import Scheme, Weights
 from .state import codes_of, parts_of

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..stored import FORMAT, State
+from ..storage.stored import FORMAT, State
 from .converted import Converted, converted_class
 from .convolution import Conv
 from .matrix import Matrix

@@ -15,8 +15,8 @@ from ..files import open_weights
 from ..files.contents import read_json
 from ..files.locations import HUB_OPTIONS, NoSafetensors, locate
 from ..files.saved import saved_weights
-from ..passes.support.errors import Error
-from ..progress import is_shown
+from ..passes.core.errors import Error
+from ..process.progress import is_shown
 from . import checkpoints
 from .checkpoints import Checkpoint
 from .description import Description

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .keys import resolve
 from .parameter import PackedWeight
 from .stamps import stamp_of

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..arrays import Array
-from ..dtypes import FLOATS
-from ..graph import CONSTANTS
-from ..layer import Layer
+from ..arrays.conversion import Array
+from ..arrays.dtypes import FLOATS
+from ..driver.layer import Layer
+from ..graph.values import CONSTANTS
 from ..runtime.arguments import size_of
-from ..weights import QuantizedWeight
+from ..weights.quantized import QuantizedWeight
 from .scheme import Weights
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from ..stored import State
+from ..storage.stored import State
 from .calls import outside_graphs
 from .keys import new_key, rebind
 from .marks import forbid_access

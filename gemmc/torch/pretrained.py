@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .choice import checked_patterns
 from .scheme import Scheme
 from .tensors import DTYPES, FLOAT_DTYPES

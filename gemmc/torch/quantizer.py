@@ -10,7 +10,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .description import METHOD, Description
 from .loading import Loading
 from .saving import with_description

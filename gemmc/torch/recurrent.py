@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import ops
-from ..graph import Graph
-from ..passes.support.errors import Error
-from ..passes.support.sizes import spell
+from ..graph.values import Graph
+from ..passes.core.errors import Error
+from ..passes.core.sizes import spell
 from . import operators
 from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast

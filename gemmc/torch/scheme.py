@@ -4,11 +4,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ..arrays import Array
-from ..passes.support.errors import Error, require_count
-from ..passes.support.limits import MAX_DIMENSION
-from ..rounding import quantize_with_error
-from ..weights import QuantizedWeight
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error, require_count
+from ..passes.core.limits import MAX_DIMENSION
+from ..weights.quantized import QuantizedWeight
+from ..weights.rounding import quantize_with_error
 from .tensors import DTYPES, NAMES, glance_at, to_array
 
 Weights = Array | QuantizedWeight

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..files.saved import PARTS, load_codes, store_codes
-from ..passes.support.errors import Error
-from ..weights import QuantizedWeight
+from ..passes.core.errors import Error
+from ..weights.quantized import QuantizedWeight
 from .calls import PLAIN
 from .tensors import NAMES, ordinary_tensors, to_array, to_tensor
 

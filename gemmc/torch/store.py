@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..passes.support.errors import Error
+from ..passes.core.errors import Error
 from .calls import outside_graphs
 from .marks import is_marked
 from .matrix import Layout, Matrix

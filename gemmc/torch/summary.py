@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..explain import spell_bytes
-from ..tables import aligned
+from ..commands.tables import aligned
+from ..runtime.explain import spell_bytes
 from .blocks import Fused, is_block, why_not_fused
 from .choice import LEFT_ALONE, left_alone
 from .conversion import require_module

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..weights import QuantizedWeight
+from ..weights.quantized import QuantizedWeight
 from .converted import Converted, Copy, converted_class
 from .keys import new_key
 from .kinds import kind_of, weights_of

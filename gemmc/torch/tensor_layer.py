@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from ..graph import Graph
-from ..passes.support.errors import Error
-from ..passes.support.signature import Signature
-from ..passes.support.sizes import spell
+from ..graph.values import Graph
+from ..passes.core.errors import Error
+from ..passes.core.signature import Signature
+from ..passes.core.sizes import spell
 from ..runtime.arguments import bind_sizes, concrete_shape
 from .embedding import address_of, compile_for_torch
 from .tensors import DTYPES

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ..arrays import Array
-from ..dtypes import FLOATS, numpy_dtype
-from ..passes.support.errors import Error
+from ..arrays.conversion import Array
+from ..arrays.dtypes import FLOATS, numpy_dtype
+from ..passes.core.errors import Error
 
 DTYPES = {
     "f32": torch.float32,

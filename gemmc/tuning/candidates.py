@@ -5,15 +5,16 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ..options import Blocking
-from ..passes.support import blocking
-from ..passes.support.blocking import Budgets, Grid, ceildiv, round_up, share
-from ..passes.support.choices import Choice, Schedule
-from ..passes.support.formats import FORMATS
-from ..passes.support.instruction import Instruction, Tile
-from ..passes.support.instructions import INSTRUCTIONS
-from ..passes.support.limits import MAX_DIMENSION
-from ..passes.support.target import Target
+from ..machine.options import Blocking
+from ..passes.core.integers import ceildiv, round_up
+from ..passes.core.limits import MAX_DIMENSION
+from ..passes.machine import blocking
+from ..passes.machine.blocking import Budgets, Grid, share
+from ..passes.machine.choices import Choice, Schedule
+from ..passes.machine.formats import FORMATS
+from ..passes.machine.instruction import Instruction, Tile
+from ..passes.machine.instructions import INSTRUCTIONS
+from ..passes.machine.target import Target
 from .model import Blocks, estimate, lhs_bits
 from .problem import Problem, RowClass, Tunable, Weights
 

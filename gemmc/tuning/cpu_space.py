@@ -1,9 +1,9 @@
 """What there is to tune on a CPU. The parts that need MLIR are imported when they are needed."""
 
-from ..graph import Graph
-from ..options import Options
-from ..passes.support.choices import Schedule
-from ..targets import why_not_runnable
+from ..graph.values import Graph
+from ..machine.options import Options
+from ..machine.targets import why_not_runnable
+from ..passes.machine.choices import Schedule
 from .candidates import Candidates, is_legal
 from .problem import Problem, Site
 from .records import Subject

@@ -1,25 +1,25 @@
 """Cuts each group of GEMMs out of a graph, as a function of its own that can be compiled and timed."""
 
-from .. import lowering
-from ..graph import Graph
-from ..options import Options
-from ..passes.fuse import Fuse
-from ..passes.infer_signature import InferSignature
+from ..graph.values import Graph
+from ..lowering import stages as lowering
+from ..machine.options import Options
+from ..passes.core.signature import LAYER
+from ..passes.core.size_text import parse_size
+from ..passes.dialect.gemm import ID, Gemm, K, N, formats_of
+from ..passes.dialect.groups import Group
+from ..passes.fusion.fuse import Fuse
+from ..passes.ir.annotations import retype, shape_note
+from ..passes.ir.index import dim
+from ..passes.ir.mlir import DYNAMIC, context, func, functions, ir, to_attribute
+from ..passes.ir.ordering import constant_values
+from ..passes.ir.scalars import element_of
+from ..passes.ir.structured import empty, tile, zeros
+from ..passes.machine.choices import Schedule
+from ..passes.normalize.infer_signature import InferSignature
 from ..passes.pipeline import PIPELINE, passes_until, run_passes
-from ..passes.select_instruction import SelectInstruction
-from ..passes.support.annotations import retype, shape_note
-from ..passes.support.batches import products_in
-from ..passes.support.choices import Schedule
-from ..passes.support.gemm import ID, Gemm, K, N, formats_of
-from ..passes.support.groups import Group
-from ..passes.support.index import dim
-from ..passes.support.mlir import DYNAMIC, context, func, functions, ir, to_attribute
-from ..passes.support.ordering import constant_values
-from ..passes.support.scalars import element_of
-from ..passes.support.signature import LAYER
-from ..passes.support.size_text import parse_size
-from ..passes.support.structured import empty, tile, zeros
-from ..program import Program
+from ..passes.plan.select_instruction import SelectInstruction
+from ..passes.tile.batches import products_in
+from ..runtime.program import Program
 from .problem import Problem, Site, Weights
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-from ..cache import cached
-from ..folders import is_caching
-from ..graph import Graph
-from ..passes.support.choices import Schedule
-from ..passes.support.errors import Error
-from ..passes.support.remarks import Remark
+from ..graph.values import Graph
+from ..passes.core.errors import Error
+from ..passes.core.remarks import Remark
+from ..passes.machine.choices import Schedule
+from ..storage.cache import cached
+from ..storage.folders import is_caching
 from . import records
 from .candidates import describe
 from .problem import P, Tunable

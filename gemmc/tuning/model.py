@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from ..passes.support import blocking
-from ..passes.support.blocking import Budgets, Grid, ceildiv, share
-from ..passes.support.formats import FORMATS
-from ..passes.support.instruction import Instruction, Tile
-from ..passes.support.target import Target
+from ..passes.core.integers import ceildiv, round_up
+from ..passes.machine import blocking
+from ..passes.machine.blocking import Budgets, Grid, share
+from ..passes.machine.formats import FORMATS
+from ..passes.machine.instruction import Instruction, Tile
+from ..passes.machine.target import Target
 from .problem import Problem
 
 # Bytes that reach a core in one slot.
@@ -32,7 +33,7 @@ def lhs_bits(problem: Problem, instruction: Instruction) -> int:
 def estimate(problem: Problem, target: Target, m: int, blocks: Blocks) -> float:
     instruction, (mr, nr), grid, (mc, nc, kc) = blocks
     weights, budgets = problem.members[0], Budgets(*target.budgets)
-    format, n = FORMATS[weights.format], sum(blocking.round_up(each.n, nr) for each in problem.members)
+    format, n = FORMATS[weights.format], sum(round_up(each.n, nr) for each in problem.members)
     rows, columns, depth = ceildiv(m, grid.m), share(n, grid.n, nr), ceildiv(problem.k, grid.k)
     row_blocks, depth_blocks, panels = ceildiv(rows, mc), ceildiv(depth, kc), columns // nr
     row_tiles = row_blocks * ceildiv(ceildiv(rows, row_blocks), mr)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from ..passes.support.instruction import Tile
+from ..passes.machine.instruction import Tile
 
 FEW_ROWS = 64  # up to here a model's time goes into reading its weights from memory
 

@@ -4,20 +4,25 @@ import hashlib
 import json
 import math
 import os
+import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ..folders import cache_folder, is_caching, write_privately
-from ..host import host
-from ..options import Options, Settings
-from ..passes.support.choices import Schedule
-from ..passes.support.errors import Error
-from ..stored import FORMAT, NewerFormat, State, reading
+from ..machine.host import host
+from ..machine.options import Options, Settings
+from ..passes.core.errors import Error
+from ..passes.machine import blocking
+from ..passes.machine.choices import Schedule
+from ..storage.folders import cache_folder, is_caching, write_privately
+from ..storage.stored import FORMAT, NewerFormat, State, reading
 from .problem import Problem
 
 _MOST_BYTES = 16 << 20
+
+# A tuned layer's pickle in format 1 names the class `Grid` by this module.
+sys.modules["gemmc.passes.support.blocking"] = blocking
 
 
 class Subject(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic
 
-from ..passes.support.choices import Choice, Schedule
-from ..passes.support.errors import Error
-from ..progress import progress_bar
+from ..passes.core.errors import Error
+from ..passes.machine.choices import Choice, Schedule
+from ..process.progress import progress_bar
 from . import records
 from .candidates import spell, with_choice
 from .problem import FEW_ROWS, P, RowClass

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..graph import Graph
-from ..passes.support.choices import Choice, Schedule
+from ..graph.values import Graph
+from ..passes.machine.choices import Choice, Schedule
 from .problem import P, RowClass, Site
 from .records import Subject
 

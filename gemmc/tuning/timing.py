@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import jit
-from ..accuracy import TOLERANCES, relative_error, summation_error
-from ..arrays import Array, aligned_empty
-from ..dtypes import numpy_dtype
-from ..host import host
-from ..options import Options
-from ..passes.support.blocking import ceildiv, round_up
-from ..passes.support.choices import Schedule
-from ..passes.support.formats import FORMATS
-from ..passes.support.signature import WORKSPACE_SUFFIX, Argument
+from ..arrays.accuracy import TOLERANCES, relative_error, summation_error
+from ..arrays.conversion import Array, aligned_empty
+from ..arrays.dtypes import numpy_dtype
+from ..machine.host import host
+from ..machine.options import Options
+from ..passes.core.integers import ceildiv, round_up
+from ..passes.core.signature import WORKSPACE_SUFFIX, Argument
+from ..passes.machine.choices import Schedule
+from ..passes.machine.formats import FORMATS
+from ..runtime import jit
 from ..runtime.arguments import concrete_shape
 from ..runtime.native import native_symbols
 from ..runtime.preparation import call, load, prepare

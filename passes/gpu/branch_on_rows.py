@@ -7,12 +7,12 @@ scf.if %M <= 8 { linalg.generic {gemmc.instances = [{most = 8, name = A}]} } els
 
 from dataclasses import dataclass
 
-from ..support.base import Pass
-from ..support.buffers import root_of
-from ..support.gemm import M
-from ..support.mlir import before, clone, erase_dead_ops, ir, scf
-from .support.attributes import RowClass, classes_of, set_classes
-from .support.buffered import BufferedGemm
+from ..dialect.gemm import M
+from ..ir.base import Pass
+from ..ir.buffers import root_of
+from ..ir.mlir import before, clone, erase_dead_ops, ir, scf
+from .ir.attributes import RowClass, classes_of, set_classes
+from .ir.buffered import BufferedGemm
 
 
 @dataclass(frozen=True)

@@ -14,37 +14,25 @@ subtracted together with the zero point.
 
 from dataclasses import dataclass, replace
 
-from ..support.base import Pass, remark
-from ..support.blocking import ceildiv
-from ..support.formats import FORMATS, Format
-from ..support.gemm import Gemm, K, M, N, formats_of
-from ..support.index import Index
-from ..support.kernels import Read, elementwise, reduction
-from ..support.layout import SHIFTS
-from ..support.mlir import (
-    arith,
-    before,
-    constant,
-    erase_dead_ops,
-    functions,
-    ir,
-    linalg,
-    mark,
-    math,
-    refuse,
-    to_attribute,
-)
-from ..support.mlir import replace as replace_op
-from ..support.ordering import STAYS
-from ..support.quantized import Parameter, Quantized, is_dequantized, recognize
-from ..support.reshapes import cast_tensor
-from ..support.scalars import convert, element_of, type_of
-from ..support.schemes import Scheme
-from ..support.shapes import Shapes
-from ..support.structured import DECODE, Blocked, indexing_maps, projection
-from .support.attributes import CODES, gpu_of
-from .support.instances import WORD_BITS
-from .support.machines import Gpu
+from ..core.integers import ceildiv
+from ..dialect.gemm import Gemm, K, M, N, formats_of
+from ..ir.base import Pass, remark
+from ..ir.generics import Read, elementwise, reduction
+from ..ir.index import Index
+from ..ir.layout import SHIFTS
+from ..ir.mlir import arith, before, constant, erase_dead_ops, functions, ir, linalg, mark, math, refuse, to_attribute
+from ..ir.mlir import replace as replace_op
+from ..ir.ordering import STAYS
+from ..ir.reshapes import cast_tensor
+from ..ir.scalars import convert, element_of, type_of
+from ..ir.shapes import Shapes
+from ..ir.structured import DECODE, Blocked, indexing_maps, projection
+from ..machine.formats import FORMATS, Format
+from ..quantize.quantized import Parameter, Quantized, is_dequantized, recognize
+from ..quantize.schemes import Scheme
+from .ir.attributes import CODES, gpu_of
+from .machine.instances import WORD_BITS
+from .machine.machines import Gpu
 
 _F32, _S32 = FORMATS["f32"], FORMATS["s32"]
 _MANTISSA, _BIAS = 23, 127

@@ -7,12 +7,12 @@
 
 from dataclasses import dataclass
 
-from ..expand_math import expand_math
-from ..support.base import Pass
-from ..support.mlir import arith, before, constant, find_each, integer_type, ir, replace, users
-from ..support.scalars import WIDENINGS, convert, is_nibble
-from ..support.soft_float import conversion_in_integers
-from .support.attributes import gpu_of
+from ..ir.base import Pass
+from ..ir.mlir import arith, before, constant, find_each, integer_type, ir, replace, users
+from ..ir.scalars import WIDENINGS, convert, is_nibble
+from ..vector.expand_math import expand_math
+from ..vector.soft_float import conversion_in_integers
+from .ir.attributes import gpu_of
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ conversions do the rest. Kernels that are to be emulated stay as they are.
 
 from dataclasses import dataclass
 
-from ..lower_to_llvm import LowerToLLVM, bits_of, llvm_ops, spell_floats_as_bits
-from ..support.annotations import retype
-from ..support.base import Pass
-from ..support.buffers import memref_from
-from ..support.errors import Error
-from ..support.index import Index, Span, dim
-from ..support.mlir import (
+from ..abi.lower_to_llvm import LowerToLLVM, bits_of, llvm_ops, spell_floats_as_bits
+from ..core.errors import Error
+from ..ir.annotations import retype
+from ..ir.base import Pass
+from ..ir.buffers import memref_from
+from ..ir.index import Index, Span, dim
+from ..ir.mlir import (
     DYNAMIC,
     arith,
     before,
@@ -30,11 +30,11 @@ from ..support.mlir import (
     replace,
     run_upstream,
 )
-from .support.accesses import split_constant, subview
-from .support.attributes import gpu_of, is_emulated
-from .support.dialects import DIALECTS, Dialect
-from .support.frames import Frame
-from .support.launches import descriptor_fields, frame_of, kernels_of, named
+from .ir.accesses import split_constant, subview
+from .ir.attributes import gpu_of, is_emulated
+from .ir.dialects import DIALECTS, Dialect
+from .ir.launches import descriptor_fields, frame_of, kernels_of, named
+from .machine.frames import Frame
 
 TRANSLATED = "llvm.", "nvvm.", "rocdl."  # the dialects that LLVM IR can be made from
 _ACCESSES = "vector.load", "vector.store", "nvgpu.ldmatrix", "nvgpu.device_async_copy"

@@ -8,19 +8,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..support.base import Pass, remark
-from ..support.gemm import is_contraction
-from ..support.index import Index, dim, loop, remembering_constants
-from ..support.lookups import unravel
-from ..support.mlir import before, bytes_of, find_all, func, functions, ir, memref, refuse, source_name, users
-from ..support.scalars import element_of
-from ..support.signature import LAYER
-from ..support.structured import Blocked, axes_of, blocked, indexing_maps, indices_at, is_structured, results_of
-from .support.accesses import alignment_of, allocate, load, store
-from .support.attributes import gpu_of
-from .support.bodies import compute_run, inline_body, read_run, runs_along_rows, used_operands
-from .support.instances import VECTOR_BYTES
-from .support.launches import launch
+from ..core.signature import LAYER
+from ..dialect.gemm import is_contraction
+from ..ir.base import Pass, remark
+from ..ir.index import Index, dim, loop, remembering_constants
+from ..ir.lookups import unravel
+from ..ir.mlir import before, bytes_of, find_all, func, functions, ir, memref, refuse, source_name, users
+from ..ir.scalars import element_of
+from ..ir.structured import Blocked, axes_of, blocked, indexing_maps, indices_at, is_structured, results_of
+from .ir.accesses import alignment_of, allocate, load, store
+from .ir.attributes import gpu_of
+from .ir.bodies import compute_run, inline_body, read_run, runs_along_rows, used_operands
+from .ir.launches import launch
+from .machine.instances import VECTOR_BYTES
 
 _THREADS = 256
 _MOST_BLOCKS = 1 << 16  # which fill any GPU many times over

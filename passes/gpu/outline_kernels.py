@@ -13,11 +13,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..support.annotations import parameters
-from ..support.base import Pass
-from ..support.buffers import pointer_type
-from ..support.index import Index, dims
-from ..support.mlir import (
+from ..ir.annotations import parameters
+from ..ir.base import Pass
+from ..ir.buffers import pointer_type
+from ..ir.index import Index, dims
+from ..ir.mlir import (
     DYNAMIC,
     arith,
     before,
@@ -41,11 +41,11 @@ from ..support.mlir import (
     refuse,
     run_upstream,
 )
-from ..support.structured import is_structured
-from .support.attributes import gpu_of
-from .support.frames import COPY, Frame
-from .support.launches import GEMM, KERNEL, KERNELS, descriptor_fields, frame_of, kernels_of, named
-from .support.machines import Gpu
+from ..ir.structured import is_structured
+from .ir.attributes import gpu_of
+from .ir.launches import GEMM, KERNEL, KERNELS, descriptor_fields, frame_of, kernels_of, named
+from .machine.frames import COPY, Frame
+from .machine.machines import Gpu
 
 
 @dataclass(frozen=True)

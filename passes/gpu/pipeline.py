@@ -1,15 +1,15 @@
 """The passes for a GPU, in order."""
 
-from ..bufferize import Bufferize
-from ..c_signature import CSignature
-from ..expand_fp8 import ExpandFp8
-from ..fuse import Fuse
-from ..hoist_constants import HoistConstants
-from ..normalize_contractions import NormalizeContractions
-from ..pass_destinations import PassDestinations
+from ..abi.c_signature import CSignature
+from ..abi.plan_workspace import PlanWorkspace
+from ..fusion.fuse import Fuse
+from ..ir.base import Pass
+from ..normalize.normalize_contractions import NormalizeContractions
 from ..pipeline import passes_until
-from ..plan_workspace import PlanWorkspace
-from ..support.base import Pass
+from ..plan.bufferize import Bufferize
+from ..plan.hoist_constants import HoistConstants
+from ..plan.pass_destinations import PassDestinations
+from ..vector.expand_fp8 import ExpandFp8
 from .branch_on_rows import BranchOnRows
 from .decode_weights import DecodeWeights
 from .expand_kernel_math import ExpandKernelMath

@@ -16,14 +16,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..support.base import Pass
-from ..support.index import Index, remembering_constants, values
-from ..support.lookups import is_below
-from ..support.mlir import arith, before, clone, find_all, ir, is_marked, mark, replace, scf, terminator, users
-from .support.attributes import RowClass, gpu_of, instance_of, set_classes
-from .support.instances import Instance
-from .support.launches import HOT, TILES, barrier, commit_copies, phase_of, wait_for_copies
-from .support.machines import Gpu
+from ..ir.base import Pass
+from ..ir.index import Index, remembering_constants, values
+from ..ir.lookups import is_below
+from ..ir.mlir import arith, before, clone, find_all, ir, is_marked, mark, replace, scf, terminator, users
+from .ir.attributes import RowClass, gpu_of, instance_of, set_classes
+from .ir.launches import HOT, TILES, barrier, commit_copies, phase_of, wait_for_copies
+from .machine.instances import Instance
+from .machine.machines import Gpu
 
 
 class _Step(NamedTuple):

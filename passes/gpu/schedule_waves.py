@@ -12,13 +12,13 @@ Interwave: a wave issues its matrix instructions in one run at a high priority, 
 from collections import Counter
 from dataclasses import dataclass
 
-from ..support.base import Pass
-from ..support.blocking import ceildiv
-from ..support.mlir import before, find_all, ir, is_marked, name_of, refuse, scf, terminator
-from .support.attributes import gpu_of, instance_of
-from .support.instances import Instance
-from .support.launches import HOT, TILES, create, named, phase_of
-from .support.machines import Gpu
+from ..core.integers import ceildiv
+from ..ir.base import Pass
+from ..ir.mlir import before, find_all, ir, is_marked, name_of, refuse, scf, terminator
+from .ir.attributes import gpu_of, instance_of
+from .ir.launches import HOT, TILES, create, named, phase_of
+from .machine.instances import Instance
+from .machine.machines import Gpu
 
 _READS_FOR_EACH_MFMA = 2  # what can issue while one runs
 

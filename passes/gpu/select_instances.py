@@ -9,20 +9,20 @@ row-major, so one that is not is transposed first. The ops of each GEMM also clo
 import dataclasses
 from dataclasses import dataclass
 
-from ..support.annotations import schedule_of
-from ..support.base import Pass, remark
-from ..support.choices import Schedule
-from ..support.gemm import Gemm, K
-from ..support.mlir import before, functions, ir, mark, refuse
-from ..support.ordering import STAYS, constant_values
-from ..support.reshapes import is_reshape
-from ..support.shapes import Shapes
-from .support.attributes import RowClass, gpu_of, set_classes
-from .support.costs import ROW_CLASSES, ranked
-from .support.instances import Instance, Workload
-from .support.machines import KIB, Gpu
-from .support.objections import objection
-from .support.workloads import workload_of
+from ..dialect.gemm import Gemm, K
+from ..ir.annotations import schedule_of
+from ..ir.base import Pass, remark
+from ..ir.mlir import before, functions, ir, mark, refuse
+from ..ir.ordering import STAYS, constant_values
+from ..ir.reshapes import is_reshape
+from ..ir.shapes import Shapes
+from ..machine.choices import Schedule
+from .ir.attributes import RowClass, gpu_of, set_classes
+from .ir.workloads import workload_of
+from .machine.costs import ROW_CLASSES, ranked
+from .machine.instances import Instance, Workload
+from .machine.machines import KIB, Gpu
+from .machine.objections import objection
 
 
 @dataclass(frozen=True)

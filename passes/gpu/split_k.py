@@ -12,16 +12,16 @@ import math
 from dataclasses import dataclass
 from functools import reduce
 
-from ..support.base import Pass
-from ..support.blocking import ceildiv
-from ..support.gemm import EPILOGUE, K, M
-from ..support.index import Index, Span, dims
-from ..support.mlir import arith, before, erase_dead_ops, ir, linalg, mark, refuse
-from ..support.structured import generic, indexing_maps, maps_attribute
-from .support.accesses import allocate, as_matrix, subview
-from .support.attributes import classes_of, instance_of
-from .support.bodies import inline_body
-from .support.buffered import BufferedGemm
+from ..core.integers import ceildiv
+from ..dialect.gemm import EPILOGUE, K, M
+from ..ir.base import Pass
+from ..ir.index import Index, Span, dims
+from ..ir.mlir import arith, before, erase_dead_ops, ir, linalg, mark, refuse
+from ..ir.structured import generic, indexing_maps, maps_attribute
+from .ir.accesses import allocate, as_matrix, subview
+from .ir.attributes import classes_of, instance_of
+from .ir.bodies import inline_body
+from .ir.buffered import BufferedGemm
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..support.base import Pass
-from ..support.gemm import K, M, N
-from ..support.index import Index, Span, dims
-from ..support.lookups import ravel, unravel
-from ..support.mlir import before, clone, erase_dead_ops, ir, linalg, refuse, scf
-from ..support.scalars import element_of
-from ..support.structured import indexing_maps, iterators, maps_attribute, projection, results_of, tile
-from .support.accesses import allocate, subview
-from .support.attributes import gpu_of, instance_of
-from .support.buffered import BufferedGemm
-from .support.instances import Instance
-from .support.machines import Gpu
+from ..dialect.gemm import K, M, N
+from ..ir.base import Pass
+from ..ir.index import Index, Span, dims
+from ..ir.lookups import ravel, unravel
+from ..ir.mlir import before, clone, erase_dead_ops, ir, linalg, refuse, scf
+from ..ir.scalars import element_of
+from ..ir.structured import indexing_maps, iterators, maps_attribute, projection, results_of, tile
+from .ir.accesses import allocate, subview
+from .ir.attributes import gpu_of, instance_of
+from .ir.buffered import BufferedGemm
+from .machine.instances import Instance
+from .machine.machines import Gpu
 
 _PATCH_ROWS = 8  # of blocks
 

@@ -20,21 +20,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ..support.base import Pass, remark
-from ..support.gemm import K, formats_of
-from ..support.index import Index, remembering_constants, values
-from ..support.mlir import before, erase_dead_ops, ir, mark, memref, move_here, refuse, scf, to_attribute
-from ..support.scalars import type_of
-from .support.accesses import joined, offset_of
-from .support.attributes import RowClass, gpu_of, instance_of, set_classes
-from .support.buffered import BufferedGemm
-from .support.epilogues import store_directly, store_shuffled
-from .support.launches import GEMM, TILES, barrier, commit_copies, launch, phase, shared_memory, wait_for_copies
-from .support.machines import Gpu
-from .support.shared_tiles import SharedTile
-from .support.sources import Decoded, Matrix, Source
-from .support.staging import Staging, TurnedStaging
-from .support.warp_tiles import Registers, Run, warp_tile
+from ..dialect.gemm import K, formats_of
+from ..ir.base import Pass, remark
+from ..ir.index import Index, remembering_constants, values
+from ..ir.mlir import before, erase_dead_ops, ir, mark, memref, move_here, refuse, scf, to_attribute
+from ..ir.scalars import type_of
+from .ir.accesses import joined, offset_of
+from .ir.attributes import RowClass, gpu_of, instance_of, set_classes
+from .ir.buffered import BufferedGemm
+from .ir.launches import GEMM, TILES, barrier, commit_copies, launch, phase, shared_memory, wait_for_copies
+from .machine.machines import Gpu
+from .warps.epilogues import store_directly, store_shuffled
+from .warps.shared_tiles import SharedTile
+from .warps.sources import Decoded, Matrix, Source
+from .warps.staging import Staging, TurnedStaging
+from .warps.warp_tiles import Registers, Run, warp_tile
 
 
 @dataclass(frozen=True)

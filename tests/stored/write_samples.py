@@ -14,9 +14,9 @@ import transformers
 
 import gemmc
 from gemmc import ops
-from gemmc.passes.support.blocking import Grid
-from gemmc.passes.support.choices import Choice, Schedule
-from gemmc.stored import FORMAT
+from gemmc.passes.machine.blocking import Grid
+from gemmc.passes.machine.choices import Choice, Schedule
+from gemmc.storage.stored import FORMAT
 
 
 def every_op(rng):

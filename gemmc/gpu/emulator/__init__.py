@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import Array
-from ...passes.gpu.support.frames import Frame
-from ...passes.gpu.support.machines import Gpu
-from ...passes.support.mlir import context, functions, ir
+from ...arrays.conversion import Array
+from ...passes.gpu.machine.frames import Frame
+from ...passes.gpu.machine.machines import Gpu
+from ...passes.ir.mlir import context, functions, ir
 from ..devices import Device, Queue
 from ..plans import Address
 from .interpreter import Kernel

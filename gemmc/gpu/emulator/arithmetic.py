@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import Array
-from ...dtypes import numpy_dtype
-from ...passes.support.formats import format_of_type
-from ...passes.support.mlir import arith, integers, ir, name_of
+from ...arrays.conversion import Array
+from ...arrays.dtypes import numpy_dtype
+from ...passes.ir.mlir import arith, integers, ir, name_of
+from ...passes.machine.formats import format_of_type
 
 Function = Callable[..., Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import Array
-from ...passes.gpu.support.machines import Gpu
-from ...passes.support.mlir import DYNAMIC, bytes_of, integers, ir, name_of, read_attribute
+from ...arrays.conversion import Array
+from ...passes.gpu.machine.machines import Gpu
+from ...passes.ir.mlir import DYNAMIC, bytes_of, integers, ir, name_of, read_attribute
 from . import matrix_units
 from .arithmetic import dtype_of, length_of, uniform
 from .memory import SharedMemory, View

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import Array
-from ...passes.gpu.support.launches import descriptor_fields, frame_of
-from ...passes.gpu.support.machines import Gpu
-from ...passes.support.mlir import func, ir, name_of, refuse, scf
+from ...arrays.conversion import Array
+from ...passes.gpu.ir.launches import descriptor_fields, frame_of
+from ...passes.gpu.machine.machines import Gpu
+from ...passes.ir.mlir import func, ir, name_of, refuse, scf
 from .arithmetic import dtype_of, function_of, uniform
 from .instructions import Instruction, Machine, filled_in, instruction_of
 from .memory import SharedMemory, View

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ...arrays import Array
+from ...arrays.conversion import Array
 from .threads import Threads
 
 Layout = tuple[Array, Array]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...arrays import Array
+from ...arrays.conversion import Array
 from .threads import Threads
 
 _NOBODY, _MANY = -1, -2

@@ -5,8 +5,8 @@ Every value is an array of `[blocks, threads, elements]`, or one that broadcasts
 
 import numpy as np
 
-from ...arrays import Array
-from ...passes.support.errors import Error
+from ...arrays.conversion import Array
+from ...passes.core.errors import Error
 
 
 class Fault(Error):

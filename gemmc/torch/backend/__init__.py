@@ -15,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
 from torch.fx import GraphModule
 
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from . import dynamo, recurrences
 from .accounts import Account, lines_about
 from .rewriting import with_kernels

@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node, map_arg
 
 from ... import ops
-from ...graph import Graph, Value
-from ...layer import Layer
-from ...passes.support.errors import Error
+from ...driver.layer import Layer
+from ...graph.values import Graph, Value
+from ...passes.core.errors import Error
 from ..embedding import address_of, compile_for_torch
 from ..tensors import NAMES
 from .accounts import Account

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from ..tensors import FLOAT_DTYPES, NAMES
 from .constants import is_constant
 from .nodes import arguments_of, name_of, require_floats, shape_of, short_name, static, tensor_of

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from ...passes.support.errors import Error
-from ...weights import QuantizedWeight
+from ...passes.core.errors import Error
+from ...weights.quantized import QuantizedWeight
 from ..operators import kernels_for, stamp_of_operand
 from ..stamps import stamp_of
 from ..tensors import FLOAT_DTYPES, NAMES, to_array, to_tensor

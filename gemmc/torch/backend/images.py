@@ -8,11 +8,11 @@ import torch
 from torch.fx import Node
 
 from ... import ops
-from ...graph import Graph, Value
-from ...layer import Layer
+from ...driver.layer import Layer
+from ...graph.values import Graph, Value
 from ...ops.convolutions import convolution, in_groups, slides_of
 from ...ops.operands import as_value
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from ..layouts import with_channels_last
 from ..operators import kernels_for, stamp_of_operand
 from ..stamps import stamp_of

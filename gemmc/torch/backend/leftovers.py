@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from .chains import CONVOLUTIONS, require_convolution
 from .nodes import short_name
 from .recurrences import require_lstm

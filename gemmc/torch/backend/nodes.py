@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from ..tensors import FLOAT_DTYPES
 
 aten = torch.ops.aten

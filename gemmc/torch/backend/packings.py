@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from ...layer import Layer
-from ...passes.support.errors import Error, InternalError
+from ...driver.layer import Layer
+from ...passes.core.errors import Error, InternalError
 from ..embedding import tuning_within
 from .settings import Settings
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import ops
-from ...graph import Value
-from ...passes.support.errors import Error
-from ...passes.support.formats import FORMATS
+from ...graph.values import Value
+from ...passes.core.errors import Error
+from ...passes.machine.formats import FORMATS
 from ..tensors import NAMES
 
 _F32 = torch.finfo(torch.float32)

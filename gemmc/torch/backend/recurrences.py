@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
-from ...layer import Layer
-from ...passes.support.errors import Error
+from ...driver.layer import Layer
+from ...passes.core.errors import Error
 from ..recurrent import PackedLSTM, run_stack
 from ..scheme import Weights
 from ..stamps import stamp_of

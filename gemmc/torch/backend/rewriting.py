@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.passes.tools_common import stable_topological_sort
 
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from ..layouts import row_major, with_channels_first
 from .accounts import Account
 from .calls import RegionCall

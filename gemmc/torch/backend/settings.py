@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from ...tuning.lookup import Budget
 
 _TUNING_MODES = "max-autotune", "max-autotune-no-cudagraphs"

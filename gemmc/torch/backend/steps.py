@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 
 from ... import ops
-from ...graph import Graph, Value
-from ...passes.support.errors import Error
-from ...weights import QuantizedWeight
+from ...graph.values import Graph, Value
+from ...passes.core.errors import Error
+from ...weights.quantized import QuantizedWeight
 from ..tensors import FLOAT_DTYPES, NAMES, to_array
 from . import constants, quantization
 from .constants import Weights

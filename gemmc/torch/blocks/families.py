@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ... import ops
-from ...graph import Value
+from ...graph.values import Value
 from ...ops.transformer import rotate
 from .stage import Builder
 

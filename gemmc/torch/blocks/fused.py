@@ -8,7 +8,7 @@ import torch
 from torch import get_num_threads, nn
 from torch.compiler import is_compiling
 
-from ...passes.support.errors import Error, InternalError
+from ...passes.core.errors import Error, InternalError
 from ..calls import is_traced, needs_pytorch
 from ..linear import Linear
 from ..parameter import PackedWeight

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...passes.support.errors import Error
+from ...passes.core.errors import Error
 from ..converted import Converted
 from ..kinds import is_layer, layers_of
 from ..scheme import Scheme

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...graph import Value
-from ...passes.support.errors import Error
-from ...passes.support.sizes import factors, spell
+from ...graph.values import Value
+from ...passes.core.errors import Error
+from ...passes.core.sizes import factors, spell
 from ..linear import Linear
 from .caches import extend
 from .families import Family

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from ... import ops
-from ...graph import Graph, Value
+from ...graph.outline import Outline, outline_of
+from ...graph.values import Graph, Value
 from ...ops.transformer import layer_norm, rms_norm
-from ...outline import Outline, outline_of
-from ...passes.support.errors import Error
-from ...passes.support.sizes import Shape, spell
+from ...passes.core.errors import Error
+from ...passes.core.sizes import Shape, spell
 from ..embedding import address_of, compile_for_torch
 from ..linear import Linear, PackedLinear
 from ..packed import PackedWeights

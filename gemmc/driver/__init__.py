@@ -1,0 +1,1 @@
+"""`gemmc.compile`, and the layer that it returns."""

@@ -1,0 +1,1 @@
+"""`gemmc.export`, and the three files that it writes."""

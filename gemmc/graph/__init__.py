@@ -1,0 +1,1 @@
+"""The graph that users build, its stored form, and its NumPy reference."""

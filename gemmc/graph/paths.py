@@ -1,0 +1,22 @@
+"""Recognizes a file's name that was given in place of what the file holds."""
+
+import os
+import re
+
+from ..passes.core.errors import Error
+
+_LONGEST = 4096  # characters of a path
+MODEL_SUFFIXES = ".onnx", ".safetensors", ".gguf"
+# One line that ends in a name with a folder or a suffix, and that neither starts nor is punctuated as MLIR is.
+_LIKE_A_PATH = re.compile(r"(?!//|func\.func)[^\n\0{}<>%=\"]*([/\\][^\s{}<>%=\"]*|\.\w{1,12})")
+
+
+def refuse_path(given: object, expected: str, advice: str) -> None:
+    """Raises if `given` is a path, as an object or as text. `expected` and `advice` are parts of the message."""
+    if not isinstance(given, str | bytes | os.PathLike) or (isinstance(given, str | bytes) and len(given) > _LONGEST):
+        return
+    name = os.fsdecode(given).strip()
+    if isinstance(given, os.PathLike) or _LIKE_A_PATH.fullmatch(name) or os.path.exists(name):
+        if name.lower().endswith(MODEL_SUFFIXES):
+            advice = "read a model's weights with gemmc.load_weights, and build a gemmc.Graph from them"
+        raise Error(f"{expected}, but {name!r:.200} is a path; {advice}")

@@ -1,0 +1,1 @@
+"""Runs the passes. It needs MLIR, so it is imported only when the cache misses."""

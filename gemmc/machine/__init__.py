@@ -1,0 +1,1 @@
+"""This machine, the named targets, and the options that choose one."""

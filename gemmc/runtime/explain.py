@@ -1,0 +1,75 @@
+"""The text of `layer.explain()`, from the remarks that the passes left."""
+
+from ..passes.core.remarks import Remark
+from ..passes.core.signature import Signature
+from ..passes.machine.target import Target
+from .arguments import size_of
+from .program import Loaded
+
+_TOPICS = (
+    "windows",
+    "grouped",
+    "scheme",
+    "instruction",
+    "instance",
+    "decoding",
+    "threads",
+    "caches",
+    "registers",
+    "fused",
+    "tuning",
+)
+_EXAMPLE_SIZES = (1, 256)
+
+
+def explain(layer: Signature, remarks: list[Remark], executable: Loaded) -> str:
+    held = sum(size_of(each, {}) for each in layer.with_role("constant"))
+    lines = [*executable.describe_target(), *describe_gemms(remarks), "memory"]
+    lines += rows("constants", [f"{spell_bytes(held)}, packed once"])
+    lines += rows("workspace", _workspace(layer, executable)) + rows("code", [spell_bytes(executable.code_bytes)])
+    return "\n".join(lines)
+
+
+def describe_target(target: Target) -> list[str]:
+    weights, of_rows, square, tiles = map(spell_bytes, target.budgets)
+    budgets = f"budgets of {weights} for weights, {of_rows} for rows, {square} for a square block"
+    lines = [f"target {target.name}", *rows("features", [", ".join(target.features)])]
+    if target.emulated:
+        lines += rows("emulated", [f"{', '.join(target.emulated)}: by plain code, so its speed means nothing"])
+    lines += rows("threads", [f"at most {target.threads}"])
+    return lines + rows("cache", [budgets + f", {tiles} for weights on tiles" * ("tdpbf16ps" in target.instructions)])
+
+
+def describe_gemms(remarks: list[Remark]) -> list[str]:
+    lines = []
+    distinct = dict.fromkeys(remarks)  # a nest with K whole and one with K sliced can say the same
+    for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
+        lines.append(f"GEMM {gemm}: {shape}")
+        for topic in _TOPICS:
+            lines += rows(topic, [line for r in distinct if r[:2] == (gemm, topic) for line in r.text.splitlines()])
+    if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
+        lines += ["outside the GEMMs", *rows("kernels", unfused)]
+    return lines
+
+
+def rows(label: str, texts: list[str]) -> list[str]:
+    return [f"  {'' if number else label:13}{text}" for number, text in enumerate(texts)]
+
+
+def _workspace(layer: Signature, executable: Loaded) -> list[str]:
+    if not executable.knows_workspace:
+        return [f"not known, since {executable.refusal}"]
+    names = list(layer.sizes)
+    if not names:
+        return [spell_bytes(executable.workspace_bytes([]))]
+    examples = (layer.at_least(dict.fromkeys(names, 1) | {names[0]: size}) for size in _EXAMPLE_SIZES)
+    return [
+        f"{spell_bytes(executable.workspace_bytes(list(sizes.values())))} at "
+        + ", ".join(f"{name} = {size}" for name, size in sizes.items())
+        for sizes in examples
+    ]
+
+
+def spell_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"

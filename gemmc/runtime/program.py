@@ -1,0 +1,54 @@
+"""What is left of a module once it is lowered: code, and the facts needed to call it and to explain it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from ..arrays.conversion import Array
+from ..passes.core.remarks import Remark
+from ..passes.core.signature import Signature
+from ..passes.machine.target import Target
+from .unpacking import Unpacking
+
+
+@dataclass(frozen=True)
+class Program:
+    llvm_ir: str
+    target: Target
+    layer: Signature
+    prepare: Signature | None
+
+
+AnyProgram = TypeVar("AnyProgram")  # that, or a GPU's, which also has a `layer` and a `prepare`
+
+
+@dataclass(frozen=True)
+class Kernel(Generic[AnyProgram]):
+    """All that a compile gives, whatever the values of the constants. This is what the cache holds."""
+
+    source: str  # the pipeline's input
+    program: AnyProgram
+    code: bytes  # an object file, or what a GPU's driver loads
+    remarks: list[Remark]
+    unpackings: dict[int, Unpacking]  # for those of the user's constants that can be read back
+
+
+class Loaded(Protocol):
+    """A kernel that is ready to be called, on this CPU or on a GPU."""
+
+    refusal: str | None  # why it cannot be, if that is so
+    code_bytes: int
+    knows_workspace: bool
+
+    @property
+    def enter(self) -> Callable[..., Any]:
+        """It takes `out` and the inputs. It may give None for arguments that `arguments.py` has to mend or explain."""
+
+    def constant(self, position: int) -> Array:
+        """As it was packed."""
+
+    def workspace_bytes(self, sizes: Sequence[int]) -> int: ...
+
+    def assembly(self) -> str: ...
+
+    def describe_target(self) -> list[str]: ...

@@ -1,0 +1,1 @@
+"""What outlives a process: the cache of code, and the versions of stored formats."""

@@ -1,0 +1,1 @@
+"""Quantized weights, in NumPy alone."""

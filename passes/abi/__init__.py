@@ -1,0 +1,1 @@
+"""Turns each function into a plain C function, in the LLVM dialect."""

@@ -1,0 +1,169 @@
+"""Places every temporary in the caller's workspace, so that a kernel allocates nothing.
+
+    scf.forall (%thread) in (2) {               scf.forall (%thread) in (2) {
+      %sums = memref.alloc(%rows)         ->      %sums = memref.view %workspace[%offset + %thread * %bytes]
+
+                                                func.func @layer_workspace(%M: index) -> index
+
+A buffer in a loop gets room for its largest iteration, once for each thread. Buffers whose
+lifetimes do not meet share room. The new function gives the total for a call's dynamic sizes.
+"""
+
+from dataclasses import dataclass, field
+
+from ..core.signature import WORKSPACE_SUFFIX
+from ..ir.annotations import parameters
+from ..ir.base import Pass
+from ..ir.buffers import memref_at
+from ..ir.index import Index
+from ..ir.mlir import (
+    DYNAMIC,
+    ancestors,
+    arith,
+    before,
+    bytes_of,
+    clone,
+    find_all,
+    func,
+    functions,
+    index,
+    integer_type,
+    ir,
+    memref,
+    name_of,
+    refuse,
+    replace,
+    scf,
+    users,
+)
+
+_ALIGNMENT = 128  # two cache lines, which the hardware fetches as a pair
+_RISING = {index.MinUOp: Index.min, arith.AddIOp: Index.__add__, arith.MulIOp: Index.__mul__}  # with both operands
+
+
+@dataclass(frozen=True)
+class PlanWorkspace(Pass):
+    """Replace allocations by views of the workspace, and add a function that gives its size."""
+
+    def run(self, module: ir.Module) -> None:
+        for function in functions(module):
+            _plan(function)
+
+
+@dataclass
+class _Slot:
+    busy_until: int
+    buffers: list[memref.AllocOp] = field(default_factory=list)
+
+
+def _plan(function: func.FuncOp) -> None:
+    sizes, [workspace] = parameters(function, "size"), parameters(function, "workspace")
+    slots = _assign_slots(function)
+
+    with ir.InsertionPoint(function):
+        types = [size.type for size in sizes], [ir.IndexType.get()]
+        sizer = func.FuncOp(function.sym_name.value + WORKSPACE_SUFFIX, types)
+    with ir.InsertionPoint(sizer.add_entry_block()):
+        func.ReturnOp([_Layout(slots, dict(zip(sizes, sizer.arguments, strict=True))).total.value])
+
+    with ir.InsertionPoint.at_block_begin(function.entry_block):
+        layout = _Layout(slots, {size: size for size in sizes})
+        memory = memref_at(workspace, [layout.total], ir.MemRefType.get([DYNAMIC], integer_type(8)))
+    for op, (offset, size) in layout.places.items():
+        with before(op):
+            parallel = _forall_around(op)
+            start = offset + size * parallel.induction_variables[0] if parallel else offset
+            replace(op, [memref.view(op.result.type, memory, start.value, list(op.dynamicSizes))])
+
+
+def _assign_slots(function: func.FuncOp) -> list[_Slot]:
+    """Time is counted in the function's top-level ops."""
+    times = {op: time for time, op in enumerate(function.entry_block.operations)}
+    lifetimes = []
+    for op in find_all(function, memref.AllocOp):
+        nests = ([user, *ancestors(user)] for user in _users_of_views(op.result) or [op])
+        touched = [times[nest[nest.index(function) - 1]] for nest in nests]
+        lifetimes.append((min(touched), max(touched), op))
+    slots: list[_Slot] = []
+    for first, last, op in sorted(lifetimes, key=lambda lifetime: lifetime[0]):
+        slot = next((slot for slot in slots if slot.busy_until < first), None)
+        if slot is None:
+            slots.append(slot := _Slot(last))
+        slot.busy_until = last
+        slot.buffers.append(op)
+    return slots
+
+
+def _users_of_views(buffer: ir.Value) -> list[ir.OpView]:
+    found: dict[ir.OpView, None] = {}
+    pending = [buffer]
+    while pending:
+        for user in users(pending.pop()):
+            user = user.operation.parent.opview if isinstance(user, scf.YieldOp) else user
+            if user not in found:
+                found[user] = None
+                pending += [result for result in user.results if isinstance(result.type, ir.MemRefType)]
+    return list(found)
+
+
+def _forall_around(op: ir.OpView) -> scf.ForallOp | None:
+    loops = [parent for parent in ancestors(op) if isinstance(parent, scf.ForallOp)]
+    if len(loops) > 1 or (loops and loops[0].rank != 1):
+        raise refuse(op, "is inside more than one parallel loop")
+    return loops[0] if loops else None
+
+
+class _Layout:
+    """Emits the offset and size of each buffer, in terms of the function's dynamic sizes."""
+
+    def __init__(self, slots: list[_Slot], sizes: dict[ir.Value, ir.Value]) -> None:
+        self._exact, self._inexact = sizes, set[ir.Value]()
+        self.places: dict[memref.AllocOp, tuple[Index, Index]] = {}
+        self.total = Index(0)
+        for slot in slots:
+            room = Index(0)
+            for op in slot.buffers:
+                size = Index(bytes_of(op.result.type.element_type))
+                dynamic = iter(op.dynamicSizes)
+                for extent in op.result.type.shape:
+                    size *= self._require_bound(op, next(dynamic)) if extent == DYNAMIC else extent
+                size = size.round_up(_ALIGNMENT)
+                self.places[op] = self.total, size
+                if parallel := _forall_around(op):
+                    [count] = list(parallel.dynamicUpperBound) or list(parallel.staticUpperBound)
+                    size *= count if isinstance(count, int) else self._require_bound(op, count)
+                room = size if room.static == 0 else room.max(size)
+            self.total += room
+
+    def _require_bound(self, op: memref.AllocOp, size: ir.Value) -> Index:
+        bound = self._bound(size)
+        if bound is None:
+            raise refuse(op, "has a size with no bound in terms of the function's dynamic sizes")
+        return bound
+
+    def _bound(self, size: ir.Value) -> Index | None:
+        """`size` itself if no loop counter goes into it, else an upper bound."""
+        if (exact := self._recompute(size)) is not None:
+            return Index(exact)
+        op = size.owner
+        if isinstance(op, arith.SubIOp):
+            return self._bound(op.lhs)
+        if isinstance(op, arith.DivUIOp | index.CeilDivUOp):
+            dividend, divisor = self._bound(op.lhs), self._recompute(op.rhs)
+            return dividend if dividend is None or divisor is None else dividend.ceildiv(divisor)
+        if type(op) not in _RISING:
+            return None
+        left, right = self._bound(op.lhs), self._bound(op.rhs)
+        if left is None or right is None:
+            return (left or right) if isinstance(op, index.MinUOp) else None
+        return _RISING[type(op)](left, right)
+
+    def _recompute(self, value: ir.Value) -> ir.Value | None:
+        if value not in self._exact and value not in self._inexact:
+            op = value.owner
+            is_arithmetic = isinstance(op, ir.OpView) and name_of(op).startswith(("arith.", "index."))
+            if is_arithmetic and all(self._recompute(operand) is not None for operand in op.operands):
+                clone(op, self._exact)
+            else:
+                self._inexact.add(value)
+        return self._exact.get(value)

@@ -1,0 +1,64 @@
+"""Moves each thread's work on the matrix unit into a function of its own.
+
+    scf.for %rows { scf.for %panel { x86.amx... } }
+
+    func.func private @layer_tiles0(what the loops use) { scf.for %rows { scf.for %panel { x86.amx... } } }
+    func.call @layer_tiles0(...)
+
+LLVM configures the tiles once, where a function that uses them begins, and releases them where it
+returns. So this is what keeps both out of the loops, out of the path that few rows take, and apart
+for GEMMs whose tiles differ in shape.
+"""
+
+from dataclasses import dataclass
+
+from ..dialect.gemm import ON_TILES
+from ..ir.base import Pass
+from ..ir.mlir import (
+    ancestors,
+    arith,
+    before,
+    captured_values,
+    clone,
+    find_all,
+    func,
+    functions,
+    ir,
+    is_marked,
+    private_function,
+    refuse,
+    replace,
+    scf,
+)
+
+
+@dataclass(frozen=True)
+class OutlineTiles(Pass):
+    """Outline each loop nest round an AMX micro-kernel, so that its tiles are configured once."""
+
+    def run(self, module: ir.Module) -> None:
+        for function in functions(module):
+            kernels = [op for op in find_all(function, scf.ExecuteRegionOp) if is_marked(op, ON_TILES)]
+            for number, nest in enumerate(dict.fromkeys(map(_nest_around, kernels))):
+                _outline(nest, function, f"{function.sym_name.value}_tiles{number}")
+
+
+def _nest_around(kernel: ir.OpView) -> ir.OpView:
+    if any(isinstance(op, scf.ForallOp) for op in ancestors(kernel)):
+        raise refuse(kernel, "is inside a parallel loop; run outline-threads first")
+    return [kernel, *(op for op in ancestors(kernel) if isinstance(op, scf.ForOp))][-1]
+
+
+def _outline(nest: ir.OpView, function: func.FuncOp, name: str) -> None:
+    used = list(dict.fromkeys([*nest.operands, *captured_values(nest)]))
+    passed = [value for value in used if not isinstance(value.owner, arith.ConstantOp)]
+    with before(function):
+        outlined = private_function(name, [value.type for value in passed], [value.type for value in nest.results])
+    with ir.InsertionPoint(outlined.add_entry_block()), nest.location:
+        mapping = dict(zip(passed, outlined.arguments, strict=True))
+        for value in used:
+            if value not in passed:
+                clone(value.owner, mapping)
+        func.ReturnOp(list(clone(nest, mapping).results))
+    with before(nest):
+        replace(nest, func.CallOp(outlined, passed).results)

@@ -1,0 +1,1 @@
+"""Turns convolutions into contractions and elementwise ops."""

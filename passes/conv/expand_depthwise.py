@@ -1,0 +1,114 @@
+"""Makes a depthwise convolution an elementwise op, with a loop over the taps in its body.
+
+    %y = conv(%x, %w)      one channel in each group
+
+    %y = linalg.generic { scf.for %tap, of those that lie in the image { sum += %x[%tap of window, c] * %w[%tap, c] } }
+
+As a batch of GEMMs it would fill one lane of each vector. This way the channels are the lanes, nothing is copied,
+and `fuse`, `tile-rows` and `vectorize` treat it as they do any other elementwise op.
+
+A quantized image is read as its codes, with its scale moved to the weights.
+"""
+
+from dataclasses import dataclass
+
+from ..core.geometry import Slide, windows_in
+from ..core.sizes import product
+from ..ir.base import Pass
+from ..ir.generics import Read, elementwise
+from ..ir.index import Index, loop
+from ..ir.lookups import computed, flattened, tap_of, unravel
+from ..ir.mlir import before, constant, erase_dead_ops, functions, ir, math, tensor
+from ..ir.scalars import add, element_of, is_integer, multiply, subtract, type_of, widen
+from ..ir.shapes import Shapes
+from ..quantize.quantized import Parameter, Quantized
+from ..quantize.quantized_windows import recognize_image
+from .convolution import Convolution, convolutions
+
+
+@dataclass(frozen=True)
+class ExpandDepthwise(Pass):
+    """Make each convolution with one channel in a group an elementwise op."""
+
+    def run(self, module: ir.Module) -> None:
+        for function in filter(convolutions, functions(module)):
+            shapes = Shapes(function)
+            for op in convolutions(function):
+                convolution = Convolution(op, shapes)
+                if convolution.groups > 1 and convolution.channels == 1 and not convolution.is_transposed:
+                    with before(op):
+                        convolution.replace_with(_expanded(convolution, shapes))
+            erase_dead_ops(module)
+
+
+def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
+    slides, width, wide = convolution.slides, convolution.groups * convolution.filters, convolution.accumulator
+    batch, *sizes, _ = shapes.of(image := convolution.image())
+    found = recognize_image(image, shapes)
+    source = found if isinstance(found, Quantized) and not found.offset else Quantized(image, convolution.formats[0])
+    pixels, windows = _for_each_filter(source.codes, convolution.filters, shapes), windows_in(sizes, slides)
+    weights = _scaled_weights(convolution, source.scale, shapes)
+    zero_point = source.zero_point and flattened(shapes, source.zero_point.values)
+    extents, counts = (list(map(shapes.index, each)) for each in (sizes, windows))
+
+    def body(row: Index, column: Index) -> ir.Value:
+        number, *window = unravel(row, [0, *counts])
+        axes = list(zip(slides, window, extents, map(_taps_inside, slides, window, extents), strict=True))
+        centre = None
+        if source.zero_point:
+            centre = widen(tensor.extract(zero_point, [Index(0).value]), source.zero_point.format, type_of(wide))
+
+        def summed(total: ir.Value, depth: int, pixel: Index, tap: Index) -> ir.Value:
+            if depth == len(axes):
+                item, weight = (
+                    tensor.extract(flat, [(at * width + column).value])
+                    for flat, at in ((pixels, pixel), (weights, tap))
+                )
+                item = widen(item, source.format, total.type)
+                item = item if centre is None else subtract(item, centre)
+                return add(total, multiply(item, weight)) if is_integer(total) else math.fma(item, weight, total)
+            slide, position, size, bounds = axes[depth]
+            with loop(*bounds, carried=[total]) as taps:
+                pixel, tap = pixel * size + tap_of(slide, position, taps.index), tap * slide.taps + taps.index
+                taps.carried = [summed(taps.carried[0], depth + 1, pixel, tap)]
+            return taps.carried[0]
+
+        return summed(constant(type_of(wide), 0), 0, number, Index(0))
+
+    return computed(shapes, (batch * product(windows), width), type_of(wide), body)
+
+
+def _scaled_weights(convolution: Convolution, scale: Parameter | None, shapes: Shapes) -> ir.Value:
+    """Flat, by taps and then by filters."""
+
+    def body(weight: ir.Value, scale: ir.Value | None) -> ir.Value:
+        return weight if scale is None else multiply(weight, scale)
+
+    shape, wide = (convolution.taps, convolution.groups * convolution.filters), convolution.accumulator
+    reads = {
+        "weight": Read(convolution.weights(), [1, 0], convolution.formats[1], wide),
+        "scale": scale and Read(scale.values, [None, None], scale.format, wide),
+    }
+    return flattened(shapes, elementwise(shapes, shape, wide, reads, body))
+
+
+def _taps_inside(slide: Slide, window: Index, size: Index) -> tuple[Index, Index]:
+    """The first that is past the padding before the image, and the first that is in the padding after it."""
+
+    def first_from(place: Index) -> Index:
+        return (place - place.min(window * slide.stride)).ceildiv(slide.dilation).min(slide.taps)
+
+    start = first_from(Index(slide.before)) if slide.before else Index(0)
+    return start, first_from(size + slide.before) if slide.after > 0 else Index(slide.taps)
+
+
+def _for_each_filter(image: ir.Value, filters: int, shapes: Shapes) -> ir.Value:
+    """Flat, with each channel as many times as it has filters."""
+    (*pixels, channels), flat = shapes.of(image), flattened(shapes, image)
+    if filters == 1:
+        return flat
+
+    def body(row: Index, column: Index) -> ir.Value:
+        return tensor.extract(flat, [(row * shapes.index(channels) + column // filters).value])
+
+    return flattened(shapes, computed(shapes, (product(pixels), channels * filters), element_of(image), body))

@@ -1,0 +1,1 @@
+"""Decides which ops run together, as one kernel."""

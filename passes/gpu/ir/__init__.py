@@ -1,0 +1,1 @@
+"""Reads and builds the ops of a GPU kernel."""

@@ -1,0 +1,62 @@
+"""How the GPU and the instances are written in the IR.
+
+module attributes {gemmc.gpu = {name = "gfx942", emulated = 0}} {
+  linalg.generic {gemmc.id = 0, gemmc.instances = [{most = 8, name = "f16_rc_16x64x128_..."}, {name = "..."}]}
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...core.errors import Error
+from ...ir.mlir import ir, read_attribute, refuse, to_attribute
+from ...machine.target import GPU_ATTRIBUTE
+from ..machine.instances import Instance
+from ..machine.machines import GPUS, Gpu
+
+CODES = "gemmc.codes"  # on the op that decodes a GEMM's weights
+_INSTANCES = "gemmc.instances"
+
+
+def gpu_of(module: ir.Module) -> Gpu:
+    match read_attribute(module.operation, GPU_ATTRIBUTE):
+        case {"name": str(name), "shared": int(shared)} if name in GPUS:
+            return replace(GPUS[name], shared_bytes=min(shared, GPUS[name].shared_bytes))
+        case {"name": str(name)} if name in GPUS:
+            return GPUS[name]
+    raise Error(f"this pass needs a GPU: run set-target with one of {', '.join(GPUS)} first")
+
+
+def is_emulated(module: ir.Module) -> bool:
+    gpu_of(module)
+    return bool(read_attribute(module.operation, GPU_ATTRIBUTE).get("emulated"))
+
+
+def set_gpu(module: ir.Module, gpu: Gpu, emulated: bool) -> None:
+    """`shared` is written only for a device that has fewer bytes of shared memory than its target."""
+    limit = {"shared": gpu.shared_bytes} if gpu != GPUS[gpu.name] else {}
+    module.operation.attributes[GPU_ATTRIBUTE] = to_attribute({"name": gpu.name, "emulated": emulated, **limit})
+
+
+class RowClass(NamedTuple):
+    most: int | None  # rows; None for the last class
+    instance: Instance
+
+
+def set_classes(op: ir.OpView, classes: Sequence[RowClass]) -> None:
+    entries = [{"name": str(instance)} | ({"most": most} if most else {}) for most, instance in classes]
+    op.attributes[_INSTANCES] = to_attribute(entries)
+
+
+def classes_of(op: ir.OpView) -> list[RowClass]:
+    match read_attribute(op, _INSTANCES):
+        case ({}, *_) as entries if all(isinstance(each, dict) for each in entries):
+            return [RowClass(each.get("most"), Instance.named(each.get("name"))) for each in entries]
+    raise refuse(op, "has no instance yet; run select-instances first")
+
+
+def instance_of(op: ir.OpView) -> Instance:
+    first, *others = classes_of(op)
+    if others:
+        raise refuse(op, "has an instance for each class of M; run branch-on-rows first")
+    return first.instance

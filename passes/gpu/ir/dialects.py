@@ -1,0 +1,134 @@
+"""How each family of GPUs spells a kernel's frame in LLVM."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ...ir.mlir import arith, builtin, constant, func, integer_type, ir, llvm, to_attribute
+from ..machine.frames import Frame
+from ..machine.machines import Family, Gpu
+from .booleans import legalize_booleans
+from .launches import create
+
+
+class Dialect(ABC):
+    convention: str
+    conversions: Sequence[str] = ()  # upstream's, for the matrix instruction
+    has_narrow_floats = True
+
+    def __init__(self, gpu: Gpu, kernels: builtin.ModuleOp) -> None:
+        self.gpu, self.kernels = gpu, kernels
+
+    @abstractmethod
+    def thread(self, frame: Frame) -> ir.Value: ...
+
+    @abstractmethod
+    def block(self) -> ir.Value: ...
+
+    @abstractmethod
+    def barrier(self) -> None: ...
+
+    @abstractmethod
+    def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
+        """Once it is in the LLVM dialect: adds what the back end has to know of the launch, or cannot do without."""
+
+    @abstractmethod
+    def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value: ...
+
+    def _array(self, name: str, size: int, linkage: str) -> ir.Value:
+        self._declare(
+            name,
+            f"llvm.mlir.global {linkage} @{name}() {{addr_space = 3 : i32, alignment = 16}} : !llvm.array<{size} x i8>",
+        )
+        return llvm.mlir_addressof(llvm.PointerType.get(3), name)
+
+    def _declare(self, name: str, text: str) -> None:
+        if name not in ir.SymbolTable(self.kernels.operation):
+            ir.InsertionPoint.at_block_begin(self.kernels.body).insert(ir.Operation.parse(text))
+
+
+def _register(name: str, stop: int = 2**31 - 1) -> ir.Value:
+    number = create(name, [integer_type(32)], range=f"#llvm.constant_range<i32, 0, {stop}>").result
+    return arith.index_castui(ir.IndexType.get(), number)
+
+
+class Amd(Dialect):
+    convention = "amdgpu_kernelcc"
+
+    def __init__(self, gpu: Gpu, kernels: builtin.ModuleOp) -> None:
+        super().__init__(gpu, kernels)
+        self.conversions = [f"convert-amdgpu-to-rocdl{{chipset={gpu.name}}}"]
+        # LLVM's default is the next version, which only the latest releases of ROCm load.
+        flag = '#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>'
+        kernels.body.append(ir.Operation.parse(f"llvm.module_flags [{flag}]"))
+
+    def thread(self, frame: Frame) -> ir.Value:
+        return _register("rocdl.workitem.id.x", frame.threads)
+
+    def block(self) -> ir.Value:
+        return _register("rocdl.workgroup.id.x")
+
+    def barrier(self) -> None:
+        create("amdgpu.lds_barrier")  # which does not wait for loads from global memory
+
+    def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value:
+        return self._array(f"{frame.name}_shared", frame.shared_bytes, "internal")
+
+    def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
+        sizes = ["amdgpu-flat-work-group-size", f"{frame.threads},{frame.threads}"]
+        kernel.attributes["passthrough"] = to_attribute([sizes, ["uniform-work-group-size", "true"]])
+
+
+class Nvidia(Dialect):
+    convention = "ptx_kernelcc"
+    conversions = "convert-nvgpu-to-nvvm", "convert-nvvm-to-llvm"
+
+    def thread(self, frame: Frame) -> ir.Value:
+        return _register("nvvm.read.ptx.sreg.tid.x", frame.threads)
+
+    def block(self) -> ir.Value:
+        return _register("nvvm.read.ptx.sreg.ctaid.x")
+
+    def barrier(self) -> None:
+        create("nvvm.barrier", operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
+
+    def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value:
+        """The launch gives its size. That is the only way to have more than 48 KiB."""
+        return self._array("shared_memory", 0, "external")
+
+    def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
+        kernel.attributes["passthrough"] = to_attribute([["nvvm.reqntid", str(frame.threads)], ["nvvm.minctasm", "1"]])
+
+
+class OpenCl(Dialect):
+    """LLVM's SPIR-V back end knows OpenCL's built-in functions by their mangled names."""
+
+    convention = "spir_kernelcc"
+    conversions = ("arith-expand{include-min-max-f}",)  # SPIR-V's `fmax` would drop a NaN
+    has_narrow_floats = False
+
+    def thread(self, frame: Frame) -> ir.Value:
+        return arith.index_castui(ir.IndexType.get(), *self._call("get_local_id", 0, integer_type(64)))
+
+    def block(self) -> ir.Value:
+        return arith.index_castui(ir.IndexType.get(), *self._call("get_group_id", 0, integer_type(64)))
+
+    def barrier(self) -> None:
+        self._call("barrier", 1)  # CLK_LOCAL_MEM_FENCE
+
+    def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value:
+        """A last argument. Of a variable, PoCL would make one copy for all the blocks."""
+        return kernel.entry_block.add_argument(llvm.PointerType.get(3), kernel.location)
+
+    def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
+        kernel.attributes["reqd_work_group_size"] = ir.DenseI32ArrayAttr.get([frame.threads, 1, 1])
+        legalize_booleans(kernel)
+
+    def _call(self, function: str, argument: int, result: ir.Type | None = None) -> list[ir.Value]:
+        name, returned = f"_Z{len(function)}{function}j", "" if result is None else f"-> {result}"
+        self._declare(name, f"llvm.func spir_funccc @{name}(i32) {returned} attributes {{convergent}}")
+        convention = ir.Attribute.parse("#llvm.cconv<spir_funccc>")
+        operands = [constant(integer_type(32), argument)]
+        return list(llvm.CallOp(result, operands, [], [], callee=name, CConv=convention).results)
+
+
+DIALECTS: dict[Family, type[Dialect]] = {"amd": Amd, "nvidia": Nvidia, "opencl": OpenCl}

@@ -1,0 +1,1 @@
+"""The GPUs, their instances and the model that ranks those. It loads without MLIR."""

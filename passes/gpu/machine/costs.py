@@ -1,0 +1,91 @@
+"""The model that ranks instances. Its constants are reasoned from the makers' figures, and none is measured."""
+
+from ...core.integers import ceildiv
+from ...machine.formats import FORMATS
+from .catalogue import contenders
+from .instances import Instance, Workload
+from .machines import Gpu
+from .objections import registers
+
+# A dynamic M is divided into classes. These are the most rows of each, and the number that it is ranked at.
+ROW_CLASSES = (8, 1), (128, 64), (1024, 512), (None, 4096)
+TYPICAL_SIZE, TYPICAL_BATCH = 1024, 8  # for any other that is dynamic
+
+# In cycles.
+_LATENCY, _LAUNCH, _BARRIER = 800, 4000, 40
+# What one unit does in a cycle.
+_SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 48, 28
+_MOST_BLOCKS = 8  # at once on a unit
+_UNHIDDEN = 0.15  # the share of the lesser costs of a tile that the greatest does not cover
+# Past this share of a thread's registers, the compilers begin to shuffle them in the hot loop, or to spill.
+_ROOMY, _CROWDED = {"amd": 0.6, "nvidia": 0.97, "opencl": 1}, 2
+
+
+def ranked(gpu: Gpu, workload: Workload, rows: int) -> list[Instance]:
+    """The best first, for that value of M. The last class never splits K, since its workspace would have no bound."""
+    is_unbounded = workload.sizes[0] is None and rows >= ROW_CLASSES[-1][1]
+    usable = (each for each in contenders(gpu, workload) if each.split == 1 or not is_unbounded)
+    return sorted(usable, key=lambda each: cycles(each, gpu, workload, rows))
+
+
+def cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float:
+    batch, (n, k) = workload.batch or TYPICAL_BATCH, (size or TYPICAL_SIZE for size in workload.sizes[1:])
+    height, width, depth = instance.block
+    blocks = batch * ceildiv(rows, height) * ceildiv(n, width) * instance.split
+    each_unit, tiles = ceildiv(blocks, gpu.units), ceildiv(ceildiv(k, depth), instance.split)
+    together = min(each_unit, _resident(instance, gpu, workload))
+
+    # Other blocks on the unit fill a block's waits for memory and at barriers.
+    busy, waits = _tile_cycles(instance, gpu, workload, rows), _waiting_cycles(instance, gpu)
+    ahead = instance.stages - instance.is_asynchronous(gpu) if instance.pipeline.startswith("mem") else 1
+    step = _overlapped(together * busy + waits / together, _LATENCY / ahead)
+    storing = _epilogue_cycles(instance, gpu, min(rows, height))
+    working = each_unit / together * (_LATENCY + tiles * step + together * storing)
+
+    operand_bytes = k * (rows * FORMATS[workload.activations].bits + n * FORMATS[workload.weights].bits) / 8
+    moving = batch * (operand_bytes + rows * n * instance.itemsize) / gpu.memory_bytes
+    combining = _LAUNCH + 2 * 4 * instance.split * batch * rows * n / gpu.memory_bytes if instance.split > 1 else 0
+    is_crowded = registers(instance, gpu, workload) > _ROOMY[gpu.family] * gpu.registers
+    return _LAUNCH + _overlapped(working, moving) * (_CROWDED if is_crowded else 1) + combining
+
+
+def _overlapped(*costs: float) -> float:
+    return max(costs) + _UNHIDDEN * (sum(costs) - max(costs))
+
+
+def _resident(instance: Instance, gpu: Gpu, workload: Workload) -> int:
+    by_registers = gpu.unit_registers // (registers(instance, gpu, workload) * instance.threads(gpu))
+    return max(min(by_registers, gpu.shared_bytes // instance.shared_bytes(gpu), _MOST_BLOCKS), 1)
+
+
+def _tile_cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float:
+    """For one block, and one tile of K."""
+    (m, n, k), (warps_m, warps_n, _) = instance.block, instance.warps
+    through_shared = m * (1 + warps_n) + n * (1 + warps_m) * (not instance.is_streamed)
+    loaded = (
+        count * FORMATS[format].bits / 8 * (instance.chunk / vector) ** 0.5  # narrow loads share cache lines
+        for count, format, vector in zip(
+            (min(m, rows), n), (workload.activations, workload.weights), instance.vectors, strict=False
+        )
+    )
+    return _overlapped(
+        m * n * k / gpu.unit_macs,
+        through_shared * k * instance.itemsize / _SHARED_BYTES,
+        sum(loaded) * k / _CACHE_BYTES,
+        n * k / _DECODES * workload.is_decoded,
+    ) * (1.05 if instance.scheduler == "interwave" and m > 32 else 1)
+
+
+def _waiting_cycles(instance: Instance, gpu: Gpu) -> float:
+    """With one buffer, and no operands in hand, a block multiplies nothing while it writes the next tile."""
+    if instance.buffers(gpu) > 1:
+        return _BARRIER
+    return 2 * _BARRIER + (0 if instance.reads_ahead(gpu) else instance.tile_bytes / _SHARED_BYTES)
+
+
+def _epilogue_cycles(instance: Instance, gpu: Gpu, rows: int) -> float:
+    """Direct stores of 16-bit results write half sectors. The shuffle pays for barriers and shared memory."""
+    count = rows * instance.block[1]
+    if instance.epilogue == "direct":
+        return count * 4 / _CACHE_BYTES
+    return count * (instance.itemsize / _CACHE_BYTES + 8 / _SHARED_BYTES / 4) + 2 * _BARRIER * instance.repeats[0]

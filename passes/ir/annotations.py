@@ -1,0 +1,135 @@
+"""How the target and the signature are written in the IR.
+
+module attributes {gemmc.target = {name = "avx2", ...}} {
+  func.func @layer(%x: tensor<?x8xf32> {gemmc.name = "x", gemmc.shape = ["M", 8]},
+                   %w: tensor<4x8xf32> {gemmc.role = "constant"})
+      -> (tensor<?x4xi8> {gemmc.shape = ["M", 4], gemmc.dtype = "u8"})
+"""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from ..core.errors import Error
+from ..core.signature import Argument, Role, Signature
+from ..core.size_text import parse_size
+from ..core.sizes import Shape, Size, names_in
+from ..machine import target
+from ..machine.choices import CHOICE, TUNED, Choice, Schedule
+from ..machine.formats import format_of_type
+from .mlir import DYNAMIC, find_all, from_attribute, func, ir, read_attribute, refuse, to_attribute
+
+Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
+_PREFIX = "gemmc."
+
+
+def target_of(module: ir.Module) -> target.Target:
+    return target.Target.from_fields(read_attribute(module.operation, target.ATTRIBUTE))
+
+
+def set_target(module: ir.Module, chosen: target.Target) -> None:
+    module.operation.attributes[target.ATTRIBUTE] = to_attribute(chosen.to_fields())
+
+
+def schedule_of(module: ir.Module, gemm: int | None) -> Schedule:
+    tuned = read_attribute(module.operation, TUNED, {})
+    if not isinstance(tuned, dict):
+        raise Error(f"the attribute {TUNED} must be a dictionary, by the number of each GEMM")
+    return Schedule.from_fields(tuned.get(str(gemm), {}))
+
+
+def choice_of(contraction: ir.OpView) -> Choice:
+    return Choice.from_fields(read_attribute(contraction, CHOICE, {}))
+
+
+def _notes(function: ir.OpView, attribute: str, count: int) -> list[Notes]:
+    if attribute not in function.attributes:
+        return [{} for _ in range(count)]
+    return [
+        {item.name.removeprefix(_PREFIX): from_attribute(item.attr) for item in entry if item.name.startswith(_PREFIX)}
+        for entry in function.attributes[attribute]
+    ]
+
+
+def argument_notes(function: ir.OpView) -> list[Notes]:
+    return _notes(function, "arg_attrs", len(function.regions[0].blocks[0].arguments))
+
+
+def result_notes(function: func.FuncOp) -> list[Notes]:
+    return _notes(function, "res_attrs", len(function.type.results))
+
+
+def retype(function: func.FuncOp, arguments: Sequence[Notes], results: Sequence[Notes] = ()) -> None:
+    """Makes the function's type agree with its block and its `return`, and replaces its notes."""
+    returned = [value for end in find_all(function, func.ReturnOp)[-1:] for value in end.operands]
+    type = ir.FunctionType.get([value.type for value in function.arguments], [value.type for value in returned])
+    function.attributes["function_type"] = ir.TypeAttr.get(type)
+    for attribute, notes in ("arg_attrs", arguments), ("res_attrs", results):
+        if any(notes):
+            entries = [{_PREFIX + key: value for key, value in entry.items()} for entry in notes]
+            function.attributes[attribute] = to_attribute(entries)
+        elif attribute in function.attributes:
+            del function.attributes[attribute]
+
+
+def limit_size(function: func.FuncOp, size: Size, most: int) -> None:
+    """Has every call check that the dynamic `size` is no more than `most`. The first input carries the note."""
+    notes = argument_notes(function)
+    limits = next(each for each in notes if "name" in each).setdefault("limits", {})
+    limits[str(size)] = min(most, limits.get(str(size), most))
+    retype(function, notes, result_notes(function))
+
+
+def shape_note(shape: Shape) -> Notes:
+    return {"shape": tuple(size if isinstance(size, int) else str(size) for size in shape)}
+
+
+def noted_shape(notes: Notes) -> Shape | None:
+    noted = notes.get("shape")
+    if noted is None:
+        return None
+    if not isinstance(noted, tuple) or not all(isinstance(size, int | str) for size in noted):
+        raise Error('gemmc.shape must be a list of sizes, such as ["M", 768]')
+    return tuple(parse_size(size) if isinstance(size, str) else size for size in noted)
+
+
+def signature_of(function: ir.OpView) -> Signature:
+    """Of a function whose results have become arguments, in any form from tensors to pointers."""
+    arguments = []
+    for position, (value, notes) in enumerate(
+        zip(function.regions[0].blocks[0].arguments, argument_notes(function), strict=True)
+    ):
+        shape, dtype = noted_shape(notes), notes.get("dtype")
+        if isinstance(value.type, ir.RankedTensorType | ir.MemRefType):
+            dtype = str(format_of_type(value.type.element_type, dtype == "u8") or value.type.element_type)
+            if shape is None and DYNAMIC not in value.type.shape:
+                shape = tuple(value.type.shape)
+            elif shape is not None and not _fits(shape, value.type.shape):
+                raise refuse(function, f"has a gemmc.shape on argument {position} that does not fit {value.type}")
+        elif dtype is None and "parameter" in notes:
+            continue
+        role = notes.get("role", "input")
+        if shape is None or dtype is None or role not in get_args(Role):
+            raise refuse(function, f"has no valid shape or role on argument {position}; run infer-signature first")
+        name = str(notes.get("name", f"{role}{position}"))
+        limits = tuple((parse_size(size), most) for size, most in notes.get("limits", {}).items())
+        floors = tuple((parse_size(size), least) for size, least in notes.get("floors", {}).items())
+        arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ())), limits, floors))
+    signature = Signature(str(function.attributes["sym_name"].value), tuple(arguments))
+    for size in (size for argument in arguments for size in argument.shape):
+        if not signature.sizes.keys() >= set(names_in(size)):
+            raise refuse(function, f"has the size {size} in a gemmc.shape, but no input gives it")
+    return signature
+
+
+def _fits(shape: Shape, declared: list[int]) -> bool:
+    return len(shape) == len(declared) and all(
+        each in (DYNAMIC, size) for size, each in zip(shape, declared, strict=True)
+    )
+
+
+def parameters(function: func.FuncOp, kind: str) -> list[ir.Value]:
+    """The arguments that `c-signature` added as `size`, `workspace` or `parallel_for`."""
+    kinds = [notes.get("parameter") for notes in argument_notes(function)]
+    if "workspace" not in kinds or "parallel_for" not in kinds:
+        raise refuse(function, "has no workspace or parallel-for argument; run c-signature first")
+    return [value for value, noted in zip(function.arguments, kinds, strict=True) if noted == kind]

@@ -1,0 +1,80 @@
+"""Conversions between formats, and arithmetic that is written once for floats and integers.
+
+All of it works on scalars and on vectors alike.
+"""
+
+from ..machine.formats import FORMATS, Format, format_of_type
+from .mlir import arith, ir
+
+WIDENINGS = arith.ExtFOp | arith.ExtSIOp | arith.ExtUIOp | arith.SIToFPOp | arith.UIToFPOp
+
+
+def element_of(value: ir.Value) -> ir.Type:
+    return value.type.element_type if isinstance(value.type, ir.ShapedType) else value.type
+
+
+def like(value: ir.Value, element: ir.Type) -> ir.Type:
+    return ir.VectorType.get(value.type.shape, element) if isinstance(value.type, ir.VectorType) else element
+
+
+def type_of(format: Format | str) -> ir.Type:
+    return ir.Type.parse(FORMATS[str(format)].type)
+
+
+def is_integer(value: ir.Value) -> bool:
+    return isinstance(element_of(value), ir.IntegerType)
+
+
+def convert(value: ir.Value, element: ir.Type, is_unsigned: bool = False) -> ir.Value:
+    """A float as another float, or an integer as a float or a wider integer."""
+    f32 = ir.F32Type.get()
+    if element_of(value) == element:
+        return value
+    if is_integer(value) and isinstance(element, ir.IntegerType):
+        return (arith.extui if is_unsigned else arith.extsi)(like(value, element), value)
+    if is_integer(value):
+        value = (arith.uitofp if is_unsigned else arith.sitofp)(like(value, f32), value)
+    elif element_of(value) != f32:
+        value = arith.extf(like(value, f32), value)
+    return value if element == f32 else arith.truncf(like(value, element), value)
+
+
+def widen(stored: ir.Value, format: Format, element: ir.Type) -> ir.Value:
+    """The number that the low bits of `stored` stand for in `format`."""
+    if element_of(stored).width > format.bits:
+        stored = arith.trunci(like(stored, type_of(format)), stored)
+    return convert(stored, element, format.is_unsigned)
+
+
+def unwiden(value: ir.Value) -> tuple[ir.Value, Format | None]:
+    """The inverse of `widen`: the stored value behind any widening, and its format."""
+    is_unsigned = False
+    while isinstance(value.owner, WIDENINGS):
+        source = value.owner.operands[0]
+        if _changes_value(value.owner, is_unsigned):
+            break
+        value, is_unsigned = source, isinstance(value.owner, arith.ExtUIOp | arith.UIToFPOp)
+    format = format_of_type(element_of(value), is_unsigned)
+    return value.owner.operands[0] if isinstance(value.owner, arith.TruncIOp) and is_nibble(value) else value, format
+
+
+def _changes_value(op: ir.OpView, result_is_read_unsigned: bool) -> bool:
+    if isinstance(op, arith.SIToFPOp | arith.UIToFPOp):
+        return not isinstance(element_of(op.result), ir.F32Type) and element_of(op.operands[0]).width > 8
+    return result_is_read_unsigned and isinstance(op, arith.ExtSIOp)
+
+
+def is_nibble(value: ir.Value) -> bool:
+    return str(element_of(value)) == "i4"
+
+
+def add(left: ir.Value, right: ir.Value) -> ir.Value:
+    return (arith.addi if is_integer(left) else arith.addf)(left, right)
+
+
+def subtract(left: ir.Value, right: ir.Value) -> ir.Value:
+    return (arith.subi if is_integer(left) else arith.subf)(left, right)
+
+
+def multiply(left: ir.Value, right: ir.Value) -> ir.Value:
+    return (arith.muli if is_integer(left) else arith.mulf)(left, right)

@@ -1,0 +1,82 @@
+"""What the autotuner chose for a GEMM, as plain data. Whatever is None is left to the rules.
+
+module attributes {gemmc.tuned = {"0" = {instruction = "vfmadd231ps.512", tile = [8, 48], classes = [
+    {rows = 1, threads = [1, 1, 2]}, {rows = 2}, {rows = 65, mr = 6, cache = [96, 48, 768]}]}}}
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..core.errors import Error, require_count
+from ..core.limits import MAX_DIMENSION, MAX_THREADS
+from .blocking import Grid
+from .instruction import Tile
+
+TUNED = "gemmc.tuned"  # on the module: a `Schedule`, by the number of each GEMM
+CHOICE = "gemmc.choice"  # on a contraction: the `Choice` for its class of M
+
+
+def _counts(fields: dict[str, Any], name: str, length: int) -> Any:
+    given = fields.get(name)
+    if given is not None and not (isinstance(given, tuple | list) and len(given) == length):
+        raise Error(f"a tuned {name} must be {length} numbers, not {given!r:.60}")
+    return given and tuple(require_count(f"a tuned {name}", each, MAX_DIMENSION) for each in given)
+
+
+def _fields(fields: Any) -> dict[str, Any]:
+    if not isinstance(fields, dict):
+        raise Error(f"a tuned choice must be a dictionary, not {fields!r:.60}")
+    return fields
+
+
+@dataclass(frozen=True)
+class Choice:
+    """For one class of M."""
+
+    mr: int | None = None
+    threads: Grid | None = None
+    cache: tuple[int, int, int] | None = None
+    instance: str | None = None  # on a GPU, in place of those
+
+    def to_fields(self) -> dict[str, Any]:
+        fields = vars(self) | {"threads": self.threads and tuple(self.threads)}  # a pickle must name no class of ours
+        return {name: value for name, value in fields.items() if value}
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
+        mr, threads = _fields(fields).get("mr"), _counts(fields, "threads", 3)
+        if threads:
+            require_count("a tuned number of threads", (threads := Grid(*threads)).threads, MAX_THREADS)
+        if not isinstance(instance := fields.get("instance"), str | None):
+            raise Error(f"a tuned instance must be its name, not {instance!r:.60}")
+        mr = None if mr is None else require_count("a tuned mr", mr, 64)
+        return cls(mr, threads, _counts(fields, "cache", 3), instance)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The instruction and the width of the tile fix how the weights are packed, so every class shares them."""
+
+    instruction: str | None = None
+    tile: Tile | None = None
+    classes: tuple[tuple[int, Choice], ...] = ()  # each from its least M on
+
+    def choice_at(self, rows: int) -> Choice:
+        return next((choice for least, choice in reversed(self.classes) if least <= rows), Choice())
+
+    def to_fields(self) -> dict[str, Any]:
+        classes = [{"rows": rows, **choice.to_fields()} for rows, choice in self.classes]
+        return {name: value for name, value in (vars(self) | {"classes": classes}).items() if value}
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
+        instruction, listed = _fields(fields).get("instruction"), fields.get("classes", ())
+        if not isinstance(instruction, str | None) or not isinstance(listed, tuple | list):
+            raise Error("a tuned schedule has the name of an instruction, a tile, and a list of classes")
+        classes = {
+            require_count("the rows of a tuned class", _fields(each).get("rows"), MAX_DIMENSION): Choice.from_fields(
+                each
+            )
+            for each in listed
+        }
+        return cls(instruction, _counts(fields, "tile", 2), tuple(sorted(classes.items())))

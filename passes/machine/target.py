@@ -1,0 +1,93 @@
+"""What the passes know about the machine. It travels in the IR, as the module attribute `gemmc.target`."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..core.errors import Error, require_count
+from ..core.limits import MAX_DIMENSION, MAX_THREADS
+from .blocking import Budgets
+from .instruction import Instruction
+from .instructions import INSTRUCTIONS
+
+ATTRIBUTE = "gemmc.target"
+GPU_ATTRIBUTE = "gemmc.gpu"  # in its place
+
+# Features have LLVM's names. Each architecture has one that all its CPUs have.
+BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
+AVX2 = ("sse2", "avx2", "fma", "f16c", "bmi2")
+AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+AMX = ("amx-tile", "amx-int8", "amx-bf16")
+
+# What each is used only together with. Few rows on AMX take the vector instructions.
+_COMPANIONS = {
+    "sse2": (),
+    **dict.fromkeys((*AVX2[1:], "avxvnni"), AVX2),
+    **dict.fromkeys((*AVX512[len(AVX2) :], "avx512vnni", "avx512vbmi", "avx512bf16"), AVX512),
+    **dict.fromkeys(AMX, (*AVX512, "avx512vnni", "avx512bf16", *AMX)),
+    **dict.fromkeys(("neon", "dotprod", "i8mm", "bf16"), ("neon",)),
+}
+
+
+def usable(features: Collection[str]) -> tuple[str, ...]:
+    """Those that gemmc has a use for, in a fixed order."""
+    return tuple(name for name, others in _COMPANIONS.items() if {name, *others} <= set(features))
+
+
+def architecture_of(features: Collection[str]) -> str:
+    return next(name for name, baseline in BASELINES.items() if baseline in features)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    features: tuple[str, ...]  # that the machine code may use
+    instructions: tuple[str, ...]  # best first
+    budgets: tuple[int, int, int, int]  # the fields of `blocking.Budgets`
+    threads: int
+    decode_cost: int  # multiply-accumulate slots that one instruction of decoding takes away
+    emulated: tuple[str, ...] = ()  # those of the instructions for which plain code stands in
+    has_slow_loads: bool = False  # whether, beside two 512-bit FMAs, a cycle has room for only one load
+
+    def __post_init__(self) -> None:
+        features = set(self.features)
+        if features != set(usable(features)) or len(features & set(BASELINES.values())) != 1:
+            raise Error(f"the features of the target {self.name!r} are not those of any CPU that gemmc knows")
+        for name in (*self.instructions, *self.emulated):
+            if name not in INSTRUCTIONS or not (name in self.emulated or set(INSTRUCTIONS[name].features) <= features):
+                raise Error(f"the target {self.name!r} has no instruction {name!r}")
+        for budget in Budgets(*self.budgets):
+            require_count("a cache budget", budget, MAX_DIMENSION)
+        require_count("the thread count", self.threads, MAX_THREADS)
+        require_count("one more than the decode cost", self.decode_cost + 1, 100)
+
+    @property
+    def architecture(self) -> str:
+        return architecture_of(self.features)
+
+    @property
+    def lanes(self) -> int:
+        """How many f32 a vector register holds."""
+        return max(each.lanes for each in INSTRUCTIONS.values() if set(each.features) <= set(self.features))
+
+    def as_run(self, instruction: Instruction) -> Instruction:
+        """What vector code is written from. Emulated tiles keep their lookup where the vector kernels are real."""
+        is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features)
+        return instruction.in_plain_code() if is_plain else instruction
+
+    def instruction_for(self, lhs: str, *rhs: str, tiles: bool = True) -> Instruction | None:
+        """The best that multiplies activations in the format `lhs` by weights in any of the formats `rhs`."""
+        records = (INSTRUCTIONS[name] for name in self.instructions if tiles or not INSTRUCTIONS[name].on_tiles)
+        return next((record for record in records if any((lhs, each) in record.accepts for each in rhs)), None)
+
+    def to_fields(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
+        try:
+            return cls(**fields)
+        except TypeError:
+            names = ", ".join(field.name for field in dataclasses.fields(cls))
+            raise Error(f"the module needs the attribute {ATTRIBUTE}, with the fields {names}") from None

@@ -1,0 +1,1 @@
+"""Checks the input, names its sizes, and turns each contraction into a GEMM."""

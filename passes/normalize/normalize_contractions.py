@@ -1,0 +1,149 @@
+"""Gives every contraction one form: M x N x K, perhaps in a batch, summing from zero in f32 or i32.
+
+    %y = linalg.generic (b, s, n, k) ins(%x, %w) outs(%c : tensor<?x?x4xbf16>)
+
+    %rows = tensor.collapse_shape %x [[0, 1], [2]]
+    %sums = linalg.generic (m, n, k) ins(%rows, %w) outs(%zeros : tensor<?x4xf32>)
+    %y    = linalg.generic ins(expand_shape %sums, %c) { truncf(sum + extf(c)) }
+
+What is split off is elementwise, and `fuse` puts it in the epilogue. Transposes go into the
+contraction's indexing maps: those of its operands, and one that moves the batch of its result.
+Reductions of rows stay as they are.
+"""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+
+from ..conv.convolution import is_convolution
+from ..core.sizes import product
+from ..dialect.gemm import ID
+from ..ir.base import Pass
+from ..ir.mlir import before, erase_dead_ops, functions, ir, linalg, refuse, replace, to_attribute, users
+from ..ir.ordering import constant_values, operations_of
+from ..ir.reshapes import cast_tensor
+from ..ir.scalars import element_of
+from ..ir.shapes import Shapes
+from ..ir.structured import (
+    axes_of,
+    blocks_in,
+    combiners,
+    indexing_maps,
+    is_blockwise,
+    is_structured,
+    is_transpose,
+    projection,
+    zeros,
+)
+from ..ir.sums import accumulator_of, add_and_round, factor_formats, is_zero
+from .folding import Folding
+from .views import View, extents_of, in_memory, varying
+
+
+@dataclass(frozen=True)
+class NormalizeContractions(Pass):
+    """Fold each contraction to M x N x K, with f32 or i32 sums that start at zero."""
+
+    def run(self, module: ir.Module) -> None:
+        for function in functions(module):
+            shapes = Shapes(function)
+            reductions = [op for op in operations_of(function) if is_structured(op) and _reduces(op)]
+            for op in operations_of(function):
+                if is_convolution(op):
+                    raise refuse(op, "is a convolution; run gather-windows first")
+                if is_blockwise(op) and (op not in reductions or _reduces_rows(op)):
+                    with before(op):
+                        _turn_inputs(op, shapes)
+                        if op in reductions:
+                            _start_from_fills(op, shapes)
+            constants = constant_values(function)
+            for number, op in enumerate([op for op in reductions if not _reduces_rows(op)]):
+                with before(op):
+                    _normalize(op, number, shapes, constants)
+        erase_dead_ops(module)
+
+
+def _reduces(op: ir.OpView) -> bool:
+    output = indexing_maps(op)[-1]
+    return len(set(axes_of(output)) - {None}) < output.n_dims or "reduction" in str(getattr(op, "iterator_types", ""))
+
+
+def _reduces_rows(op: ir.OpView) -> bool:
+    """As a quantizer does: each row of a matrix, or each block of a row, to its sum or its greatest element."""
+    maps = indexing_maps(op)
+    if not isinstance(op, linalg.GenericOp) or maps[0].n_dims != 2 or not combiners(op):
+        return False
+    is_matrix_by_vector = len(maps) == 3 and factor_formats(op) and not all(0 in axes_of(map) for map in maps)
+    is_wide_enough = all(str(element_of(result)) in ("f32", "i32", "i8") for result in op.results)
+    writes_rows = all(axes_of(map) in ([0], [0, None]) for map in maps[len(op.inputs) :])
+    return writes_rows and is_wide_enough and not (is_matrix_by_vector and not blocks_in(*maps))
+
+
+def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
+    """`fuse` leaves this op alone, so an input that it would walk down a column is transposed first."""
+    for position, map in enumerate(indexing_maps(op)[: len(op.inputs)]):
+        axes = axes_of(map)
+        if map.n_dims - 1 in axes[:-1]:
+            shapes.turn_operand(op, position, sorted(range(len(axes)), key=lambda axis: axes[axis] == map.n_dims - 1))
+
+
+def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
+    """A `linalg.fill` is tiled together with the op that it starts, where a generic would be a kernel of its own."""
+    for position, start in enumerate(op.outputs, len(op.inputs)):
+        if is_zero(start):
+            fill = zeros(cast_tensor(shapes.empty(shapes.of(start), element_of(start)), start.type))
+            op.operands[position] = shapes.record(fill, shapes.of(start))
+
+
+def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Value]) -> None:
+    if len(op.operands) != 3 or len(op.results) != 1 or (formats := factor_formats(op)) is None:
+        raise refuse(
+            op,
+            "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed, "
+            "unless it reduces the rows of a matrix into f32 or integers by addf, addi, maxsi or maxui",
+        )
+    *factors, init = op.operands
+    accumulator, loops, maps = accumulator_of(op, formats), shapes.loops(op), indexing_maps(op)
+    *orders, result = (varying(loops, map) for map in maps)
+    for operand, order in zip(op.operands, (*orders, result), strict=True):
+        if product(shapes.of(operand)) != product(extents_of(loops, order)):
+            raise refuse(op, "must walk the whole of each operand, with one loop for each axis")
+    if any(count == 1 for count in Counter(itertools.chain(*orders, result)).values()):
+        raise refuse(op, "has a loop that only one operand uses; only batch, M, N and K loops are supported")
+
+    is_constant = [factor in constants for factor in factors]
+    lhs, rhs = (in_memory(View(*each), loops, shapes) for each in zip(factors, orders, strict=True))
+    has_batch = any(loop in lhs.order and loop in rhs.order for loop in result)
+    is_static = [isinstance(product(extents_of(loops, order)), int) for order in orders]
+    if not has_batch and is_static == [True, False] and (is_constant[0] or set(result[-1:]) <= set(lhs.order)):
+        lhs, rhs, formats, is_constant = rhs, lhs, formats[::-1], is_constant[::-1]  # the weights were on the left
+
+    last, result_axes = op, axes_of(maps[2])
+    if has_batch and is_zero(init) and (transpose := _transpose_of_batch(op)):
+        source_axes, turned_axes = map(axes_of, indexing_maps(transpose))
+        last, result_axes = transpose, [result_axes[source_axes.index(axis)] for axis in turned_axes]
+        result = varying(loops, projection(len(loops), result_axes))
+    folding = Folding(lhs, rhs, result, loops, shapes, is_constant[1])
+    contraction, sums = folding.sums(formats, accumulator)
+    contraction.attributes[ID] = to_attribute(number)
+
+    shape, addend = shapes.of(last.result), None if is_zero(init) else init
+    if addend is None and sums.order == result and element_of(init) == element_of(sums.tensor):
+        value = shapes.reshape(sums.tensor, shape)
+    else:
+        unfolded = shapes.reshape(sums.tensor, extents_of(loops, sums.order))
+        value = add_and_round(unfolded, list(map(result_axes.index, sums.order)), addend, last.result, shapes)
+    value = shapes.record(cast_tensor(value, last.result.type), shape)
+    if last.result in constants:
+        constants.add(value)
+    replace(last, [value])
+    if last is not op:
+        op.erase()
+
+
+def _transpose_of_batch(op: ir.OpView) -> ir.OpView | None:
+    """One that alone reads the result and leaves its last axis last, so that the products can write in its order."""
+    match users(op.result):
+        case [reader] if is_transpose(reader) and reader.inputs[0] == op.result:
+            return reader if len({axes_of(map)[-1] for map in indexing_maps(reader)}) == 1 else None
+    return None

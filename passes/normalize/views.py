@@ -1,0 +1,91 @@
+"""An operand of a contraction as it lies in memory, behind the transposes and reshapes that lead to it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..core.sizes import Shape, Size
+from ..ir.mlir import body_of, ir, tensor, users
+from ..ir.reshapes import behind_reshapes
+from ..ir.scalars import element_of
+from ..ir.shapes import Shapes
+from ..ir.structured import (
+    axes_of,
+    indexing_maps,
+    is_blockwise,
+    is_elementwise,
+    is_transpose,
+    iterators,
+    maps_attribute,
+    projection,
+    tile,
+)
+
+Loops = list[int]
+
+
+class View(NamedTuple):
+    tensor: ir.Value  # of any shape
+    order: Loops  # that walk it, outermost first. Loops of one iteration are left out.
+
+
+def extents_of(loops: Shape, order: Sequence[int]) -> Shape:
+    return tuple(loops[loop] for loop in order)
+
+
+def varying(loops: Shape, map: ir.AffineMap) -> Loops:
+    return [loop for loop in axes_of(map) if loop is not None and loops[loop] != 1]
+
+
+def in_memory(view: View, loops: Shape, shapes: Shapes) -> View:
+    """An op on each element, such as a scale or a rounding, is done again ahead of any transpose that it reads."""
+    passed: list[tuple[ir.OpView, int]] = []
+    found = view, 0
+    while True:
+        op = (root := behind_reshapes(view.tensor)).owner
+        if is_transpose(op) and (runs := _runs(view.order, loops, shapes.of(root))) is not None:
+            source_axes, result_axes = map(axes_of, indexing_maps(op))
+            view = View(op.inputs[0], [loop for axis in source_axes for loop in runs[result_axes.index(axis)]])
+            found = view, len(passed)
+        elif (position := _mapped_operand(op)) is not None:
+            passed.append((op, position))
+            view = View(op.operands[position], view.order)
+        else:
+            break
+    (source, order), count = found
+    for op, position in reversed(passed[:count]):
+        source = _again(op, position, source, extents_of(loops, order), shapes)
+    return View(source, order)
+
+
+def _runs(order: Loops, loops: Shape, shape: Shape) -> list[Loops] | None:
+    """The loops that make up each axis, unless one of them straddles two."""
+    runs, remaining = [], list(order)
+    for size in shape:
+        run: Loops = []
+        covered: Size = 1
+        while covered != size and remaining:
+            run.append(remaining.pop(0))
+            covered = covered * loops[run[-1]]
+        if covered != size:
+            return None
+        runs.append(run)
+    return runs
+
+
+def _mapped_operand(op: ir.OpView) -> int | None:
+    """The one tensor whose elements `op` maps one by one, if nothing else needs the result."""
+    if not is_elementwise(op) or is_blockwise(op) or len(op.results) != 1 or users(body_of(op).arguments[-1]):
+        return None
+    *maps, result_map = indexing_maps(op)
+    walked = [position for position, map in enumerate(maps) if set(axes_of(map)) - {None}]
+    is_read_once = sum(not isinstance(user, tensor.DimOp) for user in users(op.result)) == 1
+    return walked[0] if is_read_once and len(walked) == 1 and maps[walked[0]] == result_map else None
+
+
+def _again(op: ir.OpView, position: int, source: ir.Value, shape: Shape, shapes: Shapes) -> ir.Value:
+    operands = dict(enumerate([*op.inputs, shapes.empty(shape, element_of(op.result))]))
+    copy = tile(op, [], operands | {position: shapes.reshape(source, shape)})
+    maps = [projection(len(shape), axes_of(map)) for map in indexing_maps(op)]
+    maps[position] = maps[-1] = ir.AffineMap.get_identity(len(shape))
+    copy.attributes["indexing_maps"], copy.attributes["iterator_types"] = maps_attribute(maps), iterators(len(shape))
+    return shapes.record(copy.result, shape)

@@ -1,0 +1,158 @@
+"""Has each result computed straight into the caller's memory.
+
+    func.func @layer(%x) -> tensor                 func.func @layer(%x, %out {output}) -> tensor
+      %buffer = tensor.empty()               ->      %y = linalg.generic ins(%x) outs(%out)
+      %y = linalg.generic ins(%x) outs(%buffer)
+
+It also notes on each output the inputs that may be the very same memory, as in `c += a @ b`.
+
+In a loop over time, a result goes straight to its slice of the sequence, and over the old state if it reads that only
+element by element. Any other state is read whole while the next is computed, so the step ends by copying that over it.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ..ir.annotations import Notes, argument_notes, result_notes, retype
+from ..ir.base import Pass
+from ..ir.index import Span, dims
+from ..ir.mlir import (
+    DYNAMIC,
+    before,
+    body_of,
+    erase_dead_ops,
+    func,
+    functions,
+    ir,
+    linalg,
+    refuse,
+    scf,
+    tensor,
+    terminator,
+    users,
+)
+from ..ir.ordering import blocks_of, move_up
+from ..ir.reshapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
+from ..ir.structured import indexing_maps, is_elementwise, slice_arguments
+
+
+@dataclass(frozen=True)
+class PassDestinations(Pass):
+    """Give the function an argument for each result, and write the result into it."""
+
+    def run(self, module: ir.Module) -> None:
+        for function in functions(module):
+            if not any(notes.get("role") == "output" for notes in argument_notes(function)):
+                for block in blocks_of(function)[1:]:
+                    _update_in_place(block)
+                _add_outputs(function)
+        erase_dead_ops(module)
+
+
+def _update_in_place(body: ir.Block) -> None:
+    end = terminator(body.owner)
+    for position, (old, new) in enumerate(zip(list(body.arguments)[1:], end.operands, strict=True)):
+        if not isinstance(old.type, ir.RankedTensorType) or new == old:
+            continue
+        if isinstance(new.owner, tensor.InsertSliceOp) and new.owner.dest == old:
+            _write_into_slice(new.owner)
+        elif _has_empty_destination(new, body) and new.type == old.type and _is_read_only_by(new, old):
+            _write_over(new, old)
+        else:
+            with before(end):
+                whole = slice_arguments(list(map(Span.whole, dims(old))))
+                source = cast_tensor(new, ir.RankedTensorType.get(whole[4], old.type.element_type))
+                end.operands[position] = tensor.InsertSliceOp(source, old, *whole).result
+
+
+def _has_empty_destination(result: ir.Value, body: ir.Block) -> bool:
+    kernel = result.owner
+    is_in_step = isinstance(kernel, linalg.GenericOp) and kernel.operation.block == body
+    return is_in_step and isinstance(kernel.outputs[result.result_number].owner, tensor.EmptyOp)
+
+
+def _write_into_slice(insert: tensor.InsertSliceOp) -> None:
+    source, (_, whole, *place) = insert.source, insert.operands
+    if not _has_empty_destination(source, insert.operation.block) or len(users(whole)) > 1:
+        return
+    kernel = source.owner
+    for each in place:
+        move_up(each, kernel)
+    with before(kernel):
+        dynamic = insert.offsets, insert.sizes, insert.strides
+        static = insert.static_offsets, insert.static_sizes, insert.static_strides
+        part = tensor.extract_slice(source.type, whole, *dynamic, *static)
+    kernel.operands[len(kernel.inputs) + source.result_number] = part
+
+
+def _is_read_only_by(result: ir.Value, state: ir.Value) -> bool:
+    return _may_share(state, result) and not any(map(is_reshape, users(state)))
+
+
+def _write_over(result: ir.Value, state: ir.Value) -> None:
+    """The kernel reads the state through its destination, so that each of its tiles owns what it reads."""
+    kernel = result.owner
+    position, scalars = len(kernel.inputs) + result.result_number, body_of(kernel).arguments
+    for operand, scalar in zip(kernel.inputs, scalars, strict=False):
+        if operand == state:
+            scalar.replace_all_uses_with(scalars[position])
+    kernel.operands[position] = state
+
+
+def _add_outputs(function: func.FuncOp) -> None:
+    if len(function.body.blocks) != 1 or not all(isinstance(t, ir.RankedTensorType) for t in function.type.results):
+        raise refuse(function, "must return ranked tensors, from a body of one block")
+    inputs = dict(zip(function.arguments, argument_notes(function), strict=True))
+    outputs: list[Notes] = []
+    for returned, notes in zip(terminator(function).operands, result_notes(function), strict=True):
+        output = function.entry_block.add_argument(returned.type, returned.location)
+        outputs.append({"role": "output", **notes})
+        computed = behind_reshapes(returned)
+        # Anything else, such as a returned argument, is copied by `bufferize`.
+        if isinstance(computed.owner, linalg.GenericOp | scf.ForOp) and _redirect(
+            computed, output, computed != returned
+        ):
+            shared = [note["name"] for value, note in inputs.items() if "name" in note and _may_share(value, computed)]
+            outputs[-1] |= {"in_place": shared} if shared else {}
+    retype(function, [*inputs.values(), *outputs])
+
+
+def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
+    writer = computed.owner
+    position = len(writer.operands) - len(writer.results) + computed.result_number
+    if isinstance(writer.operands[position].owner, linalg.FillOp):
+        writer, position = writer.operands[position].owner, 1
+    buffer = writer.operands[position]
+    if not isinstance(buffer.owner, tensor.EmptyOp):
+        return False
+    with before(writer):
+        writer.operands[position] = _reshaped_like(output, buffer) if is_reshaped else output
+    return True
+
+
+def _reshaped_like(output: ir.Value, buffer: ir.Value) -> ir.Value:
+    if output.type.rank == 0:
+        return expand(output, [], dims(buffer))
+    size = math.prod(buffer.type.shape) if buffer.type.has_static_shape else DYNAMIC
+    flat = collapse(output, [range(output.type.rank)])
+    flat = cast_tensor(flat, ir.RankedTensorType.get([size], buffer.type.element_type))
+    return cast_tensor(expand(flat, [range(buffer.type.rank)], dims(buffer)), buffer.type)
+
+
+def _may_share(argument: ir.Value, result: ir.Value) -> bool:
+    """Whether each element of `argument` is read only by the iteration that overwrites it."""
+    kernel = result.owner
+    if not is_elementwise(kernel) or argument.type.element_type != result.type.element_type:
+        return False
+    maps = indexing_maps(kernel)
+    pending, is_read = [argument], False
+    while pending:
+        for use in pending.pop().uses:
+            reader = use.owner.opview
+            if is_reshape(reader):
+                pending.append(reader.result)
+            elif reader == kernel and maps[use.operand_number] == maps[-1]:
+                is_read = True
+            elif not isinstance(reader, tensor.DimOp):
+                return False
+    return is_read

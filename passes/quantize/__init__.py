@@ -1,0 +1,1 @@
+"""Recognizes dequantized operands, so that a GEMM multiplies their codes."""

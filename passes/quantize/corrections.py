@@ -1,0 +1,190 @@
+"""What turns the sums of a product of codes into the real product.
+
+The activations are `(p - za) * sa` and the weights `(q - zw) * sw + ow`. Over a stretch of K in
+which no parameter changes, with P the sum of p and Q the sum of `q - zw`,
+
+    sum(a * w) = sa * ((sum(p * q) - zw * P - za * Q) * sw + ow * (P - za * K))
+
+A parameter that is absent is None, and its terms are left out.
+"""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from ..dialect.gemm import OF_WEIGHTS, RESCALE, K, M, N
+from ..ir.generics import Body, Read, elementwise, reduction
+from ..ir.mlir import arith, constant, ir, mark, math
+from ..ir.scalars import add, convert, is_integer, multiply, subtract
+from ..ir.structured import Blocked
+from ..machine.formats import FORMATS
+from .code_product import CodeProduct
+from .quantized import Parameter, Quantized
+
+_F32, _S32 = FORMATS["f32"], FORMATS["s32"]
+
+
+def real_product(product: CodeProduct) -> ir.Value:
+    if product.gemm.windows and _needs_p(product):
+        product.activation_sums()  # a GEMM too, which must come first to leave the epilogue to this one
+    sums = product.sums()
+    with ir.Location.name("dequantize", product.gemm.contraction.location):
+        return _after_blocks(product, sums) if product.block else _after_whole_k(product, sums)
+
+
+def _needs_p(product: CodeProduct) -> bool:
+    return bool(product.shift or product.scheme.weights.zero_point or product.scheme.weights.offset)
+
+
+def _p(product: CodeProduct) -> Read:
+    """Each group of a convolution has its own."""
+    sums, shapes, exact = product.activation_sums(), product.shapes, product.sum_format
+    if product.groups == 1:
+        return Read(sums, [M, None], exact, exact.name)
+    spread = shapes.copy(sums, [0, 1], (product.m, product.groups, product.n // product.groups))
+    return Read(shapes.reshape(spread, (product.m, product.n)), [M, N], exact, exact.name)
+
+
+def _after_whole_k(product: CodeProduct, sums: ir.Value) -> ir.Value:
+    """The formula as it stands. With integer codes, the zero points come out exactly."""
+    a, w, exact = product.scheme.activations, product.scheme.weights, product.sum_format
+    is_scaled = not is_integer(product.gemm.init)
+    reads = {
+        "sums": Read(sums, [M, N], exact, exact.name),
+        "p": _p(product) if _needs_p(product) else None,
+        "za": _read(a.zero_point, M, to=exact.name),
+        "sa": _read(a.scale, M),
+        "zw": _read(w.zero_point, N, to=exact.name),
+        "ow": _read(w.offset, N),
+    }
+    reads["za_left"], reads["q"] = _ahead_of_time(product, reads["za"], _q(product) if a.zero_point else None)
+    reads["sa_left"], reads["sw"] = _ahead_of_time(product, reads["sa"], _read(w.scale, N))
+    if not w.offset:
+        reads["za"] = reads["sa"] = None
+
+    def body(v: SimpleNamespace) -> ir.Value:
+        y = v.sums
+        if (zw := _shifted(v.zw, product.shift, y.type)) is not None:
+            y = subtract(y, multiply(zw, v.p))
+        if v.q is not None:
+            y = subtract(y, _times(v.za_left, v.q))
+        y = _times(_real(y), v.sw, v.sa_left) if is_scaled else y
+        if v.ow is None:
+            return y
+        centred = v.p if v.za is None else subtract(v.p, multiply(v.za, constant(v.za.type, product.k)))
+        return add(y, _times(_real(centred), v.ow, v.sa))
+
+    return elementwise(product.shapes, (product.m, product.n), _F32 if is_scaled else _S32, reads, _by_name(body))
+
+
+def _after_blocks(product: CodeProduct, partial: ir.Value) -> ir.Value:
+    """What is the same for all of K waits for the epilogue. There za comes out once, times the weights' sum."""
+    a, w = product.scheme.activations, product.scheme.weights
+    early_sa, early_sw = a.scale if a.groups else None, w.scale if w.groups or w.zero_point or w.offset else None
+    reads = {
+        "sums": Read(_rescale(product, partial, early_sa, early_sw), [M, N], _F32),
+        "sw": None if early_sw else _read(w.scale, N),
+        "za": _read(a.zero_point, M),
+        "weights": Read(_sum_of_weights(product), [N, None], _F32) if a.zero_point else None,
+        "sa": None if early_sa else _read(a.scale, M),
+    }
+
+    def body(v: SimpleNamespace) -> ir.Value:
+        y = _times(v.sums, v.sw)
+        return _times(y if v.za is None else subtract(y, multiply(v.za, v.weights)), v.sa)
+
+    return elementwise(product.shapes, (product.m, product.n), _F32, reads, _by_name(body))
+
+
+def _rescale(product: CodeProduct, partial: ir.Value, sa: Parameter | None, sw: Parameter | None) -> ir.Value:
+    """Each op on the partial sums costs an instruction for every sum of every block, so there are as few as can be."""
+    w, exact, along = product.scheme.weights, product.sum_format, (K, product.block)
+    has_addend = bool(w.zero_point or w.offset)
+    start = product.activation_sums(times=-product.shift) if product.shift and not has_addend else None
+    reads = {
+        "partial": Read(partial, [K, M, N], exact, exact.name),
+        "start": None if start is None else Read(start, [M, K], exact, exact.name),
+        "p": Read(product.activation_sums(), [M, K], exact) if has_addend else None,
+        "sa": _read(sa, M, along),
+        **_weight_parameters(w, N, along),
+        "sw": _read(sw, N, along),
+    }
+
+    def body(v: SimpleNamespace, total: ir.Value) -> ir.Value:
+        term = _real(v.partial if v.start is None else add(v.partial, v.start))
+        if not has_addend:
+            return math.fma(term, v.sw, total) if v.sa is None else math.fma(_times(term, v.sw), v.sa, total)
+        addend = v.ow
+        if (zw := _shifted(v.zw, product.shift, total.type)) is not None:
+            addend = _times(arith.negf(zw), v.sw) if v.ow is None else subtract(v.ow, _times(zw, v.sw))
+        if v.sa is None:
+            return math.fma(addend, v.p, add(term, total) if v.sw is None else math.fma(term, v.sw, total))
+        return math.fma(math.fma(addend, v.p, _times(term, v.sw)), v.sa, total)
+
+    sums = reduction(product.shapes, (product.m, product.n), _F32, [M, N], reads, _by_name(body), loops=(3, K))
+    if sa is None and not product.scheme.is_integer:
+        mark(sums.owner, OF_WEIGHTS)
+    return mark(sums.owner, RESCALE).result
+
+
+def _q(product: CodeProduct) -> Read:
+    def body(q: ir.Value, zw: ir.Value) -> ir.Value:
+        return subtract(q, multiply(zw, constant(zw.type, product.k)))
+
+    sums, zw = product.weight_sums(), _read(product.scheme.weights.zero_point, 0, to="s32")
+    if zw:
+        sums = elementwise(product.shapes, (product.n, 1), _S32, {"q": Read(sums, [0, 1], _S32, "s32"), "zw": zw}, body)
+    return Read(sums, [N, None], _S32, "s32")
+
+
+def _sum_of_weights(product: CodeProduct) -> ir.Value:
+    def body(v: SimpleNamespace, total: ir.Value) -> ir.Value:
+        scaled = _times(v.q if v.zw is None else subtract(v.q, v.zw), v.sw)
+        return add(total, scaled if v.ow is None else add(scaled, v.ow))
+
+    w = product.scheme.weights
+    reads = {"q": Read(product.weights, [0, 1], w.format), **_weight_parameters(w, 0, (1, 1))}
+    return reduction(product.shapes, (product.n, 1), _F32, [0, None], reads, _by_name(body))
+
+
+def _ahead_of_time(product: CodeProduct, row: Read | None, column: Read | None) -> tuple[Read | None, Read | None]:
+    """Two factors or, if the first is the same in every row, None and their product, which may well be constant."""
+    if not row or not column or row.axes[0] == M:
+        return row, column
+    reads = {"left": row, "right": column._replace(axes=[0, 1])}
+    both = elementwise(product.shapes, product.shapes.of(column.tensor), column.to, reads, multiply)
+    return None, Read(both, column.axes, FORMATS[column.to], column.to)
+
+
+def _weight_parameters(w: Quantized, row_loop: int, along: tuple[int, int | None]) -> dict[str, Read | None]:
+    named = {"sw": w.scale, "zw": w.zero_point, "ow": w.offset}
+    return {name: _read(parameter, row_loop, along) for name, parameter in named.items()}
+
+
+def _read(
+    parameter: Parameter | None, row_loop: int, along: tuple[int, int | None] = (K, None), to: str = "f32"
+) -> Read | None:
+    """`along` is the loop that walks K, and how much of K each of its iterations covers."""
+    if parameter is None:
+        return None
+    loop, stride = along
+    groups = Blocked(loop, parameter.group // stride) if parameter.group and stride else None
+    return Read(parameter.values, [row_loop if parameter.for_each_row else None, groups], parameter.format, to)
+
+
+def _by_name(body: Callable[..., ir.Value]) -> Body:
+    return lambda *total, **scalars: body(SimpleNamespace(**scalars), *total)
+
+
+def _shifted(zw: ir.Value | None, shift: int, type: ir.Type) -> ir.Value | None:
+    if not shift:
+        return zw
+    return constant(type, shift) if zw is None else add(zw, constant(type, shift))
+
+
+def _times(*terms: ir.Value | None) -> ir.Value:
+    return functools.reduce(multiply, [term for term in terms if term is not None])
+
+
+def _real(value: ir.Value) -> ir.Value:
+    return convert(value, ir.F32Type.get())

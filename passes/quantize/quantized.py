@@ -1,0 +1,223 @@
+"""Recognizes an operand of a contraction as `(codes - zero_point) * scale + offset`.
+
+The formula may be one `linalg.generic` or a chain of them, of any rank, with any of its parameters
+left out. It is restated for a matrix whose rows run along K.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..core.integers import ceildiv
+from ..core.sizes import Shape, Size, factors, product
+from ..ir.mlir import arith, body_of, clone, find_all, ir, terminator
+from ..ir.reshapes import behind_reshapes
+from ..ir.scalars import convert, element_of, subtract, unwiden
+from ..ir.shapes import Shapes
+from ..ir.structured import Blocked, axes_of, blocked, indexing_maps, is_elementwise, results_of
+from ..machine.formats import Format
+
+Axis = int | Blocked | None
+
+
+class Parameter(NamedTuple):
+    """A scale, a zero point or an offset."""
+
+    values: ir.Value  # [rows or 1, groups]
+    format: Format
+    for_each_row: bool
+    group: int | None  # how much of K one value serves, if not all
+
+
+@dataclass(frozen=True)
+class Quantized:
+    codes: ir.Value  # with the operand's shape
+    format: Format
+    scale: Parameter | None = None
+    zero_point: Parameter | None = None
+    offset: Parameter | None = None
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [each for each in (self.scale, self.zero_point, self.offset) if each]
+
+    @property
+    def groups(self) -> set[int]:
+        return {each.group for each in self.parameters if each.group}
+
+    @property
+    def exact_format(self) -> str:
+        """In which the zero point is taken from the codes."""
+        return "s32" if self.format.is_integer else "f32"
+
+
+def dequantize(
+    codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None, offset: ir.Value | None = None
+) -> ir.Value:
+    centred = codes if zero_point is None else subtract(codes, zero_point)
+    scaled = arith.mulf(convert(centred, scale.type), scale)
+    return scaled if offset is None else arith.addf(scaled, offset)
+
+
+def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str | None:
+    """None if it is not the formula, and the reason if it is but has no such form.
+
+    It emits what gives the parameters their form, which is dead if the caller then has no use for it.
+    """
+    if (formula := _formula_of(root := behind_reshapes(operand))) is None:
+        return None
+    codes, *leaves = formula
+    assert codes is not None
+    matrix = _Matrix(shapes, shapes.of(root), shapes.of(operand), k_axis)
+    parameters = [leaf and matrix.parameter(leaf) for leaf in leaves]
+    if parameters.count(None) != leaves.count(None):
+        return "a reshape has cut across their scales"
+    if leaves[1] and not _may_be_in_range(leaves[1].source, codes.format):
+        return "their zero point is outside the codes' range"
+    return Quantized(shapes.reshape(codes.source, shapes.of(operand)), codes.format, *parameters)
+
+
+def is_dequantized(operand: ir.Value) -> bool:
+    return _formula_of(behind_reshapes(operand)) is not None
+
+
+def _formula_of(tensor: ir.Value) -> list[_Leaf | None] | None:
+    if not _is_pointwise(tensor.owner) or not isinstance(element_of(tensor), ir.F32Type):
+        return None
+    return _formula(_Scalar(tensor.owner, terminator(tensor.owner).operands[0]))
+
+
+def _may_be_in_range(zero_point: ir.Value, format: Format) -> bool:
+    is_literal = isinstance(zero_point.owner, arith.ConstantOp) and isinstance(zero_point.owner.value, ir.IntegerAttr)
+    return not is_literal or zero_point.type.width <= 8 or format.low <= zero_point.owner.value.value <= format.high + 1
+
+
+class _Leaf(NamedTuple):
+    source: ir.Value  # a tensor or a scalar
+    axes: list[Axis]
+    format: Format
+
+
+def _is_pointwise(op: ir.OpView) -> bool:
+    if not is_elementwise(op) or len(op.results) != 1:
+        return False
+    return bool(indexing_maps(op)[-1] == ir.AffineMap.get_identity(op.result.type.rank))
+
+
+class _Scalar(NamedTuple):
+    """A value in the body of `op`. Every op that it leads to has the same loops."""
+
+    op: ir.OpView
+    value: ir.Value
+
+    def definitions(self) -> Iterator[_Scalar]:
+        """This value and, while it is only passed on, the same in the ops before."""
+        scalar = self
+        while True:
+            yield scalar
+            leaf = scalar._read(scalar.value)
+            if not leaf or leaf[1] != list(range(self.op.result.type.rank)) or not _is_pointwise(leaf[0].owner):
+                return
+            scalar = _Scalar(leaf[0].owner, terminator(leaf[0].owner).operands[0])
+
+    def operands(self, kind: type) -> list[_Scalar]:
+        """Of the op that computes this value, if it is of that kind."""
+        *_, (op, value) = self.definitions()
+        is_wanted = any(value in list(each.results) for each in find_all(op, kind))
+        return [_Scalar(op, operand) for operand in value.owner.operands] if is_wanted else []
+
+    def leaves(self) -> list[_Leaf]:
+        """The stored numbers that this value is, widened at most: the nearest first."""
+        found = []
+        for op, value in self.definitions():
+            stored, format = unwiden(value)
+            is_outside = isinstance(stored.owner, ir.OpView) and stored.owner.operation.parent != op.operation
+            if format and (is_outside or isinstance(stored.owner, arith.ConstantOp)):
+                found.append(_Leaf(stored, [], format))
+            elif format and (read := _Scalar(op, value)._read(stored)):
+                found.append(_Leaf(read[0], read[1], format))
+        return found
+
+    def _read(self, value: ir.Value) -> tuple[ir.Value, list[Axis]] | None:
+        if value not in list(body_of(self.op).arguments)[:-1]:
+            return None
+        map = indexing_maps(self.op)[value.arg_number]
+        axes = [blocked(result) or axis for result, axis in zip(results_of(map), axes_of(map), strict=True)]
+        return self.op.operands[value.arg_number], axes
+
+
+def _formula(scalar: _Scalar) -> list[_Leaf | None] | None:
+    """The codes, the scale, the zero point and the offset."""
+    for scaled, offset in _without(arith.AddFOp, scalar):
+        for centred, scale in _without(arith.MulFOp, scaled):
+            for codes, zero_point in _without_zero_point(centred):
+                every_axis = list(range(scalar.op.result.type.rank))
+                for leaf in codes.leaves():
+                    if leaf.format.is_code and leaf.axes == every_axis and (leaf.format.is_integer or not zero_point):
+                        return [leaf, scale, zero_point, offset]
+    return None
+
+
+def _without(kind: type, scalar: _Scalar) -> Iterator[tuple[_Scalar, _Leaf | None]]:
+    """The ways to see `scalar` as something combined with a parameter, or with none."""
+    operands = scalar.operands(kind)
+    for rest, parameter in (operands, operands[::-1]) if operands else ():
+        yield from ((rest, leaf) for leaf in parameter.leaves()[-1:])
+    yield scalar, None
+
+
+def _without_zero_point(scalar: _Scalar) -> Iterator[tuple[_Scalar, _Leaf | None]]:
+    integers = [each for each in scalar.operands(arith.SIToFPOp) if each.value.type.width == 32]
+    operands = integers[0].operands(arith.SubIOp) if integers else scalar.operands(arith.SubFOp)
+    if operands:
+        yield from ((operands[0], leaf) for leaf in operands[1].leaves()[-1:] if leaf.format.is_integer)
+    yield scalar, None
+
+
+class _Matrix:
+    """The formula's loops, divided between the rows of the operand and its K."""
+
+    def __init__(self, shapes: Shapes, loops: Shape, matrix: Shape, k_axis: int) -> None:
+        self.shapes, self.loops, self.rows = shapes, loops, matrix[1 - k_axis]
+        varying = [axis for axis, size in enumerate(loops) if size != 1]
+        splits = ((varying[:count], varying[count:]) for count in range(len(varying) + 1))
+        sides = next((each for each in splits if product(loops[axis] for axis in each[0]) == matrix[0]), ([], []))
+        self.row_loops, self.k_loops = sides[1 - k_axis], sides[k_axis]
+
+    def parameter(self, leaf: _Leaf) -> Parameter | None:
+        sizes = self.shapes.of(leaf.source)
+        used = [each for each, size in zip(leaf.axes, sizes, strict=True) if each is not None and size != 1]
+        blocks = dict(each if isinstance(each, Blocked) else Blocked(each, 1) for each in used)
+        if not blocks.keys() <= {*self.row_loops, *self.k_loops}:
+            return None
+        row_loops = self.row_loops if blocks.keys() & self.row_loops else []
+        count = max((position for position, loop in enumerate(self.k_loops, 1) if loop in blocks), default=0)
+        k_loops = self.k_loops[:count]
+        extents: dict[int, Size] = {loop: self.loops[loop] for loop in row_loops + k_loops}
+        group = None
+        if k_loops:
+            block, extent = blocks.pop(k_loops[-1]), factors(extents[k_loops[-1]])[0]
+            if count > 1 and extent % block:
+                return None
+            extents[k_loops[-1]] = ceildiv(extent, block)
+            group = block * factors(product(self.loops[loop] for loop in self.k_loops[count:]))[0]
+        if any(block != 1 for block in blocks.values()):
+            return None
+        shape = self.rows if row_loops else 1, product(extents[loop] for loop in k_loops)
+        return Parameter(self.shapes.reshape(self._spread(leaf, extents), shape), leaf.format, bool(row_loops), group)
+
+    def _spread(self, leaf: _Leaf, extents: dict[int, Size]) -> ir.Value:
+        """A tensor with one axis for each loop of `extents`, in that order."""
+        order, source = list(extents), leaf.source
+        loops = (axis.loop if isinstance(axis, Blocked) else axis for axis in leaf.axes)
+        axes = [
+            order.index(loop) if size != 1 and loop in extents else None
+            for loop, size in zip(loops, self.shapes.of(source), strict=True)
+        ]
+        if not isinstance(source.type, ir.ShapedType):
+            source = clone(source.owner, {}).result if isinstance(source.owner, arith.ConstantOp) else source
+        elif [axis for axis in axes if axis is not None] == list(range(len(order))):
+            return source
+        return self.shapes.copy(source, axes, tuple(extents.values()))

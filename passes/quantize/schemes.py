@@ -1,0 +1,104 @@
+"""Which of a contraction's dequantized operands can be multiplied as codes, and what to call the result."""
+
+import math
+from dataclasses import dataclass
+
+from ..core.integers import round_up
+from ..ir.reshapes import behind_reshapes
+from ..ir.structured import is_blockwise, is_structured
+from ..ir.windows import Windows
+from ..machine.formats import Format
+from .quantized import Parameter, Quantized
+
+# Groups are padded to this much of K, which for a smaller group could cost more than the codes save.
+_ALIGNMENT, _LEAST_RAGGED_GROUP = 8, 16
+_MOST_S32 = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Scheme:
+    activations: Quantized
+    weights: Quantized
+
+    @property
+    def block(self) -> int | None:
+        """The most of K over which no parameter changes, if that is not all of it."""
+        return math.gcd(*self.activations.groups, *self.weights.groups) or None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.activations.format.is_integer and self.weights.format.is_integer
+
+    @property
+    def longest_exact_sum(self) -> int:
+        """The most products that cannot overflow s32. Sums on the way may wrap round; only the last must fit."""
+        return _MOST_S32 // (_magnitude(self.activations) * _magnitude(self.weights))
+
+    def describe(self, n: int, k: int) -> str:
+        activations, weights = self.activations, self.weights
+        if not self.is_integer:
+            kind = f"weight-only {_kind(weights.format)}" if not activations.format.is_code else "fp8 activations"
+        elif activations.scale is None:
+            kind = "integer"
+        else:
+            maker = behind_reshapes(activations.scale.values).owner
+            is_measured = is_structured(maker) and any(is_blockwise(each.owner) for each in maker.operands)
+            kind = "dynamic int8" if is_measured else "static int8"
+        stored = sum(math.prod(each.values.type.shape) * each.format.bits for each in weights.parameters)
+        padding = round_up(self.block, _ALIGNMENT) / self.block if self.block and weights.format.bits == 4 else 1
+        bits = weights.format.bits * padding + stored / (n * k)
+        return "\n".join(
+            [
+                kind,
+                f"activations: {activations.format}{_parameters(activations, 'row')}",
+                f"weights: {_kind(weights.format)}{_parameters(weights, 'channel')}; {bits:.2f} bits for each weight",
+            ]
+        )
+
+
+def _is_in_steps(weights: Quantized) -> bool:
+    return bool(weights.groups) or weights.format.bits == 4
+
+
+def weights_objection(weights: Quantized, windows: Windows | None) -> str | None:
+    block = math.gcd(*weights.groups)
+    # Zeros between the blocks, or a sum of the activations for each, would have every window stored.
+    is_plain = not (weights.zero_point or weights.offset or block % _ALIGNMENT)
+    if windows and _is_in_steps(weights) and not (is_plain and windows.groups == 1 and windows.depth % _ALIGNMENT == 0):
+        return f"4-bit or grouped codes need a convolution of one group, no zero point, and K in steps of {_ALIGNMENT}"
+    if block % _ALIGNMENT and (block < _LEAST_RAGGED_GROUP or len(weights.groups) > 1):
+        return f"their parameters change every {block} of K, and a group must be {_LEAST_RAGGED_GROUP} or more"
+    return None
+
+
+def activations_objection(activations: Quantized, weights: Quantized, windows: Windows | None) -> str | None:
+    if windows and _is_in_steps(weights):
+        return "a convolution multiplies integers only by 8-bit weights with a scale for each channel"
+    if activations.format.bits != 8 or activations.offset:
+        return "only 8-bit codes with a scale and a zero point are multiplied as they are"
+    if activations.format.is_integer and not weights.format.is_integer:
+        return f"integer codes need integer weights, not {weights.format}"
+    if activations.groups and activations.zero_point:
+        return "a zero point needs one scale for the whole of K"
+    if activations.groups and (block := math.gcd(*activations.groups, *weights.groups)) % _ALIGNMENT:
+        return f"their blocks and the weights' groups share only {block} of K, not a multiple of {_ALIGNMENT}"
+    return None
+
+
+def _magnitude(operand: Quantized) -> int:
+    format = operand.format
+    return format.high - format.low if operand.zero_point or operand.offset else max(-format.low, format.high)
+
+
+def _kind(format: Format) -> str:
+    return f"int{format.bits}" if format.is_integer else format.name
+
+
+def _parameters(operand: Quantized, row: str) -> str:
+    def scope(parameter: Parameter) -> str:
+        if parameter.group:
+            return f"each {parameter.group} of K"
+        return f"each {row}" if parameter.for_each_row else "the tensor"
+
+    named = {"scale": operand.scale, "zero point": operand.zero_point, "offset": operand.offset}
+    return "".join(f", {each.format} {name} for {scope(each)}" for name, each in named.items() if each)

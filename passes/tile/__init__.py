@@ -1,0 +1,1 @@
+"""Blocks each kernel for threads, caches and registers."""

@@ -1,0 +1,1 @@
+"""Lowers micro-kernels and linalg to vector code."""

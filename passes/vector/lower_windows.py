@@ -1,0 +1,149 @@
+"""Lowers the gathering of a block of windows to copies of vectors.
+
+    linalg.generic {gemmc.windows} ins(%image) outs(%block)
+
+    scf.for %row {
+      scf.if the window lies in the image { scf.for %line, of the kernel { copy all its taps as one run } }
+      else { scf.for %tap { copy its channels, or store padding } }
+    }
+
+With channels last, neighbouring taps are neighbours in memory. So even three channels make runs as long as a vector.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from ..ir.annotations import target_of
+from ..ir.base import Pass
+from ..ir.buffers import load_vector, require_buffers
+from ..ir.index import Index, IndexLike, dims, loop, values
+from ..ir.lookups import all_of, is_below, ravel, tap_of
+from ..ir.mlir import before, constant, find_all, ir, linalg, memref, scf, vector
+from ..ir.scalars import convert, element_of
+from ..ir.windows import Windows
+
+_UNROLLED = 4  # vectors in a trip of a loop that copies
+_UNROLLED_RUNS = 9  # of a window, if each is short
+
+Source = Callable[[Index, int], ir.Value]  # so many elements, from that far into a run
+
+
+@dataclass(frozen=True)
+class LowerWindows(Pass):
+    """Lower the gathering of a convolution's windows to runs of vector loads and stores."""
+
+    needs_target = True
+
+    def run(self, module: ir.Module) -> None:
+        for op in find_all(module, linalg.GenericOp):
+            if windows := Windows.of(op):
+                require_buffers(op)
+                with before(op):
+                    _Gatherer(windows, op.outputs[0], target_of(module).lanes).emit()
+                op.erase()
+
+
+@contextmanager
+def _branches(condition: ir.Value) -> Iterator[tuple[ir.InsertionPoint, ir.InsertionPoint]]:
+    branch = scf.IfOp(condition, has_else=True)
+    points = ir.InsertionPoint(branch.then_block), ir.InsertionPoint(branch.else_block)
+    yield points
+    for point in points:
+        with point:
+            scf.YieldOp([])
+
+
+class _Gatherer:
+    def __init__(self, windows: Windows, block: ir.Value, lanes: int) -> None:
+        self.windows, self.block, self.element = windows, block, element_of(block)
+        self.chunk = _UNROLLED * lanes * 32 // self.element.width
+        *self.heights, self.width = dims(block)
+        self.is_whole = self.width.static == windows.depth  # and not one thread's slice of K
+        self.sizes, self.taps = dims(windows.image)[1:-1], [slide.taps for slide in windows.slides]
+        if windows.padding is None:
+            self.padding = constant(element_of(windows.image), 0)
+        else:
+            self.padding = memref.load(windows.padding, values([0, 0]))
+
+    def emit(self) -> None:
+        windows, (first_group, top, _) = self.windows, self.windows.corner
+        with ExitStack() as nest:
+            self.row = [nest.enter_context(loop(0, height)).index for height in self.heights]
+            self.channel = sum(self.row[:-1], first_group) * windows.channels
+            self.number, *self.window = windows.window_at(top + self.row[-1])
+            if not windows.is_padded:
+                self._in_runs()
+                return
+            ends = (self._pixel([0] * len(self.taps)), self._pixel([count - 1 for count in self.taps]))
+            with _branches(all_of(map(self._is_inside, ends))) as (inside, at_the_edge):
+                with inside:
+                    self._in_runs()
+                with at_the_edge:
+                    self._tap_by_tap()
+
+    def _pixel(self, taps: Sequence[IndexLike]) -> list[Index]:
+        return list(map(tap_of, self.windows.slides, self.window, taps))
+
+    def _is_inside(self, pixel: list[Index]) -> ir.Value:
+        return all_of(map(is_below, pixel, self.sizes))
+
+    def _in_runs(self) -> None:
+        windows, counts = self.windows, list(self.taps)
+        if windows.slides[-1].dilation == windows.groups == 1:
+            counts[-1] = 1
+        length, first = windows.depth // math.prod(counts), self._pixel([0] * len(counts))
+
+        def copy(taps: Sequence[IndexLike]) -> None:
+            steps = [Index(tap) * slide.dilation for tap, slide in zip(taps, windows.slides, strict=True)]
+            start = ravel(steps, self.sizes) * windows.channels * windows.groups
+            self._store(partial(self._load, first, start), ravel(taps, counts) * length, length)
+
+        if self.is_whole and length <= self.chunk and math.prod(counts) <= _UNROLLED_RUNS:
+            for taps in itertools.product(*map(range, counts)):
+                copy(taps)
+            return
+        with ExitStack() as nest:
+            copy([nest.enter_context(loop(0, count)).index for count in counts])
+
+    def _tap_by_tap(self) -> None:
+        with ExitStack() as nest:
+            taps, channels = [nest.enter_context(loop(0, count)).index for count in self.taps], self.windows.channels
+            pixel, column = self._pixel(taps), ravel(taps, self.taps) * channels
+            with _branches(self._is_inside(pixel)) as (inside, outside):
+                with inside:
+                    self._store(partial(self._load, pixel, Index(0)), column, channels)
+                with outside:
+                    self._store(self._pad, column, channels)
+
+    def _load(self, pixel: list[Index], start: Index, offset: Index, count: int) -> ir.Value:
+        """It may lie in a later pixel."""
+        return load_vector(self.windows.image, [self.number, *pixel, self.channel + start + offset], count)
+
+    def _pad(self, _: Index, count: int) -> ir.Value:
+        return vector.broadcast(ir.VectorType.get([count], self.padding.type), self.padding)
+
+    def _store(self, source: Source, column: Index, length: int) -> None:
+        """A run that starts at that column of the whole matrix."""
+        left = self.windows.corner[2]
+
+        def copy(offset: Index, count: int) -> None:
+            items = convert(source(offset, count), self.element, self.windows.is_unsigned)
+            vector.store(items, self.block, values([*self.row, column + offset - left]))
+
+        chunk = min(self.chunk, 1 << length.bit_length() - 1)
+        start, stop = Index(0), Index(length)
+        if not self.is_whole:
+            start, stop = ((end.max(column) - column).min(length) for end in (left, left + self.width))
+        whole = start + (stop - start).round_down(chunk)
+        with loop(start, whole, chunk) as chunks:
+            copy(chunks.index, chunk)
+        if not self.is_whole:
+            with loop(whole, stop) as rest:
+                copy(rest.index, 1)
+        elif length % chunk:  # the last vector overlaps the one before
+            count = 1 << (length % chunk - 1).bit_length()
+            copy(Index(length - count), count)

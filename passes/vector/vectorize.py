@@ -1,0 +1,333 @@
+"""Turns the elementwise ops that are left (epilogues, decodes, fills) into loops over vectors.
+
+    linalg.generic ins(%sums, %bias) outs(%y) { addf }
+
+    scf.for %row {
+      scf.for %column, by 16 { vector.load, vector.load, arith.addf, vector.store }
+      scf.if the row has a tail { the same, masked }
+    }
+
+The loops stay rolled: the code for an epilogue is emitted once, however large the register tile.
+An index that the body computes becomes a broadcast, a plain load or a gather, according to how it
+varies along the row. A loop in the body stays one, and carries vectors. The columns are then taken a strip at a time,
+so that what the loop reads for one row is still in L1 for the next.
+
+If an operand has one element for each block of a row, a loop over the blocks goes round the loop
+over vectors. A reduction keeps a vector of totals through its block, and folds the lanes at the end.
+Short blocks are folded four at a time, so that each shuffle serves several.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from math import gcd, prod
+
+from ..dialect.gemm import RESCALE, is_contraction
+from ..ir.annotations import target_of
+from ..ir.base import Pass
+from ..ir.buffers import require_buffers
+from ..ir.index import Index, Span, blocks, dim, loop, values
+from ..ir.mlir import (
+    arith,
+    before,
+    body_of,
+    bytes_of,
+    clone,
+    constant,
+    find_all,
+    integer_type,
+    ir,
+    is_marked,
+    linalg,
+    math,
+    memref,
+    opaque,
+    refuse,
+    scf,
+    terminator,
+    users,
+    vector,
+)
+from ..ir.scalars import element_of
+from ..ir.structured import REDUCTIONS, axes_of, blocks_in, combiners, indexing_maps, indices_at, results_of
+from ..machine.blocking import columns_in_l1
+from ..machine.target import Target
+
+_LONG = math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
+_SUMS = 4  # vectors that a loop in a body carries at once, which hides the latency of its adds
+_UNROLLED = 2  # vectors; a block as short as this needs no loop
+_FOLDED_TOGETHER = 4  # blocks; more save little
+
+
+@dataclass(frozen=True)
+class Vectorize(Pass):
+    """Vectorize elementwise ops and reductions along their innermost loop."""
+
+    needs_target = True
+
+    def run(self, module: ir.Module) -> None:
+        target = target_of(module)
+        for op in find_all(module):
+            if isinstance(op, linalg.FillOp | linalg.GenericOp) and not (is_contraction(op) or is_marked(op, RESCALE)):
+                _check(op)
+                with before(op):
+                    _emit_loops(op, target)
+                op.erase()
+
+
+def _check(op: ir.OpView) -> None:
+    require_buffers(op)
+    maps = indexing_maps(op)
+    inner = maps[0].n_dims - 1
+    written = {_runs_along(map) for map in maps[len(op.inputs) :]}
+    is_rowwise = all(inner not in axes_of(map)[:-1] for map in maps) and not any("mod" in str(map) for map in maps)
+    if inner < 0 or not is_rowwise or (written != {True} and (len(written) > 1 or not combiners(op))):
+        advice = "transpose its result in an op of its own" if blocks_in(*maps) else "run fuse first"
+        raise refuse(op, f"does not walk all its operands along their rows; {advice}")
+
+
+def _runs_along(map: ir.AffineMap) -> bool:
+    """Whether, inside one block, the innermost loop steps through the operand's last axis."""
+    return any(
+        isinstance(last, ir.AffineAddExpr) or last == ir.AffineDimExpr.get(map.n_dims - 1)
+        for last in results_of(map)[-1:]
+    )
+
+
+def _extent(op: ir.OpView, axis: int) -> Index:
+    walks = zip(op.operands, map(axes_of, indexing_maps(op)), strict=True)
+    return next(dim(operand, axes.index(axis)) for operand, axes in reversed(list(walks)) if axis in axes)
+
+
+def _emit_loops(op: ir.OpView, target: Target) -> None:
+    maps = indexing_maps(op)
+    *heights, width = (_extent(op, axis) for axis in range(maps[0].n_dims))
+    block = gcd(*(size for axis, size in blocks_in(*maps) if axis == len(heights)))
+    loops, span = find_all(op, scf.ForOp), Span.whole(width)
+    with ExitStack() as nest:
+        if loops:
+            trips = prod(Index(each.upperBound).upper_bound or 1 for each in loops)
+            span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes), []))[0]
+        outer = [nest.enter_context(loop(0, height)).index for height in heights]
+        lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
+        if not block and _is_long(op) and (width.upper_bound or 0) % (2 * lanes) == 0:
+            lanes *= 2
+        folds = [] if _runs_along(maps[-1]) else combiners(op) or []
+        if block:
+            done = _fold_short_blocks(op, folds, outer, width, block, lanes, target) if folds else 0
+            if width.static == done:
+                return
+            rest = nest.enter_context(blocks(width - done, block, []))[0]
+            span = Span(rest.offset + done, rest.size)
+        for vectors in (_SUMS, _SUMS // 2) if loops else ():
+            if (wide := span.size.round_down(vectors * target.lanes)).static != 0:
+                _emit_span(_Body(op, vectors * target.lanes, [*outer, span.offset]), wide, [], target)
+                span = Span(span.offset + wide, span.size - wide)
+        body = _Body(op, lanes, [*outer, span.offset])
+        totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner in folds], target)
+        for combiner, total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
+            place = values(indices_at(map, [*outer, span.offset]))
+            kind = ir.Attribute.parse(f"#vector.kind<{REDUCTIONS[type(combiner)]}>")
+            freely = ir.Attribute.parse("#arith.fastmath<reassoc>")
+            folded = vector.reduction(element_of(total), kind, total, acc=memref.load(output, place), fastmath=freely)
+            memref.store(folded, output, place)
+
+
+def _fold_short_blocks(
+    op: ir.OpView, folds: list[ir.OpView], outer: list[Index], width: Index, block: int, lanes: int, target: Target
+) -> int:
+    """Returns how many of the row's columns have been reduced."""
+    maps, step = indexing_maps(op)[len(op.inputs) :], _FOLDED_TOGETHER * block
+    is_short = block <= _UNROLLED * lanes and all(dict(blocks_in(map)).get(len(outer)) == block for map in maps)
+    if not is_short or not (done := (width.static or 0) // step * step):
+        return 0
+    with loop(0, done, step) as group:
+        bodies = (_Body(op, lanes, [*outer, group.index + start]) for start in range(0, step, block))
+        by_block = [
+            _emit_span(body, Index(block), [_neutral(each, lanes) for each in folds], target) for body in bodies
+        ]
+        for combiner, totals, output, map in zip(folds, zip(*by_block, strict=True), op.outputs, maps, strict=True):
+            folded, place = _fold_each(combiner, list(totals)), values(indices_at(map, [*outer, group.index]))
+            vector.store(type(combiner)(vector.load(folded.type, output, place), folded).result, output, place)
+    return done
+
+
+def _fold_each(combiner: ir.OpView, totals: list[ir.Value]) -> ir.Value:
+    """A vector with one lane for each of `totals`. Each round combines neighbouring lanes."""
+    count = len(totals)
+
+    def halved(*pair: ir.Value) -> ir.Value:
+        length = len(pair) * pair[0].type.shape[0]
+        even, odd = (vector.shuffle(pair[0], pair[-1], list(range(first, length, 2))) for first in (0, 1))
+        return type(combiner)(even, odd).result
+
+    while len(totals) > 1 or totals[0].type.shape[0] > count:
+        totals = [halved(*totals[start : start + 2]) for start in range(0, len(totals), 2)]
+    return totals[0]
+
+
+def _is_long(op: ir.OpView) -> bool:
+    """A core looks too little way ahead to overlap such bodies, so LLVM is given two vectors to interleave."""
+    return any(isinstance(inner, _LONG) for inner in body_of(op).operations)
+
+
+def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:
+    element = combiner.result.type
+    lowest = -(1 << element.width - 1) if isinstance(combiner, arith.MaxSIOp) else 0
+    return constant(ir.VectorType.get([lanes], element), lowest)
+
+
+def _emit_span(body: "_Body", size: Index, totals: list[ir.Value], target: Target) -> list[ir.Value]:
+    op, lanes, whole = body.op, body.lanes, size.round_down(body.lanes)
+    if whole.static is not None and whole.static <= _UNROLLED * lanes and blocks_in(*indexing_maps(op)):
+        for column in range(0, whole.static, lanes):
+            totals = body.emit(Index(column), totals, None)
+    elif whole.static != 0:
+        with loop(0, whole, lanes, totals) as columns:
+            columns.carried = body.emit(columns.index, columns.carried, None)
+        totals = columns.carried
+    if size.is_multiple_of(lanes):
+        return totals
+    tail = scf.IfOp((whole + 1).at_most(size), [total.type for total in totals], has_else=bool(totals))
+    with ir.InsertionPoint(tail.then_block):
+        count = (size - whole).value
+        if "avx512f" in target.features and any(bytes_of(element_of(output)) < 4 for output in op.outputs):
+            count = _hidden(count)
+        mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), [count])
+        scf.YieldOp(body.emit(whole, totals, mask))
+    if totals:
+        with ir.InsertionPoint(tail.else_block):
+            scf.YieldOp(totals)
+    return list(tail.results)
+
+
+def _hidden(count: ir.Value) -> ir.Value:
+    """If LLVM 22 sees that a narrowing masked store has one lane, it stores that lane at its full width."""
+    return arith.index_cast(count.type, opaque(arith.index_cast(integer_type(64), count)))
+
+
+def _is_about_indices(op: ir.OpView) -> bool:
+    """It gives one, or a condition on some."""
+    types = {str(value.type) for value in (op.result, *op.operands)}
+    return isinstance(op.result.type, ir.IndexType) or types <= {"index", "i1"}
+
+
+class _Body:
+    """One vector's worth of iterations. Each scalar of the body is the same in all lanes, counts up, or varies."""
+
+    def __init__(self, op: ir.OpView, lanes: int, first: list[Index]) -> None:
+        """Loads what is the same throughout the span that starts at `first`."""
+        self.op, self.lanes, self.first = op, lanes, first
+        self.uniform: dict[ir.Value, ir.Value] = {}
+        self.rows: dict[ir.Value, tuple[ir.Value, list[Index]]] = {}
+        for scalar, operand, map in zip(body_of(op).arguments, op.operands, indexing_maps(op), strict=True):
+            if _runs_along(map):
+                self.rows[scalar] = operand, indices_at(map, first)
+            elif users(scalar) and scalar.arg_number < len(op.inputs):
+                is_buffer = isinstance(operand.type, ir.MemRefType)
+                self.uniform[scalar] = memref.load(operand, values(indices_at(map, first))) if is_buffer else operand
+        self.by_element = [inner for inner in list(body_of(op).operations)[:-1] if not self._hoisted(inner)]
+
+    def _hoisted(self, op: ir.OpView) -> bool:
+        """Computes an index that does not change along the row. Its divisions would outlast the vector work."""
+        if isinstance(op, linalg.IndexOp):
+            if op.dim.value < len(self.first) - 1:
+                self.uniform[op.result] = self.first[op.dim.value].value
+        elif _is_about_indices(op) and all(map(self._is_uniform, op.operands)):
+            clone(op, self.uniform)
+        return op.result in self.uniform
+
+    def _is_uniform(self, value: ir.Value) -> bool:
+        block = value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
+        return value in self.uniform or block != body_of(self.op)
+
+    def emit(self, column: Index, totals: list[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
+        """Stores the results or, in a reduction, returns the next `totals`."""
+        self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
+        self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
+        self.counting: set[ir.Value] = set()
+        places = {
+            scalar: (buffer, values([*start[:-1], start[-1] + column])) for scalar, (buffer, start) in self.rows.items()
+        }
+        outputs = list(body_of(self.op).arguments)[len(self.op.inputs) :]
+        self.vectors = {scalar: self._load(*place) for scalar, place in places.items() if users(scalar)}
+        self.vectors.update(zip(outputs, totals, strict=False))
+        for inner in self.by_element:
+            self._translate(inner)
+        results = [self._vector(result) for result in terminator(self.op).operands]
+        if totals:
+            return results if mask is None else list(map(partial(arith.select, mask), results, totals))
+        # Every load is above every store, which is what lets an output be an input.
+        for result, output in zip(results, outputs, strict=True):
+            if mask is None:
+                vector.store(result, *places[output])
+            else:
+                vector.maskedstore(*places[output], mask, result)
+        return []
+
+    def _translate(self, op: ir.OpView) -> None:
+        if isinstance(op, linalg.IndexOp):
+            self.scalars[op.result] = self.position[-1].value
+            self.counting.add(op.result)
+            return
+        if isinstance(op, scf.ForOp):
+            self._translate_loop(op)
+            return
+        changing = [value for value in op.operands if value in self.counting or not self._has_scalar(value)]
+        counts_up = len(changing) == 1 and changing[0] in self.counting
+        stays_scalar = not changing or (counts_up and isinstance(op, arith.AddIOp))
+        if isinstance(op, memref.LoadOp) and changing:
+            self.vectors[op.result] = self._load_indexed(op, counts_up and changing[0] == op.indices[-1])
+        elif isinstance(op.result.type, ir.IndexType) and stays_scalar:
+            clone(op, self.scalars)
+            self.counting.update([op.result] if changing else [])
+        elif isinstance(op, memref.LoadOp | arith.ConstantOp):
+            clone(op, self.scalars)
+        else:
+            widened = clone(op, {value: self._vector(value) for value in op.operands})
+            widened.result.set_type(self._type(op.result.type))
+            self.vectors[op.result] = widened.result
+
+    def _translate_loop(self, op: scf.ForOp) -> None:
+        bounds = op.lowerBound, op.upperBound, op.step
+        if any(each in self.counting or not self._has_scalar(each) for each in bounds):
+            raise refuse(op, "must have the same bounds all along a row to be vectorized")
+        starts, outside = list(map(self._vector, op.initArgs)), dict(self.vectors)
+        first, stop, step = (self.scalars.get(each, each) for each in bounds)
+        with loop(first, stop, step, starts) as inner:
+            self.scalars[op.induction_variable] = inner.index.value
+            self.vectors.update(zip(op.inner_iter_args, inner.carried, strict=True))
+            for each in list(op.body.operations)[:-1]:
+                self._translate(each)
+            inner.carried = list(map(self._vector, terminator(op).operands))
+        self.vectors = outside | dict(zip(op.results, inner.carried, strict=True))
+
+    def _has_scalar(self, value: ir.Value) -> bool:
+        return value in self.scalars or value not in self.vectors
+
+    def _vector(self, value: ir.Value) -> ir.Value:
+        if value not in self.vectors:
+            scalar = self.scalars.setdefault(value, value)
+            lanes = vector.broadcast(self._type(value.type), scalar)
+            self.vectors[value] = arith.addi(lanes, vector.step(lanes.type)) if value in self.counting else lanes
+        return self.vectors[value]
+
+    def _type(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType.get([self.lanes], element)
+
+    def _load(self, buffer: ir.Value, indices: list[ir.Value]) -> ir.Value:
+        type = self._type(element_of(buffer))
+        if self.mask is None:
+            return vector.load(type, buffer, indices)
+        return vector.maskedload(type, buffer, indices, self.mask, constant(type, 0))
+
+    def _load_indexed(self, op: memref.LoadOp, is_contiguous: bool) -> ir.Value:
+        *outer, last = op.indices
+        if any(index in self.counting or not self._has_scalar(index) for index in outer):
+            raise refuse(op, "must stay within one row of its buffer to be vectorized")
+        row = [self.scalars.get(index, index) for index in outer]
+        if is_contiguous:
+            return self._load(op.memref, [*row, self.scalars[last]])
+        type = self._type(op.result.type)
+        mask = constant(self._type(integer_type(1)), 1) if self.mask is None else self.mask
+        return vector.gather(type, op.memref, values([*row, 0]), self._vector(last), mask, constant(type, 0))

@@ -16,7 +16,7 @@ test: $(READY)
 	$(BIN)/lit --verbose --succinct lit_tests
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -rs
 
-# Every variant of every test on every target. tests/matrix.py says what `test` leaves out.
+# Every variant of every test on every target. tests/shared/matrix.py says what `test` leaves out.
 test-all:
 	GEMMC_TEST_EVERYTHING=1 $(MAKE) test
 
@@ -31,9 +31,9 @@ docs: $(READY)
 # Set GGML_LIB and LLAMA_BIN to have llama.cpp among the peers; see benchmarks/llama.py and benchmarks/models.py.
 benchmarks: peers
 	$(INSTALL) matplotlib
-	$(BIN)/python -m benchmarks.chart
 	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.page
+	$(BIN)/python -m benchmarks.chart
 
 # Figures for CPUs that are not at hand. It needs llvm-mca; see benchmarks/model.py.
 model: $(READY)

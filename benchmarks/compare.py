@@ -1,6 +1,8 @@
 """gemmc beside the fastest peer, over the shapes of real models. Prints Markdown.
 
-python -m benchmarks.compare [--modes f32 w4a8 ...] [--threads 1 2] [--shapes MxNxK ...]
+python -m benchmarks.compare [--modes f32 w4a8 ...] [--threads 1 2] [--shapes MxNxK ...] [--summary]
+
+NumPy on widened weights, FBGEMM and ONNX Runtime's weight-only op take f32 activations.
 """
 
 import argparse
@@ -49,6 +51,19 @@ def _on_the_same_weights(measured: Measurement) -> float:
     return (replace(measured, seconds=alike) if len(alike) > 1 else measured).speedup
 
 
+def _regimes(shapes: list[str]) -> dict[str, list[str]]:
+    """The shapes that arithmetic should bound, and those that memory should, where there are any."""
+    regimes = {
+        f"from {_MANY_ROWS} rows": [shape for shape in shapes if int(shape.partition("x")[0]) >= _MANY_ROWS],
+        "one token from memory": [shape for shape in shapes if shape == _ONE_TOKEN],
+    }
+    return {title: some for title, some in regimes.items() if some}
+
+
+def _share(results: Results, mode: str, shapes: list[str]) -> str:
+    return f"{statistics.geometric_mean(share_of_limit(results[mode, shape]) for shape in shapes):.0%}"
+
+
 def table(modes: list[str], shapes: list[str], results: Results) -> str:
     means = (statistics.geometric_mean(results[mode, shape].speedup for shape in shapes) for mode in modes)
     alike = (statistics.geometric_mean(_on_the_same_weights(results[mode, each]) for each in shapes) for mode in modes)
@@ -57,12 +72,23 @@ def table(modes: list[str], shapes: list[str], results: Results) -> str:
         ["**geometric mean**", *(f"**{mean:.2f}**" for mean in means)],
         ["the same, of peers on the same weights", *(f"{mean:.2f}" for mean in alike)],
     ]
-    large = [shape for shape in shapes if int(shape.partition("x")[0]) >= _MANY_ROWS]
-    for title, some in {f"from {_MANY_ROWS} rows": large, "one token from memory": {_ONE_TOKEN} & {*shapes}}.items():
-        if some:
-            shares = (statistics.geometric_mean(share_of_limit(results[mode, each]) for each in some) for mode in modes)
-            rows.append([f"share of the limit, {title}", *(f"{share:.0%}" for share in shares)])
+    for title, some in _regimes(shapes).items():
+        rows.append([f"share of the limit, {title}", *(_share(results, mode, some) for mode in modes)])
     return markdown(["M x N x K", *modes], rows)
+
+
+def summary(modes: list[str], shapes: list[str], results: Results) -> str:
+    """A row for each mode, with its mean and its worst shape."""
+    regimes = _regimes(shapes)
+
+    def row(mode: str) -> list[str]:
+        speedups = {shape: results[mode, shape].speedup for shape in shapes}
+        mean, worst = statistics.geometric_mean(speedups.values()), min(speedups, key=speedups.__getitem__)
+        cells = [mode, f"{mean:.2f}", f"{speedups[worst]:.2f}", f"{worst}, {_fastest(results[mode, worst])}"]
+        return [*cells, *(_share(results, mode, some) for some in regimes.values())]
+
+    header = ["Mode", "Mean", "Worst", "Where, and against", *(f"Share of limit, {title}" for title in regimes)]
+    return markdown(header, map(row, modes))
 
 
 def losses(results: dict[int, Results]) -> str:
@@ -83,6 +109,7 @@ def main(modes: Sequence[str] = tuple(MODES), left_out: Sequence[str] = ()) -> N
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--shapes", nargs="+", default=SHAPES)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--summary", action="store_true", help="one row for each mode, as on the page")
     arguments = parser.parse_args()
 
     results: dict[int, Results] = {threads: {} for threads in arguments.threads}
@@ -91,6 +118,10 @@ def main(modes: Sequence[str] = tuple(MODES), left_out: Sequence[str] = ()) -> N
             measured = run(MODES[mode], shape, threads, arguments.rounds)
             seconds = {name: time for name, time in measured.seconds.items() if name.partition("-")[0] not in left_out}
             cells[mode, shape] = replace(measured, seconds=seconds)
+    if arguments.summary:
+        for threads, cells in results.items():
+            print(f"{host().model}, {counted(threads)}.\n\n{summary(arguments.modes, arguments.shapes, cells)}\n")
+        return
     print(f"{host().model}. Each cell is the fastest peer's time over gemmc's, and that peer.")
     for threads, cells in results.items():
         print(f"\n### {counted(threads)}\n\n{table(arguments.modes, arguments.shapes, cells)}")

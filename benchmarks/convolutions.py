@@ -1,6 +1,9 @@
 """ResNet-50's distinct convolutions, and some of other kinds, beside oneDNN with prepacked weights.
 
 python -m benchmarks.convolutions [--threads 1 2] [--modes f32 int8] [--batch 1] [--only TEXT]
+
+Both have the channels last, fuse a bias and a ReLU, and allocate their results. oneDNN is called through PyTorch's ops.
+In int8 the image and the result are u8. gemmc's batch is dynamic. A † marks a result of oneDNN's that was wrong.
 """
 
 import argparse
@@ -18,7 +21,7 @@ from gemmc import ops
 from gemmc.arrays.accuracy import TOLERANCES, relative_error
 from gemmc.arrays.conversion import Array
 from gemmc.commands.measure import race
-from gemmc.commands.problem import Run
+from gemmc.commands.timed_linear import TimedCall
 from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
@@ -80,7 +83,7 @@ def _graph(shape: Shape, x: Array, w: Any, bias: Array) -> gemmc.Graph:
     return graph
 
 
-def problem(shape: Shape, mode: str, batch: int) -> tuple[gemmc.Graph, Array, Run] | None:
+def problem(shape: Shape, mode: str, batch: int) -> tuple[gemmc.Graph, Array, TimedCall] | None:
     """With a bias and a ReLU, and in int8 a requantized result. The last is oneDNN's."""
     rng, depth = np.random.default_rng(0), shape.taps**2 * shape.channels // shape.groups
     first, second = (shape.filters, shape.channels)[:: -1 if shape.is_transposed else 1]

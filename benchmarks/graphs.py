@@ -1,6 +1,9 @@
 """Whole graphs in f32: feed-forward blocks beside PyTorch and ONNX Runtime, and attention's products beside PyTorch.
 
 python -m benchmarks.graphs [--threads 1 2]
+
+Every contender allocates its result. BERT's block has its biases, GELU and residual. Attention's products have 12 heads
+of 64 and a dynamic length S, and are read in place in either layout.
 """
 
 import argparse
@@ -20,7 +23,7 @@ from gemmc.arrays.conversion import Array, as_array
 from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import race
 from gemmc.commands.onnx_peers import bound_session
-from gemmc.commands.problem import Run, random_array
+from gemmc.commands.timed_linear import TimedCall, random_array
 from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
@@ -74,10 +77,10 @@ def bert() -> Block:
 
 
 def _timed(
-    graph: gemmc.Graph, layer: gemmc.Layer, inputs: list[Array], peers: dict[str, Run], rounds: int
+    graph: gemmc.Graph, layer: gemmc.Layer, inputs: list[Array], peers: dict[str, TimedCall], rounds: int
 ) -> list[float]:
     """gemmc's seconds, then each peer's. Like PyTorch, gemmc allocates its result."""
-    runs: dict[str, Run] = {"gemmc": partial(layer, *inputs), **peers}
+    runs: dict[str, TimedCall] = {"gemmc": partial(layer, *inputs), **peers}
     exact = gemmc.reference(graph, *inputs)
     for name, run in runs.items():
         if not (error := relative_error(as_array(run(), name), exact)) <= TOLERANCES["f32"]:
@@ -93,7 +96,7 @@ def feed_forward(threads: int, rounds: int) -> Iterator[tuple[str, list[float]]]
         tensors = {key: torch.tensor(array) for key, array in block.constants.items()}
         for m in ROWS:
             x = random_array((m, block.width), F32)
-            peers: dict[str, Run] = {
+            peers: dict[str, TimedCall] = {
                 "torch": partial(block.formula, functional, torch.tensor(x), **tensors),
                 "onnxruntime": bound_session(block.nodes, block.constants, x, block.width, threads),
             }

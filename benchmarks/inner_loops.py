@@ -86,7 +86,7 @@ def assembly_and_loops(graph: gemmc.Graph, target: str, cpu: str, threads: int =
     chosen = resolve_target(target, threads, CPUS[cpu])
     kernel = lowering.build(lowering.source_of(graph, chosen, {}))
     program, remarks = kernel.program, kernel.remarks
-    asm = jit.assembly(program.llvm_ir, chosen.features)
+    asm = "".join(jit.assembly(each, chosen.features) for each in program.llvm_ir)
     selected = [_mnemonic(re.split(r"[.,]", each.text)[0]) for each in remarks if each.topic == "instruction"]
     blocks = re.finditer(r"^(\.?LBB\w+):\n((?:\t(?!j|b[.\t]|[ct]bn?z).*\n)+\t\S+\t(?:.*, )?\1)\n", asm, re.MULTILINE)
     loops = [Loop(block[2].splitlines(), name) for block in blocks for name in dict.fromkeys(selected)]

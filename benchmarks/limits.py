@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmc.lowering.stages import translate
+from gemmc.lowering.translating import translate
 from gemmc.machine.targets import resolve_target
 from gemmc.passes.abi.lower_to_llvm import LowerToLLVM
 from gemmc.passes.ir.annotations import set_target
 from gemmc.passes.ir.buffers import load_vector, memref_at, pointer_type, reinterpret
 from gemmc.passes.ir.index import Index, loop, values
-from gemmc.passes.ir.mlir import arith, constant, context, func, integer_type, ir, memref, vector
-from gemmc.passes.ir.scalars import element_of
+from gemmc.passes.ir.mlir import arith, context, func, ir, memref, vector
+from gemmc.passes.ir.scalars import constant, element_of, integer_type
 from gemmc.passes.machine.formats import FORMATS
+from gemmc.passes.machine.instructions import INSTRUCTIONS
 from gemmc.passes.vector.products import multiply_accumulate
 from gemmc.runtime import jit
 from gemmc.runtime.native import native_symbols
@@ -37,8 +38,8 @@ class Probe(NamedTuple):
 
 @functools.cache
 def arithmetic(lhs: str, rhs: str, threads: int) -> Probe:
-    instruction = resolve_target("host", threads).instruction_for(lhs, rhs, tiles=False)
-    assert instruction is not None
+    listed = map(INSTRUCTIONS.__getitem__, resolve_target("host", threads).instructions)
+    instruction = next(each for each in listed if (lhs, rhs) in each.accepts and not each.on_tiles)
     formats, chains = (FORMATS[lhs], FORMATS[rhs]), instruction.registers * 3 // 4
 
     def emit(own: ir.Value) -> None:

@@ -15,8 +15,9 @@ import numpy as np
 
 from gemmc import QuantizedWeight
 from gemmc.arrays.conversion import Array
-from gemmc.commands.problem import Problem, Run
-from gemmc.weights import nibbles
+from gemmc.commands.timed_linear import TimedCall, TimedLinear
+from gemmc.passes.machine.formats import FORMATS
+from gemmc.weights import subbytes
 
 _F32, _Q4_0 = 0, 2  # from ggml.h
 _BLOCK = np.dtype([("scale", "<f2"), ("codes", "u1", 16)])
@@ -39,7 +40,7 @@ class _Ggml:
 
 
 @contextmanager
-def llama_peers(problem: Problem, threads: int) -> Iterator[dict[str, Run]]:
+def llama_peers(problem: TimedLinear, threads: int) -> Iterator[dict[str, TimedCall]]:
     w = problem.w
     is_q4_0 = isinstance(w, QuantizedWeight) and (w.bits, w.group_size, w.shape[1] % 32, w.shape[0] % 8) == (
         4,
@@ -52,7 +53,7 @@ def llama_peers(problem: Problem, threads: int) -> Iterator[dict[str, Run]]:
         yield {"llama.cpp": _product(_Ggml(os.environ["GGML_LIB"]), problem, threads, cleanup)} if is_peer else {}
 
 
-def _product(ggml: _Ggml, problem: Problem, threads: int, cleanup: ExitStack) -> Run:
+def _product(ggml: _Ggml, problem: TimedLinear, threads: int, cleanup: ExitStack) -> TimedCall:
     assert isinstance(problem.w, QuantizedWeight) and problem.bias is None
     (m, k), n = problem.x.shape, problem.w.shape[0]
     backend, settings = ggml.backend_cpu_init(), ctypes.create_string_buffer(1 << 12)
@@ -86,7 +87,7 @@ def _blocks(w: QuantizedWeight) -> Array:
     """A byte holds a code from each half of its block."""
     blocks = np.empty(w.scale.shape, _BLOCK)
     halves = (w.codes + 8).reshape(*blocks.shape, 2, 16)
-    blocks["scale"], blocks["codes"] = w.scale, nibbles.pack(halves.swapaxes(-1, -2))[..., 0]
+    blocks["scale"], blocks["codes"] = w.scale, subbytes.pack(halves.swapaxes(-1, -2), FORMATS["u4"])[..., 0]
     return blocks
 
 

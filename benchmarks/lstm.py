@@ -15,7 +15,7 @@ from gemmc import ops
 from gemmc.arrays.accuracy import TOLERANCES, relative_error
 from gemmc.arrays.conversion import as_array
 from gemmc.commands.measure import race
-from gemmc.commands.problem import Run
+from gemmc.commands.timed_linear import TimedCall
 from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
@@ -37,7 +37,7 @@ def measure(batch: int, threads: int, rounds: int) -> list[float]:
     inputs = [each.clone().numpy() for each in (x, h0, c0)]
     packed = torch.ops.mkldnn._reorder_mkldnn_rnn_layer_weight(w_ih, w_hh, WIDTH, False, True, False, list(x.shape))
     settings: tuple[Any, ...] = False, [], _LSTM, WIDTH, 1, True, False, False, False
-    runs: dict[str, Run] = {
+    runs: dict[str, TimedCall] = {
         "gemmc": partial(gemmc.compile(graph, threads=threads), *inputs),
         "oneDNN": partial(torch.ops.aten.mkldnn_rnn_layer.default, x, *packed, *biases, h0, c0, *settings),
         "nn.LSTM": partial(module, x, (h0[None], c0[None])),

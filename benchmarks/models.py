@@ -3,7 +3,13 @@
 python -m benchmarks.models [--models smollm2 minilm distilgpt2] [--leave-out Inductor ...]
 
 Inductor needs a C++ compiler (`CXX`), and its libstdc++ in `LD_PRELOAD` if that is newer than the system's.
-Set `LLAMA_BIN` to the folder of llama.cpp's programs to have it as well.
+Set `LLAMA_BIN` to the folder of llama.cpp's programs to have it as well. Build it with `GGML_NATIVE=ON`: a generic
+build can be three to four times slower.
+
+The contenders take turns in one process, and a time is the best of twelve rounds. A token is the median of 24 after the
+prefill. Inductor has frozen weights. Perplexity is over 4096 tokens of Python's language reference, scored as llama.cpp
+does. The logits' error is their relative distance from eager's, and the cosine is between sentence embeddings.
+`quantize_dynamic` does not convert GPT-2's `Conv1D`.
 """
 
 import argparse

@@ -9,7 +9,7 @@ import gemmc
 from gemmc.arrays.conversion import Array
 from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import Measurement, measure
-from gemmc.commands.problem import Problem, random_array
+from gemmc.commands.timed_linear import TimedLinear, random_array
 
 from . import limits
 from .llama import llama_peers
@@ -47,9 +47,9 @@ def _weights(mode: Mode, n: int, k: int) -> Array | gemmc.QuantizedWeight:
     return gemmc.quantize_weight(w, mode.bits, mode.group_size) if mode.bits else w.astype(numpy_dtype(mode.dtype))
 
 
-def problem_for(mode: Mode, shape: str) -> Problem:
+def problem_for(mode: Mode, shape: str) -> TimedLinear:
     m, n, k = map(int, shape.split("x"))
-    return Problem(random_array((m, k), numpy_dtype(mode.dtype)), _weights(mode, n, k), None, mode.activations)
+    return TimedLinear(random_array((m, k), numpy_dtype(mode.dtype)), _weights(mode, n, k), None, mode.activations)
 
 
 def run(mode: Mode, shape: str, threads: int, rounds: int) -> Measurement:

@@ -1,6 +1,9 @@
 """What gemmc costs besides arithmetic: a cold and a warm compile, a call on a tiny layer, a fused epilogue, packing.
 
 python -m benchmarks.overheads
+
+These are times, not ratios, and nearly double on a busy machine. A first bf16 layer also imports `ml_dtypes`, which
+takes about 0.7 s in its version 0.7.
 """
 
 import os
@@ -19,7 +22,7 @@ from gemmc import ops
 from gemmc.arrays.conversion import Array
 from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import race
-from gemmc.commands.problem import Problem, random_array
+from gemmc.commands.timed_linear import TimedLinear, random_array
 from gemmc.graph.values import constant_array
 from gemmc.machine.host import host
 from gemmc.runtime.executable import Executable
@@ -82,7 +85,7 @@ def compile_times() -> Rows:
 
 def call_times() -> Rows:
     x, w, y = random_array((1, 64), F32), random_array((64, 64), F32), np.empty((1, 64), F32)
-    layer = gemmc.compile(Problem(x, w, None).graph(), threads=1)
+    layer = gemmc.compile(TimedLinear(x, w, None).graph(), threads=1)
 
     def thousand(call: Callable[[], object]) -> None:
         for _ in range(1000):
@@ -102,7 +105,10 @@ def epilogue_cost() -> Rows:
     x, w, y = random_array((384, 768), F32), random_array((3072, 768), F32, 768**-0.5), np.empty((384, 3072), F32)
     graph = gemmc.Graph()
     graph.output(ops.gelu(ops.linear(graph.input("x", ("M", 768)), w, random_array((3072,), F32))))
-    layers = {"plain": gemmc.compile(Problem(x, w, None).graph(), threads=1), "fused": gemmc.compile(graph, threads=1)}
+    layers = {
+        "plain": gemmc.compile(TimedLinear(x, w, None).graph(), threads=1),
+        "fused": gemmc.compile(graph, threads=1),
+    }
     times = race({name: partial(layer, x, out=y) for name, layer in layers.items()}, rounds=15)
     yield "Fusing the bias and GELU into 384x3072x768 (f32, one thread)", f"{times['fused'] / times['plain'] - 1:+.1%}"
 
@@ -111,7 +117,7 @@ def packing_cost() -> Rows:
     """The time is all that loading a layer does with its weights: unpacking the codes and running `layer_prepare`."""
     w = gemmc.quantize_weight(random_array((4096, 4096), F32), 4, 32)
     for activations in None, "int8", "int8-block":
-        graph = Problem(random_array((1, 4096), F32), w, None, activations).graph()
+        graph = TimedLinear(random_array((1, 4096), F32), w, None, activations).graph()
         layer = gemmc.compile(graph)
 
         def pack(layer: gemmc.Layer = layer, graph: gemmc.Graph = graph) -> list[Array]:

@@ -1,6 +1,8 @@
 """microsoft/resnet-50 under PyTorch, channels last: gemmc by both routes, beside eager mode.
 
 python -m benchmarks.resnet [--threads 2] [--batches 1 8]
+
+The logits' error is their relative distance from float64's. Eager's time for a batch of 8 varies by a quarter.
 """
 
 import argparse

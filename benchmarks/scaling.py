@@ -1,6 +1,9 @@
 """How each mode's speed holds at ten times the size, and on two threads. Prints Markdown.
 
 python -m benchmarks.scaling
+
+Under 10 M, 10 N and 10 K is the time for each operation with that size ten times as large as in 256x1024x1024, over the
+time there, on one thread. The speed-up on two threads is for 256x4096x4096.
 """
 
 import math
@@ -9,7 +12,7 @@ from functools import partial
 import gemmc
 from gemmc.arrays.conversion import aligned_empty
 from gemmc.commands.measure import race
-from gemmc.commands.problem import Run
+from gemmc.commands.timed_linear import TimedCall
 from gemmc.machine.host import host
 
 from . import limits, markdown, without_cache
@@ -20,7 +23,7 @@ _TENFOLD = {"M": "2560x1024x1024", "N": "256x10240x1024", "K": "256x1024x10240"}
 _ROUNDS = 9
 
 
-def _call(mode: Mode, shape: str, threads: int) -> Run:
+def _call(mode: Mode, shape: str, threads: int) -> TimedCall:
     problem = problem_for(mode, shape)
     layer = gemmc.compile(problem.graph(), threads=threads)
     result = layer(problem.x)

@@ -11,7 +11,7 @@ import gemmc
 from gemmc.arrays.accuracy import relative_error
 from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import race
-from gemmc.commands.problem import Problem, random_array
+from gemmc.commands.timed_linear import TimedLinear, random_array
 from gemmc.machine.host import host
 
 from . import without_cache
@@ -25,7 +25,7 @@ def main() -> None:
     without_cache()
     problems = {name: problem_for(mode, f"{ROWS[-1]}x{N}x{K}") for name, mode in MODES.items()}
     layers = {name: gemmc.compile(problem.graph(), threads=2) for name, problem in problems.items()}
-    exact = Problem(random_array((ROWS[-1], K), numpy_dtype("f32")), float_weights(N, K), None).exact()
+    exact = TimedLinear(random_array((ROWS[-1], K), numpy_dtype("f32")), float_weights(N, K), None).exact()
     times = []
     for m in ROWS:
         inputs = {name: problem.x[:m] for name, problem in problems.items()}

@@ -13,11 +13,20 @@ from gemmc.machine.host import host
 from gemmc.process.progress import progress_bar
 
 from . import counted, without_cache
-from .chart import LIBRARIES, new_figure
+from .chart import GEMMC_COLOUR, new_figure
 from .modes import MODES, run
 
 ROWS = (1, 2, 4, 8, 16, 32, 64, 256)
 _COLUMNS = 3
+LIBRARIES = {
+    "gemmc": ("gemmc", GEMMC_COLOUR),
+    "numpy": ("NumPy", "#a0a0a0"),
+    "torch": ("PyTorch", "#edae49"),
+    "onednn": ("oneDNN", "#00798c"),
+    "fbgemm": ("FBGEMM", "#9b5de5"),
+    "onnxruntime": ("ONNX Runtime", "#66a182"),
+    "llama.cpp": ("llama.cpp", "#30638e"),
+}
 
 
 def draw(axes: Any, title: str, weights: int, points: dict[int, Measurement]) -> None:

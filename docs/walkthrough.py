@@ -14,8 +14,8 @@ from gemmc.machine.host import Host
 from gemmc.machine.targets import resolve_target
 from gemmc.passes.pipeline import PIPELINE
 
-WHOLE = {"fuse", "pass-destinations", "tile-threads", "tile-cache", "tile-registers", "bufferize", "lower-contraction"}
-MOST_LINES = 60
+WHOLE = {"fuse", "extract-kernels", "tile-registers"}
+MOST_LINES = 30
 
 INTRODUCTION = """\
 # One GEMM, pass by pass

@@ -18,12 +18,14 @@ from .process import forks  # noqa: F401 - it has to watch the other imports
 from . import ops, transformers_hook
 from .driver.compiler import compile
 from .driver.layer import Layer
+from .driver.reference import reference
 from .exporting.exporter import export
 from .files import load_weights
-from .graph.evaluate import reference
-from .graph.values import Graph, Value
+from .graph.graph import Graph
+from .graph.values import Value
 from .machine.options import Blocking
 from .passes.core.errors import Error
+from .version import __version__ as __version__
 from .weights.quantized import QuantizedWeight
 from .weights.rounding import quantize_weight
 
@@ -41,11 +43,10 @@ __all__ = [
     "quantize_weight",
     "reference",
 ]
-__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`gemmc.torch` imports PyTorch, so it waits until it is asked for."""
+    """Imports `gemmc.torch` on first use, since that imports PyTorch."""
     if name != "torch":
         raise AttributeError(f"module 'gemmc' has no attribute {name!r}")
     return import_module("gemmc.torch")

@@ -5,7 +5,6 @@ Transformers has no entry point for a quantization method, and importing it here
 
 import sys
 from contextlib import suppress
-from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -16,14 +15,14 @@ _LOADER = "transformers.modeling_utils"
 def _register() -> None:
     # A version that gemmc does not support must still import. It then refuses such a folder, as it does without gemmc.
     with suppress(ImportError, AttributeError):
-        import_module("gemmc.torch.quantizer")
+        from .torch.models import quantizer  # noqa: F401 - which registers itself
 
 
-class _Finder:
+class _LoaderFinder:
     """Finds that one module as the other finders do, and registers gemmc once it has run."""
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        others = (each for each in sys.meta_path if name == _LOADER and not isinstance(each, _Finder))
+        others = (each for each in sys.meta_path if name == _LOADER and not isinstance(each, _LoaderFinder))
         spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec:
             run = spec.loader.exec_module
@@ -41,4 +40,4 @@ def install() -> None:
     if _LOADER in sys.modules:
         _register()
     else:
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _LoaderFinder())

@@ -4,7 +4,6 @@ import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 
 from .abi.c_signature import CSignature
 from .abi.lower_to_llvm import LowerToLLVM
@@ -18,8 +17,10 @@ from .conv.expand_depthwise import ExpandDepthwise
 from .conv.gather_windows import GatherWindows
 from .conv.split_transposed import SplitTransposed
 from .core.errors import Error, InternalError
+from .dialect.ops import verify_dialect
 from .fusion.fuse import Fuse
 from .fusion.group_gemms import GroupGemms
+from .fusion.group_rows import GroupRows
 from .ir.base import Pass
 from .ir.mlir import PassManager, ir
 from .ir.parsing import as_refusal
@@ -29,15 +30,15 @@ from .normalize.infer_signature import InferSignature
 from .normalize.normalize_contractions import NormalizeContractions
 from .plan.bufferize import Bufferize
 from .plan.decode_activations import DecodeActivations
+from .plan.extract_kernels import ExtractKernels
 from .plan.hoist_constants import HoistConstants
 from .plan.pack_weights import PackWeights
 from .plan.pass_destinations import PassDestinations
 from .plan.select_instruction import SelectInstruction
 from .quantize.factor_scales import FactorScales
 from .tile.decode_panels import DecodePanels
-from .tile.prefetch_outputs import PrefetchOutputs
+from .tile.share_micro_kernels import ShareMicroKernels
 from .tile.split_row_classes import SplitRowClasses
-from .tile.take_turns import TakeTurns
 from .tile.tile_cache import TileCache
 from .tile.tile_registers import TileRegisters
 from .tile.tile_rows import TileRows
@@ -50,10 +51,9 @@ from .vector.lower_decode import LowerDecode
 from .vector.lower_pack import LowerPack
 from .vector.lower_transpose import LowerTranspose
 from .vector.lower_windows import LowerWindows
-from .vector.prefetch_weights import PrefetchWeights
 from .vector.vectorize import Vectorize
 
-PIPELINE: tuple[Pass, ...] = (
+FOR_THE_GRAPH: tuple[Pass, ...] = (
     # From any accepted input to matrices: contractions with epilogues, and elementwise kernels.
     CheckInput(),
     Generalize(),
@@ -70,7 +70,13 @@ PIPELINE: tuple[Pass, ...] = (
     PackWeights(),
     DecodeActivations(),
     HoistConstants(),
-    PassDestinations(),  # before any loop hides which op computes a result
+    GroupRows(),  # after hoist-constants, which would part a group
+    PassDestinations(),
+    Bufferize(),
+    ExtractKernels(),
+)
+# Each of these works within one function, so that kernels can be compiled apart.
+FOR_EACH_KERNEL: tuple[Pass, ...] = (
     # Outermost first: each level sizes its blocks by what the one above left it.
     TileRows(),
     TileTransposes(),
@@ -80,18 +86,15 @@ PIPELINE: tuple[Pass, ...] = (
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),
     TileRegisters(),
-    Bufferize(),
-    TakeTurns(),
-    PrefetchOutputs(),
-    # From linalg to vectors.
+    # From linalg and micro-kernels to vectors. The micro-kernels go last, since they unroll into most of the code.
     LowerAmx(),
-    LowerContraction(),
-    PrefetchWeights(),
-    LowerDecode(),
     LowerPack(),
     LowerTranspose(),
     LowerWindows(),
     Vectorize(),
+    ShareMicroKernels(),  # after lower-amx, since tiles are configured for a whole function
+    LowerContraction(),
+    LowerDecode(),
     ExpandFp8(),
     ExpandMath(),  # after everything that converts between float types
     # To a C function.
@@ -102,9 +105,11 @@ PIPELINE: tuple[Pass, ...] = (
     EmulateAmx(),  # last, so that everything before it is what real AMX runs
     LowerToLLVM(),
 )
+PIPELINE = *FOR_THE_GRAPH, *FOR_EACH_KERNEL
+
+Observer = Callable[[Pass], AbstractContextManager[object]]  # is entered round each pass
 
 
-@dataclass(frozen=True)
 class Upstream(Pass):
     """One of upstream MLIR's passes, or a nest of them, in its pipeline syntax."""
 
@@ -114,7 +119,7 @@ class Upstream(Pass):
         self._manager()
 
     def _manager(self) -> PassManager:
-        """A pass on functions is nested as `mlir-opt` nests it."""
+        """Parses the text. A pass on functions is nested as `mlir-opt` nests it."""
         for nest in "builtin.module({})", "builtin.module(func.func({}))":
             try:
                 return PassManager.parse(nest.format(self.text))
@@ -145,20 +150,35 @@ def passes_until(name: str, pipeline: tuple[Pass, ...] = PIPELINE) -> tuple[Pass
 
 
 def run_passes(
-    module: ir.Module, passes: Sequence[Pass], watch: Callable[[Pass], AbstractContextManager[object]] = nullcontext
+    module: ir.Module, passes: Sequence[Pass], watch: Observer = nullcontext, verify_each: bool = False
 ) -> None:
-    """Runs and verifies each pass. A failure that is not a refusal is gemmc's own, and leaves a reproducer."""
+    """Runs the passes on `module`. A failure that is not a refusal is gemmc's own, and leaves a reproducer.
+
+    To verify after each pass takes a quarter of a compile. So by default the IR is verified only where upstream's code
+    takes it over, and after a failure the passes run again, verified, to find the one at fault.
+    """
     original = module.operation.clone(ip=False)
     for count, step in enumerate(passes, 1):
         with watch(step):
             try:
                 step.configured_by(module).run(module)
-                module.operation.verify()
+                if verify_each or count == len(passes):
+                    _verify(module)
             except Error:
                 raise
             except Exception as fault:
+                if not verify_each:
+                    run_passes(ir.Module.parse(str(original)), passes[:count], verify_each=True)
                 flag = f"--pass-pipeline=builtin.module({','.join(map(str, passes[:count]))})"
                 raise internal_error(f"the pass {step}", fault, str(original), [flag]) from fault
+
+
+def _verify(module: ir.Module) -> None:
+    module.operation.verify()
+    try:
+        verify_dialect(module)
+    except Error as fault:  # the pass's own, since its input was sound
+        raise ValueError(str(fault)) from None
 
 
 def internal_error(where: str, fault: Exception, source: str, flags: Sequence[str]) -> InternalError:

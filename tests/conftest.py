@@ -39,7 +39,7 @@ settings.load_profile("gemmc")
 
 @pytest.hookimpl(tryfirst=True)  # so that it sees the cases before `-k` has chosen among them
 def pytest_collection_modifyitems(config, items):
-    """Applies the rule in `matrix.py`."""
+    """Applies the rule in `shared/matrix.py`."""
     config.stash[COLLECTED] = list(items)
     config.stash[KEPT] = list(filter(runs_by_default, items))
     if not IS_WHOLE_MATRIX:
@@ -49,14 +49,6 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # what is loaded by now stays, PyTorch included, so no collection need walk it
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _cache_of_its_own(request):
-    """Each write lists its folder, which would come to hold a thousand entries. Memory still serves every file."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GEMMC_CACHE_DIR", os.path.join(os.environ["GEMMC_TEST_CACHE_DIR"], request.path.stem))
-        yield
 
 
 @pytest.fixture

@@ -12,12 +12,12 @@ _ROUNDING = {"f32": 2**-24, "bf16": 2**-8, "f16": 2**-11}
 
 
 def summation_error(dtype: str, terms: int) -> float:
-    """What adding so many random terms one after another can be expected to lose, at most."""
+    """Returns the largest relative error to expect from adding that many random terms one after another."""
     return _ROUNDING[dtype] * math.sqrt(terms)
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """Infinite unless the two have their infinities and NaNs in the same places."""
+    """Returns the relative L2 error. It is infinite unless both have their infinities and NaNs in the same places."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)
     if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):

@@ -27,7 +27,7 @@ _UNKNOWN_TO_NUMPY = {4: "bf16", 10: "fp8"}
 
 
 class _AsBits:
-    """NumPy refuses DLPack's bfloat16 and float8, so this hands such a tensor over as unsigned integers."""
+    """A wrapper that hands a bfloat16 or float8 tensor over as unsigned integers, since NumPy refuses those types."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor, self.true_dtype = tensor, ""
@@ -62,7 +62,7 @@ def as_constant(value: Any, what: str) -> Array:
 
 
 def as_reals(value: Any, what: str) -> Array:
-    """A scale or a zero point: a number or an array of any real type, as a new array of finite f32."""
+    """Converts a scale or a zero point, a number or an array of any real type, to a new array of finite f32."""
     array = np.array(as_number(value, what)) if is_number(value) else as_constant(value, what)
     if array.dtype.kind not in "iuf" and array.dtype.name not in ("bfloat16", "float8_e4m3fn"):
         raise Error(f"{what} must hold real numbers, not {array.dtype.name}")
@@ -80,7 +80,7 @@ def is_number(value: Any) -> bool:
 
 
 def as_number(value: Any, what: str) -> float:
-    """Rounded to f32."""
+    """Checks that `value` is a number in the range of f32, and returns it rounded to f32."""
     if not is_number(value):
         raise Error(f"{what} must be a number, not {type(value).__name__}")
     if math.inf > abs(value.item() if isinstance(value, np.generic) else value) > float(np.finfo(np.float32).max):
@@ -89,7 +89,10 @@ def as_number(value: Any, what: str) -> float:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Starts on a cache line, so that no vector load straddles two. NumPy promises only 16 bytes."""
+    """Returns an uninitialized array.
+
+    Starts on a cache line, so that no vector load straddles two. NumPy promises only 16 bytes.
+    """
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64

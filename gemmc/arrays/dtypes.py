@@ -32,7 +32,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def dtype_name(dtype: Any) -> str:
-    """From one of our names, or anything that NumPy takes for a dtype."""
+    """Returns gemmc's name for a dtype, given that name or anything that NumPy takes for a dtype."""
     if isinstance(dtype, str) and dtype in (*DTYPES, *_NAMES):
         return _NAMES.get(dtype, dtype)
     # NumPy reads None as float64, and "i8" as eight bytes.
@@ -49,5 +49,5 @@ def dtype_name(dtype: Any) -> str:
 
 
 def promote(*dtypes: str) -> str:
-    """The narrowest type that holds them all."""
+    """Returns the narrowest type that holds them all."""
     return dtypes[0] if len(set(dtypes)) == 1 else "f32"

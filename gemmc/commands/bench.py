@@ -16,10 +16,10 @@ from ..machine.targets import resolve_target
 from ..passes.core.errors import require_count
 from ..passes.core.limits import MAX_DIMENSION
 from ..process.progress import progress_bar
+from ..process.tables import aligned
 from .measure import measure
-from .problem import Problem, random_array
 from .subjects import Case, cases_of
-from .tables import aligned
+from .timed_linear import TimedLinear, random_array
 
 # The columns that only quantized layers have: each one's key and format.
 _QUANTIZED = {"weights": ("weights", ""), "bits": ("bits", ".2f"), "quant error": ("quantization_error", ".2%")}
@@ -65,12 +65,12 @@ def _run(case: Case, rows: Sequence[int], arguments: argparse.Namespace, threads
         }
 
 
-def _quantization(problem: Problem, kind: str, floats: Array | None, result: Array) -> dict[str, Any]:
+def _quantization(problem: TimedLinear, kind: str, floats: Array | None, result: Array) -> dict[str, Any]:
     if not isinstance(problem.w, QuantizedWeight):
         return {}
     found = {"weights": kind, "group": problem.w.group_size, "bits": 8 * problem.w.nbytes / math.prod(problem.w.shape)}
     if floats is not None:
-        found["quantization_error"] = relative_error(result, Problem(problem.x, floats, problem.bias).exact())
+        found["quantization_error"] = relative_error(result, TimedLinear(problem.x, floats, problem.bias).exact())
     return found
 
 

@@ -18,7 +18,7 @@ def describe_cache() -> str:
 
 
 def clear_cache(with_tuning: bool) -> str:
-    """Tuning results took minutes to make, so they go only when that is asked for."""
+    """Removes the cached code. Tuning results took minutes to make, so they go only when that is asked for."""
     lines = []
     for label, folder in {"code": code_folder(), **({"tuning": tuning_folder()} if with_tuning else {})}.items():
         lines.append(f"removed {label}: {_contents(folder)}")

@@ -31,7 +31,7 @@ def run_command(command: str, body: Callable[[], int]) -> int:
 
 
 def read_mlir(path: str) -> str:
-    """The text of a file or, for `-`, of the standard input."""
+    """Returns the text of a file or, for `-`, of the standard input."""
     if "func.func" in path and not os.path.exists(path):
         raise Error("expected the path of a file, but got MLIR text; save it, or give - and pipe it in")
     if path.lower().endswith(MODEL_SUFFIXES):

@@ -1,5 +1,7 @@
 """Makes a module runnable once some of it is GPU kernels, which upstream cannot lower for a CPU."""
 
+from gemmc.passes.ir.mlir import find_all
+
 from ..gpu.lowering import finish
 from ..gpu.program import GpuProgram
 from ..passes.abi.c_signature import CSignature
@@ -8,7 +10,7 @@ from ..passes.core.errors import Error
 from ..passes.core.signature import WORKSPACE_SUFFIX
 from ..passes.gpu.expand_kernel_math import ExpandKernelMath
 from ..passes.gpu.ir.attributes import gpu_of, set_gpu
-from ..passes.gpu.ir.launches import kernels_of, named
+from ..passes.gpu.ir.launches import kernels_of
 from ..passes.gpu.map_threads import MapThreads
 from ..passes.gpu.outline_kernels import OutlineKernels
 from ..passes.ir.annotations import argument_notes
@@ -19,7 +21,7 @@ from ..passes.vector.expand_fp8 import ExpandFp8
 
 
 def has_kernels(module: ir.Module) -> bool:
-    return kernels_of(module) is not None or bool(named(module, "gpu.launch"))
+    return kernels_of(module) is not None or bool(find_all(module, "gpu.launch"))
 
 
 def lower_for_emulator(module: ir.Module) -> GpuProgram:

@@ -15,15 +15,14 @@ from ..gpu.executable import GpuExecutable
 from ..gpu.program import GpuProgram
 from ..passes.core.errors import Error
 from ..passes.core.signature import Argument
-from ..passes.dialect.gemm import contractions
-from ..passes.ir.mlir import find_all, ir
+from ..passes.ir.mlir import find_all, ir, linalg
 from ..passes.ir.scalars import element_of
-from ..passes.ir.structured import axes_of, indexing_maps
+from ..passes.ir.structured import axes_of, indexing_maps, is_structured
 from ..passes.machine.formats import FORMATS
 from ..runtime import jit
-from ..runtime.arguments import Sizes, concrete_shape
+from ..runtime.arguments import SizeValues, concrete_shape
 from ..runtime.executable import Executable
-from ..runtime.program import Kernel, Loaded, Program
+from ..runtime.program import Compiled, Loaded, Program
 from .emulated_lowering import has_kernels, lower_for_emulator
 from .generic_lowering import apply_description, infer_description, lower_generically, runnable_copy
 
@@ -34,7 +33,7 @@ _MOST_ELEMENTS = 1 << 28
 
 
 class Comparison:
-    """Make it from the input, before any pass runs; then `check` what the passes made of it."""
+    """A check that passes keep a module's results. Make it before any pass runs, and call `check` afterwards."""
 
     def __init__(self, module: ir.Module) -> None:
         original = runnable_copy(module)
@@ -59,10 +58,10 @@ class Comparison:
 
 
 def _tolerance(module: ir.Module) -> float:
-    """That of the narrowest type anywhere, or what the input's own sums lose, if that is more."""
+    """Returns the error to allow: that of the narrowest type, or what the input's own sums lose if that is more."""
     types = {str(element_of(value)) for op in find_all(module) for value in (*op.operands, *op.results)}
     allowed = [TOLERANCES["f32"], *(TOLERANCES[name] for name in types & TOLERANCES.keys())]
-    for op in contractions(module):
+    for op in (op for op in find_all(module) if is_structured(op) and linalg.isa_contraction_op(op.operation)):
         (lhs, *_, sums), (lhs_map, *_, sums_map) = op.operands, indexing_maps(op)
         summed = zip(axes_of(lhs_map), lhs.type.shape, strict=True)
         depth = math.prod(max(size, 1) for axis, size in summed if axis not in axes_of(sums_map))
@@ -86,8 +85,10 @@ def _interface(program: Program | GpuProgram) -> list[list[object]]:
 
 def _load(program: Program | GpuProgram, constants: list[Array]) -> Loaded:
     if isinstance(program, GpuProgram):
-        return GpuExecutable(Kernel("", program, program.kernels.encode(), [], {}), constants)
-    return Executable(program, jit.object_code(program.llvm_ir, program.target.features), constants)
+        return GpuExecutable(Compiled("", program, program.kernels.encode(), [], {}), constants)
+    return Executable(
+        program, tuple(jit.object_code(each, program.target.features) for each in program.llvm_ir), constants
+    )
 
 
 def _compare(original: Program, transformed: Program | GpuProgram, tolerance: float) -> float:
@@ -111,13 +112,13 @@ def _compare(original: Program, transformed: Program | GpuProgram, tolerance: fl
     return worst
 
 
-def _sizes_to_try(names: list[str]) -> Iterator[Sizes]:
+def _sizes_to_try(names: list[str]) -> Iterator[SizeValues]:
     for first in _FIRST_SIZES if names else _FIRST_SIZES[:1]:
         yield {name: 2 + position % 2 if position else first for position, name in enumerate(names)}
 
 
-def _call(executable: Loaded, inputs: list[Array], outputs: list[Argument], sizes: Sizes) -> tuple[Array, ...]:
-    """Outputs start with every bit set, which for a float is NaN, to show up any element that is not written."""
+def _call(executable: Loaded, inputs: list[Array], outputs: list[Argument], sizes: SizeValues) -> tuple[Array, ...]:
+    """Calls the layer. Outputs start with every bit set, NaN for a float, to show any element that is not written."""
     out = tuple(np.empty(_checked_shape(output, sizes), numpy_dtype(output.dtype)) for output in outputs)
     for array in out:
         array.reshape(-1).view(np.uint8).fill(0xFF)
@@ -125,15 +126,18 @@ def _call(executable: Loaded, inputs: list[Array], outputs: list[Argument], size
     return out
 
 
-def _checked_shape(argument: Argument, sizes: Sizes) -> tuple[int, ...]:
+def _checked_shape(argument: Argument, sizes: SizeValues) -> tuple[int, ...]:
     shape = concrete_shape(argument.shape, sizes)
     if math.prod(shape) > _MOST_ELEMENTS:
         raise Error(f"--run takes tensors of up to 2^28 elements, not {argument}")
     return shape
 
 
-def _random(rng: np.random.Generator, argument: Argument, sizes: Sizes, may_be_weights: bool) -> Array:
-    """Weights are scaled as in a network, so that sums neither overflow nor saturate the activations."""
+def _random(rng: np.random.Generator, argument: Argument, sizes: SizeValues, may_be_weights: bool) -> Array:
+    """Returns random values for an argument.
+
+    Weights are scaled as in a network, so that sums neither overflow nor saturate the activations.
+    """
     shape = _checked_shape(argument, sizes)
     if FORMATS[argument.dtype].is_integer:  # an s32 may be a zero point, so it keeps to 8 bits too
         return rng.integers(-128, 128, shape).astype(numpy_dtype(argument.dtype))

@@ -24,7 +24,7 @@ class _Expectation(NamedTuple):
 
 
 def unmet_expectations(source: str, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """An error for each diagnostic that was not expected, and for each expectation that was not met."""
+    """Returns an error for each diagnostic that was not expected, and for each expectation that was not met."""
     expected, problems = _expectations(source), []
     for actual in diagnostics:
         alike = (each for each in expected if (each.severity, each.line) == (actual.severity, actual.line))

@@ -2,29 +2,20 @@
 
 from typing import Any
 
-from ..lowering.stages import is_for_gpu, program_of
+from ..lowering.stages import is_for_gpu
+from ..lowering.translating import program_of
 from ..passes.abi.c_signature import CSignature
 from ..passes.abi.lower_to_llvm import LowerToLLVM
 from ..passes.amx.emulate_amx import EmulateAmx
 from ..passes.core.errors import Error
 from ..passes.core.signature import LAYER, PREPARE, WORKSPACE_SUFFIX
-from ..passes.ir.annotations import Notes, argument_notes, result_notes, retype
+from ..passes.dialect.decompose import Decompose
+from ..passes.ir.annotations import TENSORS, Notes, argument_notes, result_notes, retype
+from ..passes.ir.attributes import is_marked, mark
 from ..passes.ir.base import Pass
-from ..passes.ir.mlir import (
-    DYNAMIC,
-    before,
-    find_all,
-    func,
-    functions,
-    integer_type,
-    ir,
-    linalg,
-    llvm,
-    mark,
-    memref,
-    name_of,
-    replace,
-)
+from ..passes.ir.mlir import DYNAMIC, before, find_all, func, functions, ir, llvm, memref, name_of, replace
+from ..passes.ir.scalars import integer_type
+from ..passes.ir.structured import copy
 from ..passes.normalize.generalize import Generalize
 from ..passes.normalize.infer_signature import InferSignature
 from ..passes.pipeline import Upstream, run_passes
@@ -45,18 +36,18 @@ _SCALAR_MATH = (
 
 
 def runnable_copy(module: ir.Module) -> ir.Module:
-    copy = ir.Module.parse(module.operation.get_asm(enable_debug_info=True))
-    for op in list(copy.body.operations):
+    other = ir.Module.parse(module.operation.get_asm(enable_debug_info=True))
+    for op in list(other.body.operations):
         if name_of(op).startswith("transform.") or "transform.with_named_sequence" in op.attributes:
             op.erase()
-    return copy
+    return other
 
 
 def infer_description(module: ir.Module) -> Description | None:
     """Runs `infer-signature`, unless that has been done."""
     if _is_described(module):
         return None
-    run_passes(module, [Generalize(), InferSignature()])
+    run_passes(module, [Decompose(), Generalize(), InferSignature()])
     [function] = functions(module)
     return argument_notes(function), result_notes(function)
 
@@ -67,7 +58,7 @@ def apply_description(module: ir.Module, description: Description) -> None:
         return
     if len(functions(module)) != 1:
         raise Error("--run cannot tell which function to call; run infer-signature before the other passes")
-    run_passes(module, [Generalize()])
+    run_passes(module, [Decompose(), Generalize()])
     [function], (arguments, results) = functions(module), description
     function.attributes["sym_name"] = ir.StringAttr.get(LAYER)
     if len(function.arguments) == len(arguments) + len(results):
@@ -77,10 +68,10 @@ def apply_description(module: ir.Module, description: Description) -> None:
 
 
 def lower_generically(module: ir.Module) -> Program:
-    run_passes(module, [SetTarget("host" if is_for_gpu(module) else None)])
+    run_passes(module, [SetTarget("host" if is_for_gpu(module) else None), Decompose()])
     layer = _layer(module)
     if isinstance(layer, func.FuncOp):
-        ending: list[Pass] = [] if any("parameter" in notes for notes in argument_notes(layer)) else [CSignature()]
+        ending: list[Pass] = [] if is_marked(layer, TENSORS) else [CSignature()]
         _adopt_upstream_bufferization(module)
         if any(isinstance(type, ir.RankedTensorType) for type in (*layer.type.inputs, *layer.type.results)):
             run_passes(module, [Bufferize()])
@@ -101,7 +92,7 @@ def _is_described(module: ir.Module) -> bool:
     layer = _layer(module)
     if layer is None:
         return False
-    if any(notes.get("role") == "output" for notes in argument_notes(layer)):
+    if is_marked(layer, TENSORS) or any(notes.get("role") == "output" for notes in argument_notes(layer)):
         return True
     if isinstance(layer, llvm.LLVMFuncOp) or not any(argument_notes(layer)):
         return False
@@ -131,7 +122,7 @@ def _adopt_upstream_bufferization(module: ir.Module) -> None:
         for end in find_all(function, func.ReturnOp):
             with before(end):
                 for result, output in zip(end.operands, outputs, strict=True):
-                    linalg.copy(result, outs=[output])
+                    copy(result, output)
                 func.ReturnOp([])
             replace(end, [])
         retype(function, notes)

@@ -7,6 +7,8 @@ from ..arrays.dtypes import FLOATS
 from ..machine.cpus import TARGETS
 from ..machine.host import host
 from ..machine.targets import resolve_target
+from ..passes.machine.encodings import ENCODINGS
+from ..passes.machine.formats import FORMATS
 from ..runtime.explain import spell_bytes
 
 
@@ -15,7 +17,10 @@ def describe_machine() -> str:
     caches = [f"L{level} {spell_bytes(size)}" for level, size in machine.caches.items()]
     versions = [f"{name} {metadata.version(name)}" for name in ("torch-mlir", "llvmlite", "numpy")]
     pairs = {dtype: (dtype, dtype) for dtype in FLOATS} | {"int8": ("u8", "s8", "u8"), "int4 x int8": ("s8", "u4")}
-    instructions = ((name, target.instruction_for(*pair)) for name, pair in pairs.items())
+    instructions = (
+        (name, target.instruction_for(FORMATS[lhs], *map(ENCODINGS.__getitem__, rhs)))
+        for name, (lhs, *rhs) in pairs.items()
+    )
     rows = {
         "gemmc": f"{__version__} ({', '.join(versions)})",
         "CPU": machine.model,

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..gpu.executable import as_present
+from ..gpu.opening import as_present
 from ..passes.core.errors import Error
 from ..passes.core.sizes import check_shape
 from ..passes.gpu.machine.catalogue import catalogue

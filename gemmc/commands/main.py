@@ -9,10 +9,11 @@ from ..arrays.dtypes import FLOATS
 from ..machine.cpus import TARGETS
 from ..machine.targets import GPU_TARGETS
 from ..passes.core.errors import Refusal
+from ..weights.kinds import schemes
 from .console import read_mlir, report, run_command
 
 _TARGET_HELP = f"host (the default), {', '.join(TARGETS)}, or LLVM's name for a CPU"
-_WEIGHTS = "int8", "int4", "fp8"
+_INSTANCE_WEIGHTS = "int8", "int4", "fp8"
 
 
 def counts(text: str) -> list[int]:
@@ -27,8 +28,8 @@ def _add_layers(command: argparse.ArgumentParser, targets: str) -> None:
         help="MxNxK such as 384x3072x768; a .safetensors, .gguf or .onnx file; a folder; or a name on Hugging Face",
     )
     command.add_argument("--dtype", choices=FLOATS, help="default: f32 for a shape, and a model's own")
-    command.add_argument("--weights", choices=_WEIGHTS, help="quantize the float weights first")
-    command.add_argument("--group", type=int, help="weights for each scale (default: 32 for int4, else a channel)")
+    command.add_argument("--weights", choices=list(schemes()), help="quantize the float weights first")
+    command.add_argument("--group", type=int, help="weights for each scale (default: 32 under 8 bits, else a channel)")
     command.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
     command.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
     command.add_argument("--target", default="host", help=targets)
@@ -50,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     instances.add_argument("shape", metavar="MxNxK")
     instances.add_argument("--target", choices=GPU_TARGETS, required=True)
     instances.add_argument("--dtype", choices=FLOATS, help="default: f16, and f32 for opencl")
-    instances.add_argument("--weights", choices=_WEIGHTS, help="default: floats of the dtype")
+    instances.add_argument("--weights", choices=_INSTANCE_WEIGHTS, help="default: floats of the dtype")
     instances.add_argument("--layout", choices=("rc", "rr"), default="rc", help="B as N x K (the default) or as K x N")
     shown = instances.add_mutually_exclusive_group()
     shown.add_argument("--all", action="store_true", help="list every one that fits, and not only the best")

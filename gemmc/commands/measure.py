@@ -14,7 +14,7 @@ from ..arrays.conversion import Array, aligned_empty, as_array
 from ..arrays.dtypes import dtype_name, numpy_dtype
 from ..passes.core.errors import Error
 from .peers import peers
-from .problem import Problem, Run
+from .timed_linear import TimedCall, TimedLinear
 
 _BURST_SECONDS = 0.04
 _SETTLE_SECONDS = 0.1  # until the previous contender's idle threads have stopped spinning
@@ -37,16 +37,16 @@ class Measurement:
 
 def measure(
     layer: Layer,
-    problem: Problem,
+    problem: TimedLinear,
     threads: int,
     rounds: int = 3,
-    more: Mapping[str, Run] = {},
-    probes: Mapping[str, Run] = {},
+    more: Mapping[str, TimedCall] = {},
+    probes: Mapping[str, TimedCall] = {},
 ) -> Measurement:
-    """`more` are contenders besides the installed peers. `probes` are only timed."""
+    """Checks and times a layer against the installed peers and those in `more`. `probes` are only timed."""
     dtype = numpy_dtype("f32") if problem.is_static else problem.x.dtype
     exact = problem.exact()
-    runs: dict[str, Run] = {"gemmc": partial(layer, problem.x, out=aligned_empty(exact.shape, dtype))}
+    runs: dict[str, TimedCall] = {"gemmc": partial(layer, problem.x, out=aligned_empty(exact.shape, dtype))}
     runs |= dict(peers(problem, threads)) | dict(more)
     with np.errstate(over="ignore"):  # what the dtype cannot hold is nobody's error
         results = {name: as_array(run(), name).astype(dtype) for name, run in runs.items()}
@@ -66,8 +66,8 @@ def measure(
     return Measurement(results["gemmc"], errors["gemmc"], seconds, wrong, probed)
 
 
-def race(runs: dict[str, Run], rounds: int) -> dict[str, float]:
-    """The contenders take turns, a short burst each. A contender's time is the median of its best burst."""
+def race(runs: dict[str, TimedCall], rounds: int) -> dict[str, float]:
+    """Times the contenders in turns, a short burst each. Returns for each the median time of its best burst."""
     best = dict.fromkeys(runs, float("inf"))
     for _ in range(rounds):
         for name, run in runs.items():

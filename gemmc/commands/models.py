@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import QuantizedWeight, load_weights
 from ..arrays.conversion import Array
-from ..files.contents import ModelWeights, Use, read_json
+from ..files.contents import LinearNode, ModelWeights, read_json
 from ..passes.core.errors import Error
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -23,7 +23,7 @@ _HEAD = re.compile(r"ForCausalLM|LMHeadModel|ForMaskedLM|ForConditionalGeneratio
 
 
 @dataclass
-class Linear:
+class DistinctLinear:
     """The first layer of some shape and type, and how many the model has like it."""
 
     name: str
@@ -32,7 +32,7 @@ class Linear:
     count: int
     stored_as: str | None  # the file's name for its quantization
     _file: ModelWeights
-    _use: Use
+    _use: LinearNode
 
     def load(self) -> tuple[Array | QuantizedWeight, Array | None]:
         weight, bias = self._file[self._use.weight], self._use.bias
@@ -40,9 +40,9 @@ class Linear:
         return weight, None if bias is None else np.asarray(self._file[bias])
 
 
-def distinct_linears(model: str) -> list[Linear]:
+def distinct_linears(model: str) -> list[DistinctLinear]:
     file = load_weights(model)
-    distinct: dict[object, Linear] = {}
+    distinct: dict[object, DistinctLinear] = {}
     unsupported: set[str] = set()
     for use in _by_names(file) if file._uses is None else file._uses:
         weight, bias = file._entries[use.weight], file._entries.get(use.bias or "")
@@ -53,7 +53,7 @@ def distinct_linears(model: str) -> list[Linear]:
             continue
         n, k = weight.shape[:: -1 if use.is_transposed else 1]
         use = use if bias and bias.shape == (n,) and bias.kind in _FLOATS else use._replace(bias=None)
-        layer = Linear(use.name, n, k, 0, weight.kind if weight.is_quantized else None, file, use)
+        layer = DistinctLinear(use.name, n, k, 0, weight.kind if weight.is_quantized else None, file, use)
         distinct.setdefault((n, k, weight.kind, use.bias is None), layer).count += 1
     if unsupported:
         print(f"gemmc: note: the matrices of {', '.join(sorted(unsupported))} in {model} are left out", file=sys.stderr)
@@ -62,7 +62,7 @@ def distinct_linears(model: str) -> list[Linear]:
     return list(distinct.values())
 
 
-def _by_names(file: ModelWeights) -> Iterator[Use]:
+def _by_names(file: ModelWeights) -> Iterator[LinearNode]:
     has_tied_head = _has_tied_head(file)
     for name, weight in file._entries.items():
         module = re.sub(r"[._]?weights?$", "", name)
@@ -75,7 +75,7 @@ def _by_names(file: ModelWeights) -> Iterator[Use]:
         bias, (n, k) = name.removesuffix("weight") + "bias", weight.shape
         # GPT-2 stores its floats K x N.
         is_transposed = not weight.is_quantized and n != k and bias in file and file._entries[bias].shape == (k,)
-        yield Use(module or name, name, bias, is_transposed)
+        yield LinearNode(module or name, name, bias, is_transposed)
 
 
 def _has_tied_head(file: ModelWeights) -> bool:

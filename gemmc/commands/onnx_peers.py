@@ -7,15 +7,18 @@ import onnx
 import onnxruntime
 
 from ..arrays.conversion import Array
-from ..weights import nibbles
+from ..weights import subbytes
 from ..weights.quantized import QuantizedWeight
-from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run, as_signed
+from .timed_linear import STATIC_SCALE, STATIC_ZERO_POINT, TimedCall, TimedLinear, as_signed
 
 _NBITS_BLOCKS = (256, 128, 64, 32, 16)
 
 
-def onnxruntime_peer(problem: Problem, threads: int, unsigned: bool = False) -> Run | None:
-    """Static int8 with `unsigned` weights takes its one kernel that does not saturate on a CPU without VNNI."""
+def onnxruntime_peer(problem: TimedLinear, threads: int, unsigned: bool = False) -> TimedCall | None:
+    """Returns a call that runs the layer in ONNX Runtime, or None if that has no kernel for it.
+
+    Static int8 with `unsigned` weights takes its one kernel that does not saturate on a CPU without VNNI.
+    """
     x, w = problem.x, problem.w
     bias = None if problem.bias is None else problem.bias.astype(np.float32)
     if not isinstance(w, QuantizedWeight):
@@ -39,7 +42,7 @@ def onnxruntime_peer(problem: Problem, threads: int, unsigned: bool = False) -> 
 
     def stored(signed: Array) -> Array:
         unsigned = signed.astype(np.int8).view(np.uint8) + np.uint8(middle)
-        return nibbles.pack(unsigned) if w.bits == 4 else unsigned
+        return subbytes.pack(unsigned, w._encoding.codes)
 
     constants = [stored(codes).reshape(n, k // block, -1), scale, stored(zeros) if zeros.any() else None, None, bias]
     accuracy = 4 if problem.activations else 1  # 4 quantizes the activations
@@ -47,16 +50,16 @@ def onnxruntime_peer(problem: Problem, threads: int, unsigned: bool = False) -> 
     return _session("MatMulNBits", problem.real_x(), constants, n, threads, **attributes)
 
 
-def _session(op: str, x: Array, constants: list[Array | None], n: int, threads: int, **attributes: Any) -> Run:
-    """A constant that is None is an optional input left out."""
+def _session(op: str, x: Array, constants: list[Array | None], n: int, threads: int, **attributes: Any) -> TimedCall:
+    """Returns a call that runs one ONNX op on x. A constant that is None is an optional input left out."""
     names = ["" if array is None else f"constant{position}" for position, array in enumerate(constants)]
     node = onnx.helper.make_node(op, ["x", *names], ["y"], domain="" if op == "Gemm" else "com.microsoft", **attributes)
     present = {name: array for name, array in zip(names, constants, strict=True) if array is not None}
     return bound_session([node], present, x, n, threads)
 
 
-def bound_session(nodes: list[Any], constants: dict[str, Array], x: Array, n: int, threads: int) -> Run:
-    """The nodes compute "y", of n columns, from "x"."""
+def bound_session(nodes: list[Any], constants: dict[str, Array], x: Array, n: int, threads: int) -> TimedCall:
+    """Returns a call that runs the ONNX nodes on fixed buffers. They must compute "y", of n columns, from "x"."""
     y = np.empty((len(x), n), np.float32)
     inputs, outputs = (
         [onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)]

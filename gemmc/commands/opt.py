@@ -11,14 +11,16 @@ from pathlib import Path
 
 from ..gpu import backends
 from ..gpu import lowering as gpu_lowering
-from ..lowering.stages import is_for_gpu, translate
+from ..lowering.stages import is_for_gpu
+from ..lowering.translating import translate, translate_apart
 from ..passes.abi.lower_to_llvm import spell_floats_as_bits
 from ..passes.core.errors import Diagnostic, Error, Refusal
 from ..passes.core.limits import MAX_TEXT
+from ..passes.dialect.ops import verify_dialect
 from ..passes.gpu.ir.attributes import gpu_of
 from ..passes.ir.annotations import target_of
 from ..passes.ir.base import Pass
-from ..passes.ir.mlir import context, find_all, ir
+from ..passes.ir.mlir import context, ir, walk
 from ..passes.ir.parsing import flatten, parse
 from ..passes.machine.target import GPU_ATTRIBUTE
 from ..passes.pipeline import run_passes
@@ -37,7 +39,6 @@ def main(words: Sequence[str] | None = None) -> int:
 def _run(words: Sequence[str]) -> int:
     with context() as current:
         arguments, passes = parse_command_line(words)
-        current.allow_unregistered_dialects = arguments.allow_unregistered_dialect
         text = read_mlir(arguments.input)
         expected = resolved(passes, GPU_ATTRIBUTE in text)
         if arguments.dump_pass_pipeline:
@@ -45,7 +46,7 @@ def _run(words: Sequence[str]) -> int:
         printed = {*arguments.mlir_print_ir_before, *arguments.mlir_print_ir_after}
         for name in printed - set(map(_bare_name, expected)):
             raise Error(f"cannot print the IR at {name!r:.60}: it is not among the passes to run")
-        driver = _Driver(arguments, passes)
+        driver = _PassRunner(arguments, passes)
         pieces = _pieces(text) if arguments.split_input_file and len(text) <= MAX_TEXT else [(0, text)]
         with current.attach_diagnostic_handler(driver.note):
             outputs = [driver.process(piece, skipped) for skipped, piece in pieces]
@@ -60,7 +61,7 @@ def _run(words: Sequence[str]) -> int:
 
 
 def _pieces(text: str) -> Iterator[tuple[int, str]]:
-    """Each with the number of lines before it."""
+    """Splits the text at the split markers, and yields each piece after the number of lines before it."""
     skipped = 0
     for piece in re.split(rf"^[ \t]*{SPLIT_MARKER}(?!// IR Dump).*$", text, flags=re.MULTILINE):
         yield skipped, piece
@@ -68,11 +69,11 @@ def _pieces(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _bare_name(step: Pass) -> str:
-    """`cse`, for `func.func(cse{...})`."""
+    """Returns a pass's name without its nesting and options: `cse` for `func.func(cse{...})`."""
     return re.findall(r"[\w.-]+", str(step).partition("{")[0])[-1]
 
 
-class _Driver:
+class _PassRunner:
     def __init__(self, arguments: argparse.Namespace, passes: list[Pass]) -> None:
         self.arguments, self.passes = arguments, passes
         self.seconds: dict[str, float] = defaultdict(float)
@@ -84,7 +85,7 @@ class _Driver:
         return True
 
     def process(self, text: str, skipped_lines: int) -> str | None:
-        """The output, or None once the failure has been reported."""
+        """Runs the passes on one piece of input. Returns the output, or None once a failure has been reported."""
         output, self.diagnostics = "", []
         try:
             output = self._transform(text)
@@ -98,11 +99,11 @@ class _Driver:
         return None if any(each.severity == "error" for each in shown) else output
 
     def _transform(self, text: str) -> str:
-        module = parse(text)
+        module = parse(text, self.arguments.allow_unregistered_dialect)
+        verify_dialect(module)
         comparison = Comparison(module) if self.arguments.run else None
-        run_passes(
-            module, resolved(self.passes, is_for_gpu(module)), lambda step: self._watch(_bare_name(step), module)
-        )
+        passes = resolved(self.passes, is_for_gpu(module))
+        run_passes(module, passes, lambda step: self._watch(_bare_name(step), module), verify_each=True)
         if comparison:
             print(f"{COMMAND}: {comparison.check(module)}", file=sys.stderr)
         if self.arguments.emit == "mlir":
@@ -111,9 +112,10 @@ class _Driver:
             source = gpu_lowering.translate(module)
             return source if self.arguments.emit == "llvm" else backends.assembly(source, gpu_of(module))
         SetTarget().run(module)
-        spell_floats_as_bits(find_all(module))  # in case upstream's passes did the lowering
-        source = translate(module)
-        return source if self.arguments.emit == "llvm" else jit.assembly(source, target_of(module).features)
+        spell_floats_as_bits(walk(module))  # in case upstream's passes did the lowering
+        if self.arguments.emit == "llvm":
+            return translate(module)
+        return "".join(jit.assembly(each, target_of(module).features) for each in translate_apart(module))
 
     @contextmanager
     def _watch(self, name: str, module: ir.Module) -> Iterator[None]:

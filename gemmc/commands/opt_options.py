@@ -32,7 +32,10 @@ _SWITCHES = {
 
 
 def parse_command_line(words: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
-    """argparse knows the options; what it does not know is a pass. Like LLVM's tools, this takes one dash or two."""
+    """Returns the options and the passes to run.
+
+    Any flag that argparse does not know is a pass. Like LLVM's tools, this takes one dash or two.
+    """
     parser = _parser()
     known = {flag for action in parser._actions for flag in action.option_strings}
     options, flags = [], []

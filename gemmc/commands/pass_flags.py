@@ -1,12 +1,13 @@
 """Passes as `mlir-opt` spells them: `tile-cache{mc=96}`, flags, and nested pipelines."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..lowering.stages import is_for_gpu, pipeline_for
 from ..machine.targets import emulating, is_gpu, resolve_target
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_NESTING
+from ..passes.dialect.decompose import Decompose
 from ..passes.gpu.ir.attributes import gpu_of, is_emulated, set_gpu
 from ..passes.gpu.machine.machines import GPUS
 from ..passes.ir.annotations import set_target, target_of
@@ -15,7 +16,9 @@ from ..passes.ir.mlir import ir
 from ..passes.machine.target import ATTRIBUTE, GPU_ATTRIBUTE
 from ..passes.pipeline import Upstream, passes_until
 
-PASSES: dict[str, type[Pass]] = {step.name: type(step) for gpu in (False, True) for step in pipeline_for(gpu)}
+PASSES: dict[str, type[Pass]] = {
+    step.name: type(step) for step in (*pipeline_for(False), *pipeline_for(True), Decompose())
+}
 WHOLE_PIPELINE = "gemmc-pipeline"
 TARGET_OPTIONS = {
     "target": "host, or a named CPU or GPU (default: the module's own, else host)",
@@ -25,7 +28,6 @@ TARGET_OPTIONS = {
 PIPELINE_OPTIONS = TARGET_OPTIONS | {"until": "stop after this pass"}
 
 
-@dataclass(frozen=True)
 class SetTarget(Pass):
     """Write the target into the module. A pass that needs one and finds none gets the host."""
 
@@ -67,9 +69,8 @@ def _drop(module: ir.Module, attribute: str) -> None:
         del module.operation.attributes[attribute]
 
 
-@dataclass(frozen=True)
 class _WholePipeline(Pass):
-    """It stands for the CPU's passes or the GPU's, whichever the module turns out to be for."""
+    """A stand-in for the CPU's passes or the GPU's, whichever the module turns out to be for."""
 
     until: str | None
 
@@ -79,7 +80,7 @@ class _WholePipeline(Pass):
 
 
 def resolved(passes: list[Pass], for_gpu: bool) -> list[Pass]:
-    """`for_gpu` is whether the input is."""
+    """Replaces each whole pipeline with its passes for the target at that point. `for_gpu` describes the input."""
     found: list[Pass] = []
     for step in passes:
         if isinstance(step, SetTarget) and step.target:
@@ -92,7 +93,7 @@ def resolved(passes: list[Pass], for_gpu: bool) -> list[Pass]:
 
 
 def passes_for(name: str, options: str) -> list[Pass]:
-    """What the flag `--name="options"` stands for."""
+    """Returns the passes that the flag `--name="options"` stands for."""
     if name in PASSES:
         return [PASSES[name].with_settings(_parse_options(name, options))]
     if name == SetTarget.name:
@@ -117,7 +118,7 @@ def _parse_options(name: str, options: str) -> dict[str, int | str]:
 
 
 def parse_pipeline(text: str) -> list[Pass]:
-    """`builtin.module(a, func.func(b{x=1}))`. gemmc's passes run on the module, however they are nested."""
+    """Parses text like `builtin.module(a, func.func(b{x=1}))`. gemmc's passes run on the module however nested."""
     return _parse_elements(text, anchors=[])
 
 
@@ -142,7 +143,7 @@ def _parse_elements(text: str, anchors: list[str]) -> list[Pass]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside any bracket."""
+    """Splits the text at the commas that are outside any bracket."""
     elements, depth = [""], 0
     for character in text:
         depth += (character in "({") - (character in ")}")

@@ -8,22 +8,26 @@ from threadpoolctl import threadpool_limits
 
 from ..arrays.conversion import Array
 from ..weights.quantized import QuantizedWeight
-from .problem import Problem, Run
+from .timed_linear import TimedCall, TimedLinear
+
+_THEIR_ENCODINGS = "s8", "u8", "s4", "u4"  # those that PyTorch or ONNX Runtime has a kernel for
 
 
-def peers(problem: Problem, threads: int) -> Iterator[tuple[str, Run]]:
-    """NumPy, and those of the others that are installed. It sets their thread counts for the whole process."""
+def peers(problem: TimedLinear, threads: int) -> Iterator[tuple[str, TimedCall]]:
+    """Yields a name and a call for NumPy and each installed peer. Sets their thread counts for the whole process."""
     threadpool_limits(threads, user_api="blas")
     yield _numpy(problem)
     found = list(_installed(problem, threads))
     if not found and isinstance(problem.w, QuantizedWeight) and not problem.is_static:
         # No library has this scheme, so they run on weights that were dequantized beforehand.
-        floats = Problem(problem.x, problem.real_w().astype(problem.x.dtype), problem.bias)
+        floats = TimedLinear(problem.x, problem.real_w().astype(problem.x.dtype), problem.bias)
         found = [(f"{name}-float", run) for name, run in _installed(floats, threads)]
     yield from found
 
 
-def _installed(problem: Problem, threads: int) -> Iterator[tuple[str, Run]]:
+def _installed(problem: TimedLinear, threads: int) -> Iterator[tuple[str, TimedCall]]:
+    if isinstance(problem.w, QuantizedWeight) and problem.w.encoding not in _THEIR_ENCODINGS:
+        return
     if find_spec("torch"):
         from .torch_peers import torch_peers
 
@@ -38,8 +42,8 @@ def _installed(problem: Problem, threads: int) -> Iterator[tuple[str, Run]]:
             yield "onnxruntime-u8", run
 
 
-def _numpy(problem: Problem) -> tuple[str, Run]:
-    """NumPy has fast products only from f32 up, so it gets narrower operands already widened."""
+def _numpy(problem: TimedLinear) -> tuple[str, TimedCall]:
+    """Returns NumPy's name and call. Narrow operands are widened first, since it is fast only from f32 up."""
     x, w = problem.real_x(), problem.real_w().astype(np.float32).T
     bias = None if problem.bias is None else problem.bias.astype(np.float32)
     y = np.empty((len(x), w.shape[1]), np.float32)

@@ -13,11 +13,10 @@ from ..arrays.conversion import Array
 from ..arrays.dtypes import dtype_name, numpy_dtype
 from ..passes.core.errors import Error, require_count
 from ..passes.core.limits import MAX_DIMENSION
+from ..weights.kinds import bits_of, default_group_size, schemes, schemes_for_quantized_activations
 from .models import distinct_linears
-from .problem import Problem, random_array
+from .timed_linear import TimedLinear, random_array
 
-_BITS: dict[str, int | str] = {"int8": 8, "int4": 4, "fp8": "fp8"}
-_INT4_GROUP = 32
 _BYTES_AN_ELEMENT = 32  # the float64 reference, and a copy for each contender
 
 
@@ -31,32 +30,32 @@ class Case:
     load: Callable[[], tuple[Array | QuantizedWeight, Array | None]]
     stored_as: str | None = None  # for weights that a file has quantized
 
-    def in_scheme(self, arguments: argparse.Namespace) -> tuple[Problem, Array | None]:
-        """The layer, with no rows yet, and the floats if its weights were quantized here."""
+    def in_scheme(self, arguments: argparse.Namespace) -> tuple[TimedLinear, Array | None]:
+        """Returns the layer in the requested scheme, with no rows yet, and its floats if it was quantized here."""
         w, bias = self.load()
         dtype = numpy_dtype(arguments.dtype or ("f32" if isinstance(w, QuantizedWeight) else dtype_name(w.dtype)))
         with np.errstate(over="ignore"):
             x, bias = np.empty((0, self.k), dtype), None if bias is None else bias.astype(dtype)
             if isinstance(w, QuantizedWeight):
-                return Problem(x, w, bias, arguments.activations), None
+                return TimedLinear(x, w, bias, arguments.activations), None
             w = w.astype(dtype, order="C")
         if not arguments.weights:
-            return Problem(x, w, bias), None
-        group = arguments.group or (_INT4_GROUP if arguments.weights == "int4" else None)
+            return TimedLinear(x, w, bias), None
+        group = arguments.group or default_group_size(arguments.weights)
         try:
-            codes = quantize_weight(w, _BITS[arguments.weights], group)
+            codes = quantize_weight(w, bits_of(schemes()[arguments.weights]), group)
         except Error as error:
             raise Error(f"cannot quantize {self.name!r}: {error}") from None
-        return Problem(x, codes, bias, arguments.activations), w
+        return TimedLinear(x, codes, bias, arguments.activations), w
 
 
 def cases_of(arguments: argparse.Namespace, rows: Sequence[int]) -> list[Case]:
-    """`rows` are the values of M for those that give none."""
+    """Returns the checked layers that the command line names. `rows` are the values of M for those that give none."""
     _check_group(arguments)
     cases = [case for subject in arguments.subjects for case in _cases(subject)]
-    has_codes = any(case.stored_as for case in cases)
-    if arguments.activations and arguments.weights not in ("int8", "int4") and (arguments.weights or not has_codes):
-        raise Error("--activations needs --weights int8 or int4, or a file of quantized weights")
+    has_codes, fitting = any(case.stored_as for case in cases), schemes_for_quantized_activations()
+    if arguments.activations and arguments.weights not in fitting and (arguments.weights or not has_codes):
+        raise Error(f"--activations needs --weights {' or '.join(fitting)}, or a file of quantized weights")
     for case in cases:
         _check_memory(case.m or max(rows), case.n, case.k)
     return cases

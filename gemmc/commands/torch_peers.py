@@ -10,12 +10,12 @@ import torch
 
 from ..arrays.conversion import Array
 from ..weights.quantized import QuantizedWeight
-from .problem import STATIC_SCALE, STATIC_ZERO_POINT, Problem, Run, as_signed
+from .timed_linear import STATIC_SCALE, STATIC_ZERO_POINT, TimedCall, TimedLinear, as_signed
 
-Peers = Iterator[tuple[str, Run]]
+Peers = Iterator[tuple[str, TimedCall]]
 
 
-def torch_peers(problem: Problem, threads: int) -> Peers:
+def torch_peers(problem: TimedLinear, threads: int) -> Peers:
     torch.set_num_threads(threads)
     x, w, bias = _tensor(problem.x), problem.w, None if problem.bias is None else _tensor(problem.bias)
     if not isinstance(w, QuantizedWeight):
@@ -51,7 +51,7 @@ def _floats(x: Any, w: Any, bias: Any) -> Peers:
         yield "fbgemm", partial(torch.ops.quantized.linear_dynamic_fp16.default, x.float(), prepacked)
 
 
-def _int8(problem: Problem, x: Any, codes: Any, scale: Any, bias: Any) -> Peers:
+def _int8(problem: TimedLinear, x: Any, codes: Any, scale: Any, bias: Any) -> Peers:
     zeros, wide_bias = torch.zeros(len(codes), dtype=torch.int64), None if bias is None else bias.float()
     if problem.is_static:
         weights = torch.ops.onednn.qlinear_prepack(codes, list(x.shape)), scale, zeros, wide_bias
@@ -74,7 +74,7 @@ def _has_fbgemm() -> bool:
     return "fbgemm" in torch.backends.quantized.supported_engines
 
 
-def _plus(run: Run, bias: Any) -> Run:
+def _plus(run: TimedCall, bias: Any) -> TimedCall:
     return run if bias is None else lambda: run().add_(bias)
 
 

@@ -1,1 +1,1 @@
-"""`gemmc.compile`, and the layer that it returns."""
+"""`gemmc.compile`, the layer that it returns, and `gemmc.reference`, which checks a layer's numbers."""

@@ -1,21 +1,14 @@
-"""`gemmc.compile`: from the cache if it can, and otherwise through the passes."""
+"""`gemmc.compile`: checks its arguments, and builds a layer for a CPU or for a GPU."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from ..graph.outline import Outline, outline_of
+from ..graph.graph import Graph
 from ..graph.paths import refuse_path
-from ..graph.values import Graph, Value, constant_array
 from ..machine.options import Blocking, Options
 from ..machine.targets import is_gpu
 from ..passes.core.errors import Error
-from ..runtime.executable import Embedding, Executable
-from ..runtime.program import Kernel, Program
-from ..storage.cache import cached
-from ..storage.stored import State
-from ..tuning.cpu_space import CpuSpace
-from ..tuning.lookup import Budget, results_for
-from ..tuning.records import Record
+from ..tuning.lookup import Budget
+from .building import build_for_cpu, build_for_gpu
 from .layer import Layer
 
 
@@ -36,22 +29,13 @@ def compile(
     """
     require_graph("compile", graph)
     if is_gpu(target):
-        from ..gpu import compiler, options
+        from ..gpu.options import GpuOptions
 
-        for_gpu = options.GpuOptions.checked(target, instance, emulate, threads=threads, blocking=blocking)
-        return compiler.build_layer(graph, for_gpu, Budget.checked(tune))
+        for_gpu = GpuOptions.checked(target, instance, emulate, threads=threads, blocking=blocking)
+        return Layer(build_for_gpu(graph, for_gpu, Budget.checked(tune)))
     if instance is not None:
         raise Error("instance is for GPU targets; to choose a CPU's tiles, give a gemmc.Blocking as blocking")
-    return build_layer(graph, Options.checked(target, threads, blocking, emulate), Budget.checked(tune))
-
-
-def rebuild_layer(graph: Graph | str, stored: State, carried: Sequence[Record]) -> Layer:
-    """From a pickle. A layer for a GPU stays one, whether or not there is a GPU here."""
-    if not is_gpu(stored["target"]):
-        return build_layer(graph, Options.for_this_cpu(stored), carried=carried)
-    from ..gpu import compiler, options
-
-    return compiler.build_layer(graph, options.GpuOptions.for_this_device(stored), carried=carried)
+    return Layer(build_for_cpu(graph, Options.checked(target, threads, blocking, emulate), Budget.checked(tune)))
 
 
 def require_graph(caller: str, graph: Any) -> None:
@@ -60,33 +44,3 @@ def require_graph(caller: str, graph: Any) -> None:
         raise Error(f"{caller} takes a gemmc.Graph or MLIR text as a str, not {type(graph).__name__}")
     if isinstance(graph, Graph):
         graph._schedule()
-
-
-def key_of(graph: Graph | str) -> Outline | str:
-    return outline_of(graph) if isinstance(graph, Graph) else str.__str__(graph)
-
-
-def constants_of(graph: Graph | str) -> list[Value]:
-    return graph._constants() if isinstance(graph, Graph) else []
-
-
-def build_layer(
-    graph: Graph | str,
-    options: Options,
-    budget: Budget | None = None,
-    carried: Sequence[Record] = (),
-    embedding: Embedding | None = None,
-) -> Layer:
-    """`carried` are tuning results that came in a pickle."""
-    outline, constants = key_of(graph), constants_of(graph)
-    tuning = results_for(graph, outline, CpuSpace(options), budget, carried)
-    schedules = tuning.schedules
-
-    def build() -> Kernel[Program]:
-        from ..lowering import stages as lowering
-
-        return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
-
-    kernel = cached(("kernel", outline, options.target, options.settings, schedules), build)
-    executable = Executable(kernel.program, kernel.code, list(map(constant_array, constants)), embedding)
-    return Layer(kernel, executable, outline, constants, options, tuning)

@@ -1,44 +1,33 @@
 """A compiled layer: what `gemmc.compile` returns."""
 
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from ..arrays.conversion import Array
-from ..graph.outline import Outline, load_graph, store_graph
-from ..graph.values import Value, constant_array
+from ..graph.graph import load_graph
+from ..graph.outline import store_graph
+from ..graph.values import constant_array
 from ..passes.core.errors import Error
 from ..runtime.arguments import call_with_any_arrays, concrete_shape, in_order
 from ..runtime.explain import explain
-from ..runtime.program import Kernel, Loaded
 from ..storage.stored import FORMAT, State, reading
-from ..tuning.lookup import Tuning
 from ..tuning.records import Record
-
-
-class _Options(Protocol):
-    def to_state(self) -> State: ...
+from .building import Build, rebuild
 
 
 class Layer:
-    """Call it with the graph's inputs, by position or by name. Any number of threads may call it at once."""
+    """A compiled graph. Call it with the inputs, by position or by name, from any number of threads at once."""
 
     __module__ = "gemmc"  # which is all that a pickle names
 
-    def __init__(
-        self,
-        kernel: Kernel[Any],
-        executable: Loaded,
-        outline: Outline | str,
-        constants: list[Value],
-        options: _Options,
-        tuning: Tuning,
-    ) -> None:
-        self._kernel, self._program = kernel, kernel.program
+    def __init__(self, build: Build) -> None:
+        compiled, executable, outline, constants, options, tuning = build
+        self._compiled, self._program = compiled, compiled.program
         self._outline, self._options, self._tuning = outline, options, tuning
         self._executable, self._enter = executable, executable.enter
-        self._input_names = [argument.name for argument in kernel.program.layer.with_role("input")]
+        self._input_names = [argument.name for argument in compiled.program.layer.with_role("input")]
         is_packed = not self._executable.refusal
         # For a pickle. What can be read back from its packed form is not kept a second time.
-        self._originals = [None if is_packed and i in kernel.unpackings else each for i, each in enumerate(constants)]
+        self._originals = [None if is_packed and i in compiled.unpackings else each for i, each in enumerate(constants)]
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """Returns new arrays or, given `out` (a tuple, for several outputs), writes into it and returns it."""
@@ -54,45 +43,43 @@ class Layer:
             ) from None
 
     def explain(self) -> str:
-        """The instruction, the blockings and why, what was fused and tuned, and the memory used."""
-        return explain(self._program.layer, [*self._kernel.remarks, *self._tuning.remarks()], self._executable)
+        """Describes the instruction, the blockings and their reasons, what was fused and tuned, and the memory used."""
+        return explain(self._program.layer, [*self._compiled.remarks, *self._tuning.remarks()], self._executable)
 
     def ir(self, after: str | None = None) -> str:
-        """The MLIR that the pipeline starts from or, given the name of a pass, as that pass left it."""
+        """Returns the MLIR that the pipeline starts from or, given the name of a pass, as that pass left it."""
         from ..lowering import stages as lowering
 
-        return lowering.print_after(self._kernel.source, after)
+        return lowering.print_after(self._compiled.source, after)
 
     def asm(self) -> str:
-        """The assembly of the code that a call runs."""
+        """Returns the assembly of the code that a call runs."""
         return self._executable.assembly()
 
     def __getstate__(self) -> State:
-        """The graph and the options, and no machine code: any CPU, and any later release, can compile it again."""
+        """Returns the graph and the options, not machine code, so that any CPU or later release can compile it."""
         outline, constants = self._outline, map(self._original, range(len(self._originals)))
         graph = outline if isinstance(outline, str) else store_graph(outline, constants)
         tuned = [record.to_state() for record in self._tuning.records]
         return {"format": FORMAT, "graph": graph, "options": self._options.to_state(), "tuned": tuned}
 
     def __setstate__(self, state: State) -> None:
-        from .compiler import rebuild_layer  # which imports this module
-
         with reading(state, "the pickled layer"):
             graph = state["graph"] if isinstance(state["graph"], str) else load_graph(state["graph"])
             carried, stored_options = list(map(Record.from_state, state["tuned"])), state["options"]
-        self.__dict__ = rebuild_layer(graph, stored_options, carried).__dict__
+        self.__dict__ = Layer(rebuild(graph, stored_options, carried)).__dict__
 
     def _original(self, position: int) -> Array:
         if (kept := self._originals[position]) is not None:
             return constant_array(kept)
         assert self._program.prepare is not None
-        given, unpacking = self._program.prepare.arguments[position], self._kernel.unpackings[position]
+        given, unpacking = self._program.prepare.arguments[position], self._compiled.unpackings[position]
         return unpacking.apply(
             self._executable.constant(unpacking.packed), concrete_shape(given.shape, {}), given.dtype
         )
 
     def __copy__(self, _: object = None) -> Self:
-        """A layer never changes."""
+        """Returns the layer itself, since it never changes."""
         return self
 
     __deepcopy__ = __copy__

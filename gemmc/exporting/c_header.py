@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from string import Template
-from typing import get_args
 
 from ..machine.features import ARM, TILE_PERMISSION, X86
 from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS
@@ -13,6 +12,7 @@ from ..passes.core.signature import Argument, Role, Signature
 from ..passes.core.sizes import Size, Term, evaluate, factors, names_in, product, spell
 from ..passes.machine.target import Target
 from ..runtime.program import Program
+from ..version import __version__
 from .weights_file import ALIGNMENT, WeightsFile
 
 _C_TYPES = {
@@ -25,16 +25,12 @@ _C_TYPES = {
 
 
 def c_header(name: str, program: Program, weights: WeightsFile, explanation: Sequence[str]) -> str:
-    from .. import __version__
-
     signature, target = program.layer, program.target
-    tensors = {role: _names(signature, role) for role in get_args(Role)}
     sizes = [_identifier("dim", size, position) for position, size in enumerate(signature.sizes)]
-    given, size_parameters = tensors["input"] | tensors["output"], [f"int64_t {size}" for size in sizes]
-    by_role = {role: iter(names) for role, names in tensors.items()}
-    in_order = {next(by_role[argument.role]): argument for argument in signature.arguments}
-    offsets = dict(zip(tensors["constant"], weights.offsets, strict=True))
-    passed = [f"packed + {offsets[tensor]}" if tensor in offsets else tensor for tensor in in_order]
+    given, size_parameters = (
+        _names(signature, "input") | _names(signature, "output"),
+        [f"int64_t {size}" for size in sizes],
+    )
     template = Template((resources.files(__package__) / "layer.h.in").read_text("utf-8"))
     return template.substitute(
         name=name,
@@ -54,8 +50,12 @@ def c_header(name: str, program: Program, weights: WeightsFile, explanation: Seq
         size_checks=_code(_size_checks(given, dict(zip(signature.sizes, sizes, strict=True)))),
         run_parameters=", ".join([*_declarations(given), *size_parameters]),
         run_arguments=", ".join([*given, *sizes]),
-        kernel_parameters=", ".join([*_declarations(in_order), *size_parameters, "void *, gemmc_parallel_for_t *"]),
-        kernel_arguments=", ".join([*passed, *sizes, "workspace, parallel_for"]),
+        kernel_parameters=", ".join(
+            ["const void *const *, const void *const *", *size_parameters, "void *, gemmc_parallel_for_t *"]
+        ),
+        kernel_arguments=", ".join(["tensors, constants", *sizes, "workspace, parallel_for"]),
+        tensor_table=", ".join(given),
+        constant_table=", ".join([*(f"packed + {offset}" for offset in weights.offsets), "packed"]),
     )
 
 
@@ -77,7 +77,7 @@ def _size_checks(tensors: dict[str, Argument], sizes: dict[str, str]) -> Iterato
 
 
 def _in_doubles(size: Size, sizes: dict[str, str]) -> str:
-    """As C, in which no product can wrap round."""
+    """Spells a size as a C expression in doubles, so that no product can wrap round."""
 
     def spelled(term: Term) -> str:
         if isinstance(term, str):
@@ -89,7 +89,7 @@ def _in_doubles(size: Size, sizes: dict[str, str]) -> str:
 
 
 def _identifier(prefix: str, name: str, position: int) -> str:
-    """The prefix keeps a user's name from being a keyword or a macro."""
+    """Returns a C identifier for a user's name. The prefix keeps it from being a keyword or a macro."""
     return f"{prefix}_{name}" if re.fullmatch(r"[A-Za-z0-9_]{1,40}", name) else f"{prefix}{position}"
 
 
@@ -119,7 +119,7 @@ def _describe(tensors: dict[str, Argument], sizes: dict[str, str]) -> list[str]:
 
 
 def _comment(lines: Iterable[str]) -> str:
-    """Whatever a user's names hold, they cannot end the comment, or join its lines with a trigraph."""
+    """Escapes lines for a C comment, so that a user's names cannot end it, or join its lines with a trigraph."""
     printable = (line.encode("unicode_escape").decode("ascii") for line in lines)
     return "\n".join(" * " + re.sub(r"(?<=[*?])(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", line) for line in printable)
 

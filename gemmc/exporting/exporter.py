@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..driver.compiler import constants_of, key_of, require_graph
-from ..graph.values import Graph, constant_array
+from ..driver.compiler import require_graph
+from ..graph.graph import Graph, constants_of, key_of
+from ..graph.values import constant_array
 from ..machine.options import Blocking, Options
 from ..machine.targets import emulating
 from ..passes.core.errors import Error
@@ -16,7 +17,7 @@ from ..process.forks import no_fork
 from ..runtime import jit
 from ..runtime.explain import describe_gemms, describe_target
 from ..runtime.native import runtime_source
-from ..runtime.preparation import prepare_alone
+from ..runtime.preparation import load, prepare
 from ..runtime.program import Program
 from ..tuning.cpu_space import CpuSpace
 from ..tuning.lookup import results_for
@@ -46,8 +47,12 @@ def export(
     source = lowering.source_of(graph, options.target, options.settings, tuned)
     constants = list(map(constant_array, constants_of(graph)))
     program, preparation, remarks = lowering.lower_apart(source, emulating(options.target))
-    packed = prepare_alone(preparation, constants) if preparation else constants
-    weights = WeightsFile(packed, [program.llvm_ir, *program.target.features])
+    packed = (
+        prepare(load(preparation.program, preparation.code), preparation.program.layer, constants)
+        if preparation
+        else constants
+    )
+    weights = WeightsFile(packed, [*program.llvm_ir, *program.target.features])
     header, code = (
         c_header(name, program, weights, [*describe_target(program.target), *describe_gemms(remarks)]),
         _object_code(program, name, weights.digest),

@@ -15,7 +15,7 @@ ALIGNMENT = 128
 
 class WeightsFile:
     def __init__(self, constants: Sequence[Array], code: Sequence[str]) -> None:
-        """`code` is what will read the constants. Its hash is the stamp."""
+        """Lays out the constants. The stamp is a hash of `code`, which is what will read them."""
         self.constants = constants
         self.digest = hashlib.sha256(repr(code).encode()).hexdigest()[:16]
         self.stamp = f"gemmc weights {self.digest}"

@@ -12,7 +12,7 @@ from .quantization_config import FORMAT_KEYS, group_size
 
 
 def awq_layer(parts: dict[str, Entry], settings: dict[str, Any], choices: list[dict[str, Any]]) -> Entry:
-    """`choices` are the `layer_settings`."""
+    """Joins an AWQ layer's tensors into one quantized weight. `choices` come from `layer_settings`."""
     for key in FORMAT_KEYS:
         if str(settings.get(key) or "gemm").lower() != "gemm":
             raise Error(f"its {key} makes it AWQ in the {settings[key]!r:.60} layout; gemmc reads the gemm layout")
@@ -37,5 +37,5 @@ def awq_layer(parts: dict[str, Entry], settings: dict[str, Any], choices: list[d
 
 
 def _by_channel(words: Array) -> Array:
-    """Of its eight channels, a word holds the even ones and then the odd ones."""
+    """Unpacks words into a row of codes for each channel. A word holds four even channels and then four odd ones."""
     return split_bytes(words, 4).reshape(len(words), -1, 2, 4).transpose(1, 3, 2, 0).reshape(-1, len(words))

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     is_quantized: bool = False
 
 
-class Use(NamedTuple):
+class LinearNode(NamedTuple):
     """A linear layer, in a format that has a graph."""
 
     name: str
@@ -38,10 +38,14 @@ class Use(NamedTuple):
 
 
 class ModelWeights(Mapping[str, Array | QuantizedWeight]):
-    """It keeps no tensor: each look-up reads the file, and gives a value that is the caller's own."""
+    """A model's tensors by name. It keeps none: each look-up reads the file, and gives the caller its own copy."""
 
     def __init__(
-        self, path: Path, entries: dict[str, Entry], metadata: Mapping[str, Any] = {}, uses: list[Use] | None = None
+        self,
+        path: Path,
+        entries: dict[str, Entry],
+        metadata: Mapping[str, Any] = {},
+        uses: list[LinearNode] | None = None,
     ) -> None:
         self._path, self._entries, self._metadata, self._uses = path, entries, metadata, uses
 
@@ -65,7 +69,10 @@ class ModelWeights(Mapping[str, Array | QuantizedWeight]):
 
 
 class DataFile:
-    """Read, not mapped: a mapping stays resident once touched, and kills the process if the file shrinks."""
+    """A file that tensors are read from.
+
+    Read, not mapped: a mapping stays resident once touched, and kills the process if the file shrinks.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._status = path.absolute(), path.stat()
@@ -102,20 +109,20 @@ def require_shape(what: str, entry: Entry, shape: tuple[int, ...]) -> None:
 
 
 def split_bytes(packed: Array, bits: int) -> Array:
-    """The 2-, 4- or 8-bit fields of little-endian integers along the last axis, the lowest first."""
+    """Splits little-endian integers along the last axis into their 2-, 4- or 8-bit fields, the lowest first."""
     octets = np.ascontiguousarray(packed).view(np.uint8)
     fields = [(octets >> shift) & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(*octets.shape[:-1], -1)
 
 
 def parts_of(name: str) -> list[str]:
-    """The names of all the parts of a split GGUF file, from that of one. Any other name has none."""
+    """Returns the names of all the parts of a split GGUF file, given one. For any other name the list is empty."""
     split = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", name)
     return [f"{split[1]}-{part + 1:05}{split[2]}" for part in range(int(split[3]))] if split else []
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Reads a JSON object, or returns an empty dict if there is no such file."""
     with refusing(f"{path} is not a JSON object"):
         found = json.loads(path.read_bytes()) if path.is_file() else {}
         if not isinstance(found, dict):

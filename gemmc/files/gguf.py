@@ -24,7 +24,10 @@ _Contents = tuple[dict[str, Entry], dict[str, Any]]  # tensors and metadata
 
 
 def read(path: Path) -> ModelWeights:
-    """An array in the metadata is an `Entry`. One of strings is read as a list of bytes."""
+    """Opens a GGUF file, with its other parts if it is split.
+
+    An array in the metadata is an `Entry`. One of strings is read as a list of bytes.
+    """
     entries, metadata = _in_file(path)
     if (count := metadata.get("split.count", 0)) not in (0, 1):
         with refusing(f"{path} is one of {count!r:.60} parts"):
@@ -37,7 +40,10 @@ def read(path: Path) -> ModelWeights:
 
 
 def _joined(parts: dict[str, _Contents]) -> _Contents:
-    """The first part describes the model. The others must be where their names put them, and not contradict it."""
+    """Merges the parts of a split file.
+
+    The first part describes the model. The others must be where their names put them, and not contradict it.
+    """
     entries, (_, first) = dict[str, Entry](), next(iter(parts.values()))
     for number, (name, (tensors, metadata)) in enumerate(parts.items()):
         expected = first | {"split.no": number, "split.count": len(parts)}
@@ -53,7 +59,7 @@ def _joined(parts: dict[str, _Contents]) -> _Contents:
 
 def _in_file(path: Path) -> _Contents:
     with refusing(f"{path} is not a readable GGUF file"), np.errstate(over="raise"):
-        reader, data = _Reader(path), DataFile(path)
+        reader, data = _CheckedReader(path), DataFile(path)
         metadata = {name: _value(field, data) for name, field in reader.fields.items()}
         return {tensor.name: _entry(tensor, data) for tensor in reader.tensors}, metadata
 
@@ -63,7 +69,7 @@ def _value(field: gguf.ReaderField, data: DataFile) -> Any:
         return field.contents()
     start, end, count = field.parts[-1].tolist()
     if field.types[1] != gguf.GGUFValueType.STRING:
-        dtype = np.dtype(_Reader.gguf_scalar_to_np[field.types[1]])
+        dtype = np.dtype(_CheckedReader.gguf_scalar_to_np[field.types[1]])
         return Entry((count,), dtype.name, data.reader(start, dtype, (count,)))
     octets = data.reader(start, np.dtype(np.uint8), (end - start,))
     return Entry((count,), "strings", lambda: list(_strings(octets().tobytes())))
@@ -88,10 +94,10 @@ def _entry(tensor: gguf.ReaderTensor, data: DataFile) -> Entry:
     return Entry((n, k), kind, lambda: block.weights(rows()), is_quantized=True)
 
 
-class _Reader(gguf.GGUFReader):
-    """The library's reader believes every count, and makes arrays of each word of a vocabulary, which takes seconds.
+class _CheckedReader(gguf.GGUFReader):
+    """A GGUF reader that checks all against the file's size, and gives a metadata array as its start, end and length.
 
-    This one checks what it reads against the file's size, and gives a metadata array as its start, end and length.
+    The library's own believes every count, and makes arrays of each word of a vocabulary, which takes seconds.
     """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:

@@ -12,7 +12,7 @@ from ..arrays.conversion import Array
 from ..weights.quantized import QuantizedWeight
 
 
-class _Decoded(NamedTuple):
+class _Unpacked(NamedTuple):
     codes: Array
     scale: Array
     offset: Array | None = None
@@ -21,11 +21,11 @@ class _Decoded(NamedTuple):
 
 class Block(NamedTuple):
     bits: int  # that hold a code here
-    decode: Callable[[Array], _Decoded]
+    decode: Callable[[Array], _Unpacked]
     fields: list[Any]
 
     def weights(self, rows: Array) -> QuantizedWeight:
-        """From `[N, blocks]` records."""
+        """Decodes `[N, blocks]` records of this type into a `QuantizedWeight`."""
         with np.errstate(invalid="ignore"):  # QuantizedWeight refuses a scale that is not finite
             codes, scale, offset, zero_point = self.decode(rows.reshape(-1))
         n = len(rows)
@@ -34,7 +34,10 @@ class Block(NamedTuple):
 
 
 def _planes(octets: Array, bits: int, run: int) -> Array:
-    """Each `run` bytes hold that many codes in their lowest bits, as many again in the next bits, and so on."""
+    """Unpacks codes that are stored as bit planes.
+
+    Each `run` bytes hold that many codes in their lowest bits, as many again in the next bits, and so on.
+    """
     runs = octets.reshape(len(octets), -1, run)
     return np.stack([(runs >> shift) & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).reshape(len(octets), -1)
 
@@ -43,47 +46,47 @@ def _five_bits(blocks: Array) -> Array:
     return (_planes(blocks["low"], 4, 16) | np.unpackbits(blocks["high"], 1, bitorder="little") << 4).view(np.int8)
 
 
-def _with_minima(codes: Array, blocks: Array) -> _Decoded:
-    """Eight 6-bit scales and eight minima, in twelve bytes.
+def _with_minima(codes: Array, blocks: Array) -> _Unpacked:
+    """Unpacks the eight 6-bit scales and eight minima that each block holds in twelve bytes.
 
     The first four of each have a byte. The others have a nibble of the last four bytes, and those bytes' top two bits.
     """
     first, last = blocks["scales"][:, :8].reshape(-1, 2, 4), _planes(blocks["scales"][:, 8:], 4, 4).reshape(-1, 2, 4)
     scales, minima = np.concatenate([first & 63, last | first >> 6 << 4], 2).astype(np.float32).swapaxes(0, 1)
-    return _Decoded(codes, blocks["scale"][:, None] * scales, -blocks["minimum"][:, None] * minima)
+    return _Unpacked(codes, blocks["scale"][:, None] * scales, -blocks["minimum"][:, None] * minima)
 
 
-def _q4_0(blocks: Array) -> _Decoded:
-    return _Decoded(_planes(blocks["low"], 4, 16), blocks["scale"], zero_point=8)
+def _q4_0(blocks: Array) -> _Unpacked:
+    return _Unpacked(_planes(blocks["low"], 4, 16), blocks["scale"], zero_point=8)
 
 
-def _q4_1(blocks: Array) -> _Decoded:
-    return _Decoded(_planes(blocks["low"], 4, 16), blocks["scale"], blocks["minimum"])
+def _q4_1(blocks: Array) -> _Unpacked:
+    return _Unpacked(_planes(blocks["low"], 4, 16), blocks["scale"], blocks["minimum"])
 
 
-def _q5_0(blocks: Array) -> _Decoded:
-    return _Decoded(_five_bits(blocks) - 16, blocks["scale"])
+def _q5_0(blocks: Array) -> _Unpacked:
+    return _Unpacked(_five_bits(blocks) - 16, blocks["scale"])
 
 
-def _q5_1(blocks: Array) -> _Decoded:
-    return _Decoded(_five_bits(blocks), blocks["scale"], blocks["minimum"])
+def _q5_1(blocks: Array) -> _Unpacked:
+    return _Unpacked(_five_bits(blocks), blocks["scale"], blocks["minimum"])
 
 
-def _q8_0(blocks: Array) -> _Decoded:
-    return _Decoded(blocks["codes"], blocks["scale"])
+def _q8_0(blocks: Array) -> _Unpacked:
+    return _Unpacked(blocks["codes"], blocks["scale"])
 
 
-def _q4_k(blocks: Array) -> _Decoded:
+def _q4_k(blocks: Array) -> _Unpacked:
     return _with_minima(_planes(blocks["low"], 4, 32), blocks)
 
 
-def _q5_k(blocks: Array) -> _Decoded:
+def _q5_k(blocks: Array) -> _Unpacked:
     return _with_minima((_planes(blocks["low"], 4, 32) | _planes(blocks["high"], 1, 32) << 4).view(np.int8), blocks)
 
 
-def _q6_k(blocks: Array) -> _Decoded:
+def _q6_k(blocks: Array) -> _Unpacked:
     codes = _planes(blocks["low"], 4, 64) | _planes(blocks["high"], 2, 32) << 4
-    return _Decoded(codes.view(np.int8) - 32, blocks["scale"][:, None] * blocks["scales"].astype(np.float32))
+    return _Unpacked(codes.view(np.int8) - 32, blocks["scale"][:, None] * blocks["scales"].astype(np.float32))
 
 
 _SCALE, _MINIMUM = ("scale", "<f2"), ("minimum", "<f2")

@@ -15,7 +15,7 @@ _VERSIONS = {"gptq": 1, "gptq_v2": 2}
 
 
 def gptq_layer(parts: dict[str, Entry], settings: dict[str, Any], choices: list[dict[str, Any]]) -> Entry:
-    """`choices` are the `layer_settings`."""
+    """Joins a GPTQ layer's tensors into one quantized weight. `choices` come from `layer_settings`."""
     version, (groups, n) = _version(settings), parts["scales"].shape
     bits = 32 * parts["qzeros"].shape[1] // n
     if bits not in (2, 4, 8):
@@ -53,7 +53,7 @@ def _borrows(settings: dict[str, Any]) -> bool:
 
 
 def _version(settings: dict[str, Any]) -> int:
-    """The first stores each zero point less one. Nothing in the tensors tells the two apart."""
+    """Returns the format's version, which only the configuration tells. Version 1 stores each zero point less one."""
     if not settings:
         raise Error(
             "GPTQ's two versions differ by 1 in every zero point, and no configuration says which this is; put its "

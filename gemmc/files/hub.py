@@ -10,8 +10,8 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from ..passes.core.errors import Error
 from .contents import parts_of, read_json
-from .locations import NoSafetensors, named_weights
 from .quantization_config import QUANTIZERS_FILES
+from .weight_files import NoSafetensors, named_weights
 
 _SETTINGS = "config.json", "generation_config.json", *QUANTIZERS_FILES
 
@@ -19,7 +19,10 @@ Fetch = Callable[[str], Path]
 
 
 def download(name: str, file: str | None, subfolder: Path, revision: str | None = None, **options: Any) -> Path:
-    """The local copy of the repository, whose `subfolder` then holds `file`, or the safetensors and their settings."""
+    """Fetches `file`, or the safetensors and their settings, from `subfolder`.
+
+    Returns the repository's local folder.
+    """
     roots = set()
 
     def fetch(file: str) -> Path:

@@ -12,12 +12,8 @@ HUB_OPTIONS = "token", "cache_dir", "local_files_only", "force_download", "revis
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-class NoSafetensors(Error):
-    """A folder or a repository has none, though it may have weights in another format."""
-
-
 def locate(model: Any, file: str | None = None, *, subfolder: str = "", **hub_options: Any) -> Path:
-    """A file or a folder, downloaded if `model` is a name on the hub.
+    """Returns a file or a folder, downloaded if `model` is a name on the hub.
 
     `subfolder` and then `file` pick from a folder or the hub. `hub_options` are those of `hf_hub_download`.
     """
@@ -44,16 +40,8 @@ def locate(model: Any, file: str | None = None, *, subfolder: str = "", **hub_op
     return path
 
 
-def named_weights(config: dict[str, Any]) -> str | None:
-    """The file or index that config.json names, which comes before the usual ones."""
-    named = config.get("transformers_weights")
-    if named is None or (isinstance(named, str) and named.endswith((".safetensors", ".safetensors.index.json"))):
-        return named
-    raise Error(f"transformers_weights in config.json is {named!r:.200}, not a .safetensors file or an index of such")
-
-
 def beside(naming: Path, name: Any) -> Path:
-    """The file that another one names, which must not lead out of that one's folder."""
+    """Returns the path of a file that `naming` names. It must exist, and lie within the folder of `naming`."""
     path = naming.parent / name
     # In the hub's cache both are links, into one folder of blobs.
     folders = naming.parent.resolve(), naming.resolve().parent

@@ -14,7 +14,7 @@ from ..passes.core.integers import ceildiv
 from ..passes.core.limits import MAX_DIMENSION
 from ..passes.core.sizes import spell
 from ..weights.quantized import QuantizedWeight
-from .contents import DataFile, Entry, ModelWeights, Use, refusing, split_bytes
+from .contents import DataFile, Entry, LinearNode, ModelWeights, refusing, split_bytes
 from .locations import beside
 from .onnx_graphs import tensors_and_products
 
@@ -89,10 +89,10 @@ def _attributes(node: Any) -> dict[str, int]:
     return {each.name: each.i for each in node.attribute}
 
 
-def _use(node: Any, inputs: list[str]) -> Use:
+def _use(node: Any, inputs: list[str]) -> LinearNode:
     position = {"Gemm": 2, "MatMulNBits": 5}.get(node.op_type, len(inputs))
     is_transposed = node.op_type != "MatMulNBits" and not _attributes(node).get("transB")
-    return Use(node.name or inputs[1], inputs[1], next(iter(inputs[position:]), None), is_transposed)
+    return LinearNode(node.name or inputs[1], inputs[1], next(iter(inputs[position:]), None), is_transposed)
 
 
 def _require_understood(node: Any) -> None:

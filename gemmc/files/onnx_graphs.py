@@ -16,7 +16,7 @@ class Product(NamedTuple):
     inputs: list[str]  # each one's name among the tensors; empty if it is computed
 
 
-class _Body(NamedTuple):
+class _NodeList(NamedTuple):
     """A graph or a local function."""
 
     place: str  # the nodes and attributes that lead to it
@@ -26,7 +26,7 @@ class _Body(NamedTuple):
 
 
 def tensors_and_products(model: Any) -> tuple[dict[str, Any], list[Product]]:
-    """The tensors are the initializers, and the `Constant`s that a product takes."""
+    """Returns a model's initializers and the `Constant`s that its products take, and then those products."""
     roots = {"": model.graph} | {f"{each.name}{each.overload}/": each for each in model.functions}
     bodies = [body for place, root in roots.items() for body in _bodies(root, place, ChainMap())]
     products = [
@@ -52,14 +52,14 @@ def tensors_and_products(model: Any) -> tuple[dict[str, Any], list[Product]]:
     return tensors, [Product(node, [names.get(id(each), "") for each in inputs]) for node, inputs in products]
 
 
-def _bodies(body: Any, place: str, outer: ChainMap[str, Any]) -> Iterator[_Body]:
+def _bodies(body: Any, place: str, outer: ChainMap[str, Any]) -> Iterator[_NodeList]:
     stored = dict[str, Any]()
     for name, tensor in _stored_in(body):
         _add(stored, name, tensor)
     computed = [getattr(each, "name", each) for each in body.input]
     computed += [name for node in body.node for name in node.output]
     visible = outer.new_child(dict.fromkeys(computed) | stored)
-    yield _Body(place, body.node, stored, visible)
+    yield _NodeList(place, body.node, stored, visible)
     for position, node in enumerate(body.node):
         for attribute in node.attribute:
             inner = f"{place}{node.name or f'{node.op_type}_{position}'}/{attribute.name}/"

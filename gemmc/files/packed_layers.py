@@ -17,7 +17,7 @@ _METHODS = {"gptq": gptq_layer, "awq": awq_layer}
 
 
 def with_layers_joined(entries: dict[str, Entry], folder: Path) -> dict[str, Entry]:
-    """Each such layer's parts are replaced by its `weight`. A part that no layer takes is refused."""
+    """Replaces each GPTQ or AWQ layer's tensors by one `weight`, and refuses any such tensor that is left over."""
     if not any(_is_part(name, entry) for name, entry in entries.items()):
         return entries
     method = (settings := quantization_settings(folder)).get("quant_method")
@@ -40,13 +40,13 @@ def with_layers_joined(entries: dict[str, Entry], folder: Path) -> dict[str, Ent
 
 
 def _is_part(name: str, entry: Entry) -> bool:
-    """A vector of scales is none: AWQ divides an activation by such."""
+    """Whether a tensor is part of a packed layer. A vector of scales is not: AWQ divides an activation by it."""
     last = name.rpartition(".")[2]
     return last in _PARTS and (last != "scales" or len(entry.shape) == 2)
 
 
 def _require_nothing_else(prefix: str, sorted_names: list[str]) -> None:
-    """Any other tensor under a layer's name, such as an adapter's or a rotation's, changes what it computes."""
+    """Refuses any other tensor under a layer's name, such as an adapter's, since it changes what the layer computes."""
     end = bisect_left(sorted_names, prefix[:-1] + "/") if prefix else len(sorted_names)  # "/" follows "."
     for name in sorted_names[bisect_left(sorted_names, prefix) : end]:
         if (part := name.removeprefix(prefix)) == "weight":

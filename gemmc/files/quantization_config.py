@@ -44,7 +44,7 @@ _FOR_ONE_LAYER = {"bits", "group_size", "desc_act"}
 
 
 def quantization_settings(folder: Path) -> dict[str, Any]:
-    """What config.json and the quantizers' own files say, as one dict. It is empty if the model is not quantized.
+    """Returns what config.json and the quantizers' own files say, as one dict. It is empty for a model in floats.
 
     Older files name no `quant_method`. It is filled in where their keys or their file's name show it.
     """
@@ -62,7 +62,7 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
 
 
 def _merged(sources: dict[str, dict[str, Any]], folder: Path) -> dict[str, Any]:
-    """The first file to give a key decides it. A null is no value."""
+    """Merges the settings of several files. The first to give a key decides it, and nulls are ignored."""
     settings, origins = dict[str, Any](), dict[str, str]()
     for file, source in sources.items():
         for spelling, value in ((spelling, value) for spelling, value in source.items() if value is not None):
@@ -105,7 +105,7 @@ def _require_known(settings: dict[str, Any], obeyed: set[str], where: str) -> No
 
 
 def _overrides(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """GPTQModel's settings for the layers that match each pattern. Those that start with -: leave layers in floats."""
+    """Returns GPTQModel's settings by pattern of layer names, less the `-:` patterns, which leave layers in floats."""
     if not isinstance(dynamic := settings.get("dynamic") or {}, dict):
         raise Error(f"its dynamic is {dynamic!r:.60}, not a JSON object")
     overrides = {pattern: override or {} for pattern, override in dynamic.items() if not pattern.startswith("-:")}
@@ -115,7 +115,7 @@ def _overrides(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def layer_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each distinct `bits`, `group_size` and `desc_act` that some layer may have.
+    """Returns each distinct `bits`, `group_size` and `desc_act` that some layer may have.
 
     A layer's shapes choose among them. The patterns are never run, since matching one can take any time.
     """
@@ -125,7 +125,10 @@ def layer_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def group_size(choices: list[dict[str, Any]], k: int, groups: int, has_index: bool = False) -> int | None:
-    """The size that fits a layer, if the configuration states one. Without g_idx, only it can tell of a short group."""
+    """Returns the configuration's group size that fits a layer, if it states one.
+
+    Without g_idx, nothing else can tell that the last group is short.
+    """
     stated = [choice["group_size"] for choice in choices]
     sizes = {
         k if size == -1 else min(k, require_count("the configuration's group_size", size, MAX_DIMENSION))

@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from ..passes.core.errors import Error
 from .contents import DataFile, Entry, ModelWeights, read_json, refusing
-from .locations import NoSafetensors, beside, folder_of, named_weights
+from .locations import beside, folder_of
 from .packed_layers import with_layers_joined
+from .weight_files import NoSafetensors, named_weights
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool",
@@ -30,7 +31,7 @@ def read(path: Path) -> ModelWeights:
 
 
 def _in_folder(folder: Path) -> dict[str, Entry]:
-    """It prefers what Transformers does."""
+    """Lists the tensors in a folder, choosing among its files as Transformers does."""
     if named := named_weights(read_json(config := folder / "config.json")):
         with refusing(f"transformers_weights in {config} cannot be followed"):
             file = beside(config, named)
@@ -53,7 +54,10 @@ def _in_folder(folder: Path) -> dict[str, Entry]:
 
 
 def _require_every_shard(files: list[Path]) -> None:
-    """With no index, only a name such as model-00001-of-00002 tells of the others. Some writers count from 0."""
+    """Refuses a folder that lacks a shard.
+
+    With no index, only a name such as model-00001-of-00002 tells of the others. Some writers count from 0.
+    """
     numbers = defaultdict(set)
     for shard in filter(None, (_SHARD.fullmatch(file.name) for file in files)):
         numbers[shard["stem"], shard["rest"], int(shard["count"]), len(shard["number"])].add(int(shard["number"]))
@@ -64,7 +68,10 @@ def _require_every_shard(files: list[Path]) -> None:
 
 
 def _in_index(index: Path, anchor: Path) -> dict[str, Entry]:
-    """The shards lie beside `anchor`. As in Transformers, all that they hold is taken, listed or not."""
+    """Lists the tensors of an index's shards, which lie beside `anchor`.
+
+    Unlisted ones count too, as in Transformers.
+    """
     places, entries = read_json(index).get("weight_map"), dict[str, Entry]()
     with refusing(f"{index} is not a usable index"):
         if not isinstance(places, dict) or not places or not all(isinstance(file, str) for file in places.values()):

@@ -3,7 +3,8 @@
 import math as real
 from collections.abc import Callable
 
-from ..passes.ir.mlir import arith, constant, ir, math
+from ..passes.ir.mlir import arith, ir, math
+from ..passes.ir.scalars import constant
 
 
 def _times(x: ir.Value, factor: float) -> ir.Value:
@@ -15,7 +16,7 @@ def _plus(x: ir.Value, addend: float) -> ir.Value:
 
 
 def _clamp(x: ir.Value, low: float, high: float) -> ir.Value:
-    """Each side is one instruction on x86, where `maximumf` is three. NaN fails both comparisons, and stays."""
+    """Clamps x by comparing and selecting, so NaN stays. Each side is one x86 instruction; `maximumf` is three."""
     for predicate, bound, none in (arith.CmpFPredicate.OLT, low, -real.inf), (arith.CmpFPredicate.OGT, high, real.inf):
         if bound != none:
             x = arith.select(arith.cmpf(predicate, x, limit := constant(x.type, bound)), limit, x)
@@ -31,7 +32,7 @@ def _hardsigmoid(x: ir.Value) -> ir.Value:
 
 
 def _gelu_tanh(x: ir.Value) -> ir.Value:
-    """(1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel in the negative tail."""
+    """Emits GELU's tanh form as x sigmoid(2 u), since x (1 + tanh(u)) / 2 cancels in the negative tail."""
     cubic = arith.mulf(x, _plus(_times(arith.mulf(x, x), 0.044715), 1))
     return _over_one_plus_exp(x, _times(cubic, -2 * real.sqrt(2 / real.pi)))
 

@@ -3,24 +3,26 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..graph.values import Graph, Value, reachable
+from ..graph.graph import Graph, reachable
+from ..graph.values import Value
 from ..ops.recurrent import step
 from ..passes.conv.convolution import convolve
 from ..passes.core.geometry import Slide
 from ..passes.core.signature import LAYER
 from ..passes.core.sizes import Dynamic, Shape, product
-from ..passes.dialect.gemm import contract
 from ..passes.ir.annotations import Notes, retype, shape_note
 from ..passes.ir.gather import gather_columns
 from ..passes.ir.generics import Read, elementwise, reduction
 from ..passes.ir.index import Index, Span
-from ..passes.ir.mlir import arith, constant, func, ir
+from ..passes.ir.mlir import arith, func, ir
 from ..passes.ir.reshapes import tensor_type
-from ..passes.ir.scalars import convert, element_of, type_of
+from ..passes.ir.scalars import constant, convert, element_of, type_of
 from ..passes.ir.shapes import Shapes
 from ..passes.ir.structured import Blocked, extract, generic, projection, zeros
+from ..passes.ir.sums import contract
+from ..passes.machine.encodings import ENCODINGS
 from ..passes.machine.formats import FORMATS, format_of_type
-from ..passes.quantize.quantized import dequantize
+from ..passes.quantize.quantized import dequantize, dequantized
 from .bodies import BODIES
 from .quantizers import quantize, quantize_on_the_fly
 from .time_steps import over_time, slice_at, with_slice_at
@@ -56,7 +58,7 @@ def _sign_note(value: Value) -> Notes:
 
 
 class _Emitter:
-    """A computed value is held in f32, whatever its dtype, until something needs it `rounded`."""
+    """Emits a graph's values as linalg. A computed value is held in f32 until something needs it `rounded`."""
 
     def __init__(self, shapes: Shapes, arguments: dict[Value, ir.Value]) -> None:
         self.shapes, self.held = shapes, arguments
@@ -163,17 +165,19 @@ class _Emitter:
         return {"scale": self._read(scale, result), "zero_point": self._read(rest[0], result, to) if rest else None}
 
     def _weight(self, value: Value) -> ir.Value:
-        (codes, *parameters), (bits, group_size, *names) = value._operands, value._parameters
-        format = FORMATS["s4" if bits == 4 else codes.dtype]
+        (codes, *parameters), (name, group_size, *names) = value._operands, value._parameters
+        encoding, last = ENCODINGS[name], len(value.shape) - 1
         reads: dict[str, Read | None] = {"zero_point": None}
-        reads["codes"] = Read(self.held[codes], [0, 1], format, "s32" if format.is_integer else "f32")
         for name, each in zip(names, parameters, strict=True):
-            axes = [None if each.shape[0] == 1 else 0, None if each.shape[1] == 1 else Blocked(1, group_size)]
+            axes = [
+                None if size == 1 else Blocked(last, group_size) if axis == last else axis
+                for axis, size in enumerate(each.shape)
+            ]
             reads[name] = Read(self.held[each], axes, FORMATS[each.dtype], "s32" if name == "zero_point" else "f32")
-        return elementwise(self.shapes, value.shape, "f32", reads, dequantize)
+        return dequantized(self.shapes, self.held[codes], encoding, reads)
 
     def _on_the_fly(self, x: Value, mode: str) -> ir.Value:
-        """Every layer that reads x shares the one quantizer."""
+        """Returns x quantized on the fly. All layers that read x share one quantizer."""
         if (x, mode) not in self._quantized:
             matrix = self.shapes.reshape(self.rounded(x), (product(x.shape[:-1]), x.shape[-1]))
             with ir.Location.name(f"quantize to {mode}"):
@@ -183,7 +187,7 @@ class _Emitter:
 
     def _product(self, a: Value, b: Value, result: Value) -> ir.Value:
         *leading, n, k = range(len(result.shape) + 1)
-        axes: list[Sequence[int | None]] = [[*leading, k], [n, k]]
+        axes: list[Sequence[int | None]] = [[*leading, k], [*leading[: len(b.shape) - 2], n, k]]
         if result._op == "matmul":
             a_batch, b_batch = (_broadcast_axes(each.shape[:-2], result.shape[:-2]) for each in (a, b))
             axes = [[*a_batch, leading[-1], k], [*b_batch, k, n]]
@@ -194,7 +198,7 @@ class _Emitter:
         return self.shapes.record(op.result, result.shape)
 
     def _lstm(self, y: Value) -> ir.Value:
-        """The loop carries y, h in its dtype, and c in f32."""
+        """Emits an LSTM's loop over time, which carries y, h in y's dtype, and c in f32."""
         (projected, h0, c0, *weights), shapes = y._operands, self.shapes
         starts = shapes.empty(y.shape, type_of(y.dtype)), self._cast(h0, y.dtype), self._cast(c0, "f32")
         with over_time(shapes, y.shape[0], starts, *y._parameters) as (time, state):

@@ -2,9 +2,9 @@
 
 from ..passes.core.integers import ceildiv
 from ..passes.core.sizes import factors
-from ..passes.ir.generics import Body, Read, elementwise, reduction
-from ..passes.ir.mlir import arith, constant, integer_type, ir, math
-from ..passes.ir.scalars import convert, type_of
+from ..passes.ir.generics import NamedBody, Read, elementwise, reduction
+from ..passes.ir.mlir import arith, ir, math
+from ..passes.ir.scalars import constant, convert, integer_type, type_of
 from ..passes.ir.shapes import Shapes
 from ..passes.ir.structured import Blocked
 from ..passes.machine.formats import FORMATS, FP8_MAX, Format
@@ -33,7 +33,7 @@ def quantize(y: ir.Value, scale: ir.Value, zero_point: ir.Value | None, format: 
 
 
 def _at_least(x: ir.Value, low: float) -> ir.Value:
-    """NaN fails the comparison, and so becomes `low`."""
+    """Returns the greater of x and `low`. NaN fails the comparison, and so becomes `low`."""
     return arith.select(arith.cmpf(_Compare.OGT, x, constant(x.type, low)), x, constant(x.type, low))
 
 
@@ -47,18 +47,21 @@ def _truncate(x: ir.Value, format: Format) -> ir.Value:
 
 
 def _saturate(x: ir.Value, format: Format) -> ir.Value:
-    """It rounds towards zero."""
+    """Converts x to an integer format, clamping it to the range and rounding towards zero."""
     return _truncate(_bounded(x, format.low, format.high), format)
 
 
 def quantize_on_the_fly(shapes: Shapes, x: Read, by_blocks: bool) -> ir.Value:
-    """The matrix `x` rounded to s8 and dequantized again, which `factor-scales` turns into an integer product."""
+    """Rounds the matrix `x` to s8 and dequantizes it again, which `factor-scales` turns into an integer product."""
     rows, k = shape = shapes.of(x.tensor)
     size = _BLOCK if by_blocks else max(factors(k)[0], 2)  # MLIR would simplify blocks of 1 away
     small, axes = (rows, ceildiv(factors(k)[0], size)), (0, Blocked(1, size))
 
     def greatest(of: type[ir.OpView] | None) -> Read:
-        """The bits of floats that are not negative sort as the floats do, with NaN last, so a NaN is never lost."""
+        """Reduces each block to the bits of its greatest `of(x)`.
+
+        The bits of floats that are not negative sort as the floats do, with NaN last, so a NaN is never lost.
+        """
 
         def body(most: ir.Value, x: ir.Value) -> ir.Value:
             return arith.maxsi(most, arith.bitcast(most.type, of(x).result if of else x))
@@ -67,7 +70,7 @@ def quantize_on_the_fly(shapes: Shapes, x: Read, by_blocks: bool) -> ir.Value:
 
     above, below = (greatest(math.AbsFOp), None) if by_blocks else (greatest(None), greatest(arith.NegFOp))
 
-    def from_range(body: Body, format: Format, to: str) -> Read:
+    def from_range(body: NamedBody, format: Format, to: str) -> Read:
         return Read(elementwise(shapes, small, format, {"above": above, "below": below}, body), axes, format, to)
 
     multiplier, scale = from_range(_multiplier, _F32, "f32"), from_range(_scale, _F32, "f32")
@@ -78,7 +81,7 @@ def quantize_on_the_fly(shapes: Shapes, x: Read, by_blocks: bool) -> ir.Value:
 
 
 def _multiplier(above: ir.Value, below: ir.Value | None) -> ir.Value:
-    """The range is taken in halves, since the whole of it may be past f32."""
+    """Returns the factor from values to codes. The range is taken in halves, since the whole may be past f32."""
     reach, half_codes = _as_float(above), constant(type_of(_F32), 127 if below is None else 127.5)
     if below is not None:
         reach = arith.addf(*(arith.mulf(each, constant(reach.type, 0.5)) for each in (reach, _as_float(below))))
@@ -86,14 +89,17 @@ def _multiplier(above: ir.Value, below: ir.Value | None) -> ir.Value:
 
 
 def _scale(above: ir.Value, below: ir.Value | None) -> ir.Value:
-    """The reciprocal of the multiplier, or NaN if an infinity has made that 0."""
+    """Returns the reciprocal of the multiplier, or NaN if an infinity has made that 0."""
     multiplier = _multiplier(above, below)
     is_zero = arith.cmpf(_Compare.OEQ, multiplier, constant(multiplier.type, 0))
     return arith.divf(arith.select(is_zero, multiplier, constant(multiplier.type, 1)), multiplier)
 
 
 def _zero_point(above: ir.Value, below: ir.Value) -> ir.Value:
-    """From the end of the range that PyTorch takes it from. A row of zeros gets 0, so that its sums are exactly 0."""
+    """Returns the zero point, from the end of the range that PyTorch takes it from.
+
+    A row of zeros gets 0, so that its sums are exactly 0.
+    """
     multiplier = _multiplier(above, below)
     up, down = (arith.mulf(_as_float(each), multiplier) for each in (above, below))
     from_low, from_high = arith.subf(down, constant(up.type, 128)), arith.subf(constant(up.type, 127), up)
@@ -105,7 +111,7 @@ def _zero_point(above: ir.Value, below: ir.Value) -> ir.Value:
 
 
 def _code(x: ir.Value, multiplier: ir.Value, zero_point: ir.Value | None) -> ir.Value:
-    """Halves round away from zero, as they do in PyTorch's and llama.cpp's quantizers."""
+    """Rounds x to its s8 code. Halves round away from zero, as they do in PyTorch's and llama.cpp's quantizers."""
     steps = arith.mulf(x, multiplier)
     nudged = arith.addf(steps, _with_sign_of(steps, constant(x.type, _UNDER_HALF)))
     if zero_point is not None:

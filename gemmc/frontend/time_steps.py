@@ -16,7 +16,10 @@ from ..passes.ir.structured import slice_arguments
 def over_time(
     shapes: Shapes, steps: Size, starts: Sequence[ir.Value], is_reversed: bool
 ) -> Iterator[tuple[Index, list[ir.Value]]]:
-    """It gives the time, and a list of the state. The body puts the next state there, and the loop then its last."""
+    """Opens a loop over the time steps, and yields the time and a list of the state.
+
+    The body puts the next state in that list. After the loop, the list holds the last state.
+    """
     layouts = list(map(shapes.of, starts))
     first, count, one = values([0, shapes.index(steps), 1])
     loop = scf.ForOp(first, count, one, list(starts))
@@ -29,7 +32,7 @@ def over_time(
 
 
 def slice_at(shapes: Shapes, whole: ir.Value, time: Index, shape: Shape, block: int) -> ir.Value:
-    """The matrix at that time, and of it the block of columns with that number."""
+    """Extracts the `block`th block of columns from the matrix at that time."""
     place = slice_arguments(_spans(shapes, time, shape, block))
     return shapes.record(tensor.ExtractSliceOp(tensor_type(shape, element_of(whole)), whole, *place).result, shape)
 

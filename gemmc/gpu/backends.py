@@ -10,6 +10,7 @@ from ..passes.core.errors import InternalError
 from ..passes.gpu.machine.machines import Gpu
 from ..process.forks import no_fork
 from ..runtime import jit
+from ..runtime.llvm_calls import run_once
 from . import spirv
 from .code_objects import link
 
@@ -44,7 +45,7 @@ def _optimized(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, tuning)
-    jit.run_once(builder.getModulePassManager(), module, builder)
+    run_once(builder.getModulePassManager(), module, builder)
     return module
 
 

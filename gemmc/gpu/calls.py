@@ -11,7 +11,7 @@ from ..passes.core.signature import Argument, Signature
 from ..passes.core.sizes import spell
 from ..passes.gpu.machine.instances import VECTOR_BYTES
 from ..runtime.arguments import (
-    Sizes,
+    SizeValues,
     bind_inputs,
     bind_outputs,
     bind_sizes,
@@ -25,12 +25,12 @@ from . import dlpack
 from .devices import Device, Queue
 from .dlpack import DeviceTensor
 from .drivers import Handle
-from .plans import Address
+from .launch_lists import Address
 
-Run = Callable[[Queue, list[Any], list[Any], Sizes], None]  # on the buffers of the inputs and the outputs
+RunOnBuffers = Callable[[Queue, list[Any], list[Any], SizeValues], None]  # on the buffers of the inputs and the outputs
 
 
-def call(device: Device, signature: Signature, run: Run, given: Sequence[Any], out: Any) -> Any:
+def call(device: Device, signature: Signature, run: RunOnBuffers, given: Sequence[Any], out: Any) -> Any:
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
     given = in_order([each.name for each in inputs], given, {})
     named = {} if out is None else listed_outputs(outputs, out)
@@ -53,7 +53,7 @@ def call(device: Device, signature: Signature, run: Run, given: Sequence[Any], o
     return out if out is not None else results[0] if len(results) == 1 else tuple(results)
 
 
-def _on_host(device: Device, signature: Signature, run: Run, given: Sequence[Any], out: Any) -> list[Any]:
+def _on_host(device: Device, signature: Signature, run: RunOnBuffers, given: Sequence[Any], out: Any) -> list[Any]:
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
     arrays, sizes = bind_inputs(inputs, given, {})
     check_output_sizes(outputs, sizes)
@@ -71,7 +71,7 @@ def _on_host(device: Device, signature: Signature, run: Run, given: Sequence[Any
 
 
 def _is_number(value: Any, argument: Argument) -> bool:
-    """Those go with tensors from anywhere."""
+    """Whether a scalar input is given as a plain number, which may go with tensors on any device."""
     return argument.shape == () and isinstance(value, int | float | np.generic)
 
 
@@ -92,12 +92,12 @@ class _DeviceCall:
             raise Error(f"{what} has shape {spell(tensor.shape)}; expected {spell(argument.shape)}")
         return tensor
 
-    def bind_inputs(self, inputs: Sequence[Argument], given: Sequence[Any]) -> Sizes:
+    def bind_inputs(self, inputs: Sequence[Argument], given: Sequence[Any]) -> SizeValues:
         for value, each in zip(given, inputs, strict=True):
             self.sources.append((self.borrow(value, f"the input {each.name!r}", each), each))
         return bind_sizes(inputs, [tensor.shape for tensor, _ in self.sources])
 
-    def bind_outputs(self, outputs: Sequence[Argument], named: dict[str, Any], sizes: Sizes) -> None:
+    def bind_outputs(self, outputs: Sequence[Argument], named: dict[str, Any], sizes: SizeValues) -> None:
         for (what, value), each in zip(named.items(), outputs, strict=True):
             check_shape_of((tensor := self.borrow(value, what, each)).shape, each, sizes, what)
             if not tensor.is_writable:
@@ -107,12 +107,12 @@ class _DeviceCall:
             self.results.append((tensor, each))
 
     def _is_usable(self, tensor: DeviceTensor, argument: Argument) -> bool:
-        """Any other is copied. Kernels count on aligned vectors, and on inputs that stay as they are."""
+        """Whether kernels can use a tensor as it is: it is aligned, and overwrites no input that they need."""
         overwritten = [pair for pair in self.sources if argument.role == "output" and pair[0].overlaps(tensor)]
         is_safe = all(each.name in argument.in_place and source[:3] == tensor[:3] for source, each in overwritten)
         return not tensor.nbytes or (is_safe and not tensor.address % VECTOR_BYTES)
 
-    def run(self, run: Run, sizes: Sizes) -> None:
+    def run(self, run: RunOnBuffers, sizes: SizeValues) -> None:
         buffers, copies_back = [], []
         for tensor, argument in (*self.sources, *self.results):
             own = Address(Handle(tensor.address), 0)
@@ -130,9 +130,14 @@ class _DeviceCall:
 
 
 def _on_device(
-    device: Device, signature: Signature, run: Run, given: Sequence[Any], named: dict[str, Any], tensors: list[Any]
+    device: Device,
+    signature: Signature,
+    run: RunOnBuffers,
+    given: Sequence[Any],
+    named: dict[str, Any],
+    tensors: list[Any],
 ) -> list[Any]:
-    """`named` is `out`, and `tensors` are all the arguments but the numbers."""
+    """Runs a call on tensors that are on the GPU. `named` is `out`, and `tensors` are all arguments but numbers."""
     place = device.dlpack
     assert place is not None
     outputs, streams = signature.with_role("output"), [dlpack.current_stream(each, place) for each in tensors]

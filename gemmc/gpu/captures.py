@@ -36,7 +36,7 @@ class Release(NamedTuple):
 
 
 def keep(things: object) -> Release:
-    """Refers to `things` until the result is called."""
+    """Keeps `things` alive until the returned function is called."""
     release = Release(_destructor(), next(_numbers))
     _kept[release.argument] = things
     return release

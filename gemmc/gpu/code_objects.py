@@ -131,7 +131,7 @@ class Resources(NamedTuple):
 
 
 def resources(code_object: bytes) -> dict[str, Resources]:
-    """By kernel, from its descriptor."""
+    """Returns the registers and memory that each kernel uses, by its name, as its descriptor gives them."""
     found = {}
     for symbol in (each for each in _read(code_object)[1] if each.name.endswith(".kd")):
         shared, private, settings = struct.unpack_from("<II40xI", code_object, symbol.value)

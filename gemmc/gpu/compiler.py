@@ -1,34 +1,20 @@
-"""`gemmc.compile` for a GPU."""
+"""Compiles a graph for a GPU, or takes its code from the cache, and loads it onto the device."""
 
-from collections.abc import Sequence
-
-from ..driver.compiler import constants_of, key_of
-from ..driver.layer import Layer
-from ..graph.values import Graph, constant_array
-from ..runtime.program import Kernel
+from ..graph.graph import Graph, constants_of, key_of
+from ..graph.values import constant_array
+from ..runtime.program import Compiled
 from ..storage.cache import cached
-from ..tuning.lookup import Budget, Tuning, results_for
-from ..tuning.records import Record
+from ..tuning.lookup import Tuning
 from .executable import GpuExecutable
 from .options import GpuOptions
 from .program import GpuProgram
-from .tuning import GpuSpace
 
 
-def build_layer(
-    graph: Graph | str, options: GpuOptions, budget: Budget | None = None, carried: Sequence[Record] = ()
-) -> Layer:
-    return layer_with(graph, options, results_for(graph, key_of(graph), GpuSpace(options), budget, carried))
-
-
-def layer_with(graph: Graph | str, options: GpuOptions, tuning: Tuning) -> Layer:
-    outline, constants = key_of(graph), constants_of(graph)
-
-    def build() -> Kernel[GpuProgram]:
+def executable_for(graph: Graph | str, options: GpuOptions, tuning: Tuning) -> GpuExecutable:
+    def build() -> Compiled[GpuProgram]:
         from . import lowering
 
         return lowering.build(lowering.source_of(graph, options, tuning.schedules))
 
-    kernel = cached(("kernel", outline, options, tuning.schedules), build)
-    executable = GpuExecutable(kernel, list(map(constant_array, constants)))
-    return Layer(kernel, executable, outline, constants, options, tuning)
+    compiled = cached(("kernel", key_of(graph), options, tuning.schedules), build)
+    return GpuExecutable(compiled, list(map(constant_array, constants_of(graph))))

@@ -14,7 +14,7 @@ _DL_CUDA = 2
 
 
 def open_device(gpu: Gpu) -> "Cuda":
-    """The one that is current in this thread, or else the first."""
+    """Opens the device that is current in this thread, or else the first."""
     _call("Init", 0)
     device = _device(int(_call("CtxGetDevice")) if int(_call("CtxGetCurrent")) else 0)
     if device.capability < int(gpu.name.removeprefix("sm_")):

@@ -7,19 +7,19 @@ from typing import Any
 
 from ..arrays.conversion import Array
 from ..passes.gpu.machine.frames import COPY, Frame
-from .plans import Address, Plan
+from .launch_lists import Address, LaunchList
 
 
 class Queue(ABC):
-    """It does what it is given in order, and perhaps later. Only `download` and `finish` wait."""
+    """Runs a device's work in order, perhaps asynchronously. Only `download` and `finish` wait."""
 
     @abstractmethod
     def allocate(self, size: int, keep: bool = False) -> Any:
-        """A buffer for this queue's work or, with `keep`, for as long as it is referred to."""
+        """Returns a buffer that lasts for this queue's work or, with `keep`, for as long as it is referred to."""
 
     @abstractmethod
     def write(self, buffer: Any, source: Array) -> None:
-        """From flat bytes."""
+        """Copies a flat array of bytes into a buffer."""
 
     @abstractmethod
     def read(self, destination: Array, buffer: Any) -> None: ...
@@ -34,14 +34,14 @@ class Queue(ABC):
     def finish(self) -> None: ...
 
     def keep_for_replays(self, things: object) -> None:  # noqa: B027 - only some devices have graphs
-        """If the work is being captured in a graph, refers to `things` for as long as that can be replayed."""
+        """Keeps `things` alive for as long as the work can be replayed, if it is being captured in a graph."""
 
     def upload_number(self, number: Array) -> Any:
-        """As `upload`, but `number` may be freed at once, even if the work is being captured."""
+        """Uploads a number, which unlike with `upload` may be freed at once, even if the work is being captured."""
         return self.upload(number)
 
     def upload(self, array: Array, keep: bool = False) -> Any:
-        """`array` is contiguous, as it is for `download`."""
+        """Copies a contiguous array into a new buffer, and returns that."""
         buffer = self.allocate(array.nbytes, keep)
         if array.size:
             self.write(buffer, array.reshape(-1).view("u1"))
@@ -52,11 +52,11 @@ class Queue(ABC):
             self.read(array.reshape(-1).view("u1"), buffer)
         return array
 
-    def run(self, plan: Plan, kernels: Sequence[Any], tensors: Sequence[Any]) -> None:
-        self.keep_for_replays((plan, kernels, tensors))
-        workspace = self.allocate(plan.workspace_bytes) if plan.workspace_bytes else None
-        buffers = [*tensors, workspace, *map(self.upload, plan.literals)]
-        for kernel, blocks, words in plan.launches:
+    def run(self, launch_list: LaunchList, kernels: Sequence[Any], tensors: Sequence[Any]) -> None:
+        self.keep_for_replays((launch_list, kernels, tensors))
+        workspace = self.allocate(launch_list.workspace_bytes) if launch_list.workspace_bytes else None
+        buffers = [*tensors, workspace, *map(self.upload, launch_list.literals)]
+        for kernel, blocks, words in launch_list.launches:
             placed: list[Any] = [Address(buffers[w.buffer], w.offset) if isinstance(w, Address) else w for w in words]
             if kernel == COPY:
                 self.copy(placed[0], placed[1], blocks)
@@ -65,7 +65,7 @@ class Queue(ABC):
 
 
 class Device(ABC):
-    """Opening one raises a `gemmc.Error` if there is no driver or no such device."""
+    """A GPU, or what stands in for one. Opening one raises a `gemmc.Error` if there is no driver or no such device."""
 
     name: str
     dlpack: tuple[int, int] | None = None  # its type and number, if it can share tensors
@@ -73,7 +73,7 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, code: bytes, frames: Sequence[Frame]) -> list[Any]:
-        """The kernels, which stay loaded for as long as they are referred to."""
+        """Loads code and returns its kernels, which stay loaded for as long as they are referred to."""
 
     @abstractmethod
     def queue(self, stream: int = 0) -> AbstractContextManager[Queue]: ...

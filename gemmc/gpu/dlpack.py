@@ -50,7 +50,7 @@ class DeviceTensor(NamedTuple):
 
 
 def device_of(value: Any) -> tuple[int, int]:
-    """Whatever is no tensor is taken to be on the CPU, whose checks then refuse it."""
+    """Returns a tensor's DLPack device. Anything else counts as on the CPU, whose checks then refuse it."""
     if isinstance(value, type) or not hasattr(value, "__dlpack_device__"):
         return DL_CPU, 0
     try:
@@ -61,7 +61,7 @@ def device_of(value: Any) -> tuple[int, int]:
 
 
 def current_stream(value: Any, device: tuple[int, int]) -> int | None:
-    """None if its library does not say."""
+    """Returns the stream that a tensor's library is working on, or None if the library does not say."""
     capsule, stream = getattr(type(value), "__dlpack_c_exchange_api__", None), c_void_p()
     if type(capsule).__name__ != "PyCapsule":
         return None
@@ -73,7 +73,7 @@ def current_stream(value: Any, device: tuple[int, int]) -> int | None:
 
 
 def borrow(value: Any, what: str, device: tuple[int, int], stream: int) -> DeviceTensor:
-    """Its library makes `stream` wait for whatever is still writing it."""
+    """Takes a tensor through DLPack, without a copy. Its library makes `stream` wait for whatever still writes it."""
     if hasattr(value, "is_neg") and value.is_neg():
         raise Error(f"{what} is a lazily negated view; pass its .resolve_neg()")
     # To DLPack, CUDA's default stream is 1 and HIP's is 0.
@@ -103,7 +103,7 @@ def borrow(value: Any, what: str, device: tuple[int, int], stream: int) -> Devic
 
 
 def empty_like(example: Any, shape: tuple[int, ...], dtype: str) -> Any:
-    """A tensor of `example`'s library, on its device."""
+    """Returns an uninitialized tensor of `example`'s library, on its device."""
     name = numpy_dtype(dtype).name
     if hasattr(example, "new_empty"):  # PyTorch, which has no namespace of the array API
         import torch

@@ -13,7 +13,7 @@ from ..passes.core.errors import Error
 from ..passes.gpu.machine.frames import Frame
 from . import captures
 from .devices import Device, Queue
-from .plans import Address
+from .launch_lists import Address
 
 _RELAXED = 2  # a mode of stream capture
 CAPTURING = 1  # a stream's status
@@ -27,7 +27,7 @@ class Handle:
     value: int
 
 
-class _Kernel(NamedTuple):
+class _LoadedFunction(NamedTuple):
     function: int
     threads: int
     dynamic_shared_bytes: int
@@ -37,7 +37,7 @@ class _Kernel(NamedTuple):
 class Driver(Device):
     @abstractmethod
     def call(self, function: str, *arguments: Any) -> Any:
-        """By CUDA's name less its `cu`. It returns what the function gives, and raises if that fails."""
+        """Calls a driver function, given CUDA's name for it less `cu`. Returns its result, or raises if it fails."""
 
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
@@ -45,14 +45,14 @@ class Driver(Device):
 
     @abstractmethod
     def exchange_capture_mode(self, mode: int) -> int:
-        """This thread's."""
+        """Sets this thread's mode of stream capture, and returns the former one."""
 
     def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
-        """For its launches to ask for."""
+        """Returns how much dynamic shared memory each launch of the function must ask for."""
         return 0
 
     def capturing_graph(self, stream: int) -> int | None:
-        """The graph that the stream's work goes into, if it is being captured."""
+        """Returns the graph that the stream's work goes into, if it is being captured."""
         return None
 
     def tie_to_graph(self, graph: int, things: object) -> None:
@@ -70,7 +70,10 @@ class Driver(Device):
         return handle
 
     def _release(self, function: str, value: int) -> None:
-        """Those functions wait for any work that uses it. Called as they are, they would end a graph's capture."""
+        """Frees a buffer or a module with the driver function of that name.
+
+        Those functions wait for any work that uses it. Called as they are, they would end a graph's capture.
+        """
         with suppress(Error), self.current():  # the driver may be gone, as it is after a fork
             former = self.exchange_capture_mode(_RELAXED)
             try:
@@ -83,7 +86,9 @@ class Driver(Device):
             module, kernels = self.owned(self.call("ModuleLoadData", code + b"\0"), "ModuleUnload"), []
             for frame in frames:
                 function = int(self.call("ModuleGetFunction", module.value, frame.name.encode()))
-                kernels.append(_Kernel(function, frame.threads, self.dynamic_shared_bytes(function, frame), module))
+                kernels.append(
+                    _LoadedFunction(function, frame.threads, self.dynamic_shared_bytes(function, frame), module)
+                )
         return kernels
 
     @contextmanager
@@ -113,7 +118,7 @@ class _Stream(Queue):
             self.driver.tie_to_graph(graph, things)
 
     def upload_number(self, number: Array) -> Handle:
-        """A graph holds the value of a memset, but only the address of a copy's source."""
+        """Writes the number by a memset, since a captured graph holds a memset's value but only a copy's address."""
         buffer, bits = self.allocate(number.nbytes), number.view(f"u{number.itemsize}").item()
         self.call(f"MemsetD{8 * number.itemsize}Async", buffer.value, bits, 1, self.stream)
         return buffer
@@ -128,7 +133,7 @@ class _Stream(Queue):
     def copy(self, destination: Address, source: Address, size: int) -> None:
         self.call("MemcpyDtoDAsync", *(at.buffer.value + at.offset for at in (destination, source)), size, self.stream)
 
-    def launch(self, kernel: _Kernel, blocks: int, words: Sequence[Address | int]) -> None:
+    def launch(self, kernel: _LoadedFunction, blocks: int, words: Sequence[Address | int]) -> None:
         flat = [part for w in words for part in ((w.buffer.value, w.offset) if isinstance(w, Address) else (w,))]
         values = (ctypes.c_uint64 * len(flat))(*flat)
         start = ctypes.addressof(values)

@@ -49,13 +49,13 @@ _FUNCTIONS: dict[str, tuple[str, Any, list[Any]]] = {
 
 
 def open_device(gpu: Gpu) -> "Hip":
-    """The one that is current in this thread. If it is of another architecture, it refuses the code."""
+    """Opens the device that is current in this thread. One of another architecture will refuse the code."""
     return _device(_call("GetDevice"))
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """By its bare name first, which finds the copy that PyTorch has loaded."""
+    """Loads HIP's library, by its bare name first, which finds the copy that PyTorch has loaded."""
     rocm = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", _LIBRARY)
     try:
         library = ctypes.CDLL(_LIBRARY)

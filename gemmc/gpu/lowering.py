@@ -1,7 +1,8 @@
 """Drives the GPU passes. It needs MLIR, so it is imported on first use."""
 
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..lowering import stages as lowering
+from ..lowering.llvm_ir import llvm_ir_of
 from ..passes.abi.lower_to_llvm import llvm_ops
 from ..passes.core.errors import Error, InternalError
 from ..passes.core.signature import LAYER, PREPARE
@@ -18,10 +19,9 @@ from ..passes.ir.annotations import signature_of
 from ..passes.ir.base import collect_remarks
 from ..passes.ir.mlir import context, functions, ir
 from ..passes.ir.shapes import Shapes
-from ..passes.ir.translation import llvm_ir_of
 from ..passes.pipeline import internal_error, passes_until, run_passes
 from ..runtime import jit
-from ..runtime.program import Kernel
+from ..runtime.program import Compiled
 from . import backends
 from .options import GpuOptions
 from .program import GpuProgram
@@ -36,7 +36,7 @@ def source_of(graph: Graph | str, options: GpuOptions, schedules: lowering.Sched
         return module.operation.get_asm(enable_debug_info=True)
 
 
-def build(source: str) -> Kernel[GpuProgram]:
+def build(source: str) -> Compiled[GpuProgram]:
     with context(), collect_remarks() as remarks:
         module = ir.Module.parse(source)
         unpackings = lowering.run_tracing_constants(module, GPU_PIPELINE[:-1])
@@ -45,11 +45,11 @@ def build(source: str) -> Kernel[GpuProgram]:
         code = program.kernels.encode() if program.is_emulated else backends.code(program.kernels, program.gpu)
     except InternalError as fault:
         raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--emit=asm"]) from fault
-    return Kernel(source, program, code, remarks, unpackings)
+    return Compiled(source, program, code, remarks, unpackings)
 
 
 def finish(module: ir.Module) -> GpuProgram:
-    """From what `outline-kernels` leaves."""
+    """Lowers a module, as `outline-kernels` leaves it, to the kernels' text and the host's code."""
     gpu, emulated, kernels = gpu_of(module), is_emulated(module), kernels_of(module)
     assert kernels is not None
     frames = tuple(map(frame_of, functions(kernels)))
@@ -59,12 +59,12 @@ def finish(module: ir.Module) -> GpuProgram:
     kernels.erase()
     defined = {op.sym_name.value: op for op in module.body.operations}
     prepare = signature_of(defined[PREPARE]) if PREPARE in defined else None
-    planner = jit.glue_code(llvm_ir_of(module))
-    return GpuProgram(gpu, emulated, signature_of(defined[LAYER]), prepare, frames, text, planner)
+    host_code = jit.glue_code(llvm_ir_of(module))
+    return GpuProgram(gpu, emulated, signature_of(defined[LAYER]), prepare, frames, text, host_code)
 
 
 def translate(module: ir.Module) -> str:
-    """The kernels, to LLVM IR."""
+    """Returns the module's kernels as LLVM IR."""
     if (kernels := kernels_of(module)) is None:
         raise Error("the module has no kernels yet; run the whole --gemmc-pipeline first")
     llvm_ops(kernels, "is not in the LLVM dialect; run lower-kernels, without emulation, first", TRANSLATED)
@@ -72,16 +72,16 @@ def translate(module: ir.Module) -> str:
 
 
 def workloads_of(graph: Graph | str, options: GpuOptions) -> dict[int, Workload]:
-    """By the number of each GEMM."""
+    """Returns the workload of each GEMM in the graph, by the GEMM's number."""
     with context():
         module = ir.Module.parse(source_of(graph, options, {}))
         run_passes(module, passes_until(Fuse.name, GPU_PIPELINE))
         shapes = Shapes(functions(module)[0])
-        return {gemm.id or 0: workload_of(gemm, shapes) for gemm in Gemm.all_in(module)}
+        return {gemm.id: workload_of(gemm, shapes) for gemm in Gemm.all_in(module)}
 
 
 def real_kernels(source: str) -> str:
-    """The LLVM IR that an emulated layer would have had."""
+    """Returns the LLVM IR that an emulated layer would have had on a real device."""
     with context():
         module = ir.Module.parse(source)
         set_gpu(module, gpu_of(module), emulated=False)

@@ -14,17 +14,17 @@ from ..passes.gpu.machine.frames import Frame
 from ..passes.gpu.machine.machines import Gpu
 from . import pocl
 from .devices import Device, Queue
-from .plans import Address
+from .launch_lists import Address
 
 
-def open_device(gpu: Gpu) -> "OpenCl":
-    """The one that `PYOPENCL_CTX` names, or else the first GPU, or else the first of any kind."""
+def open_device(gpu: Gpu) -> "OpenClDevice":
+    """Opens the device that `PYOPENCL_CTX` names, or else the first GPU, or else the first of any kind."""
     return _device()
 
 
 @functools.cache
 @pocl.signal_handlers_kept()
-def _device() -> "OpenCl":
+def _device() -> "OpenClDevice":
     try:
         import pyopencl as cl
     except ImportError:
@@ -38,13 +38,13 @@ def _device() -> "OpenCl":
         if not usable:
             names = ", ".join(device.name for device in devices) or "none"
             raise Error(f"no OpenCL device reads SPIR-V (there is {names}); install Intel's compute runtime, or PoCL")
-        return OpenCl(cl, max(usable, key=lambda device: bool(device.type & cl.device_type.GPU)))
+        return OpenClDevice(cl, max(usable, key=lambda device: bool(device.type & cl.device_type.GPU)))
     except cl.Error as error:
         raise Error(f"there is no OpenCL device ({error}); install Intel's compute runtime, or PoCL") from None
 
 
-class OpenCl(Device, Queue):
-    """All callers share its one queue."""
+class OpenClDevice(Device, Queue):
+    """An OpenCL device, with one queue that all callers share."""
 
     def __init__(self, cl: Any, device: Any) -> None:
         self.cl, self.name, self._process = cl, device.name.strip(), os.getpid()

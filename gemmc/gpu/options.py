@@ -8,7 +8,7 @@ from ..passes.core.errors import Error
 from ..passes.gpu.machine.instances import Instance
 from ..passes.gpu.machine.machines import GPUS, Gpu
 from ..storage.stored import State
-from .executable import as_present
+from .opening import as_present
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class GpuOptions:
 
     @classmethod
     def for_this_device(cls, state: State) -> Self:
-        """An instance that needs more shared memory than this device has gives way to the default."""
+        """Restores pickled options, but drops an instance that needs more shared memory than this device has."""
         options = cls.checked(state["target"], state["instance"], state["emulate"])
         if options.instance and Instance.named(options.instance).shared_bytes(options.gpu) > options.gpu.shared_bytes:
             return replace(options, instance=None)

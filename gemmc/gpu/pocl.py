@@ -15,7 +15,10 @@ _ACTION_BYTES = 256  # more than any system's `struct sigaction`
 
 @contextmanager
 def signal_handlers_kept() -> Iterator[None]:
-    """As it starts, PoCL has division by zero ignored, and its LLVM takes over SIGINT, SIGTERM, SIGUSR1 and more."""
+    """Restores the process's signal handlers afterwards.
+
+    As it starts, PoCL has division by zero ignored, and its LLVM takes over SIGINT, SIGTERM, SIGUSR1 and more.
+    """
     sigaction = ctypes.CDLL(None).sigaction
     actions = {number: ctypes.create_string_buffer(_ACTION_BYTES) for number in range(1, 32)}
     in_python = {number: signal.getsignal(number) for number in actions}

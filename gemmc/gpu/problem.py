@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..passes.gpu.machine.costs import ROW_CLASSES
 from ..passes.gpu.machine.instances import Workload
-from ..tuning.problem import RowClass
+from ..tuning.problem import RowRange
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class GpuProblem:
         return self.workload.sizes[0]
 
     @property
-    def classes(self) -> tuple[RowClass, ...]:
+    def classes(self) -> tuple[RowRange, ...]:
         if self.m:
-            return (RowClass(self.m, self.m, (self.m,)),)
+            return (RowRange(self.m, self.m, (self.m,)),)
         step, starts = self.workload.multiples[0], (1, *(most + 1 for most, _ in ROW_CLASSES if most))
         bounds = zip(starts, ROW_CLASSES, strict=True)
-        return tuple(RowClass(least, most, (math.ceil(rows / step) * step,)) for least, (most, rows) in bounds)
+        return tuple(RowRange(least, most, (math.ceil(rows / step) * step,)) for least, (most, rows) in bounds)
 
     @property
     def weights(self) -> int:

@@ -15,4 +15,4 @@ class GpuProgram:
     prepare: Signature | None
     frames: tuple[Frame, ...]
     kernels: str  # LLVM IR or, if they are emulated, MLIR
-    planner: bytes  # an object file for this CPU, whose functions list their launches
+    host_code: bytes  # an object file for this CPU, whose functions list their launches

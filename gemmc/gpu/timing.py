@@ -13,7 +13,7 @@ from .. import ops
 from ..arrays.accuracy import TOLERANCES, relative_error
 from ..arrays.conversion import Array
 from ..arrays.dtypes import numpy_dtype
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..passes.gpu.machine.instances import Workload
 from ..passes.machine.choices import Schedule
 from ..passes.machine.formats import FORMATS
@@ -21,9 +21,10 @@ from ..runtime.arguments import concrete_shape, size_of
 from ..tuning.lookup import Tuning
 from ..tuning.space import Sample
 from ..weights.quantized import QuantizedWeight
+from .compiler import executable_for
 from .executable import GpuExecutable
+from .launch_lists import Address
 from .options import GpuOptions
-from .plans import Address
 from .problem import GpuProblem
 
 _BURST_SECONDS, _MOST_IN_BURST = 2e-3, 64
@@ -31,16 +32,17 @@ _ROTATING_BYTES, _MOST_COPIES = 512 << 20, 64  # twice the largest cache, where 
 _GROUP = 128  # of the codes that are timed
 
 
-class Bench:
-    """On a graph that is the bare product. Operands stay on the device, and all candidates share them."""
+class GpuBench:
+    """Times instances on a graph of the bare product. Operands stay on the device, and all candidates share them."""
 
     def __init__(self, problem: GpuProblem, options: GpuOptions) -> None:
         self.problem, self.options, self.rng = problem, options, np.random.default_rng(0)
         self.graph = self._graph(problem.workload)
-        self._contenders: dict[Schedule, Any] = {}
+        self._contenders: dict[Schedule, GpuExecutable] = {}
         self._operands: dict[int, tuple[list[Any], Any]] = {}
         self.default = self.contender(Schedule())
-        self.device, self._copies, self._turns = self.default._executable.device, list[list[Any]](), itertools.count()
+        self.signature = self.default.compiled.program.layer
+        self.device, self._copies, self._turns = self.default.device, list[list[Any]](), itertools.count()
 
     def _random(self, shape: Sequence[int], dtype: str, scale: float = 1) -> Array:
         pattern = self.rng.standard_normal(100_003) * (40 if FORMATS[dtype].is_integer else scale)
@@ -68,12 +70,10 @@ class Bench:
             graph.output(x @ ops.transpose(graph.input("w", (*batch, n, k), dtype), turned))
         return graph
 
-    def contender(self, schedule: Schedule) -> Any:
-        from .compiler import layer_with
-
+    def contender(self, schedule: Schedule) -> GpuExecutable:
         if schedule not in self._contenders:
             name = next((choice.instance for _, choice in schedule.classes), None)
-            self._contenders[schedule] = layer_with(self.graph, replace(self.options, instance=name), Tuning())
+            self._contenders[schedule] = executable_for(self.graph, replace(self.options, instance=name), Tuning())
         return self._contenders[schedule]
 
     def keep_weights_of(self, contenders: Sequence[Any]) -> None:
@@ -84,30 +84,29 @@ class Bench:
         return {"M": m // self.problem.workload.multiples[0]}
 
     def _inputs(self, m: int) -> list[Array]:
-        arguments = self.default._program.layer.with_role("input")
+        arguments = self.signature.with_role("input")
         return [self._random(concrete_shape(each.shape, self._sizes(m)), each.dtype, 0.25) for each in arguments]
 
-    def error_of(self, contender: Any, m: int) -> float:
+    def error_of(self, contender: GpuExecutable, m: int) -> float:
         inputs = self._inputs(m)
-        error = relative_error(contender(*inputs), self.default(*inputs))
-        return 0 if error <= TOLERANCES[self.default._program.layer.arguments[-1].dtype] else error
+        error = relative_error(contender.enter(None, *inputs), self.default.enter(None, *inputs))
+        return 0 if error <= TOLERANCES[self.signature.arguments[-1].dtype] else error
 
-    def seconds(self, contender: Any, sample: Sample) -> float:
-        """For each call of a burst, whose launches overlap the work of those before."""
-        executable: GpuExecutable = contender._executable
+    def seconds(self, contender: GpuExecutable, sample: Sample) -> float:
+        """Returns the mean time of a call in a burst, in which each launch overlaps the work of those before."""
         with self.device.queue() as queue:
             if sample.m not in self._operands:
-                size = size_of(contender._program.layer.arguments[-1], self._sizes(sample.m))
+                size = size_of(self.signature.arguments[-1], self._sizes(sample.m))
                 inputs = [queue.upload(each, keep=True) for each in self._inputs(sample.m)]
                 self._operands[sample.m] = inputs, queue.allocate(size, keep=True)
             inputs, output = self._operands[sample.m]
-            copies = self._rotating(queue) if sample.from_memory else [self.default._executable.held]
+            copies = self._rotating(queue) if sample.from_memory else [self.default.held]
 
             def burst(count: int) -> float:
                 queue.finish()
                 start = time.perf_counter()
                 for turn in itertools.islice(self._turns, count):
-                    executable.run(queue, inputs, [output], self._sizes(sample.m), copies[turn % len(copies)])
+                    contender.run(queue, inputs, [output], self._sizes(sample.m), copies[turn % len(copies)])
                 queue.finish()
                 return (time.perf_counter() - start) / count
 
@@ -115,7 +114,7 @@ class Bench:
             return burst(count) if count else first
 
     def _rotating(self, queue: Any) -> list[list[Any]]:
-        held, arguments = self.default._executable.held, self.default._program.layer.with_role("constant")
+        held, arguments = self.default.held, self.signature.with_role("constant")
         sizes = [size_of(each, {}) for each in arguments]
         while len(self._copies) < min(math.ceil(_ROTATING_BYTES / sum(sizes)), _MOST_COPIES):
             self._copies.append([queue.allocate(size, keep=True) for size in sizes])

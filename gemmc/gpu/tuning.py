@@ -1,17 +1,17 @@
 """What the tuner needs to know of a GPU: a graph's workloads, and the instances that are worth timing."""
 
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..passes.core.errors import Error
 from ..passes.gpu.machine.costs import ranked
 from ..passes.gpu.machine.instances import Instance
 from ..passes.gpu.machine.objections import objection
 from ..passes.machine.choices import Choice, Schedule
-from ..tuning.problem import RowClass, Site
+from ..tuning.problem import RowRange, Site
 from ..tuning.records import Subject
-from .executable import open_device
+from .opening import open_device
 from .options import GpuOptions
 from .problem import GpuProblem
-from .timing import Bench
+from .timing import GpuBench
 
 
 class GpuSpace:
@@ -47,23 +47,23 @@ class GpuSpace:
             return False
         return not any(objection(each, self.options.gpu, problem.workload) for each in named)
 
-    def candidates(self, problem: GpuProblem) -> "_Candidates":
-        return _Candidates(problem, self.options)
+    def candidates(self, problem: GpuProblem) -> "_GpuCandidates":
+        return _GpuCandidates(problem, self.options)
 
-    def bench(self, problem: GpuProblem, probe: str) -> Bench:
-        return Bench(problem, self.options)
+    def bench(self, problem: GpuProblem, probe: str) -> GpuBench:
+        return GpuBench(problem, self.options)
 
 
-class _Candidates:
+class _GpuCandidates:
     def __init__(self, problem: GpuProblem, options: GpuOptions) -> None:
         self.ranked = {rows: ranked(options.gpu, problem.workload, rows.samples[0]) for rows in problem.classes}
 
     def kernels(self) -> list[Schedule]:
-        """Every instance reads the same packed weights, so the classes have nothing to agree on."""
+        """Returns no candidates for all classes of M at once, since every instance reads the same packed weights."""
         return []
 
-    def for_class(self, best: Schedule, rows: RowClass) -> list[list[Choice]]:
-        """By the model, the best of each other tile, of each other loop, and of each other split."""
+    def for_class(self, best: Schedule, rows: RowRange) -> list[list[Choice]]:
+        """Returns three lists: the cost model's best instance for each other tile, loop and split."""
         default, *others = self.ranked[rows]
         aspects = ("block", "is_streamed"), ("pipeline", "scheduler", "epilogue"), ("split",)
         found = []

@@ -1,1 +1,1 @@
-"""The graph that users build, its stored form, and its NumPy reference."""
+"""The graph that users build, and its stored form."""

@@ -1,7 +1,8 @@
 """Finds the constants that `@layer_prepare` only rearranges, and how."""
 
-from ..passes.ir.layout import SHIFTS
-from ..passes.ir.mlir import arith, body_of, func, ir, linalg, read_attribute, terminator
+from ..passes.ir.attributes import read_attribute
+from ..passes.ir.mlir import arith, body_of, func, ir, linalg, terminator
+from ..passes.ir.packing import SHIFTS
 from ..passes.ir.reshapes import behind_reshapes
 from ..passes.ir.structured import axes_of, indexing_maps, is_copy, is_elementwise, results_of
 from ..runtime.unpacking import Expression, Move, Unpacking
@@ -15,7 +16,7 @@ _OPERATORS = {
 
 
 def unpackings_of(prepare: func.FuncOp) -> dict[int, Unpacking]:
-    """By the position of each such constant."""
+    """Returns how to read back each constant that `prepare` only rearranges, by the constant's position."""
     found = {}
     for position, result in enumerate(terminator(prepare).operands):
         value, moves = behind_reshapes(result), []

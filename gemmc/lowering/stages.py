@@ -4,33 +4,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from ..frontend.emitter import to_mlir
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..machine.options import Settings
-from ..passes.abi.lower_to_llvm import llvm_ops
 from ..passes.core.errors import InternalError
 from ..passes.core.remarks import Remark
-from ..passes.core.signature import LAYER, PREPARE
-from ..passes.ir.annotations import argument_notes, result_notes, retype, set_target, signature_of, target_of
+from ..passes.core.signature import PREPARE
+from ..passes.ir.annotations import argument_notes, result_notes, retype, set_target
+from ..passes.ir.attributes import to_attribute
 from ..passes.ir.base import Pass, collect_remarks
-from ..passes.ir.mlir import context, functions, ir, llvm, refuse, to_attribute
+from ..passes.ir.mlir import context, functions, ir
 from ..passes.ir.parsing import parse
-from ..passes.ir.translation import llvm_ir_of
 from ..passes.machine.choices import TUNED, Schedule
-from ..passes.machine.instructions import INSTRUCTIONS
 from ..passes.machine.target import GPU_ATTRIBUTE, Target
-from ..passes.pipeline import PIPELINE, internal_error, passes_until, run_passes
+from ..passes.pipeline import FOR_THE_GRAPH, PIPELINE, internal_error, passes_until, run_passes
 from ..passes.plan.hoist_constants import HoistConstants
-from ..runtime import jit
-from ..runtime.program import Kernel, Program
+from ..runtime.program import Compiled, Program
 from ..runtime.unpacking import Unpacking
+from .kernels import MachineCode, compile_kernels
 from .packing_trace import unpackings_of
 
 Schedules = Mapping[int, Schedule]  # by the number of each GEMM
-
-_TILE_INTRINSICS = {
-    f"llvm.x86.{name}.internal"
-    for name in ("tilezero", "tileloadd64", "tilestored64", "tdpbf16ps", "tdpbssd", "tdpbsud", "tdpbusd", "tdpbuud")
-}
 
 
 def source_of(graph: Graph | str, target: Target, settings: Settings, schedules: Schedules | None = None) -> str:
@@ -86,18 +79,20 @@ def run_tracing_constants(module: ir.Module, passes: Sequence[Pass]) -> dict[int
     return unpackings
 
 
-def build(source: str) -> Kernel[Program]:
+def build(source: str) -> Compiled[Program]:
     with context(), collect_remarks() as remarks:
         module = ir.Module.parse(source)
-        unpackings = run_tracing_constants(module, PIPELINE)
-        program = program_of(module)
-    try:
-        return Kernel(source, program, jit.object_code(program.llvm_ir, program.target.features), remarks, unpackings)
-    except InternalError as fault:
-        raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--run"]) from fault
+        unpackings = run_tracing_constants(module, FOR_THE_GRAPH)
+        try:
+            program, code, of_kernels = compile_kernels(module)
+        except InternalError as fault:
+            if fault.__cause__:  # it has a reproducer already
+                raise
+            raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--run"]) from fault
+    return Compiled(source, program, code, remarks + of_kernels, unpackings)
 
 
-def lower_apart(source: str, preparing: Target) -> tuple[Program, Program | None, list[Remark]]:
+def lower_apart(source: str, preparing: Target) -> tuple[Program, MachineCode | None, list[Remark]]:
     """`@layer` for the module's own target, and `@layer_prepare`, if there is one, for `preparing`."""
     shared = passes_until(HoistConstants.name)
     with context():
@@ -108,12 +103,13 @@ def lower_apart(source: str, preparing: Target) -> tuple[Program, Program | None
             for function in functions(module):
                 if function.sym_name.value == PREPARE:
                     other.body.append(function)
-            run_passes(module, PIPELINE[len(shared) :])
+            run_passes(module, FOR_THE_GRAPH[len(shared) :])
+        program, _, of_kernels = compile_kernels(module)
         if not functions(other):
-            return program_of(module), None, remarks
+            return program, None, remarks + of_kernels
         set_target(other, preparing)
-        run_passes(other, PIPELINE[len(shared) :])
-        return program_of(module), program_of(other, PREPARE), remarks
+        run_passes(other, FOR_THE_GRAPH[len(shared) :])
+        return program, compile_kernels(other, PREPARE), remarks + of_kernels
 
 
 def is_for_gpu(module: ir.Module) -> bool:
@@ -131,22 +127,6 @@ def pipeline_for(gpu: bool) -> tuple[Pass, ...]:
 def print_after(source: str, name: str | None) -> str:
     with context():
         module = ir.Module.parse(source)
-        run_passes(module, () if name is None else passes_until(name, pipeline_for(is_for_gpu(module))))
+        passes = () if name is None else passes_until(name, pipeline_for(is_for_gpu(module)))
+        run_passes(module, passes, verify_each=True)
         return str(module)
-
-
-def translate(module: ir.Module) -> str:
-    """To LLVM IR. Upstream crashes on an op that it cannot translate, and LLVM on an instruction that is absent."""
-    features = set(target_of(module).features)
-    usable = {name for each in INSTRUCTIONS.values() if features.issuperset(each.features) for name in each.intrinsics}
-    usable |= _TILE_INTRINSICS if "amx-tile" in features else set()
-    for op in llvm_ops(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first"):
-        if isinstance(op, llvm.CallIntrinsicOp) and op.intrin.value not in usable:
-            raise refuse(op, f"calls {op.intrin.value}, which the target does not have")
-    return llvm_ir_of(module)
-
-
-def program_of(module: ir.Module, entry: str = LAYER) -> Program:
-    defined = {op.sym_name.value: op for op in module.body.operations if isinstance(op, llvm.LLVMFuncOp)}
-    prepare = signature_of(defined[PREPARE]) if PREPARE in defined.keys() - {entry} else None
-    return Program(translate(module), target_of(module), signature_of(defined[entry]), prepare)

@@ -43,7 +43,7 @@ def host() -> Host:
 
 
 def _arm_features() -> set[str]:
-    """LLVM does not report these on every system."""
+    """Asks the operating system for this Arm CPU's features, since LLVM does not report them on every system."""
     if sys.platform == "darwin":
         return {"neon", *(name for name, flag in ARM.items() if _sysctl(flag.sysctl))}
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
@@ -51,14 +51,14 @@ def _arm_features() -> set[str]:
 
 
 def _sysctl(name: str) -> int:
-    """0 if macOS has no such entry."""
+    """Reads a number from macOS's sysctl, or returns 0 if there is no such entry."""
     value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
     ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
     return value.value
 
 
 def _apple_caches() -> dict[int, int]:
-    """Of a performance core, which shares its L2 with its cluster."""
+    """Returns a performance core's cache sizes by level, with its share of the cluster's L2."""
     level1, level2, sharers = (_sysctl(f"hw.perflevel0.{x}") for x in ("l1dcachesize", "l2cachesize", "cpusperl2"))
     return {level: size for level, size in {1: level1, 2: level2 // max(sharers, 1)}.items() if size}
 
@@ -79,7 +79,7 @@ def read_caches(folder: Path) -> dict[int, int]:
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """`GEMMC_NUM_THREADS`, or the CPUs that both the affinity mask and the container's quota allow."""
+    """Returns `GEMMC_NUM_THREADS`, or the CPUs that both the affinity mask and the container's quota allow."""
     if asked := os.environ.get("GEMMC_NUM_THREADS", "").strip():
         is_number = asked.isdecimal() and len(asked) < 10
         return require_count("GEMMC_NUM_THREADS", int(asked) if is_number else asked, MAX_THREADS)
@@ -88,7 +88,7 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> list[int]:
-    """Whole CPUs, from this process's cgroup and every one above it, in either version of the interface."""
+    """Returns the CPU quota, in whole CPUs, of this process's cgroup (v1 or v2) and of each one above it."""
     quotas = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

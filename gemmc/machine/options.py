@@ -86,7 +86,10 @@ class Options:
 
     @classmethod
     def for_this_cpu(cls, state: State) -> Self:
-        """A target that may not run here gives way to the host, and with it the blocks that were sized for it."""
+        """Restores pickled options.
+
+        A target that may not run here becomes the host, without the blocks sized for it.
+        """
         name = state["target"] if state["emulate"] or is_allowed_here(state["target"]) else "host"
         options = cls.checked(name, state["threads"], Blocking(**state["blocking"]), state["emulate"])
         if options.target.instructions == tuple(state["instructions"]):

@@ -26,7 +26,10 @@ def is_gpu(name: Any) -> bool:
 
 
 def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Target:
-    """A named target has exactly its own features, and is tuned for this machine if it runs here."""
+    """Returns the `Target` for a name.
+
+    A named target has exactly its own features, and is tuned for this machine if it runs here.
+    """
     machine = machine or host()
     if isinstance(name, str) and name == "host":
         features = _host_features(machine)
@@ -52,7 +55,7 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
 
 
 def emulating(target: Target) -> Target:
-    """`target` as this CPU can run it: with plain code for AMX, and for any other instruction that the CPU lacks."""
+    """Returns `target` as this CPU can run it: with plain code for AMX and any other instruction that it lacks."""
     present = host().features - set(AMX)
     features = usable(present & set(target.features)) or usable(present)
     absent = (name for name in target.instructions if not set(INSTRUCTIONS[name].features) <= set(features))

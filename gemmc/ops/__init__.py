@@ -4,6 +4,7 @@ Arithmetic is in f32. A value is rounded to its dtype only where it is an output
 matrix product or a convolution, or the result of `cast`.
 """
 
+from . import operators  # noqa: F401 - which defines `+` and the rest
 from .convolutions import conv, conv_transpose
 from .elementwise import (
     cast,

@@ -29,7 +29,7 @@ def conv(
     groups: int = 1,
     channels_last: bool = False,
 ) -> Value:
-    """PyTorch's `conv1d`, `conv2d` or `conv3d`, with w of shape `[filters, C / groups, taps...]`.
+    """Convolves as PyTorch's `conv1d`, `conv2d` or `conv3d` does, with w of shape `[filters, C / groups, taps...]`.
 
     x is `[N, C, sizes...]` or, with `channels_last`, `[N, sizes..., C]`. The result has x's layout and dtype.
     """
@@ -51,7 +51,7 @@ def conv_transpose(
     groups: int = 1,
     channels_last: bool = False,
 ) -> Value:
-    """PyTorch's `conv_transpose1d`, `2d` or `3d`, with w of shape `[C, filters / groups, taps...]`. See `conv`."""
+    """Computes PyTorch's `conv_transpose1d`, `2d` or `3d`, with w of `[C, filters / groups, taps...]`. See `conv`."""
     op = "conv_transpose"
     x, w = _operands(op, x, w, channels_last)
     slides = slides_of(op, w.shape[2:], stride, padding, dilation, output_padding)
@@ -60,7 +60,7 @@ def conv_transpose(
 
 
 def convolution(op: str, x: Value, w: Value, bias: Any, slides: Sequence[Slide]) -> Value:
-    """Of operands that are in a graph's layout."""
+    """Builds a convolution from operands that are already in the graph's layout, with the channels last."""
     (batch, *sizes, given), (groups, filters, *_, channels) = x.shape, w.shape
     if given != groups * channels:
         in_all = f" ({groups} groups of {channels})" * (groups != 1)
@@ -100,7 +100,7 @@ def _operands(op: str, x: Any, w: Any, channels_last: Any) -> tuple[Value, Value
 
 
 def in_groups(op: str, w: Value, groups: Any) -> Value:
-    """From PyTorch's layout to a graph's."""
+    """Rearranges weights from PyTorch's layout to the graph's, `[groups, filters, taps..., channels]`."""
     groups, first = require_count(f"{op}'s groups", groups, MAX_DIMENSION), w.shape[0]
     if isinstance(first, int) and first % groups:
         what = "filters" if op == "conv" else "input channels"

@@ -18,7 +18,7 @@ from .views import channels_first, channels_last
 def elementwise(
     shape: Shape, dtype: str, op: str, operands: tuple[Value, ...], parameters: tuple[Any, ...] = ()
 ) -> Value:
-    """What follows a convolution is done with the channels last too, so that it fuses."""
+    """Returns the value of an elementwise op. After a convolution it works with the channels last, so it fuses."""
     for each in operands:
         if each._op == "channels_first" and each.shape == shape:
             moved = tuple(channels_last(operand, len(shape)) for operand in operands)
@@ -35,7 +35,10 @@ def cast(x: Any, dtype: Any) -> Value:
 
 
 def dequantize(x: Any, scale: Any, zero_point: Any = 0) -> Value:
-    """`(x - zero_point) * scale` in f32. The two broadcast to x, and each is a number, an array or a graph value."""
+    """Returns `(x - zero_point) * scale` in f32.
+
+    The scale and the zero point broadcast to x, and each is a number, an array or a graph value.
+    """
     x = as_value(x, "dequantize's x")
     if x.dtype in FLOATS:
         raise Error(f"dequantize's x must be {', '.join(CODES)} or s32, not {x.dtype}")
@@ -45,7 +48,7 @@ def dequantize(x: Any, scale: Any, zero_point: Any = 0) -> Value:
 
 
 def quantize(y: Any, scale: Any, zero_point: Any, dtype: Any) -> Value:
-    """`y / scale`, rounded half to even, plus the zero point, saturated to u8, s8 or fp8."""
+    """Returns `y / scale`, rounded half to even, plus the zero point, saturated to u8, s8 or fp8."""
     y, dtype = as_real(y, "quantize's y"), dtype_name(dtype)
     if dtype not in CODES:
         raise Error(f"quantize's dtype must be one of {', '.join(CODES)}, not {dtype}")
@@ -87,7 +90,7 @@ def leaky_relu(x: Any, slope: float = 0.01) -> Value:
 
 
 def clamp(x: Any, low: float | None = None, high: float | None = None) -> Value:
-    """None leaves that side open."""
+    """Limits x to the range from `low` to `high`. None leaves that side open."""
     low = -math.inf if low is None else as_number(low, "clamp's low")
     high = math.inf if high is None else as_number(high, "clamp's high")
     if not low <= high:
@@ -111,7 +114,7 @@ def _unary(op: str, x: Any, *parameters: float) -> Value:
 
 
 def _scale_and_zero_point(op: str, x: Value, dtype: str, scale: Any, zero_point: Any) -> list[Value]:
-    """A zero point that is known to be 0 is left out."""
+    """Checks the scale and the zero point, and returns them as values. A zero point known to be 0 is left out."""
     what, format = f"{op}'s zero_point", FORMATS[dtype]
     given = {
         "scale": as_real(scale, f"{op}'s scale")

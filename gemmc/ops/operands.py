@@ -9,7 +9,8 @@ from ..arrays.conversion import Array, as_constant, as_number, is_number
 from ..arrays.dtypes import FLOATS, dtype_name, numpy_dtype
 from ..graph.values import Value, constant_array
 from ..passes.core.errors import Error
-from ..passes.core.sizes import Shape, check_shape
+from ..passes.core.sizes import Shape, check_shape, spell
+from ..weights.kinds import element_type
 from ..weights.quantized import QuantizedWeight
 
 
@@ -17,16 +18,26 @@ def as_value(x: Any, what: str) -> Value:
     if isinstance(x, Value):
         return x
     if isinstance(x, QuantizedWeight):
-        parameters = x._centred_parameters()
-        codes = Value(x.shape, "s8" if x._format.is_integer else "fp8", "codes", _parameters=(x,))
-        operands = codes, *map(constant, parameters.values())
-        weight = Value(x.shape, "f32", "weight", operands, (x.bits, x.group_size, *parameters))
-        return weight if x._places is None else gather(weight, constant(x._places.astype(np.int32)))
+        if len(x.shape) > 2:
+            raise Error(
+                f"{what} is a stack of quantized matrices, {spell(x.shape)}, which only linear's w may be; "
+                "w[i] is one of them"
+            )
+        return weight(x)
     array = as_constant(x, what)
     try:
         return constant(array)
     except (Error, MemoryError) as error:
         raise Error(f"{what}: {error}") from None
+
+
+def weight(w: QuantizedWeight) -> Value:
+    """Returns the floats that a quantized weight stands for, as a value that is computed from its codes."""
+    encoding, parameters = w._centred_encoding(), w._centred_parameters()
+    codes = Value(w.shape, element_type(encoding), "codes", _parameters=(w,))
+    operands = codes, *map(constant, parameters.values())
+    floats = Value(w.shape, "f32", "weight", operands, (encoding.name, w.group_size, *parameters))
+    return floats if w._places is None else gather(floats, constant(w._places.astype(np.int32)))
 
 
 def as_real(x: Any, what: str) -> Value:
@@ -37,7 +48,7 @@ def as_real(x: Any, what: str) -> Value:
 
 
 def as_operand(x: Any, what: str) -> Value:
-    """A number takes on the dtype of what it is combined with, and keeps f32's precision."""
+    """Returns x as a value. A number takes on the dtype of what it is combined with, and keeps f32's precision."""
     return Value((), "f32", "number", _parameters=(as_number(x, what),)) if is_number(x) else as_real(x, what)
 
 
@@ -52,7 +63,7 @@ def gather(x: Value, columns: Value) -> Value:
 
 
 def as_stored(w: Value) -> tuple[Value, Value | None]:
-    """Weights with a group index lie sorted by group. Then this also gives the order to put the activations in."""
+    """Returns the weights as stored and, if a group index has sorted them, the order to put the activations in."""
     if w._op != "gather":
         return w, None
     return w._operands[0], constant(np.argsort(constant_array(w._operands[1])).astype(np.int32))

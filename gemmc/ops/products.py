@@ -6,18 +6,23 @@ from ..arrays.dtypes import FLOATS, promote
 from ..graph.values import Value
 from ..passes.core.errors import Error
 from ..passes.core.sizes import factors, spell
-from .operands import as_operand, as_real, as_stored, as_value, broadcast, gather
+from ..weights.quantized import QuantizedWeight
+from .operands import as_operand, as_real, as_stored, as_value, broadcast, gather, weight
 from .views import reshape, transpose
 
 
 def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) -> Value:
-    """`x @ w.T + bias`, for x of shape `[..., K]` and w of shape `[N, K]`. The result has x's dtype.
+    """Returns `x @ w.T + bias`, for x of shape `[..., K]` and w of shape `[N, K]`. The result has x's dtype.
 
-    With int4 or int8 weights, `activations="int8"` quantizes each row of x on the fly, and `"int8-block"` each
-    32 values of a row.
+    A stack of weights, `[E..., N, K]`, takes x of shape `[E..., M, K]` and a bias of `[N]` or `[E..., 1, N]`.
+    With quantized weights other than fp8, `activations="int8"` quantizes each row of x on the fly, and `"int8-block"`
+    each 32 values of a row.
     """
-    x, w = as_value(x, "linear's x"), as_value(w, "linear's w")
-    if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
+    x, w = as_value(x, "linear's x"), weight(w) if isinstance(w, QuantizedWeight) else as_value(w, "linear's w")
+    if len(w.shape) > 2:
+        bias = None if bias is None else as_operand(bias, "linear's bias")
+        _check_stack(x, w, bias)
+    elif len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
         raise Error(
             f"linear takes x of shape [..., K] and w of shape [N, K], not {spell(x.shape)} and {spell(w.shape)}"
         )
@@ -28,7 +33,7 @@ def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) 
 
 
 def matmul(a: Any, b: Any) -> Value:
-    """`a @ b` by NumPy's rules, batches and their broadcasting included. 8-bit integers give exact s32."""
+    """Returns `a @ b` by NumPy's rules, batches and their broadcasting included. 8-bit integers give exact s32."""
     a, b = as_value(a, "matmul's a"), as_value(b, "matmul's b")
     if not b.shape or a.shape[-1:] != b.shape[-2:][:1]:
         raise Error(
@@ -58,8 +63,22 @@ def with_bias(op: str, y: Value, bias: Any, is_vector: bool = False) -> Value:
     return Value(y.shape, y.dtype, "bias", (y, bias))
 
 
+def _check_stack(x: Value, w: Value, bias: Value | None) -> None:
+    *leading, n, k = w.shape
+    if not all(isinstance(size, int) for size in leading):
+        raise Error(f"linear's w is a stack, {spell(w.shape)}, whose leading axes must be static")
+    if x.shape[:-2] != w.shape[:-2] or x.shape[-1] != k:
+        raise Error(
+            f"linear takes x of shape [E..., M, K] for a stack w of shape [E..., N, K], with the same leading axes, "
+            f"not {spell(x.shape)} and {spell(w.shape)}"
+        )
+    # Broadcasting would give the rows of an [E, N] bias to the rows of x, and not to the matrices.
+    if bias is not None and 1 < len(bias.shape) < len(w.shape):
+        raise Error(f"linear's bias has shape {spell(bias.shape)}; expected [{n}] or {spell((*leading, 1, n))}")
+
+
 def _product(x: Value, w: Value, dtype: str) -> Value:
-    return Value((*x.shape[:-1], w.shape[0]), dtype_of_product(x, w, dtype), "linear", (x, w))
+    return Value((*x.shape[:-1], w.shape[-2]), dtype_of_product(x, w, dtype), "linear", (x, w))
 
 
 def dtype_of_product(a: Value, b: Value, of_floats: str) -> str:
@@ -77,9 +96,12 @@ def _on_the_fly(x: Value, w: Value, mode: Any) -> Value:
     if not isinstance(mode, str) or mode not in ("int8", "int8-block"):
         raise Error(f"linear's activations must be None, 'int8' or 'int8-block', not {mode!r:.60}")
     if any(factors(size)[1] for size in w.shape):
-        raise Error(f"activations={mode!r} needs a static N and K, not N = {w.shape[0]} and K = {w.shape[1]}")
+        raise Error(f"activations={mode!r} needs a static N and K, not N = {w.shape[-2]} and K = {w.shape[-1]}")
     while w._op in ("reshape", "transpose"):
         [w] = w._operands
     if w._op not in ("weight", "dequantize") or w._operands[0].dtype not in ("u8", "s8"):
-        raise Error(f"activations={mode!r} needs int4 or int8 weights; make them with gemmc.quantize_weight")
+        raise Error(
+            f"activations={mode!r} needs int4 or int8 weights, or other codes that are not fp8; "
+            "make them with gemmc.quantize_weight"
+        )
     return Value(x.shape, "f32", "on_the_fly", (as_real(x, "linear's x"),), (mode,))

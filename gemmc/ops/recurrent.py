@@ -17,7 +17,7 @@ from .views import rows_of
 def lstm(
     x: Any, h0: Any, c0: Any, w_ih: Any, w_hh: Any, bias: Any = None, *, reverse: bool = False
 ) -> tuple[Value, Value, Value]:
-    """One layer in one direction. It returns y, which is `[T, B, H]`, and the last h and c, all in x's dtype.
+    """Runs one LSTM layer in one direction. Returns y, which is `[T, B, H]`, and the last h and c, all in x's dtype.
 
     x is `[T, B, I]`, h0 and c0 are `[B, H]`, w_ih is `[4 H, I]`, w_hh is `[4 H, H]`, and the bias is the sum of
     PyTorch's two. The gates are input, forget, cell and output. With `reverse`, time runs from the end of x.
@@ -49,9 +49,10 @@ def lstm(
 
 
 def step(projected: Sequence[Value], h: Value, c: Value, weights: Sequence[Value]) -> tuple[Value, Value]:
-    """A product for each gate, whose epilogue takes what the one before it gave. So they run as one kernel.
+    """Returns the next h and c.
 
-    After the four gates' `weights` may come the order of their columns.
+    Each gate has its own product, whose epilogue takes what the one before it gave, so they run as one kernel. After
+    the four gates' `weights` may come the order of their columns.
     """
     h = gather(h, weights[4]) if weights[4:] else h
 

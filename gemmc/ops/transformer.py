@@ -12,7 +12,7 @@ from .views import reshape
 
 
 def rms_norm(x: Value, weight: Value, epsilon: float) -> Value:
-    """Along the rows of a matrix."""
+    """Divides each row of a matrix by its root mean square, and multiplies it by `weight`."""
     spread = _mean(x, of_squares=True) + epsilon
     return x * Value(spread.shape, x.dtype, "rsqrt", (spread,)) * weight
 
@@ -22,7 +22,7 @@ def layer_norm(x: Value, weight: Value, bias: Value, epsilon: float) -> Value:
 
 
 def rotate(values: Sequence[Value], cos: Value, sin: Value) -> list[Value]:
-    """The rotary embedding of each `[M, heads, D]` by `[M, D]`. Element i of a head is paired with element i + D/2.
+    """Applies the rotary embedding by `[M, D]` angles to each `[M, heads, D]`, pairing element i with i + D/2.
 
     Both halves of the result are a sum of the two halves of the head, so that one pass writes all of it.
     """

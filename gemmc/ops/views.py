@@ -15,7 +15,7 @@ from .operands import as_value, constant
 
 
 def reshape(x: Any, shape: Iterable[Any]) -> Value:
-    """One size may be -1. Dynamic sizes multiply: `"B*S"`, or `x.shape[0] * x.shape[1]`."""
+    """Gives x another shape. One size may be -1. Dynamic sizes multiply: `"B*S"`, or `x.shape[0] * x.shape[1]`."""
     x, asked = as_value(x, "reshape's x"), as_shape((shape,) if isinstance(shape, Integral) else shape)
     rest = quotient(product(x.shape), product(size for size in asked if size != -1))
     if rest is None or asked.count(-1) > 1 or (-1 not in asked and rest != 1):
@@ -24,7 +24,7 @@ def reshape(x: Any, shape: Iterable[Any]) -> Value:
 
 
 def transpose(x: Any, axes: Iterable[int] | None = None) -> Value:
-    """Axis i of the result is axis `axes[i]` of x. By default the axes are reversed."""
+    """Permutes the axes: axis i of the result is axis `axes[i]` of x. By default the axes are reversed."""
     x = as_value(x, "transpose's x")
     rank = len(x.shape)
     given = range(rank)[::-1] if axes is None else axes
@@ -36,20 +36,23 @@ def transpose(x: Any, axes: Iterable[int] | None = None) -> Value:
 
 
 def channels_first(x: Value) -> Value:
-    """A transpose that `elementwise` moves past itself, until a convolution cancels it or an output needs it."""
+    """Moves the channels from the last axis to the second.
+
+    `elementwise` moves this transpose past itself, until a convolution cancels it or an output needs it.
+    """
     order = 0, len(x.shape) - 1, *range(1, len(x.shape) - 1)
     return Value(tuple(x.shape[axis] for axis in order), x.dtype, "channels_first", (x,), (order,))
 
 
 def channels_last(x: Value, rank: int) -> Value:
-    """x is an image of that rank with its channels first, or broadcasts to one."""
+    """Moves the channels last. x is an image of that rank with its channels first, or broadcasts to one."""
     if x._op == "channels_first" and len(x.shape) == rank:
         return x._operands[0]
     return rearranged(x, rank, lambda shape: shape, (0, *range(2, rank), 1))
 
 
 def rearranged(x: Value, rank: int, split: Callable[[Shape], Shape], order: Sequence[int]) -> Value:
-    """x with `rank` axes, reshaped by `split` and transposed. Constants move now, and codes move as codes."""
+    """Gives x `rank` axes, reshapes it by `split` and transposes it. Constants move now, and codes move as codes."""
     if product(x.shape) == 1 and len(x.shape) < rank:
         return x
     shape = split((1,) * (rank - len(x.shape)) + x.shape)
@@ -63,7 +66,7 @@ def rearranged(x: Value, rank: int, split: Callable[[Shape], Shape], order: Sequ
 
 
 def rows_of(matrix: Value, start: int, count: int) -> Value:
-    """Constants are cut now, and codes stay codes."""
+    """Returns `count` rows of a matrix, from `start`. Constants are cut now, and codes stay codes."""
     if len(matrix.shape) < 2 or matrix.shape[0] == 1:  # it is broadcast to the rows
         return matrix
     shape = count, matrix.shape[1]
@@ -71,7 +74,8 @@ def rows_of(matrix: Value, start: int, count: int) -> Value:
         case "constant":
             return constant(constant_array(matrix)[start : start + count])
         case "codes":
-            codes = QuantizedWeight(constant_array(matrix)[start : start + count], 1, bits=matrix._parameters[0].bits)
+            encoding = matrix._parameters[0]._centred_encoding()
+            codes = QuantizedWeight(constant_array(matrix)[start : start + count], 1, bits=encoding.name)
             return Value(shape, matrix.dtype, "codes", _parameters=(codes,))
         case "weight" | "dequantize":
             operands = tuple(rows_of(each, start, count) for each in matrix._operands)

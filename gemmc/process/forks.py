@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
@@ -21,12 +22,18 @@ no_fork = threading.RLock()  # for work that a child must not inherit half done
 
 # Logging's own hook takes its lock after this one has stopped all imports, and its holder may be waiting to import.
 _locks: list[Any] = [no_fork, logging._lock]  # type: ignore[attr-defined]
+_conditions: list[Callable[[], bool]] = []
 _forking = threading.local()
 
 
 def wait_for(lock: Any) -> None:
-    """Has every fork wait for a reentrant lock."""
+    """Makes every fork wait for a reentrant lock."""
     _locks.append(lock)
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    """Makes every fork wait for a condition, which only a thread that holds one of the locks may make false."""
+    _conditions.append(condition)
 
 
 def _is_importing_for_gemmc(frame: FrameType | None) -> bool:
@@ -54,6 +61,8 @@ def _take_all(held: ExitStack) -> bool:
         if not lock.acquire(timeout=_POLL):
             return False
         held.callback(_release, lock)
+    if not all(condition() for condition in _conditions):
+        return False
     me = threading.get_ident()
     return not any(_is_importing_for_gemmc(frame) for thread, frame in sys._current_frames().items() if thread != me)
 

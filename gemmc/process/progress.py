@@ -10,7 +10,10 @@ from . import forks
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
-    """tqdm's own would start a thread that never ends, and fix multiprocessing's start method by making its lock."""
+    """A tqdm bar with no effect on the process.
+
+    tqdm's own would start a thread that never ends, and fix multiprocessing's start method by making its lock.
+    """
 
     monitor_interval = 0
 
@@ -27,6 +30,6 @@ def is_shown() -> bool:
 
 
 def progress_bar(*arguments: Any, **options: Any) -> "tqdm[Any]":
-    """A bar that is drawn only if `is_shown`."""
+    """Returns a bar that is drawn only if `is_shown`."""
     options.update(leave=False, disable=not is_shown())
     return _Bar(*arguments, **options)

@@ -10,11 +10,11 @@ _ARCHITECTURES = "x86_64", "amd64", "aarch64", "arm64"
 
 
 class UnsupportedSystem(Error, ImportError):
-    """An `ImportError`, so that a program for which gemmc is optional can go on without it."""
+    """Raised on a system that gemmc cannot run on. As an `ImportError`, it lets a program go on without gemmc."""
 
 
 def why_unsupported() -> str | None:
-    """What this system is, if it is one that gemmc does not run on."""
+    """Describes this system if gemmc does not run on it."""
     if sys.platform in ("win32", "cygwin"):
         return "Windows (use WSL 2)"
     if sys.platform not in ("linux", "darwin"):

@@ -15,20 +15,20 @@ from ..passes.core.signature import Argument, Signature
 from ..passes.core.sizes import Shape, evaluate, names_in, product, sources, spell
 from ..passes.machine.formats import FORMATS
 
-Sizes = dict[str, int]
+SizeValues = dict[str, int]
 
 
-def concrete_shape(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
+def concrete_shape(shape: Shape, sizes: SizeValues) -> tuple[int, ...]:
     return tuple(evaluate(size, sizes, int) for size in shape)
 
 
-def size_of(argument: Argument, sizes: Sizes) -> int:
-    """In bytes."""
+def size_of(argument: Argument, sizes: SizeValues) -> int:
+    """Returns an argument's size in bytes."""
     return math.prod(concrete_shape(argument.shape, sizes)) * numpy_dtype(argument.dtype).itemsize
 
 
 def in_order(names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Inputs by position and by name, as one tuple."""
+    """Merges inputs that were given by position and by name into one tuple."""
     if len(given) > len(names) or named.keys() != set(names[len(given) :]):
         got = f"{len(given)} by position" + (f" and {', '.join(named)} by name" if named else "")
         raise Error(f"the layer takes {len(names)} input{'s' * (len(names) != 1)} ({', '.join(names)}), but got {got}")
@@ -37,15 +37,15 @@ def in_order(names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any
 
 def bind_inputs(
     expected: Sequence[Argument], given: Sequence[Any], named: Mapping[str, Any]
-) -> tuple[list[Array], Sizes]:
-    """The inputs in order, and the value of each dynamic size."""
+) -> tuple[list[Array], SizeValues]:
+    """Checks the inputs. Returns them in order, as arrays, and the value of each dynamic size."""
     values = in_order([argument.name for argument in expected], given, named)
     arrays = [_input_array(value, argument) for value, argument in zip(values, expected, strict=True)]
     return arrays, bind_sizes(expected, [array.shape for array in arrays])
 
 
-def bind_sizes(expected: Sequence[Argument], shapes: Sequence[tuple[int, ...]]) -> Sizes:
-    """From the inputs' shapes, which have the right ranks."""
+def bind_sizes(expected: Sequence[Argument], shapes: Sequence[tuple[int, ...]]) -> SizeValues:
+    """Finds and checks each dynamic size, from the inputs' shapes, which must already have the right ranks."""
     found = sources(argument.shape for argument in expected)
     sizes = {name: shapes[position][axis] // factor for name, (position, axis, factor) in found.items()}
     for extent, least in (floor for argument in expected for floor in argument.floors):
@@ -83,7 +83,7 @@ def _checked(array: Array, argument: Argument, what: str) -> Array:
     return array
 
 
-def check_shape_of(shape: tuple[int, ...], argument: Argument, sizes: Sizes, what: str) -> None:
+def check_shape_of(shape: tuple[int, ...], argument: Argument, sizes: SizeValues, what: str) -> None:
     if shape != concrete_shape(argument.shape, sizes):
         bound = ", ".join(f"{name} = {sizes[name]}" for name in names_in(product(argument.shape)))
         raise Error(
@@ -91,7 +91,7 @@ def check_shape_of(shape: tuple[int, ...], argument: Argument, sizes: Sizes, wha
         )
 
 
-def check_output_sizes(outputs: Sequence[Argument], sizes: Sizes) -> None:
+def check_output_sizes(outputs: Sequence[Argument], sizes: SizeValues) -> None:
     for argument in outputs:
         if evaluate(product(argument.shape), sizes, int) > MAX_ELEMENTS:
             raise Error(
@@ -100,7 +100,7 @@ def check_output_sizes(outputs: Sequence[Argument], sizes: Sizes) -> None:
 
 
 def listed_outputs(expected: Sequence[Argument], out: Any) -> dict[str, Any]:
-    """By what a message calls each."""
+    """Returns the tensors in `out`, by the name that an error message gives each."""
     given = out if isinstance(out, tuple | list) else (out,)
     if len(given) != len(expected):
         raise Error(
@@ -109,7 +109,7 @@ def listed_outputs(expected: Sequence[Argument], out: Any) -> dict[str, Any]:
     return {f"out[{position}]" if given is out else "out": value for position, value in enumerate(given)}
 
 
-def bind_outputs(expected: Sequence[Argument], out: Any, sizes: Sizes) -> list[Array]:
+def bind_outputs(expected: Sequence[Argument], out: Any, sizes: SizeValues) -> list[Array]:
     arrays = []
     for (what, value), argument in zip(listed_outputs(expected, out).items(), expected, strict=True):
         array = _checked(as_array(value, what), argument, what)
@@ -138,13 +138,16 @@ def _is_plain(array: Array) -> bool:
 
 
 def _for_entry(array: Array, argument: Argument) -> Array:
-    """The same memory if it is plain, else a copy. The entry knows a dtype by identity, hence the view."""
+    """Returns the array as the entry takes it, copied unless it is plain.
+
+    The entry knows a dtype by identity, hence the view.
+    """
     dtype = numpy_dtype(argument.dtype)
     return (array if _is_plain(array) else np.array(array, dtype, order="C")).view(dtype)
 
 
 def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given: Sequence[Any], out: Any) -> Any:
-    """The general path: it copies whatever is strided, misaligned, or in the way of an output."""
+    """Checks the arguments and calls the layer, copying whatever is strided, misaligned or in an output's way."""
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
     arrays, sizes = bind_inputs(inputs, given, {})
     check_output_sizes(outputs, sizes)

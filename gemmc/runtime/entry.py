@@ -54,7 +54,10 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 def make_entry(
     signature: Signature, symbols: dict[str, int], keep_alive: object, by_address: bool
 ) -> Callable[..., Any]:
-    """`symbols` has the addresses of the kernel, of the native runtime, and of `constant0`, `constant1` and so on."""
+    """Generates and links a layer's `enter` builtin.
+
+    `symbols` has the addresses of the layer's functions, of the native runtime, and of the table of `constants`.
+    """
     numpy_api = ctypes.cast(capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
     imports = {
         **symbols,
@@ -65,8 +68,8 @@ def make_entry(
         "None": id(None),
         "PyArray_Empty": numpy_api[_PYARRAY_EMPTY_SLOT],
     }
-    emit = _Entry.emit_by_address if by_address else _Entry.emit
-    code = cached(("entry", signature, by_address), lambda: jit.glue_code(emit(_Entry(signature))))
+    emit = _EntryEmitter.emit_by_address if by_address else _EntryEmitter.emit
+    code = cached(("entry", signature, by_address), lambda: jit.glue_code(emit(_EntryEmitter(signature))))
     library = jit.link(code, ["enter"], imports)
     # The process's spare workspace may have this layer's size, which no other needs.
     weakref.finalize(library, ctypes.CFUNCTYPE(None)(symbols["gemmc_free_spare_workspace"])).atexit = False
@@ -80,7 +83,7 @@ class _Memory(NamedTuple):
     end: ir.Value
 
 
-class _Entry:
+class _EntryEmitter:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.inputs, self.outputs = signature.with_role("input"), signature.with_role("output")
@@ -90,6 +93,7 @@ class _Entry:
         self.b = ir.IRBuilder(self.refuse)
         self.b.ret(self._new_reference(self._symbol("None")))
         self.b.position_at_end(start)
+        self.tensors = self.b.alloca(_POINTER, len(self.inputs) + len(self.outputs))
         self.sizes: dict[str, ir.Value] = {}
 
     def emit(self) -> str:
@@ -201,7 +205,7 @@ class _Entry:
         return [self._call("PyTuple_GetItem", _POINTER, out, _I64(position)) for position in range(len(self.outputs))]
 
     def _require_outputs(self, given: list[ir.Value], read: list[_Memory], ranges: ir.Value) -> None:
-        """Each may overlap only inputs that it is allowed to be, and those exactly."""
+        """Emits the checks of the given outputs. Each may overlap only an input in its `in_place`, and exactly."""
         b, inputs = self.b, {argument.name: memory for argument, memory in zip(self.inputs, read, strict=True)}
         written = []
         for array, argument in zip(given, self.outputs, strict=True):
@@ -216,7 +220,7 @@ class _Entry:
             self._require(b.icmp_signed("<=", overlaps, _I64(0)))
 
     def _allocate(self, shape_buffer: ir.Value) -> tuple[list[ir.Value], ir.Value]:
-        """The new arrays, and the one object that owns them."""
+        """Emits the allocation of the outputs. Returns the new arrays, and the one object that owns them."""
         shapes = [[self._size(size) for size in output.shape] for output in self.outputs]
         for output in self.outputs:
             self._multiply(output.shape)
@@ -241,14 +245,16 @@ class _Entry:
         return pointer
 
     def _run(self, addresses: list[ir.Value], result: ir.Value) -> None:
-        """`addresses` are those of the inputs and then the outputs."""
-        given, constants = iter(addresses), (self._symbol(f"constant{position}") for position in itertools.count())
-        tensors = [next(constants if each.role == "constant" else given) for each in self.signature.arguments]
+        """Emits the layer's call, without the GIL. `addresses` are those of the inputs and then the outputs."""
+        for position, address in enumerate(addresses):
+            self.b.store(address, self.b.gep(self.tensors, [_I64(position)], source_etype=_POINTER))
         name, sizes = self.signature.name, list(self.sizes.values())
         needed = self._call(name + WORKSPACE_SUFFIX, _I64, *sizes)
         workspace = self._unless_null(self._call("gemmc_acquire_workspace", _POINTER, needed), result)
         state = self._call("PyEval_SaveThread", _POINTER)
-        self._call(name, _VOID, *tensors, *sizes, workspace, self._symbol("gemmc_parallel_for"))
+        self._call(
+            name, _VOID, self.tensors, self._symbol("constants"), *sizes, workspace, self._symbol("gemmc_parallel_for")
+        )
         self._call("gemmc_release_workspace", _VOID, workspace)
         self._call("PyEval_RestoreThread", _VOID, state)
         self.b.ret(result)

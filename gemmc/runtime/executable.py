@@ -11,7 +11,7 @@ from . import jit
 from .entry import make_entry
 from .explain import describe_target
 from .native import native_symbols
-from .preparation import call, load, prepare
+from .preparation import call, load, prepare, table_of
 from .program import Program
 
 
@@ -26,9 +26,9 @@ class Executable:
     enter: Callable[..., Any]  # see `entry.py`
 
     def __init__(
-        self, program: Program, code: bytes, constants: Sequence[Array], embedding: Embedding | None = None
+        self, program: Program, code: tuple[bytes, ...], constants: Sequence[Array], embedding: Embedding | None = None
     ) -> None:
-        self.code_bytes, self._program = len(code), program
+        self.code_bytes, self._program = sum(map(len, code)), program
         self.refusal = why_not_runnable(program.target)
         self.knows_workspace = not self.refusal  # the function that gives it is part of the code
         if self.refusal:
@@ -40,9 +40,9 @@ class Executable:
         held = list(map(embedding.share, held)) if embedding else held
         self.constants, name = held, program.layer.name
         symbols = {symbol: self._library[symbol] for symbol in (name, name + WORKSPACE_SUFFIX)}
-        symbols |= {f"constant{position}": array.ctypes.data for position, array in enumerate(held)}
-        symbols |= native_symbols() | {"gemmc_parallel_for": threads}
-        self.enter = make_entry(program.layer, symbols, (self._library, held), by_address=bool(embedding))
+        table = table_of(array.ctypes.data for array in held)
+        symbols |= native_symbols() | {"constants": table.ctypes.data, "gemmc_parallel_for": threads}
+        self.enter = make_entry(program.layer, symbols, (self._library, held, table), by_address=bool(embedding))
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         return call(self._library[self._program.layer.name + WORKSPACE_SUFFIX], sizes)
@@ -51,7 +51,7 @@ class Executable:
         return self.constants[position]
 
     def assembly(self) -> str:
-        return jit.assembly(self._program.llvm_ir, self._program.target.features)
+        return "".join(jit.assembly(each, self._program.target.features) for each in self._program.llvm_ir)
 
     def describe_target(self) -> list[str]:
         return describe_target(self._program.target)

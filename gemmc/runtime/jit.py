@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -11,31 +11,17 @@ import llvmlite.binding as llvm
 from ..machine.host import host
 from ..passes.core.errors import InternalError
 from ..passes.machine.target import BASELINES, architecture_of
-from ..process import forks
+from .llvm_calls import emit, run_once
 
-_LOOP_ALIGNMENT = "-x86-experimental-pref-innermost-loop-alignment"  # as a power of two
 _LIBRARIES_PER_LINKER = 16
 
 _library_numbers = itertools.count()
-
-_lock = llvm.ffi.lib._lock._lock  # which every call into LLVM takes, whoever makes it
-forks.wait_for(_lock)
 
 
 @functools.cache
 def initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-
-
-def _emitted(emit: Callable[[llvm.ModuleRef], Any], module: llvm.ModuleRef) -> Any:
-    """Aligns loops to 64 bytes. At LLVM's 16, a short one runs up to a tenth slower or not, by where it starts."""
-    with _lock:  # the option is the process's, and Numba shares this LLVM
-        try:
-            llvm.set_option("gemmc", f"{_LOOP_ALIGNMENT}=6")
-            return emit(module)
-        finally:
-            llvm.set_option("gemmc", f"{_LOOP_ALIGNMENT}=4")
 
 
 def _machine(features: Collection[str], effort: int) -> llvm.TargetMachine:
@@ -78,15 +64,6 @@ def _optimized(source: str, machine: llvm.TargetMachine, context: llvm.ContextRe
     return module
 
 
-def run_once(passes: llvm.ModulePassManager, module: llvm.ModuleRef, builder: llvm.PassBuilder) -> None:
-    """Runs the passes and frees them, which llvmlite never does: its class inherits the wrong `_dispose` first."""
-    try:
-        passes.run(module, builder)
-    finally:
-        llvm.NewPassManager._dispose(passes)
-        passes.detach()
-
-
 def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     try:
         module = llvm.parse_assembly(source, context or llvm.create_context())
@@ -99,20 +76,27 @@ def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | 
 
 def assembly(source: str, features: Collection[str]) -> str:
     machine = _machine(features, effort=2)
-    return str(_emitted(machine.emit_assembly, _optimized(source, machine)))
+    return emit(machine, _optimized(source, machine), as_object=False).decode()
 
 
 def object_code(source: str, features: Collection[str]) -> bytes:
     machine = _machine(features, effort=2)
-    return bytes(_emitted(machine.emit_object, _optimized(source, machine)))
+    return emit(machine, _optimized(source, machine))
 
 
-def standalone_object(source: str, features: Collection[str], exports: Mapping[str, str], runtime: str) -> bytes:
-    """With `exports` renamed, and with `runtime` inside it as weak symbols."""
+def standalone_object(
+    sources: Sequence[str], features: Collection[str], exports: Mapping[str, str], runtime: str
+) -> bytes:
+    """Links the modules into one object that exports only `exports`, renamed. `runtime` goes in as weak symbols."""
     machine, context = _machine(features, effort=2), llvm.create_context()
-    module = _optimized(source, machine, context)
-    for old, new in exports.items():
-        module.get_function(old).name = new
+    module, *kernels = (_optimized(source, machine, context) for source in sources)
+    for kernel in kernels:
+        module.link_in(kernel)
+    for function in (each for each in module.functions if not each.is_declaration):
+        if function.name in exports:
+            function.name = exports[function.name]
+        else:
+            function.linkage = llvm.Linkage.internal
     # The linker keeps one copy of the runtime for all of a program's layers, so it must run on any CPU.
     runtime = _with_attribute(runtime, "target-features", f"+{BASELINES[architecture_of(features)]}")
     shared = parsed(runtime, machine, context)
@@ -120,13 +104,13 @@ def standalone_object(source: str, features: Collection[str], exports: Mapping[s
         if not value.is_declaration and value.linkage == llvm.Linkage.external:
             value.linkage = llvm.Linkage.weak_odr
     module.link_in(shared)
-    return bytes(_emitted(machine.emit_object, module))
+    return emit(machine, module)
 
 
 def glue_code(source: str) -> bytes:
     """For the runtime's own straight-line code, which needs no vectors and little optimization."""
     machine = _machine(_baseline(), effort=1)
-    return bytes(_emitted(machine.emit_object, parsed(source, machine)))
+    return emit(machine, parsed(source, machine))
 
 
 @functools.lru_cache(1)
@@ -136,9 +120,11 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(_machine(_baseline(), effort=1), use_jit_link=True)
 
 
-def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:
+def link(code: bytes | Sequence[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None) -> Any:
     """Maps each export to its address. The code is unloaded when the result is collected."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for each in [code] if isinstance(code, bytes) else code:
+        builder.add_object_img(each)
     for name, address in (imports or {}).items():
         builder.import_symbol(name, address)
     for name in exports:

@@ -1,7 +1,7 @@
 """Runs `@layer_prepare`, which makes a layer's packed constants from the user's."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,11 +17,11 @@ from .native import native_symbols
 from .pages import empty_on_huge_pages
 from .program import Program
 
-_loaded: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
+_loaded: WeakValueDictionary[tuple[bytes, ...], Any] = WeakValueDictionary()
 
 
-def load(program: Program, code: bytes) -> Any:
-    """Layers with the same code share it, and so its place in the instruction cache."""
+def load(program: Program, code: tuple[bytes, ...]) -> Any:
+    """Links a program's code. Layers with the same code share it, and so its place in the instruction cache."""
     if (library := _loaded.get(code)) is None:
         functions = [signature.name for signature in (program.layer, program.prepare) if signature]
         exports = [name + suffix for name in functions for suffix in ("", WORKSPACE_SUFFIX)]
@@ -36,14 +36,15 @@ def prepare(library: Any, signature: Signature, constants: Sequence[Array], para
         workspace = aligned_empty((call(library[signature.name + WORKSPACE_SUFFIX], []),), np.dtype(np.uint8))
     except MemoryError as error:
         raise Error(f"there is not enough memory to pack the weights: {error}") from None
-    addresses = [array.ctypes.data for array in (*constants, *outputs, workspace)]
-    call(library[signature.name], [*addresses, parallel_for or native_symbols()["gemmc_parallel_for"]])
+    tensors = table_of(array.ctypes.data for array in (*constants, *outputs))
+    threads = parallel_for or native_symbols()["gemmc_parallel_for"]
+    call(library[signature.name], [tensors.ctypes.data, 0, workspace.ctypes.data, threads])
     return outputs
 
 
-def prepare_alone(program: Program, constants: Sequence[Array]) -> list[Array]:
-    """For a program whose only function is that one."""
-    return prepare(load(program, jit.object_code(program.llvm_ir, program.target.features)), program.layer, constants)
+def table_of(addresses: Iterable[int]) -> Array:
+    """Returns the addresses as an array, which is the form in which a layer takes its tensors."""
+    return np.fromiter(addresses, np.uint64)
 
 
 def call(address: int, words: Sequence[int]) -> int:

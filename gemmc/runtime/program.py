@@ -13,7 +13,7 @@ from .unpacking import Unpacking
 
 @dataclass(frozen=True)
 class Program:
-    llvm_ir: str
+    llvm_ir: tuple[str, ...]  # the modules that were compiled apart: the layer's own, and one for each kernel
     target: Target
     layer: Signature
     prepare: Signature | None
@@ -23,18 +23,18 @@ AnyProgram = TypeVar("AnyProgram")  # that, or a GPU's, which also has a `layer`
 
 
 @dataclass(frozen=True)
-class Kernel(Generic[AnyProgram]):
+class Compiled(Generic[AnyProgram]):
     """All that a compile gives, whatever the values of the constants. This is what the cache holds."""
 
     source: str  # the pipeline's input
     program: AnyProgram
-    code: bytes  # an object file, or what a GPU's driver loads
+    code: Any  # an object file for each of a program's modules, or the bytes that a GPU's driver loads
     remarks: list[Remark]
     unpackings: dict[int, Unpacking]  # for those of the user's constants that can be read back
 
 
 class Loaded(Protocol):
-    """A kernel that is ready to be called, on this CPU or on a GPU."""
+    """A compiled layer that is ready to be called, on this CPU or on a GPU."""
 
     refusal: str | None  # why it cannot be, if that is so
     code_bytes: int
@@ -42,10 +42,13 @@ class Loaded(Protocol):
 
     @property
     def enter(self) -> Callable[..., Any]:
-        """It takes `out` and the inputs. It may give None for arguments that `arguments.py` has to mend or explain."""
+        """The layer's entry, which takes `out` and the inputs.
+
+        It may return None for arguments that `arguments.py` has to mend or explain.
+        """
 
     def constant(self, position: int) -> Array:
-        """As it was packed."""
+        """Returns the constant at that position, in its packed form."""
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int: ...
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..arrays.conversion import Array
 from ..arrays.dtypes import numpy_dtype
+from ..passes.machine.encodings import WORD_BITS
 
 # An affine expression: ("loop", number), ("constant", value), or an operator's name and two expressions.
 Expression: TypeAlias = "tuple[str, int] | tuple[str, Expression, Expression]"
@@ -38,8 +39,8 @@ class Unpacking(NamedTuple):
         bits = packed.view(f"u{packed.itemsize}")
         for move in self.moves:
             bits = move.undo(bits)
-        if any(len(move.shifts) == 8 for move in self.moves):
-            bits = (bits << 4).view(np.int8) >> 4  # a graph's 4-bit codes are signed
+        if (spare := 8 - min((WORD_BITS // len(move.shifts) for move in self.moves if move.shifts), default=8)) > 0:
+            bits = (bits << spare).view(numpy_dtype(dtype)) >> spare  # which extends the sign of a signed code
         return np.array(bits.view(numpy_dtype(dtype)).reshape(shape), order="C")
 
 

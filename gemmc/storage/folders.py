@@ -27,7 +27,7 @@ def is_caching() -> bool:
 
 
 def write_privately(path: Path, content: bytes) -> bool:
-    """A reader sees all of the file or none of it. The process's first failure is a warning, and the rest silent."""
+    """Writes a file atomically, for this user alone. Only the process's first failure gives a warning."""
     global _has_warned
     partial = None
     try:
@@ -51,7 +51,7 @@ def write_privately(path: Path, content: bytes) -> bool:
 
 
 def files_in(folder: Path) -> dict[Path, os.stat_result]:
-    """Only those that gemmc could have written: their names start with a SHA-256."""
+    """Lists the files in a folder that gemmc could have written: those whose names start with a SHA-256."""
     found = {}
     with suppress(OSError):
         for path in folder.glob("[0-9a-f]" * 64 + ".*"):

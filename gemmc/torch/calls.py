@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torch import Tensor, _disable_dynamo, is_grad_enabled, nn, strided
+from torch import Tensor, _disable_dynamo, is_autocast_enabled, is_grad_enabled, nn, strided
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
@@ -18,7 +18,7 @@ PLAIN = Tensor, nn.Parameter
 
 
 def needs_pytorch(input: Any) -> bool:
-    """Whether only PyTorch's own ops can serve it: an unusual tensor, `torch.func` or forward-mode AD."""
+    """Whether only PyTorch's own ops can serve the call: for an unusual tensor, `torch.func` or forward-mode AD."""
     if is_exporting():
         raise Error(
             "torch.export cannot hold a layer that gemmc has converted; export the original model, "
@@ -30,12 +30,19 @@ def needs_pytorch(input: Any) -> bool:
 
 
 def is_traced() -> bool:
-    """By `torch.compile`, autograd, `torch.jit.trace`, or a dispatch mode such as a profiler's."""
+    """Whether `torch.compile`, autograd, `torch.jit.trace` or a dispatch mode such as a profiler's sees the call."""
     return bool(is_compiling() or is_grad_enabled() or _get_tracing_state() or _len_torch_dispatch_stack())
 
 
+def is_intercepted() -> bool:
+    """Whether anything but `torch.compile` traces, transforms or casts PyTorch's ops."""
+    if is_grad_enabled() or _get_tracing_state() or _len_torch_dispatch_stack() or is_autocast_enabled("cpu"):
+        return True
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+
+
 def outside_graphs(function: Function) -> Function:
-    """Keeps Dynamo from tracing it or anything that it calls. `torch.compiler.disable` would import Dynamo for that."""
+    """Keeps Dynamo from tracing a function or its callees. `torch.compiler.disable` would import Dynamo for that."""
     disabled = _disable_dynamo(function)
 
     @functools.wraps(function)

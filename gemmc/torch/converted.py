@@ -12,10 +12,12 @@ from torch import Tensor, get_num_threads, nn
 from ..passes.core.errors import Error
 from ..storage.stored import FORMAT, State, reading
 from .calls import PLAIN, outside_graphs
+from .changes import announce
 from .keys import new_key
-from .matrix import Layout, Matrix, has_channels_last
+from .matrix import TensorForm, WeightMatrix, has_channels_last
+from .migration import upgrade_layer
 from .parameter import PackedWeight
-from .scheme import Scheme, UnfitWeights
+from .precision import Precision, UnfitWeights
 from .stamps import stamp_of
 from .state import NOT_THE_WEIGHT, Parts, codes_of, is_placeholder, parts_of, require_unchanged, take_parts
 from .store import Store
@@ -30,60 +32,70 @@ _WEIGHTS = PackedWeight, nn.Parameter
 
 
 class Copy(NamedTuple):
-    """Of a weight that stays a plain parameter, as one that another module shares does."""
+    """gemmc's copy of a weight that stays a plain parameter, as one that another module shares does."""
 
-    matrix: Matrix
+    matrix: WeightMatrix
     stamp: object = None  # of the parameter, when the two last agreed
 
 
-class _Compiled(NamedTuple):
+class _CachedKernels(NamedTuple):
     kernels: Any
-    matrices: list[Matrix]
+    matrices: list[WeightMatrix]
     settings: object
     threads: int
 
 
 class Converted(nn.Module, Generic[Kernels]):
-    """Each call checks that its kernels still fit the weights and settings, so any of those may change at any time."""
+    """The base of all converted layers.
+
+    Each call checks that its kernels still fit the weights and settings, so any of those may change at any time.
+    """
 
     _original: ClassVar[Any]  # the class that it was converted from
     _unpatched: ClassVar[tuple[object]]  # that class's `forward` as it then was
     _quantizes_activations: ClassVar[bool] = False
 
-    _scheme: Scheme  # for its activations, and for a weight that is a plain parameter
+    _scheme: Precision  # for its activations, and for a weight that is a plain parameter
     _copies: dict[str, Copy]
-    _compiled: _Compiled | None
+    _compiled: _CachedKernels | None
     _key: Tensor  # stands for the layer in a traced graph
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise Error("gemmc.torch.optimize makes these, out of PyTorch's own layers")
 
     @staticmethod
+    def converts(base: type) -> bool:
+        """Whether this kind of layer is for exactly that class of PyTorch's, and so for what derives from it."""
+        raise NotImplementedError
+
+    @staticmethod
     def weight_names(module: Any) -> Sequence[str]:
-        """Of a module of this kind, converted or not."""
+        """Returns the names of the weights in a module of this kind, converted or not."""
         return ("weight",)
 
     @staticmethod
     def transposed_groups(module: Any) -> int:
-        """As in a `Layout`."""
+        """Returns `TensorForm.transposed_groups` for the module's weights."""
         return 0
 
     def _settings(self) -> object:
-        """All else that its kernels depend on."""
+        """Returns all that the kernels depend on besides the weights."""
         raise NotImplementedError
 
-    def _compile(self, matrices: list[Matrix]) -> Kernels:
+    def _compile(self, matrices: list[WeightMatrix]) -> Kernels:
         raise NotImplementedError
 
-    def _start(self, scheme: Scheme, copies: dict[str, Copy]) -> None:
+    def _start(self, scheme: Precision, copies: dict[str, Copy]) -> None:
         scheme = scheme if self._quantizes_activations else scheme._replace(activations=None)
         self.__dict__.update(_scheme=scheme, _copies=copies, _compiled=None, _key=new_key(self))
+        announce()
 
     def _is_usual(self, weights: Sequence[str] = ("weight",), biases: Sequence[str] = ("bias",)) -> bool:
-        """False if its class's own code must run: that is patched, or a weight is computed or lent for one call."""
+        """Whether the kernels may run: not if the class is patched, or a weight is computed or lent for one call."""
         parameters = self._parameters
         for name in weights:
-            if type(parameters.get(name)) not in _WEIGHTS:
+            # For `type` of a packed weight, Dynamo would make a guard that runs Python at each call.
+            if not isinstance(weight := parameters.get(name), PackedWeight) and type(weight) is not nn.Parameter:
                 return False
         for name in biases:
             if name not in parameters or not ((bias := parameters[name]) is None or type(bias) in PLAIN):
@@ -97,16 +109,16 @@ class Converted(nn.Module, Generic[Kernels]):
 
     @outside_graphs
     def _current(self, weights: Sequence[Tensor | Store] | None = None) -> Kernels:
-        """The kernels for its weights, or for those that an operator was given."""
+        """Returns the kernels for its weights, or for those that an operator was given, and recompiles stale ones."""
         names = self.weight_names(self)
         matrices = list(map(self._matrix_for, names, weights or map(self._parameters.get, names)))
         compiled, settings, threads = self._compiled, self._settings(), get_num_threads()
         if not compiled or compiled.matrices != matrices or compiled.settings != settings or compiled.threads < threads:
             with ordinary_tensors():
-                self._compiled = compiled = _Compiled(self._compile(matrices), matrices, settings, threads)
+                self._compiled = compiled = _CachedKernels(self._compile(matrices), matrices, settings, threads)
         return compiled.kernels
 
-    def _matrix_for(self, name: str, weight: Any) -> Matrix:
+    def _matrix_for(self, name: str, weight: Any) -> WeightMatrix:
         groups = self.transposed_groups(self)
         if type(store := getattr(weight, "store", weight)) is Store:
             if store.layout.transposed_groups == groups:
@@ -114,27 +126,32 @@ class Converted(nn.Module, Generic[Kernels]):
             weight = store.floats()  # it was packed for another kind of layer
         known = self._copies.get(name)
         if known is None or known.matrix.layout.transposed_groups != groups or known.stamp != stamp_of(weight):
-            layout, stamp = Layout.of(weight, groups), stamp_of(weight)
-            matrix = known.matrix.revised(weight, layout) if known else Matrix.rounded(weight, layout, self._scheme)
+            layout, stamp = TensorForm.of(weight, groups), stamp_of(weight)
+            matrix = (
+                known.matrix.revised(weight, layout) if known else WeightMatrix.rounded(weight, layout, self._scheme)
+            )
             known = self._copies[name] = Copy(matrix, stamp)
         return known.matrix
 
     @outside_graphs
-    def _matrices(self) -> dict[str, Matrix]:
-        """Of those weights that its kernels take."""
+    def _matrices(self) -> dict[str, WeightMatrix]:
+        """Returns the matrices of the weights that its kernels take, by name."""
         weights = {name: self._parameters.get(name) for name in self.weight_names(self)}
         return {name: self._matrix_for(name, each) for name, each in weights.items() if type(each) in _WEIGHTS}
 
-    def _scheme_in_use(self) -> Scheme:
-        """Weights that were loaded may have brought another format. An LSTM's widest shows the size of the groups."""
+    def _scheme_in_use(self) -> Precision:
+        """Returns the precision that the weights now have, since loaded ones may have brought another.
+
+        An LSTM's widest weight shows the size of the groups.
+        """
         widest = max(self._matrices().values(), key=lambda each: each.layout.matrix_shape[1], default=None)
         return widest.scheme.with_activations(self._scheme.activations) if widest else self._scheme
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda`, `half` and the like come to. Packed weights follow without being unpacked."""
+        """Implements `to`, `cuda`, `half` and the like. Packed weights follow without being unpacked."""
         weights = {name: self._parameters.get(name) for name in self.weight_names(self)}
         layouts = {
-            name: _layout_after(function, Layout.of(each, self.transposed_groups(self)))
+            name: _layout_after(function, TensorForm.of(each, self.transposed_groups(self)))
             for name, each in weights.items()
             if type(each) is PackedWeight or (type(each) is nn.Parameter and each.dtype in FLOAT_DTYPES and each.is_cpu)
         }
@@ -152,7 +169,7 @@ class Converted(nn.Module, Generic[Kernels]):
 
     @outside_graphs
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Plain tensors, which stand for the weights as those of any state dict do."""
+        """Saves the weights as plain tensors, which stand for them as those of any state dict do."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self.weight_names(self):
             weight, parts = self._parameters.get(name), Parts()
@@ -164,15 +181,15 @@ class Converted(nn.Module, Generic[Kernels]):
                 parts = parts_of(self._copies[name].matrix.codes())
             destination.update({f"{prefix}{name}_{part}": tensor for part, tensor in parts.items()})
 
-    def _codes_from_files(self) -> dict[str, Matrix]:
-        """Of plain parameters. Rounding their floats would not give these codes again."""
+    def _codes_from_files(self) -> dict[str, WeightMatrix]:
+        """Returns the loaded codes of plain parameters, which rounding their floats would not give again."""
         names = [name for name, each in self._copies.items() if each.matrix.error is None]
         plain = [name for name in names if type(self._parameters.get(name)) is nn.Parameter]
         matrices = {name: self._matrix_for(name, self._parameters[name]) for name in plain}
         return {name: each for name, each in matrices.items() if each.error is None}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Floats are loaded as in any layer, by `copy_`."""
+        """Loads any codes in the state dict. Floats are loaded as in any layer, by `copy_`."""
         *_, errors = rest
         for name in self.weight_names(self):
             if parts := take_parts(state, prefix + name):
@@ -186,13 +203,13 @@ class Converted(nn.Module, Generic[Kernels]):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _load_codes(self, name: str, parts: Parts, state: dict[str, Any], key: str) -> None:
-        """It leaves under `key` what is still to be copied."""
+        """Loads a weight's codes from a state dict, and leaves under `key` what is still to be copied."""
         if (weight := self._parameters.get(name)) is None:
             raise Error("it is no longer a parameter of the layer")
         if type(weight) is PackedWeight:
             with suppress(UnfitWeights):  # they are about to be replaced
                 weight.store.settle()  # since the parts may be its own, which follow any write
-        matrix = Matrix.of_codes(codes_of(parts), Layout.of(weight, self.transposed_groups(self)))
+        matrix = WeightMatrix.of_codes(codes_of(parts), TensorForm.of(weight, self.transposed_groups(self)))
         if is_placeholder(given := state.get(key)):
             require_unchanged(given)
         elif given is not None:  # floats, which count if the two differ
@@ -215,15 +232,15 @@ class Converted(nn.Module, Generic[Kernels]):
     def __setstate__(self, state: State) -> None:
         with reading(state, f"the pickled gemmc.torch.{type(self).__name__}"):
             if state["format"] == 1:
-                from .migration import upgrade_layer  # which imports this module
-
-                state = upgrade_layer(self, state)
+                kind: Any = type(self)
+                original, state = upgrade_layer(kind.__name__, state)
+                self.__class__ = converted_class(kind, original)
             self._original.__setstate__(self, state["module"])
             copies = {name: Copy(each.store.matrix) for name, each in state["copies"].items()}
-            self._start(Scheme(*state["scheme"]), copies)
+            self._start(Precision(*state["scheme"]), copies)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        """The two share their packed weights, until either is given others."""
+        """Returns a copy that shares the packed weights, until either layer is given others."""
         twin = memo[id(self)] = object.__new__(type(self))
         self._original.__setstate__(twin, copy.deepcopy(self._own_state(), memo))
         twin._start(self._scheme, dict(self._copies))
@@ -253,8 +270,11 @@ class Converted(nn.Module, Generic[Kernels]):
         return scheme.describe(weight.dtype)
 
 
-def _layout_after(function: Callable[[Tensor], Tensor], layout: Layout) -> tuple[Layout, bool]:
-    """And whether the memory is then shared between processes. It tries the function on a small tensor."""
+def _layout_after(function: Callable[[Tensor], Tensor], layout: TensorForm) -> tuple[TensorForm, bool]:
+    """Returns a weight's form after `function`, and whether its memory is then shared between processes.
+
+    It tries the function on a small tensor.
+    """
     with ordinary_tensors():
         moved = function(layout._replace(shape=torch.Size([2] * len(layout.shape))).empty())
     if not moved.is_cpu:
@@ -264,17 +284,28 @@ def _layout_after(function: Callable[[Tensor], Tensor], layout: Layout) -> tuple
     return layout._replace(dtype=moved.dtype, has_channels_last=has_channels_last(moved)), moved.is_shared()
 
 
+def base_of(original: type) -> type | None:
+    """Returns the nearest base of a module's class that gemmc converts, such as `nn.Linear`, if it has one."""
+    kinds = Converted.__subclasses__()
+    return next((base for base in original.__mro__ for kind in kinds if kind.converts(base)), None)
+
+
+def kind_of_class(original: type) -> type[Converted[Any]]:
+    """Returns `Linear`, `Conv` or `LSTM`: whichever a module of that class is converted into."""
+    if not (base := base_of(original)):
+        raise Error(f"{original.__name__} is not a layer that gemmc converts")
+    return next(kind for kind in Converted.__subclasses__() if kind.converts(base))
+
+
 @functools.cache
 def converted_class(kind: Any, original: Any) -> type[Converted[Any]]:
-    """It has the original's name, by which some code finds layers."""
+    """Returns the converted subclass of `original`. It has the same name, by which some code finds layers."""
     attributes = {"_original": original, "_unpatched": (original.forward,), "__module__": "gemmc.torch"}
     return type(original.__name__, (kind, original), attributes)
 
 
 def new_layer(original: Any) -> nn.Module:
-    """What a pickle calls."""
-    from .kinds import kind_of_class  # which imports this module
-
+    """Creates an empty converted layer for a pickle to fill."""
     kind: Any = kind_of_class(original)
     return object.__new__(converted_class(kind, original))
 

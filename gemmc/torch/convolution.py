@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..graph.values import Graph, Value
+from ..graph.graph import Graph
+from ..graph.values import Value
 from ..ops.convolutions import convolution, slides_of
 from ..passes.core.errors import Error
 from ..passes.core.sizes import spell
@@ -16,10 +17,10 @@ from . import operators
 from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast
 from .layouts import row_major, with_channels_first, with_channels_last
-from .matrix import Matrix, has_channels_last
+from .matrix import WeightMatrix, has_channels_last
 from .packed import PackedWeights
 from .parameter import PackedWeight
-from .scheme import Weights
+from .precision import Weights
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 
@@ -34,14 +35,14 @@ class Geometry(NamedTuple):
     dilation: Sequence[int]
 
     def apply(self, x: Value, matrix: Weights, bias: Value | None, output_padding: Sequence[int]) -> Value:
-        """To an image with its channels last."""
+        """Applies the convolution to an image with its channels last."""
         w = ops.reshape(matrix, (self.groups, -1, *self.taps, self.channels // self.groups))
         slides = slides_of(self.op, self.taps, self.stride, self.padding, self.dilation, output_padding)
         return convolution(self.op, x, w, bias, slides)
 
 
 class PackedConv:
-    def __init__(self, matrix: Matrix, geometry: Geometry, output_padding: Sequence[int], has_bias: bool) -> None:
+    def __init__(self, matrix: WeightMatrix, geometry: Geometry, output_padding: Sequence[int], has_bias: bool) -> None:
         self.matrix, self.geometry, self.has_bias = matrix, geometry, has_bias
         self._calls = {tuple(output_padding): self._compile(output_padding)}
 
@@ -55,7 +56,7 @@ class PackedConv:
         return call
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None, output_padding: Sequence[int]) -> torch.Tensor:
-        """The shapes have the channels first, and the result's memory has them last."""
+        """Convolves x. The shapes have the channels first, and the result's memory has them last."""
         if (key := tuple(output_padding)) not in self._calls:
             self._calls[key] = self._compile(key)
         return self._calls[key](with_channels_last(x), *[] if bias is None else [bias])[0].movedim(-1, 1)
@@ -65,6 +66,10 @@ class Conv(Converted[PackedConv]):
     """What a convolution, perhaps transposed, also is once `gemmc.torch.optimize` has converted it."""
 
     __module__ = "gemmc.torch"  # as pickles of format 1 name it
+
+    @staticmethod
+    def converts(base: type) -> bool:
+        return base in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
     def forward(self, input: torch.Tensor, output_size: Sequence[int] | None = None) -> torch.Tensor:
         is_odd = self.padding_mode != "zeros" if self.transposed else output_size is not None  # PyTorch refuses those
@@ -94,11 +99,11 @@ class Conv(Converted[PackedConv]):
         return result if stays_last else with_channels_first(result)
 
     def _channels(self, shape: Sequence[int]) -> tuple[int, int]:
-        """Of the result and of the input, for a weight of that shape."""
+        """Returns the numbers of output and input channels, for a weight of that shape."""
         return (shape[1] * self.groups, shape[0]) if self.transposed else (shape[0], shape[1] * self.groups)
 
     def _padding(self, count: int) -> Sequence[int] | str:
-        """With zeros. Any other mode has padded the input beforehand."""
+        """Returns the zero padding for each axis, or "same". Any other mode has padded the input beforehand."""
         padding = self.padding if self.padding_mode == "zeros" and self.padding != "valid" else 0
         return padding if isinstance(padding, str) else _for_each_axis(padding, count)
 
@@ -106,7 +111,7 @@ class Conv(Converted[PackedConv]):
         return _for_each_axis(self.output_padding if self.transposed else 0, count)
 
     def _growth(self, taps: Sequence[int], extra: Sequence[int]) -> list[int]:
-        """As `operators.convolved_sizes` takes it."""
+        """Returns what the kernel and the padding add along each axis, for `operators.convolved_sizes`."""
         growth, padding, dilation = [], self._padding(len(taps)), _for_each_axis(self.dilation, len(taps))
         for axis, count in enumerate(taps):
             span = (count - 1) * dilation[axis] + 1
@@ -127,12 +132,12 @@ class Conv(Converted[PackedConv]):
         return module.groups * module.transposed
 
     def _settings(self) -> object:
-        """Lists are copied, since they can be changed in place."""
+        """Returns the convolution's settings. Lists are copied, since they can be changed in place."""
         settings = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
         copies = [tuple(each) if type(each) is list else each for each in settings]
         return copies, self._parameters.get("bias") is None
 
-    def _compile(self, matrices: list[Matrix]) -> PackedConv:
+    def _compile(self, matrices: list[WeightMatrix]) -> PackedConv:
         _, _, *taps = shape = matrices[0].layout.shape
         (filters, channels), count = self._channels(shape), len(taps)
         if count != len(self.kernel_size) or filters % self.groups:
@@ -149,5 +154,5 @@ def _for_each_axis(setting: int | Sequence[int], count: int) -> list[int]:
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
-    """As PyTorch has it, for two and three spatial axes only."""
+    """Whether the channels are last in memory, which PyTorch knows only for two and three spatial axes."""
     return tensor.ndim > 3 and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()

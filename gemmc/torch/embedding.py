@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from importlib import resources
 from weakref import WeakValueDictionary
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from ..arrays.conversion import Array
-from ..driver.compiler import build_layer
+from ..driver.building import build_for_cpu
 from ..driver.layer import Layer
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..machine.options import Options
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_THREADS
@@ -30,14 +30,17 @@ _budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
 
 
 def compile_for_torch(graph: Graph) -> Layer:
-    """Call its `_enter` with the addresses of contiguous inputs and outputs, and then the dynamic sizes."""
+    """Compiles a graph to run on PyTorch's threads.
+
+    Call the layer's `_enter` with the addresses of contiguous inputs and outputs, and then the dynamic sizes.
+    """
     options = Options.checked("host", min(torch.get_num_threads(), MAX_THREADS), None)
-    return build_layer(graph, options, _budget.get(), embedding=Embedding(_parallel_for(), _shared))
+    return Layer(build_for_cpu(graph, options, _budget.get(), embedding=Embedding(_parallel_for(), _shared)))
 
 
 @contextlib.contextmanager
 def tuning_within(budget: Budget | None) -> Iterator[None]:
-    """Each layer that this thread compiles meanwhile is tuned for that long."""
+    """Tunes, within that budget, each layer that this thread compiles inside the `with` block."""
     token = _budget.set(budget)
     try:
         yield
@@ -46,10 +49,16 @@ def tuning_within(budget: Budget | None) -> Iterator[None]:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """For reading. `data_ptr` would count as a write, to `stamps.py`."""
+    """Returns a tensor's address, for reading. `stamps.py` would count `data_ptr` as a write."""
     if not (address := tensor.const_data_ptr()) and tensor.numel():
         raise Error("a tensor that has no memory behind it cannot be computed with")
     return address
+
+
+def addresses_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Returns `address_of` each tensor, in fewer steps."""
+    addresses = list(map(torch.Tensor.const_data_ptr, tensors))
+    return list(map(address_of, tensors)) if 0 in addresses else addresses
 
 
 @functools.cache
@@ -63,7 +72,10 @@ def _parallel_for() -> int:
 
 
 def _shared(constant: Array) -> Array:
-    """One weight is packed for a module, and again for each graph of `torch.compile` that it is in."""
+    """Returns an equal constant that is already in use, or else this one.
+
+    One weight is packed for a module, and again for each graph of `torch.compile` that it is in.
+    """
     bits = constant.reshape(-1).view(np.uint8)
     key = constant.shape, constant.dtype, bits[:: len(bits) // _SAMPLES | 1].tobytes()
     known = _constants.setdefault(key, constant)

@@ -7,26 +7,28 @@ from weakref import WeakValueDictionary
 import torch
 
 from ..passes.core.errors import Error
+from .changes import announce
 from .tensors import ordinary_tensors
 
 _things: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def new_key(thing: object) -> torch.Tensor:
-    """It is random, so that a graph that was saved finds nothing."""
+    """Returns a tensor that stands for `thing`. It is random, so that a graph that was saved finds nothing."""
     _things[number := secrets.randbits(63)] = thing
     with ordinary_tensors():
         return torch.tensor(number, device="cpu")
 
 
 def rebind(key: torch.Tensor, thing: object) -> None:
-    """Graphs that were traced with the key then get `thing`."""
+    """Makes the key stand for `thing`, even in graphs that were already traced with it."""
     with ordinary_tensors():
         _things[key.item()] = thing
+    announce()
 
 
 def resolve(tensor: torch.Tensor) -> Any:
-    """What a key stands for. A tensor of floats is no key, and stands for itself."""
+    """Returns the object that a key stands for. A tensor of floats is no key, and stands for itself."""
     if tensor.dtype is not torch.int64:
         return tensor
     if (thing := _things.get(tensor.item())) is None:

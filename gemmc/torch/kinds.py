@@ -6,36 +6,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..passes.core.errors import Error
-from .converted import Converted
-from .convolution import Conv
-from .linear import Linear
+from .converted import Converted, base_of, kind_of_class
 from .parameter import PackedWeight
-from .recurrent import LSTM
 from .subclasses import computes_a_plain_linear
 from .tensors import FLOAT_DTYPES
 
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
-_KINDS: dict[type, type[Converted[Any]]] = {nn.Linear: Linear, nn.LSTM: LSTM, **dict.fromkeys(_CONVOLUTIONS, Conv)}
 # What a subclass may define and still be the layer that it derives from.
 _HARMLESS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
 
 FOR_THE_BACKEND = "its weight is a tensor subclass, as torchao's are"
 
 
-def kind_of_class(original: type) -> type[Converted[Any]]:
-    if not (base := _base_of(original)):
-        raise Error(f"{original.__name__} is not a layer that gemmc converts")
-    return _KINDS.get(base, Linear)
-
-
 def kind_of(module: nn.Module) -> type[Converted[Any]]:
-    """What a layer is, or would become."""
+    """Returns the kind of converted layer that a module is, or would become."""
     return kind_of_class(type(module))
 
 
 def is_layer(module: nn.Module) -> bool:
-    return _base_of(type(module)) is not None
+    return base_of(type(module)) is not None
 
 
 def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -43,15 +31,15 @@ def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
-    """A weight that is not a parameter is None."""
+    """Returns a layer's weights by name, with None for one that is not a parameter."""
     return {name: module._parameters.get(name) for name in kind_of(module).weight_names(module)}
 
 
 def why_not_convertible(module: nn.Module) -> str | None:
-    """For a layer that is not converted."""
+    """Says why a plain layer cannot be converted, or returns None if it can."""
     if not _computes_as_its_base(type(module)):
         return f"{type(module).__name__} is a subclass, which may compute something else"
-    base: Any = _base_of(type(module))
+    base: Any = base_of(type(module))
     is_patched = getattr(base.forward, "__globals__", {}).get("__name__") != base.__module__
     if is_patched or vars(module).keys() & {"forward", "_conv_forward"}:
         return "its forward has been replaced"
@@ -79,17 +67,9 @@ def why_not_convertible(module: nn.Module) -> str | None:
     )
 
 
-def _base_of(kind: type) -> type | None:
-    """GPT-2's linear layer is known without importing Transformers."""
-    for base in kind.__mro__:
-        if base in _KINDS or (base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")):
-            return base
-    return None
-
-
 def _computes_as_its_base(kind: Any) -> bool:
     """Whether it overrides nothing that matters, or only a linear's `forward` with the same sum."""
-    base: Any = _base_of(kind)
+    base: Any = base_of(kind)
     added = [vars(each) for each in kind.__mro__ if each not in base.__mro__]
     defined = {name for each in added for name, value in each.items() if hasattr(value, "__get__")} - _HARMLESS
     overridden = {name for name in defined if hasattr(base, name) or name in ("weight", "bias")}

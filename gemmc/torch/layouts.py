@@ -5,7 +5,7 @@ import functools
 import torch
 
 from .. import ops
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 
@@ -13,18 +13,21 @@ _WORTH_A_CALL = 1 << 13  # elements
 
 
 def row_major(tensor: torch.Tensor) -> torch.Tensor:
-    """In the strides of its axes of size 1 too, from which PyTorch's next op may choose its own memory format."""
+    """Returns the tensor with row-major strides, even on axes of size 1.
+
+    PyTorch's next op may choose its own memory format from those.
+    """
     return tensor.contiguous().flatten().view(tensor.shape)
 
 
 def with_channels_last(image: torch.Tensor) -> torch.Tensor:
-    """From `[N, C, sizes...]` to `[N, sizes..., C]`."""
+    """Turns `[N, C, sizes...]` into `[N, sizes..., C]`."""
     moved = image.movedim(1, -1)
     return _turned(image.flatten(2)).view(moved.shape) if _is_to_be_turned(image, moved) else moved
 
 
 def with_channels_first(image: torch.Tensor) -> torch.Tensor:
-    """As `row_major`, for `[N, C, sizes...]` whose memory may have the channels last."""
+    """Returns `[N, C, sizes...]` as `row_major` does, but faster if its memory has the channels last."""
     moved = image.movedim(1, -1)
     return _turned(moved.flatten(1, -2)).view(image.shape) if _is_to_be_turned(moved, image) else row_major(image)
 

@@ -8,23 +8,23 @@ from torch import get_num_threads, is_autocast_enabled, nn
 
 from .. import ops
 from ..driver.layer import Layer
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..passes.core.errors import Error
 from ..passes.core.sizes import spell
 from . import operators
 from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast
 from .embedding import address_of, compile_for_torch
-from .matrix import Matrix
+from .matrix import WeightMatrix
 from .packed import PackedWeights
 from .parameter import PackedWeight
 from .tensors import NAMES
 
 
 class PackedLinear:
-    """Its kernel is compiled at its first call, since a fused block may hold the matrix and never call it."""
+    """A linear layer's kernel, compiled at its first call, since a fused block may hold the matrix and not call it."""
 
-    def __init__(self, matrix: Matrix, activations: str | None, has_bias: bool) -> None:
+    def __init__(self, matrix: WeightMatrix, activations: str | None, has_bias: bool) -> None:
         if len(matrix.layout.shape) != 2:
             raise Error(f"a converted layer's weight has shape {spell(matrix.layout.shape)}; expected a matrix")
         self.matrix, (self.n, self.k), self.dtype = matrix, matrix.layout.matrix_shape, matrix.layout.dtype
@@ -32,7 +32,7 @@ class PackedLinear:
         self._layer: Layer | None = None
 
     def hold_in(self, holder: PackedWeights, name: str) -> None:
-        """Lets go of any other copy of the matrix."""
+        """Makes `holder` the only holder of the matrix, and drops this layer's own kernel."""
         self.matrix.hold_in(holder, name)
         self._layer = None
 
@@ -47,7 +47,10 @@ class PackedLinear:
         return layer
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """A model calls hundreds of these for each token, so it checks its tensors in as few steps as it can."""
+        """Runs the kernel.
+
+        A model calls hundreds of these for each token, so the checks take as few steps as they can.
+        """
         shape, enter = x.shape, (self._layer or self.layer())._enter
         if x.dtype is not self.dtype or not x.is_cpu or not shape or shape[-1] != self.k:
             raise self._refusal("input", x, f"[..., {self.k}]")
@@ -76,8 +79,13 @@ class Linear(Converted[PackedLinear]):
     __module__ = "gemmc.torch"  # as pickles of format 1 name it
     _quantizes_activations = True
 
+    @staticmethod
+    def converts(base: type) -> bool:
+        """Whether `base` is `nn.Linear` or GPT-2's `Conv1D`, which is recognized without importing Transformers."""
+        return base is torch.nn.Linear or (base.__name__ == "Conv1D" and base.__module__.startswith("transformers."))
+
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """The input's name differs from class to class."""
+        """Runs the layer. It takes any arguments, since the input's name differs from class to class."""
         if kwargs or len(args) != 1:
             args = inspect.signature(self._original.forward).bind(self, *args, **kwargs).args[1:]
         if needs_pytorch(x := args[0]) or not self._is_usual():
@@ -104,5 +112,5 @@ class Linear(Converted[PackedLinear]):
     def _settings(self) -> bool:
         return self._parameters.get("bias") is not None
 
-    def _compile(self, matrices: list[Matrix]) -> PackedLinear:
+    def _compile(self, matrices: list[WeightMatrix]) -> PackedLinear:
         return PackedLinear(matrices[0], self._scheme.activations, self._settings())

@@ -38,7 +38,7 @@ def _fields_of(storage: torch.UntypedStorage) -> _StorageImpl:
 
 
 def mark(storage: torch.UntypedStorage) -> bool:
-    """Marks it, unless something could write to it without asking PyTorch. It says whether it did."""
+    """Marks a storage, unless something could write to it without asking PyTorch. Returns whether it did."""
     fields, borrowed = _fields_of(storage), _deleter_of_borrowed_memory()
     if borrowed is None or borrowed in fields.deleter_and_context or storage.is_shared() or fields.materializer:
         return False
@@ -51,7 +51,7 @@ def is_marked(storage: torch.UntypedStorage) -> bool:
 
 
 def forbid_access(storage: torch.UntypedStorage) -> None:
-    """For one with no memory: C++ code, such as `torch.jit.save`, then raises where it would follow a null pointer."""
+    """Makes C++ code, such as `torch.jit.save`, raise on a storage with no memory, and not follow a null pointer."""
     if _deleter_of_borrowed_memory() is not None:
         fields = _fields_of(storage)
         fields.refuses_any_access = fields.checks_writable_access = True
@@ -59,7 +59,10 @@ def forbid_access(storage: torch.UntypedStorage) -> None:
 
 @functools.cache
 def _deleter_of_borrowed_memory() -> int | None:
-    """What `from_numpy`, `frombuffer` and `from_dlpack` give a storage. None if the fields are not where they were."""
+    """Returns the deleter that `from_numpy`, `frombuffer` and `from_dlpack` give a storage.
+
+    Warns and returns None if this PyTorch keeps a storage's fields elsewhere.
+    """
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         own = torch.empty(24, dtype=torch.uint8, device="cpu")
         borrowed = [torch.frombuffer(bytearray(1), dtype=torch.uint8) for _ in range(2)]

@@ -12,12 +12,12 @@ from ..passes.core.sizes import spell
 from ..storage.stored import FORMAT, State, reading
 from ..weights.quantized import QuantizedWeight
 from .packed import PackedWeights
-from .scheme import Scheme, Weights
+from .precision import Precision, Weights
 from .state import codes_of, parts_of
 from .tensors import DTYPES, FLOAT_DTYPES, NAMES, ordinary_tensors, sharing
 
 
-class Layout(NamedTuple):
+class TensorForm(NamedTuple):
     """How PyTorch has a weight. The matrix has a row for each output, with the channels of each tap together."""
 
     shape: torch.Size
@@ -45,40 +45,40 @@ class Layout(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=format)
 
     def by_rows(self, floats: Tensor) -> Tensor:
-        """A view of a weight with the matrix's order of elements."""
+        """Returns a view of a weight with the matrix's order of elements."""
         if not self.transposed_groups:
             return floats.movedim(1, -1)
         return floats.unflatten(0, (self.transposed_groups, -1)).movedim(1, -1)
 
 
 def has_channels_last(tensor: Tensor) -> bool:
-    """As PyTorch judges it when it chooses a result's memory format."""
+    """Whether the channels are last, as PyTorch judges it when it chooses a result's memory format."""
     return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
 
 
 @dataclass(eq=False)
-class Matrix:
-    """Its values never change. Once a kernel has packed them, they are read back from there and not kept twice."""
+class WeightMatrix:
+    """A weight's values, which never change. Once a kernel has packed them, they are read back from there."""
 
     read: Callable[[], Weights]
-    layout: Layout
-    scheme: Scheme  # that any new values are rounded to; it has no activations
+    layout: TensorForm
+    scheme: Precision  # that any new values are rounded to; it has no activations
     error: float | None  # the relative distance from the floats, if it is known what they were
     nbytes: int
     place: tuple[PackedWeights, str] | None = None  # what holds them packed, and by which name
 
     @classmethod
-    def of(cls, weights: Weights, layout: Layout, scheme: Scheme, error: float | None) -> Self:
+    def of(cls, weights: Weights, layout: TensorForm, scheme: Precision, error: float | None) -> Self:
         if weights.shape != layout.matrix_shape:
             raise Error(f"its codes have shape {spell(weights.shape)}; expected {spell(layout.matrix_shape)}")
         return cls(lambda: weights, layout, scheme._replace(activations=None), error, weights.nbytes)
 
     @classmethod
-    def of_codes(cls, codes: QuantizedWeight, layout: Layout) -> Self:
-        return cls.of(codes, layout, Scheme.of_codes(codes), None)
+    def of_codes(cls, codes: QuantizedWeight, layout: TensorForm) -> Self:
+        return cls.of(codes, layout, Precision.of_codes(codes), None)
 
     @classmethod
-    def rounded(cls, floats: Tensor, layout: Layout, scheme: Scheme, is_symmetric: bool = True) -> Self:
+    def rounded(cls, floats: Tensor, layout: TensorForm, scheme: Precision, is_symmetric: bool = True) -> Self:
         with ordinary_tensors():
             floats = floats.detach() if scheme.weights else floats.detach().to(layout.dtype)
             weights, error = scheme.apply(layout.by_rows(floats).reshape(layout.matrix_shape), is_symmetric)
@@ -89,47 +89,50 @@ class Matrix:
         """Whether it may differ from the floats that it was made of."""
         return self.error != 0
 
-    def is_in(self, scheme: Scheme) -> bool:
+    def is_in(self, scheme: Precision) -> bool:
         """Whether that scheme would hold it as it is held."""
         k = self.layout.matrix_shape[1]
         ours, theirs = ((each.weights, min(each.group_size or k, k)) for each in (self.scheme, scheme))
         return ours == theirs
 
     def hold_in(self, holder: PackedWeights, name: str) -> None:
-        """Lets go of any other copy."""
+        """Reads the values from `holder` from now on, and lets go of any other copy."""
         self.read, self.place, self.nbytes = lambda: holder.matrix(name), (holder, name), holder.share_of(name)
 
     def codes(self) -> QuantizedWeight:
-        """Of one that is quantized."""
+        """Returns the codes. The matrix must be quantized."""
         codes = self.read()
         assert isinstance(codes, QuantizedWeight)
         return codes
 
     def floats(self) -> Tensor:
-        """A new tensor, as PyTorch would have it."""
+        """Returns the values as a new tensor, in the weight's own shape, dtype and memory format."""
         return _floats(self.read(), self.layout)
 
-    def revised(self, floats: Tensor, layout: Layout) -> "Matrix":
-        """The matrix for new values, rounded as these were. If they are these very values, they keep their codes."""
+    def revised(self, floats: Tensor, layout: TensorForm) -> "WeightMatrix":
+        """Returns the matrix for new values, rounded as these were. The very same values keep their codes."""
         if layout == self.layout:
             weights = self.read()
             with ordinary_tensors():
                 if torch.equal(_floats(weights, layout), floats.detach()):
                     return self
             if isinstance(weights, QuantizedWeight) and weights._centred_parameters().keys() != {"scale"}:
-                return Matrix.rounded(floats, layout, self.scheme, is_symmetric=False)
-        return Matrix.rounded(floats, layout, self.scheme)
+                return WeightMatrix.rounded(floats, layout, self.scheme, is_symmetric=False)
+        return WeightMatrix.rounded(floats, layout, self.scheme)
 
-    def with_layout(self, layout: Layout) -> "Matrix":
-        """For another dtype or memory format. Only weights that no scheme has rounded follow the dtype."""
+    def with_layout(self, layout: TensorForm) -> "WeightMatrix":
+        """Returns the matrix for another dtype or memory format.
+
+        Only weights that were never rounded follow the dtype.
+        """
         if layout == self.layout:
             return self
         if self.scheme.weights is None and layout.dtype != self.layout.dtype:
-            return Matrix.rounded(self.floats(), layout, self.scheme)
-        return Matrix(self.read, layout, self.scheme, self.error, self.nbytes, self.place)
+            return WeightMatrix.rounded(self.floats(), layout, self.scheme)
+        return WeightMatrix(self.read, layout, self.scheme, self.error, self.nbytes, self.place)
 
     def to_state(self) -> State:
-        """What a pickle holds. `torch.save` stores tensors better than it does arrays."""
+        """Returns the state to pickle. It holds tensors, which `torch.save` stores better than it does arrays."""
         weights, (shape, dtype, *rest) = self.read(), self.layout
         if isinstance(weights, QuantizedWeight):
             tensors = parts_of(weights)
@@ -140,11 +143,14 @@ class Matrix:
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        """The tensors are read when they are first needed, since a pickle may fill them only at its end."""
+        """Rebuilds a pickled matrix.
+
+        The tensors are read at first use, since a pickle may fill them only at its end.
+        """
         with reading(state, "the pickled weight"):
             tensors, (shape, dtype, *rest) = state["tensors"], state["layout"]
-            layout = Layout(torch.Size(shape), DTYPES[dtype], *rest)
-            scheme = Scheme(*state["scheme"])._replace(activations=None)
+            layout = TensorForm(torch.Size(shape), DTYPES[dtype], *rest)
+            scheme = Precision(*state["scheme"])._replace(activations=None)
             size = sum(each.nbytes for each in tensors.values())
 
             def read() -> Weights:
@@ -159,7 +165,7 @@ class Matrix:
         return self
 
 
-def _floats(weights: Weights, layout: Layout) -> Tensor:
+def _floats(weights: Weights, layout: TensorForm) -> Tensor:
     with ordinary_tensors():
         floats, matrix = layout.empty(), weights.dequantize() if isinstance(weights, QuantizedWeight) else weights
         rows = layout.by_rows(floats)

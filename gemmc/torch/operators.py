@@ -32,27 +32,33 @@ class _StandIn(torch.autograd.Function):
 
 
 def operand(weight: Tensor) -> Tensor:
-    """A packed weight goes into an operator as its key."""
+    """Returns what an operator takes for a weight: a packed weight's key, or else the weight itself."""
     return weight.key if isinstance(weight, PackedWeight) else weight
 
 
 def trained(*weights: Tensor) -> Tensor | None:
-    """Something that needs a gradient if one of the weights does, so that a backward pass cannot skip them."""
+    """Returns a tensor that needs a gradient if any weight does, so that a backward pass cannot skip the weights."""
     if not torch.is_grad_enabled() or not any(each.requires_grad for each in weights):
         return None
     return _ANY_TRAINED if is_compiling() or torch.jit.is_tracing() else _StandIn.apply(*weights)
 
 
 def kernels_for(layer: Tensor, *weights: Tensor) -> Any:
-    """From an operator's operands."""
+    """Returns the kernels for the layer and the weights that an operator's operands stand for."""
     return resolve(layer)._current([resolve(each) for each in weights])
 
 
 def stamp_of_operand(tensor: Tensor) -> object:
-    """As `stamp_of`, for an operator's layer or weight."""
+    """Returns a stamp, as `stamp_of` does, for an operator's layer or weight."""
     if isinstance(thing := resolve(tensor), Store):
         return thing.matrix if thing.is_settled else thing.for_call()
     return stamp_of(thing) if thing is tensor else (thing._scheme, thing._settings())
+
+
+def announces_changes(tensor: Tensor) -> bool:
+    """Whether a linear's matrix and scheme cannot change through this operand within an epoch (see `changes.py`)."""
+    thing = resolve(tensor)
+    return thing.is_settled if isinstance(thing, Store) else thing is not tensor
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Tensor, trained: Tensor | None, n: int) -> Tensor:
@@ -65,7 +71,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Tensor, train
 def convolved_sizes(
     sizes: Sequence[int], is_transposed: bool, strides: Sequence[int], growth: Sequence[int]
 ) -> list[int]:
-    """`growth` is what the kernel and the padding together add along each axis."""
+    """Returns a convolution's output sizes. `growth` is what the kernel and the padding add along each axis."""
     axes = zip(sizes, strides, growth, strict=True)
     return [(size - 1) * stride + more if is_transposed else (size + more) // stride + 1 for size, stride, more in axes]
 
@@ -97,7 +103,7 @@ def _lstm(
 
 
 def _refuse(gradient: Tensor, shape: list[int]) -> Tensor:
-    """An operator, so that it raises when a backward pass is run, and not when one is traced."""
+    """Refuses to give gradients. As an operator, it raises when a backward pass is run, and not when one is traced."""
     raise Error(
         "a layer that gemmc has converted has no gradients; train the original model, and convert it afterwards"
     )

@@ -16,7 +16,10 @@ def has_aliases(tensor: Tensor) -> bool:
 
 
 def shared_by_tensors_alone() -> dict[UntypedStorage, bool]:
-    """Whether that is so, for each storage that has aliases. It is slow, since it searches all of Python's objects."""
+    """Returns, for each storage that has aliases, whether only tensors share it.
+
+    It is slow, since it searches all of Python's objects.
+    """
     aliases = [each for each in gc.get_objects() if type(each) in PLAIN and _is_alias(each)]
     views, referred = Counter(id(each._base) for each in aliases), _in_dicts(aliases)
     harmless = Counter[UntypedStorage]()
@@ -36,11 +39,11 @@ def _is_alias(tensor: Tensor) -> bool:
 
 
 def _in_dicts(tensors: list[Tensor]) -> set[int]:
-    """The ids of those that a dict holds, as a module, a state dict or a script's globals do."""
+    """Returns the ids of the tensors that a dict holds, as a module, a state dict or a script's globals do."""
     dicts = [each for each in gc.get_objects() if issubclass(type(each), dict)]
     return set(map(id, tensors)).intersection(map(id, gc.get_referents(*dicts)))
 
 
 def _count_owners(storage: UntypedStorage) -> int:
-    """Apart from its own Python object."""
+    """Counts a storage's owners, apart from its own Python object."""
     return torch._C._storage_Use_Count(storage._cdata) - 1

@@ -13,14 +13,17 @@ from ..arrays.dtypes import FLOATS
 from ..driver.layer import Layer
 from ..graph.values import CONSTANTS
 from ..runtime.arguments import size_of
+from ..weights.kinds import encoding_named
 from ..weights.quantized import QuantizedWeight
-from .scheme import Weights
+from ..weights.subbytes import from_low_bits
+from .precision import Weights
 
 
 class PackedWeights:
-    """It never changes. The graphs of its `layers` take in the matrices in order, whole or cut into runs of rows.
+    """Compiled layers, and the matrices that they hold packed. It never changes.
 
-    A bias is an input, so that it can stay the module's own parameter.
+    The graphs of its `layers` take in the matrices in order, whole or cut into runs of rows. A bias is an input, so
+    that it can stay the module's own parameter.
     """
 
     def __init__(self, matrices: Mapping[str, Weights], layers: Iterable[Layer]) -> None:
@@ -34,11 +37,11 @@ class PackedWeights:
         return sum(size_of(each, {}) for layer in self.layers for each in layer._program.layer.with_role("constant"))
 
     def share_of(self, name: str) -> int:
-        """Of those bytes."""
+        """Returns that matrix's share of `nbytes`."""
         return self.nbytes * self._sizes[name] // sum(self._sizes.values())
 
     def matrix(self, name: str) -> Weights:
-        """Read back, exactly."""
+        """Reads a matrix back, exactly, from the layers' packed constants."""
         parts, reads = itertools.chain.from_iterable(map(_parts_of, self.layers)), {}
         for each, height in self._heights.items():
             rows, first = next(parts)
@@ -50,20 +53,20 @@ class PackedWeights:
 class _Part(NamedTuple):
     matrix: Array  # floats, or codes
     parameters: dict[str, Array]
-    bits: int
+    encoding: str
     group_size: int
 
 
 def _parts_of(layer: Layer) -> Iterator[tuple[int, Callable[[], _Part]]]:
-    """How many rows each has, and how to read it."""
+    """Yields, for each matrix in the layer's graph, its number of rows and a function that reads it."""
     assert not isinstance(layer._outline, str)
     nodes = layer._outline.nodes
     positions = {number: at for at, number in enumerate(n for n, (op, *_) in enumerate(nodes) if op in CONSTANTS)}
     of_codes = {operand for op, _, _, operands, _ in nodes if op == "weight" for operand in operands}
 
-    def read(numbers: Sequence[int], bits: int = 0, group_size: int = 0, *names: str) -> _Part:
+    def read(numbers: Sequence[int], encoding: str = "", group_size: int = 0, *names: str) -> _Part:
         matrix, *arrays = (layer._original(positions[number]) for number in numbers)
-        return _Part(matrix, dict(zip(names, arrays, strict=True)), bits, group_size)
+        return _Part(matrix, dict(zip(names, arrays, strict=True)), encoding, group_size)
 
     for number, (op, dtype, shape, operands, described) in enumerate(nodes):
         if op == "weight":
@@ -84,8 +87,9 @@ def _stacked(parts: list[_Part]) -> _Part:
 
 
 def _quantized(part: _Part, places: Array | None) -> QuantizedWeight:
-    codes, parameters, bits, group_size = part
+    codes, parameters, encoding, group_size = part
+    codes = from_low_bits(codes, encoding_named(encoding).codes)  # a packed copy gives back only those
     codes, groups = (codes, None) if places is None else (codes[:, places], places // group_size)
     scale = parameters.pop("scale")
     scale = np.broadcast_to(scale, (len(scale), -(-codes.shape[1] // group_size)))
-    return QuantizedWeight(codes, scale, **parameters, bits=bits, group_size=group_size, group_index=groups)
+    return QuantizedWeight(codes, scale, **parameters, bits=encoding, group_size=group_size, group_index=groups)

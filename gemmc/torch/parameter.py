@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from ..storage.stored import State
 from .calls import outside_graphs
+from .changes import Announcing
 from .keys import new_key, rebind
 from .marks import forbid_access
-from .matrix import Matrix
+from .matrix import WeightMatrix
 from .store import Store
 from .tensors import FLOAT_DTYPES, ordinary_tensors
 
@@ -32,8 +33,10 @@ _ON_MEMORY = {
 _OWN = "store", "key"
 
 
-class PackedWeight(nn.Parameter):
-    """It has no memory of its own. Any op on it runs on the floats that its store lends, and gives plain tensors."""
+class PackedWeight(nn.Parameter, Announcing):
+    """A parameter with no memory of its own. Ops on it run on floats that its store lends, and give plain tensors."""
+
+    _announced = frozenset({"store", "__class__", "__dict__"})  # `swap_tensors` sets the last two
 
     store: Store
     key: Tensor  # stands for the store in a traced graph
@@ -93,7 +96,7 @@ class PackedWeight(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """That there is one also keeps `nn.TransformerEncoderLayer` off a path that bypasses its linears."""
+        """Forwards to `_call`. Defining it also keeps `nn.TransformerEncoderLayer` from bypassing its linears."""
         return _call(function, args, kwargs or {})
 
     @classmethod
@@ -109,7 +112,7 @@ class PackedWeight(nn.Parameter):
             return floats
 
         def take_back(result: Any) -> Any:
-            """An op that works in place returns its operand, which it may have given another shape or memory."""
+            """Gives back the weight for an in-place op's result, with any new shape or memory that the op gave it."""
             if (weight := weights.get(id(result))) is None:
                 return result
             weight.data = result
@@ -129,7 +132,7 @@ class PackedWeight(nn.Parameter):
         return True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
-        """The two share their matrix, until either is written to."""
+        """Returns a copy that shares the matrix, until either weight is written to."""
         twin = memo[id(self)] = PackedWeight(Store(self.store.settle()), self.requires_grad)
         twin.__dict__.update(copy.deepcopy(self._attributes(), memo))
         return twin
@@ -154,13 +157,13 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _as_for_a_tensor(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls it without `__torch_function__`."""
+    """Calls a function as for a plain tensor, without `__torch_function__`."""
     return torch._C._disabled_torch_function_impl(function, (), args, kwargs)
 
 
 def new_weight(state: State, requires_grad: bool, attributes: dict[str, Any]) -> PackedWeight:
-    """What a pickle calls."""
-    weight = PackedWeight(Store(Matrix.from_state(state)), requires_grad)
+    """Rebuilds a packed weight from a pickle's state."""
+    weight = PackedWeight(Store(WeightMatrix.from_state(state)), requires_grad)
     weight.__dict__.update(attributes | vars(weight))
     return weight
 
@@ -172,7 +175,7 @@ ForkingPickler.register(PackedWeight, lambda weight: (pickle.loads, (pickle.dump
 
 
 def steps_to_swap(weight: nn.Parameter, other: nn.Parameter) -> list[Callable[[], object]]:
-    """They give `weight` the class and values of `other`, so that whoever holds it still has the layer's weight.
+    """Returns the steps that give `weight` the class and values of `other`, so its holders keep the layer's weight.
 
     `torch.utils.swap_tensors` does the same, but refuses a tensor that a view, an LSTM or Dynamo refers to.
     """

@@ -1,7 +1,7 @@
 """A converted `nn.LSTM`."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import ops
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..passes.core.errors import Error
 from ..passes.core.sizes import spell
 from . import operators
-from .calls import is_traced, needs_pytorch
+from .calls import is_traced, needs_pytorch, outside_graphs
 from .converted import Converted, autocast
-from .matrix import Matrix
+from .lstm_weights import name_suffix, weight_shapes
+from .matrix import WeightMatrix
 from .packed import PackedWeights
-from .scheme import Weights
+from .precision import Weights
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 
@@ -27,7 +28,7 @@ Cell = Callable[[int, Tensor, Tensor, Tensor], Sequence[Tensor]]  # one layer in
 
 class PackedLSTM(PackedWeights):
     def __init__(self, matrices: dict[str, Weights], directions: int, dtype: torch.dtype, has_biases: bool) -> None:
-        """`matrices` are in PyTorch's order."""
+        """Compiles a cell for each layer and direction. `matrices` are in PyTorch's order."""
         self._cells, given = list[TensorLayer](), iter(matrices.values())
         for w_ih, w_hh in zip(given, given, strict=True):
             graph, (gates, width), name = Graph(), w_hh.shape, NAMES[dtype]
@@ -47,7 +48,7 @@ class PackedLSTM(PackedWeights):
 def run_stack(
     cell: Cell, x: Tensor, h0: Tensor, c0: Tensor, directions: int, dropout: float = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Every layer and direction, with time first."""
+    """Runs every layer and direction on x, which has time first. Returns y, and the last h and c of each."""
     hs, cs = [], []
     for first in range(0, len(h0), directions):
         x = nn.functional.dropout(x, dropout) if first and dropout else x
@@ -62,6 +63,10 @@ class LSTM(Converted[PackedLSTM]):
     """What an LSTM also is once `gemmc.torch.optimize` has converted it."""
 
     __module__ = "gemmc.torch"  # as pickles of format 1 name it
+
+    @staticmethod
+    def converts(base: type) -> bool:
+        return base is torch.nn.LSTM
 
     def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
         biases = [name for name in self._flat_weights_names if name.startswith("bias")]
@@ -88,7 +93,7 @@ class LSTM(Converted[PackedLSTM]):
         return input._replace(data=y), reordered((h, c), input.unsorted_indices)
 
     def _in_runs(self, runs: list[tuple[int, int]], number: int, data: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        """A call for each run of steps that the same sequences last through."""
+        """Runs one cell on packed sequences, with a call for each run of steps that the same sequences last through."""
         parts, order = (
             list(data.split([steps * batch for steps, batch in runs])),
             -1 if number % self._directions else 1,
@@ -109,13 +114,21 @@ class LSTM(Converted[PackedLSTM]):
         return autocast(run, self.weight_ih_l0.dtype, x, h0, c0) if torch.is_autocast_enabled("cpu") else run(x, h0, c0)
 
     def _cell(self, number: int, x: Tensor, h: Tensor, c: Tensor) -> Sequence[Tensor]:
-        suffix = _suffix(number, self._directions)
+        suffix = name_suffix(number, self._directions)
         biases = [self._parameters[f"bias_ih{suffix}"], self._parameters[f"bias_hh{suffix}"]] if self.bias else []
         if not is_traced():
-            return self._current()(number, x, h, c, biases)
+            return self._by_kernel(number, x, h, c, biases)
         weights = [self._parameters[name] for name in self.weight_names(self)]
         operands = [operators.operand(each) for each in weights]
         return operators.lstm(x, h, c, operands, biases, self._key, operators.trained(*weights), number)
+
+    @outside_graphs
+    def _by_kernel(self, number: int, x: Tensor, h: Tensor, c: Tensor, biases: list[Tensor]) -> Sequence[Tensor]:
+        """Runs one cell's kernel.
+
+        Dynamo may skip an LSTM's own methods, and yet would trace the code below them that handles addresses.
+        """
+        return self._current()(number, x, h, c, biases)
 
     @property
     def _directions(self) -> int:
@@ -128,7 +141,7 @@ class LSTM(Converted[PackedLSTM]):
     def _settings(self) -> object:
         return self.input_size, self.hidden_size, self.num_layers, self.bidirectional, self.bias, self.proj_size
 
-    def _compile(self, matrices: list[Matrix]) -> PackedLSTM:
+    def _compile(self, matrices: list[WeightMatrix]) -> PackedLSTM:
         named, dtype = dict(zip(self.weight_names(self), matrices, strict=True)), matrices[0].layout.dtype
         found = {name: (each.layout.shape, each.layout.dtype) for name, each in named.items()}
         expected = {name: (shape, dtype) for name, shape in weight_shapes(vars(self)).items()}
@@ -138,19 +151,3 @@ class LSTM(Converted[PackedLSTM]):
         for name, matrix in named.items():
             matrix.hold_in(kernels, name)
         return kernels
-
-
-def weight_shapes(settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """By name, for an LSTM with those attributes."""
-    shapes, width, directions = dict[str, tuple[int, ...]](), settings["hidden_size"], 1 + settings["bidirectional"]
-    for number in range(settings["num_layers"] * directions):
-        features, suffix = (
-            settings["input_size"] if number < directions else width * directions,
-            _suffix(number, directions),
-        )
-        shapes |= {f"weight_ih{suffix}": (4 * width, features), f"weight_hh{suffix}": (4 * width, width)}
-    return shapes
-
-
-def _suffix(number: int, directions: int) -> str:
-    return f"_l{number // directions}" + "_reverse" * (number % directions)

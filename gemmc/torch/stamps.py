@@ -32,7 +32,7 @@ _snapshots: WeakKeyDictionary[torch.UntypedStorage, dict[object, _Snapshot]] = W
 
 
 def stamp_of(tensor: torch.Tensor) -> object:
-    """Equal to an earlier stamp only if the tensor holds what it held then."""
+    """Returns a stamp, which equals an earlier one only if the tensor holds what it held then."""
     storage = tensor.untyped_storage()
     place = tensor.const_data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     if not (storage in _tokens and is_marked(storage)):
@@ -52,7 +52,10 @@ def _start_watching(storage: torch.UntypedStorage) -> None:
 
 
 def _watch_aliased_memory() -> None:
-    """As a state dict leaves it. One search serves every weight, and is not repeated for those that it rules out."""
+    """Starts to watch memory that only tensors share, as they do after `state_dict`.
+
+    One search serves every weight, and is not repeated for those that it rules out.
+    """
     for storage, is_harmless in shared_by_tensors_alone().items():
         _snapshots.setdefault(storage, {})
         if is_harmless:

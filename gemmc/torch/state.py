@@ -32,12 +32,12 @@ def codes_of(parts: Parts) -> QuantizedWeight:
 
 
 def take_parts(state: MutableMapping[str, Tensor], weight: str) -> Parts:
-    """Removes those of the weight with that key from `state`."""
+    """Removes the parts of the weight with that key from `state`, and returns them."""
     return {part: state.pop(f"{weight}_{part}") for part in PARTS if f"{weight}_{part}" in state}
 
 
 def placeholder() -> Tensor:
-    """What stands under the weight's own key, where a plain layer would skip a key that is missing.
+    """Returns the tensor that stands under the weight's own key, since a plain layer would skip a missing key.
 
     It has too many axes to be copied into any weight, and a value that arithmetic changes.
     """
@@ -46,11 +46,11 @@ def placeholder() -> Tensor:
 
 
 def is_placeholder(tensor: Any) -> bool:
-    """Or what code that took it for the weight has made of it."""
+    """Whether it is a placeholder, or what code that took one for the weight has made of it."""
     return type(tensor) in PLAIN and tensor.ndim == 6
 
 
 def require_unchanged(tensor: Tensor) -> None:
-    """For a placeholder."""
+    """Raises if a placeholder has been changed."""
     if tensor.numel() != 1 or tensor.item() != 1:
         raise Error(f"a change to it would be lost: {NOT_THE_WEIGHT}")

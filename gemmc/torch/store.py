@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..passes.core.errors import Error
 from .calls import outside_graphs
+from .changes import Announcing
 from .marks import is_marked
-from .matrix import Layout, Matrix
+from .matrix import TensorForm, WeightMatrix
 from .owners import has_aliases
 from .stamps import stamp_of
 from .state import Parts, codes_of, parts_of, placeholder, require_unchanged
@@ -24,7 +25,7 @@ class _Loan:
     """Tensors that other code may read, keep or write to."""
 
     def __init__(self, tensors: dict[str, Tensor], are_new: bool = False) -> None:
-        """`are_new` if they hold other values than the matrix does."""
+        """Lends the tensors. `are_new` says that they hold other values than the matrix does."""
         self.tensors = tensors
         self.stamps = None if are_new else self.stamps_now()
 
@@ -42,14 +43,17 @@ class _Loan:
         return all(is_marked(each.untyped_storage()) and not has_aliases(each) for each in self.tensors.values())
 
 
-class Store:
-    """Any use of the weight but its layer's own works on lent tensors, and `settle` takes in what was written.
+class Store(Announcing):
+    """A packed weight's matrix, and the tensors that it has lent.
 
-    It is to a packed weight what a storage is to a tensor: `detach` shares it, and setting `data` takes another.
+    Any use of the weight but its layer's own works on lent tensors, and `settle` takes in what was written. It is to a
+    packed weight what a storage is to a tensor: `detach` shares it, and setting `data` takes another.
     """
 
-    def __init__(self, matrix: Matrix, floats: Tensor | None = None) -> None:
-        """Given `floats`, the values are those in their memory, and are to be rounded as `matrix` was."""
+    _announced = frozenset({"matrix", "is_settled"})
+
+    def __init__(self, matrix: WeightMatrix, floats: Tensor | None = None) -> None:
+        """Holds `matrix` or, given `floats`, the values in their memory, to be rounded as `matrix` was."""
         self.matrix, self.layout = matrix, matrix.layout
         self.is_settled = True  # whether `matrix` is known to be up to date, with nothing lent
         self.is_shared = False  # whether other processes count on seeing its writes
@@ -57,12 +61,12 @@ class Store:
         self._codes: _Loan | None = None  # with the placeholder, under ""
         self._was_used = self._was_used_before = False  # since the layer's last call, and before that one
         if floats is not None:
-            self.layout = Layout.of(floats, matrix.layout.transposed_groups)
+            self.layout = TensorForm.of(floats, matrix.layout.transposed_groups)
             with ordinary_tensors():
                 self._lend(_Loan({"": floats.detach()}, are_new=True))
 
     def floats(self) -> Tensor:
-        """The values, in a tensor that stands for them. Give other code an alias of it, not the object itself."""
+        """Lends the values as a tensor that stands for them. Give other code an alias of it, not the object itself."""
         if self._codes:
             self._take_in_codes(self._codes)
         loan = self._floats or self._lend(_Loan({"": self.matrix.floats()}))
@@ -75,14 +79,14 @@ class Store:
         return lent is not None and floats.is_cpu and floats.dtype == lent.dtype and floats.is_set_to(lent)
 
     def parts(self) -> tuple[Tensor, Parts]:
-        """Quantized values as a state dict has them: the placeholder, and the codes with their parameters."""
+        """Lends quantized values as a state dict has them: the placeholder, and the codes with their parameters."""
         matrix = self.settle()
         with ordinary_tensors():
             self._codes = loan = self._codes or _Loan(parts_of(matrix.codes()) | {"": placeholder()})
             self.is_settled, aliases = False, {part: tensor.detach() for part, tensor in loan.tensors.items()}
         return aliases.pop(""), aliases
 
-    def replace(self, matrix: Matrix, floats: Tensor | None = None) -> None:
+    def replace(self, matrix: WeightMatrix, floats: Tensor | None = None) -> None:
         """Takes other values of the same layout, perhaps rounded from `floats`. Lent tensors follow."""
         self._adopt(matrix)
         if (loan := self._floats) and not loan.is_returned():
@@ -90,8 +94,8 @@ class Store:
         else:
             self._forget_floats()
 
-    def for_call(self) -> Matrix:
-        """As `settle`, but floats that the model's own code reads between any two calls are not unpacked each time."""
+    def for_call(self) -> WeightMatrix:
+        """Settles for a call, but keeps floats that the model's own code reads between calls, to unpack them once."""
         was_used, is_wanted = self._was_used, self._was_used and self._was_used_before
         self._was_used, self._was_used_before = False, was_used
         matrix = self.settle(keeps_floats=is_wanted)
@@ -99,7 +103,7 @@ class Store:
         return matrix
 
     @outside_graphs
-    def settle(self, keeps_floats: bool = False) -> Matrix:
+    def settle(self, keeps_floats: bool = False) -> WeightMatrix:
         """Takes in any write, frees the tensors that nobody holds any more, and returns the matrix."""
         if loan := self._codes:
             self._take_in_codes(loan)
@@ -124,8 +128,8 @@ class Store:
         self.is_settled, self._floats, _unpacked[self] = False, loan, None
         return loan
 
-    def _adopt(self, matrix: Matrix) -> None:
-        """Lent codes follow, if the new ones have the same form."""
+    def _adopt(self, matrix: WeightMatrix) -> None:
+        """Takes a new matrix. Lent codes are overwritten with the new ones, if those have the same form."""
         if matrix is self.matrix:
             return
         if self.is_shared:
@@ -147,7 +151,7 @@ class Store:
                 return
             self._codes, parts = None, dict(loan.tensors)  # so that a write that is refused is forgotten
             require_unchanged(parts.pop(""))
-            matrix = Matrix.of_codes(codes_of(parts), self.layout)
+            matrix = WeightMatrix.of_codes(codes_of(parts), self.layout)
             if not torch.equal(matrix.floats(), self.matrix.floats()):
                 self.replace(matrix)
             self._codes, loan.stamps = loan, stamps

@@ -18,7 +18,7 @@ _NAMES = {
 
 
 def computes_a_plain_linear(kind: Any) -> bool:
-    """A `forward` that reads any other attribute, or looks at its input, does not count."""
+    """Whether `forward` is `x @ weight.T + bias`, and neither reads another attribute nor inspects its input."""
     return _is_plain(kind, kind.forward)
 
 
@@ -31,7 +31,7 @@ def _is_plain(kind: Any, forward: Any) -> bool:
 
 
 def _traced(kind: Any, has_bias: bool) -> object:
-    """What it computes, as nested tuples; None if it does anything else."""
+    """Returns what `forward` computes, as nested tuples, or None if it does anything else."""
     tracer, layer = fx.proxy.GraphAppendingTracer(graph := fx.Graph()), object.__new__(kind)
     x, weight, bias = (fx.Proxy(graph.placeholder(name), tracer) for name in ("x", "weight", "bias"))
     vars(layer).update(weight=weight, bias=bias if has_bias else None)

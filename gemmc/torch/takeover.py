@@ -8,18 +8,19 @@ from typing import Any
 from torch import nn
 
 from ..weights.quantized import QuantizedWeight
+from .changes import announce
 from .converted import Converted, Copy, converted_class
 from .keys import new_key
 from .kinds import kind_of, weights_of
-from .matrix import Layout, Matrix
+from .matrix import TensorForm, WeightMatrix
 from .parameter import PackedWeight, steps_to_swap
-from .scheme import Scheme
+from .precision import Precision
 from .stamps import stamp_of
 from .store import Store
 
 
 def convert(
-    layer: nn.Module, scheme: Scheme, shared: Collection[str], codes: Mapping[nn.Parameter, QuantizedWeight]
+    layer: nn.Module, scheme: Precision, shared: Collection[str], codes: Mapping[nn.Parameter, QuantizedWeight]
 ) -> None:
     """Converts one layer, wholly or not at all. It and its weights stay the objects that they were.
 
@@ -35,11 +36,11 @@ def convert(
         held = weight.store.settle() if type(weight) is PackedWeight else None
         if held and (held.is_rounded or held.is_in(scheme)):
             continue
-        layout = Layout.of(weight, kind.transposed_groups(layer))
+        layout = TensorForm.of(weight, kind.transposed_groups(layer))
         if weight in codes:
-            matrix = Matrix.of_codes(codes[weight], layout)
+            matrix = WeightMatrix.of_codes(codes[weight], layout)
         else:
-            matrix = from_files.get(name) or Matrix.rounded(held.floats() if held else weight, layout, scheme)
+            matrix = from_files.get(name) or WeightMatrix.rounded(held.floats() if held else weight, layout, scheme)
         if name in shared:
             copies[name] = Copy(matrix, stamp_of(weight))
         else:
@@ -49,5 +50,7 @@ def convert(
     twin._current()
     attributes = vars(twin) | {"_parameters": layer._parameters, "_key": new_key(layer)}
     steps += [partial(vars(layer).update, attributes), partial(object.__setattr__, layer, "__class__", type(twin))]
+    announce()
     # No Python code runs in this line, so not even Ctrl-C can come between two steps.
     list(map(operator.call, steps))
+    announce()

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..passes.core.errors import Error
 from ..passes.core.signature import Signature
 from ..passes.core.sizes import spell
@@ -29,7 +29,7 @@ class TensorLayer:
 
 
 def _plan(signature: Signature, *given: tuple[torch.Size, torch.dtype, bool]) -> tuple[list[int], list[_Kind]]:
-    """The dynamic sizes and the results, for inputs of that kind. The kernel itself checks nothing."""
+    """Checks the inputs, as the kernel does not. Returns the dynamic sizes, and each result's shape and dtype."""
     expected = signature.with_role("input")
     for argument, (shape, dtype, is_cpu) in zip(expected, given, strict=True):
         if dtype is not DTYPES[argument.dtype] or len(shape) != len(argument.shape) or not is_cpu:

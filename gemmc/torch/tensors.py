@@ -39,7 +39,7 @@ def ordinary_tensors() -> Iterator[None]:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """A copy. Lending the tensor's own memory to NumPy would hide later writes to it from `stamps.py`."""
+    """Copies a tensor to an array. Lending its own memory to NumPy would hide later writes from `stamps.py`."""
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     if tensor.dtype not in NAMES:
         return copy.numpy()
@@ -47,7 +47,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def glance_at(tensor: torch.Tensor) -> Array:
-    """For reading at once. It is the tensor's own memory if that is contiguous, and PyTorch is not told."""
+    """Returns an array to read at once. It shares a contiguous tensor's memory, and PyTorch is not told."""
     if type(tensor) is not torch.Tensor or not tensor.is_contiguous() or tensor.is_neg() or not tensor.const_data_ptr():
         return to_array(tensor)
     memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.const_data_ptr())
@@ -56,12 +56,12 @@ def glance_at(tensor: torch.Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    """A copy, in memory of PyTorch's own."""
+    """Copies an array to a tensor, in memory of PyTorch's own."""
     return sharing(array).clone(memory_format=torch.contiguous_format)
 
 
 def sharing(array: Array) -> torch.Tensor:
-    """The same memory, as a tensor."""
+    """Returns a tensor that shares the array's memory, unless that is read-only."""
     if not isinstance(dtype := getattr(torch, array.dtype.name, None), torch.dtype):
         raise Error(f"PyTorch has no {array.dtype.name}")
     return torch.from_numpy(np.require(array, requirements="W").view(f"i{array.itemsize}")).view(dtype)

@@ -15,8 +15,8 @@ from ..passes.machine.formats import FORMATS
 from ..passes.machine.instruction import Instruction, Tile
 from ..passes.machine.instructions import INSTRUCTIONS
 from ..passes.machine.target import Target
-from .model import Blocks, estimate, lhs_bits
-from .problem import Problem, RowClass, Tunable, Weights
+from .model import Candidate, estimate, lhs_bits
+from .problem import MemberWeights, Problem, RowRange, Tunable
 
 _HOPELESS = 1.6  # times the estimate of what it would replace
 _MOST_VECTORS = 6  # in the width of a tile
@@ -33,15 +33,15 @@ def is_legal(problem: Problem, target: Target, schedule: Schedule) -> bool:
     for weights in problem.members:
         instruction, (rows, columns) = _kernel(weights, schedule)
         is_aligned = not weights.block or weights.block % instruction.group == problem.k % instruction.group == 0
-        if not is_aligned or (problem.activations, weights.format) not in instruction.accepts:
+        if not is_aligned or not instruction.takes(FORMATS[problem.activations], weights.encoding):
             return False
         heights = rows, *(choice.mr for choice in choices if choice.mr)
-        if not all(instruction.can_run((height, columns), FORMATS[weights.format]) for height in heights):
+        if not all(instruction.can_run((height, columns), weights.encoding) for height in heights):
             return False
     return True
 
 
-def with_choice(problem: Tunable, schedule: Schedule, rows: RowClass, choice: Choice) -> Schedule:
+def with_choice(problem: Tunable, schedule: Schedule, rows: RowRange, choice: Choice) -> Schedule:
     """Neighbours that agree are one class."""
     choices = [(each.least, choice if each == rows else schedule.choice_at(each.least)) for each in problem.classes]
     pairs = itertools.pairwise([(0, Choice()), *choices])
@@ -70,7 +70,7 @@ def spell(kernel: Schedule, choice: Choice = Choice()) -> str:  # noqa: B008  (i
     return ", ".join(text for text, is_set in parts.items() if is_set)
 
 
-def _kernel(weights: Weights, schedule: Schedule) -> tuple[Instruction, Tile]:
+def _kernel(weights: MemberWeights, schedule: Schedule) -> tuple[Instruction, Tile]:
     return INSTRUCTIONS[schedule.instruction or weights.instruction], schedule.tile or weights.tile
 
 
@@ -98,15 +98,15 @@ class Candidates:
         legal = (each for each in dict.fromkeys(listed) if is_legal(self.problem, self.target, each))
         return sorted((each for each in legal if cost(each) <= most), key=cost)
 
-    def _tiles(self, instruction: Instruction, weights: Weights) -> Iterator[Tile]:
+    def _tiles(self, instruction: Instruction, weights: MemberWeights) -> Iterator[Tile]:
         """The tallest of each width."""
-        format, is_blocked, unit = FORMATS[weights.format], bool(weights.block), instruction.rows
+        format, is_blocked, unit = weights.encoding, bool(weights.block), instruction.rows
         rows = round_up(min(self.problem.m or MAX_DIMENSION, 2 * unit if instruction.on_tiles else _MOST_ROWS), unit)
         for vectors in range(1, min(_MOST_VECTORS, ceildiv(weights.n, instruction.lanes)) + 1):
             for height, totals in itertools.product((rows, min(rows, round_up(8, unit))), {False, is_blocked}):
                 yield instruction.tallest((height, vectors * instruction.lanes), format, is_blocked, totals)
 
-    def for_class(self, best: Schedule, rows: RowClass) -> list[list[Choice]]:
+    def for_class(self, best: Schedule, rows: RowRange) -> list[list[Choice]]:
         """Thread grids, cache blocks, and heights of the tile."""
         current, m = best.choice_at(rows.least), rows.samples[0]
         blocks = self._blocks(best, current, m)
@@ -131,26 +131,26 @@ class Candidates:
             ranked(replace(current, mr=mr) for mr in heights),
         ]
 
-    def _grids(self, blocks: Blocks, rows: RowClass) -> Iterator[Grid]:
+    def _grids(self, blocks: Candidate, rows: RowRange) -> Iterator[Grid]:
         slices = min(self.most_slices, self.problem.k // blocking.MIN_K_SLICE)
         for deep in () if self.forced.threads else range(1, min(max(slices, 1), self.target.threads) + 1):
             flat = blocking.grids_to_weigh(self.target.threads // deep, rows.least, ceildiv(self.n, blocks.tile[1]))
             yield from (grid._replace(k=deep) for grid in flat)
 
-    def _caches(self, blocks: Blocks) -> Iterator[tuple[int, int, int]]:
+    def _caches(self, blocks: Candidate) -> Iterator[tuple[int, int, int]]:
         (mr, nr), depth = blocks.tile, ceildiv(self.problem.k, blocks.grid.k)
         for mc, kc in () if self.forced.cache else itertools.product((*_MC, blocks.cache[0]), (*_KC, depth)):
             kc = share(depth, ceildiv(depth, kc), 64) if kc < depth else self.problem.k
             for nc in (nr,) if kc >= depth else (nr, *_NC):
                 yield round_up(mc, mr), round_up(nc, nr), kc
 
-    def _blocks(self, kernel: Schedule, choice: Choice, m: int) -> Blocks:
+    def _blocks(self, kernel: Schedule, choice: Choice, m: int) -> Candidate:
         """With what the rules would fill in."""
         problem, weights, threads = self.problem, self.problem.members[0], self.target.threads
         instruction, (mr, nr) = _kernel(weights, kernel)
         tile, each_product = (choice.mr or mr, nr), threads // math.gcd(problem.products, threads)
         grid = choice.threads or blocking.thread_grid(m, self.n, problem.k, tile, each_product, self.most_slices)
-        granules, bits = (*tile, weights.block or instruction.group), FORMATS[weights.format].bits
+        granules, bits = (*tile, weights.block or instruction.group), weights.encoding.bits
         rule = blocking.cache_blocks(
             ceildiv(problem.k, grid.k),
             granules,
@@ -158,14 +158,14 @@ class Candidates:
             bits,
             Budgets(*self.target.budgets),
             bool(weights.given_as),
-            instruction.on_tiles,
+            instruction.weights_cache,
         )
-        return Blocks(instruction, tile, grid, choice.cache or rule[:3])
+        return Candidate(instruction, tile, grid, choice.cache or rule[:3])
 
     def _estimate(self, kernel: Schedule, choice: Choice, m: int) -> float:
         return estimate(self.problem, self.target, m, self._blocks(kernel, choice, m))
 
-    def _effect(self, kernel: Schedule, choice: Choice, rows: RowClass) -> tuple[object, ...]:
+    def _effect(self, kernel: Schedule, choice: Choice, rows: RowRange) -> tuple[object, ...]:
         def effect(m: int) -> object:
             _, (mr, nr), grid, (mc, nc, kc) = self._blocks(kernel, choice, m)
             height, depth_blocks = ceildiv(m, grid.m), ceildiv(ceildiv(self.problem.k, grid.k), kc)

@@ -1,6 +1,6 @@
 """What there is to tune on a CPU. The parts that need MLIR are imported when they are needed."""
 
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..machine.options import Options
 from ..machine.targets import why_not_runnable
 from ..passes.machine.choices import Schedule

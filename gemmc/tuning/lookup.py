@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..passes.core.errors import Error
 from ..passes.core.remarks import Remark
 from ..passes.machine.choices import Schedule
@@ -35,7 +35,7 @@ class Budget(NamedTuple):
         return cls(float(tune))
 
     def shares(self, problems: int) -> tuple[int, float]:
-        """How many of them to tune, and the seconds for each."""
+        """Returns how many of the problems to tune, and the seconds for each."""
         if self.total is None:
             return problems, _SECONDS_EACH
         count = max(min(problems, int(self.total / _LEAST_SECONDS)), 1)
@@ -70,7 +70,7 @@ class Tuning:
 def results_for(
     graph: Graph | str, key: object, space: Space[P], budget: Budget | None, carried: Sequence[Record]
 ) -> Tuning:
-    """`key` stands for the graph in the cache."""
+    """Looks up a graph's tuning results and, given a budget, tunes it. `key` stands for the graph in the cache."""
     if budget and space.refusal:
         raise Error(f"tuning times the code, but {space.refusal}; leave tune at False")
     if not (budget or carried or (is_caching() and os.path.isdir(records.tuning_folder()))) or space.refusal:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from ..passes.machine.encodings import Encoding
 from ..passes.machine.instruction import Tile
 
 FEW_ROWS = 64  # up to here a model's time goes into reading its weights from memory
 
 
-class RowClass(NamedTuple):
+class RowRange(NamedTuple):
     least: int
     most: int | None
     samples: tuple[int, ...]  # the values of M that are timed: a typical one first
@@ -20,12 +21,12 @@ class RowClass(NamedTuple):
 
 
 _CLASSES = (
-    RowClass(1, 1, (1,)),
-    RowClass(2, 4, (3, 2, 4)),
-    RowClass(5, 16, (8, 5, 16)),
-    RowClass(17, FEW_ROWS, (32, 17, FEW_ROWS)),
-    RowClass(FEW_ROWS + 1, 256, (128, FEW_ROWS + 1, 256)),
-    RowClass(257, None, (384, 257, 512)),
+    RowRange(1, 1, (1,)),
+    RowRange(2, 4, (3, 2, 4)),
+    RowRange(5, 16, (8, 5, 16)),
+    RowRange(17, FEW_ROWS, (32, 17, FEW_ROWS)),
+    RowRange(FEW_ROWS + 1, 256, (128, FEW_ROWS + 1, 256)),
+    RowRange(257, None, (384, 257, 512)),
 )
 
 
@@ -36,11 +37,11 @@ class Tunable(Protocol):
     def m(self) -> int | None: ...
 
     @property
-    def classes(self) -> tuple[RowClass, ...]: ...
+    def classes(self) -> tuple[RowRange, ...]: ...
 
     @property
     def weights(self) -> int:
-        """How many there are. A short budget goes to the problems with the most."""
+        """The number of weights. A short budget goes to the problems with the most."""
 
     @property
     def has_constant_weights(self) -> bool: ...
@@ -49,11 +50,11 @@ class Tunable(Protocol):
 P = TypeVar("P", bound=Tunable)
 
 
-class Weights(NamedTuple):
-    """Of one GEMM of the group."""
+class MemberWeights(NamedTuple):
+    """The weights of one GEMM of a group."""
 
     n: int
-    format: str
+    encoding: Encoding
     block: int | None  # how much of K one scale covers, if not all
     given_as: str  # "N x K" or "K x N" for an input, and empty for a constant
     instruction: str  # with the tile, what the rules choose
@@ -67,11 +68,11 @@ class Problem:
     k: int
     activations: str
     is_transposed: bool
-    members: tuple[Weights, ...]
+    members: tuple[MemberWeights, ...]
 
     @property
-    def classes(self) -> tuple[RowClass, ...]:
-        return _CLASSES if self.m is None else (RowClass(self.m, self.m, (self.m,)),)
+    def classes(self) -> tuple[RowRange, ...]:
+        return _CLASSES if self.m is None else (RowRange(self.m, self.m, (self.m,)),)
 
     @property
     def weights(self) -> int:
@@ -82,12 +83,12 @@ class Problem:
         return not all(member.given_as for member in self.members)
 
     def __str__(self) -> str:
-        """Stored results are found by this text, so it is part of their format."""
+        """Describes the problem. Stored results are found by this text, so it is part of their format."""
         weights = dict.fromkeys(each[1:4] for each in self.members)
         kinds = [each[1:4] for each in self.members] if len(weights) > 1 else weights
         spelled = (
-            format + f" in blocks of {block}" * bool(block) + f" given as {given_as}" * bool(given_as)
-            for format, block, given_as in kinds
+            encoding.name + f" in blocks of {block}" * bool(block) + f" given as {given_as}" * bool(given_as)
+            for encoding, block, given_as in kinds
         )
         shape = f"{self.m or 'M'}x{'+'.join(str(each.n) for each in self.members)}x{self.k}"
         batch, turned = f"{self.products} of " * (self.products > 1), " transposed" * self.is_transposed

@@ -26,7 +26,7 @@ sys.modules["gemmc.passes.support.blocking"] = blocking
 
 
 class Subject(NamedTuple):
-    """All that a result holds for."""
+    """The problem, machine and options that a tuning result is valid for."""
 
     problem: str
     cpu: str  # or the GPU
@@ -122,7 +122,7 @@ def read(path: Path) -> Record:
 
 
 def load(subject: Subject) -> Record | None:
-    """One that cannot be used costs a warning, and never the compile."""
+    """Returns the stored result, if any. One that cannot be used gives a warning, and never fails the compile."""
     if not is_caching() or not os.path.exists(subject.path):
         return None
     try:

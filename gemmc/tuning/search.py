@@ -13,7 +13,7 @@ from ..passes.machine.choices import Choice, Schedule
 from ..process.progress import progress_bar
 from . import records
 from .candidates import spell, with_choice
-from .problem import FEW_ROWS, P, RowClass
+from .problem import FEW_ROWS, P, RowRange
 from .records import Record, Timing, Trial
 from .space import Sample, Space
 
@@ -47,7 +47,7 @@ def tune_all(unfinished: Sequence[tuple[P, str, Record]], space: Space[P], secon
 
 
 def _alone(kernel: Schedule, choice: Choice) -> Schedule:
-    """Without the other classes it compiles faster, and may have been compiled for one of them."""
+    """Returns a schedule with only this choice. That compiles faster, and may be compiled already for another class."""
     return replace(kernel, classes=((1, choice),) if choice != Choice() else ())
 
 
@@ -73,9 +73,9 @@ class _Search(Generic[P]):
             self._save()
 
     def _review(self) -> bool:
-        """Each winner must win again, on weights that lie elsewhere: a machine's moods outlast one race."""
+        """Races each winner again, on weights that lie elsewhere, since a machine's noise can outlast one race."""
         kernel = replace(self.record.schedule, classes=())
-        winners: list[tuple[RowClass | None, Choice]] = [(None, Choice())] if kernel != Schedule() else []
+        winners: list[tuple[RowRange | None, Choice]] = [(None, Choice())] if kernel != Schedule() else []
         chosen = ((rows, self.record.schedule.choice_at(rows.least)) for rows in self.problem.classes)
         winners += [(rows, choice) for rows, choice in chosen if choice != Choice()]
         try:
@@ -95,19 +95,22 @@ class _Search(Generic[P]):
             return False
         return True
 
-    def _kernels(self) -> Iterator[tuple[RowClass | None, Schedule, Choice]]:
+    def _kernels(self) -> Iterator[tuple[RowRange | None, Schedule, Choice]]:
         return ((None, kernel, Choice()) for kernel in self.candidates.kernels()[:_BEST_FEW])
 
-    def _blocks(self) -> Iterator[tuple[RowClass | None, Schedule, Choice]]:
-        """Every class gets its most hopeful candidates before any gets its next."""
+    def _blocks(self) -> Iterator[tuple[RowRange | None, Schedule, Choice]]:
+        """Yields the candidates for each class of M.
+
+        Every class gets its most hopeful ones before any gets its next.
+        """
         for rank in range(_BEST_FEW):
             for rows in self.problem.classes:
                 for kind in range(3):
                     for choice in self.candidates.for_class(self.record.schedule, rows)[kind][rank:][:1]:
                         yield rows, replace(self.record.schedule, classes=()), choice
 
-    def _try_all(self, candidates: Iterator[tuple[RowClass | None, Schedule, Choice]]) -> bool:
-        """False if the time ran out."""
+    def _try_all(self, candidates: Iterator[tuple[RowRange | None, Schedule, Choice]]) -> bool:
+        """Races each candidate that has not been tried. Returns False if the time ran out."""
         try:
             for rows, kernel, choice in candidates:
                 if (scope := self._scope(rows), name := spell(kernel, choice)) not in self.tried:
@@ -117,14 +120,14 @@ class _Search(Generic[P]):
             return False
         return True
 
-    def _conclude(self, scope: str, name: str, rows: RowClass | None, kernel: Schedule, choice: Choice) -> None:
+    def _conclude(self, scope: str, name: str, rows: RowRange | None, kernel: Schedule, choice: Choice) -> None:
         best = self.record.schedule
         verdict, timings = self._judge(kernel, choice, rows, _alone(best, best.choice_at(rows.least)) if rows else best)
         if verdict == "faster":
             self.record.schedule = with_choice(self.problem, best, rows, choice) if rows else kernel
         self._note(Trial(scope, name, verdict, timings))
 
-    def _scope(self, rows: RowClass | None) -> str:
+    def _scope(self, rows: RowRange | None) -> str:
         return str(rows or (self.problem.classes[0] if self.problem.m else "every M"))
 
     def _note(self, trial: Trial) -> None:
@@ -133,9 +136,12 @@ class _Search(Generic[P]):
         self._save()
 
     def _judge(
-        self, kernel: Schedule, choice: Choice, rows: RowClass | None, incumbent: Schedule
+        self, kernel: Schedule, choice: Choice, rows: RowRange | None, incumbent: Schedule
     ) -> tuple[str, list[Timing]]:
-        """It must be clearly faster over the samples of its rows together, and no slower at any."""
+        """Returns a candidate's verdict and timings.
+
+        To win, it must be clearly faster overall, and slower at no sample.
+        """
         challenger, classes = _alone(kernel, choice), self.problem.classes
         typical = rows.samples[:1] if rows else tuple(each.samples[0] for each in classes)
         others = rows.samples[1:] if rows else tuple(each.samples[-1] for each in classes if len(each.samples) > 1)
@@ -167,7 +173,10 @@ class _Search(Generic[P]):
         return "faster", list(timings.values())
 
     def _race(self, contenders: list[Any], sample: Sample, rounds: int) -> tuple[float, float, Timing]:
-        """The challenger's time over the incumbent's, over the quicker of that and the default, and as measured."""
+        """Times the challenger, the incumbent and the default in turns.
+
+        Returns the challenger's time over the incumbent's, its time over the quicker of the two others, and the timing.
+        """
         times: dict[Any, list[float]] = {each: [] for each in contenders}
         for turn in range(rounds):
             self._check_time()

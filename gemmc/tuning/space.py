@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..graph.values import Graph
+from ..graph.graph import Graph
 from ..passes.machine.choices import Choice, Schedule
-from .problem import P, RowClass, Site
+from .problem import P, RowRange, Site
 from .records import Subject
 
 
@@ -16,20 +16,20 @@ class Sample(NamedTuple):
 
 class Proposer(Protocol):
     def kernels(self) -> list[Schedule]:
-        """Those that change every class of M at once, the most hopeful first."""
+        """Returns the candidates that change every class of M at once, the most hopeful first."""
 
-    def for_class(self, best: Schedule, rows: RowClass) -> list[list[Choice]]:
-        """Three kinds, each ranked in the same way."""
+    def for_class(self, best: Schedule, rows: RowRange) -> list[list[Choice]]:
+        """Returns three lists of candidates for one class of M, each with the most hopeful first."""
 
 
 class Timer(Protocol):
     def contender(self, schedule: Schedule) -> Any:
-        """The problem, compiled."""
+        """Compiles the problem with that schedule."""
 
     def keep_weights_of(self, contenders: Sequence[Any]) -> None: ...
 
     def error_of(self, contender: Any, m: int) -> float:
-        """0 unless its result differs from the default's by more than rounding."""
+        """Returns how far a contender's result is from the default's, or 0 if rounding explains the difference."""
 
     def seconds(self, contender: Any, sample: Sample) -> float: ...
 

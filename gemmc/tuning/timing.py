@@ -19,7 +19,7 @@ from ..passes.machine.formats import FORMATS
 from ..runtime import jit
 from ..runtime.arguments import concrete_shape
 from ..runtime.native import native_symbols
-from ..runtime.preparation import call, load, prepare
+from ..runtime.preparation import call, load, prepare, table_of
 from .extraction import lower_probe
 from .problem import Problem
 from .space import Sample
@@ -33,9 +33,11 @@ _LINES = 128
 class Contender:
     def __init__(self, probe: str, options: Options, schedule: Schedule, gemms: int) -> None:
         self.program, self.layout = lower_probe(probe, options, schedule, gemms), (schedule.instruction, schedule.tile)
-        self.library = load(self.program, jit.object_code(self.program.llvm_ir, options.target.features))
+        self.library = load(
+            self.program, tuple(jit.object_code(each, options.target.features) for each in self.program.llvm_ir)
+        )
         signature = self.program.layer
-        words = len(signature.arguments) + len(signature.sizes) + 2
+        words = len(signature.sizes) + 4
         self.function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * words)(self.library[signature.name])
 
 
@@ -50,15 +52,21 @@ class _Pool:
         self.memory = aligned_empty((self.copies, self.stride), np.dtype(np.uint8))
         for offset, array in zip(self.offsets, packed, strict=True):
             self.memory[:, offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-        self.start = self.memory.ctypes.data
+        starts = self.memory.ctypes.data + self.stride * np.arange(self.copies, dtype=np.uint64)
+        self.tables = starts[:, None] + table_of(self.offsets)
+        self.first_table = self.tables.ctypes.data
 
-    def addresses(self, rotating: bool) -> list[int]:
+    def table(self, rotating: bool) -> int:
+        """Returns the address of the table of one copy's constants."""
         self.turn = (self.turn + rotating) % self.copies
-        return [self.start + self.turn * self.stride + offset for offset in self.offsets]
+        return self.first_table + self.turn * self.tables.strides[0]
 
 
 class Bench:
-    """Those with one layout share their weights, since where a buffer lies can be worth a few percent."""
+    """The operands and compiled candidates for one problem.
+
+    Candidates with one layout share their weights, since where a buffer lies can be worth a few percent.
+    """
 
     def __init__(self, problem: Problem, probe: str, options: Options) -> None:
         self.problem, self.probe, self.options = problem, probe, options
@@ -81,14 +89,14 @@ class Bench:
         return self._contenders[schedule]
 
     def keep_weights_of(self, contenders: Sequence[Contender]) -> None:
-        """Packs theirs, and frees any others."""
+        """Packs the weights that these contenders need, and frees any others."""
         self._pools = {each.layout: self._pools[each.layout] for each in contenders if each.layout in self._pools}
         for each in (each for each in contenders if each.layout not in self._pools):
             packer = each.program.prepare
             self._pools[each.layout] = _Pool(prepare(each.library, packer, self._constants) if packer else [])
 
     def error_of(self, contender: Contender, m: int) -> float:
-        """0 unless its sums differ from the default's by more than their order can explain."""
+        """Returns the contender's relative error against the default, or 0 if the order of summation can explain it."""
         expected, tolerance = (
             self._sums(self.default, m),
             max(TOLERANCES["f32"], summation_error("f32", self.problem.k)),
@@ -107,16 +115,16 @@ class Bench:
         return sums
 
     def seconds(self, contender: Contender, sample: Sample, burst: float = _BURST_SECONDS) -> float:
-        """The median call of a short burst."""
+        """Returns the median time of a call in a short burst."""
         signature, pool = contender.program.layer, self._pools[contender.layout]
         sizes = [sample.m] * len(signature.sizes)
         if (needed := call(contender.library[signature.name + WORKSPACE_SUFFIX], sizes)) > len(self._workspace):
             self._workspace = aligned_empty((needed,), np.dtype(np.uint8))
-        inputs, outputs = ([array.ctypes.data for array in arrays] for arrays in (self._inputs, self._outputs))
-        rest = [*outputs, *sizes, self._workspace.ctypes.data, native_symbols()["gemmc_parallel_for"]]
+        tensors = table_of(array.ctypes.data for array in (*self._inputs, *self._outputs))
+        given, rest = tensors.ctypes.data, [*sizes, self._workspace.ctypes.data, native_symbols()["gemmc_parallel_for"]]
         times, end = [], time.perf_counter() + burst
         while True:
-            words, start = [*inputs, *pool.addresses(sample.from_memory), *rest], time.perf_counter()
+            words, start = [given, pool.table(sample.from_memory), *rest], time.perf_counter()
             contender.function(*words)
             times.append((now := time.perf_counter()) - start)
             if now >= end:
@@ -124,7 +132,7 @@ class Bench:
 
 
 def _random(rng: np.random.Generator, argument: Argument, sizes: dict[str, int]) -> Array:
-    """Flat, so that its start serves for any smaller M."""
+    """Returns random values for an argument. The array is flat, so that its start serves for any smaller M."""
     array = aligned_empty((math.prod(concrete_shape(argument.shape, sizes)),), numpy_dtype(argument.dtype))
     count = min(_PATTERN, len(array))
     pattern = rng.integers(-128, 128, count) if FORMATS[argument.dtype].is_integer else rng.standard_normal(count)

@@ -1,10 +1,12 @@
 // Standard input, -o, and upstream's passes among gemmc's, in the order given.
-// RUN: gemmc-opt -tile-cache="mc=2 nc=4 kc=8" --bufferize --convert-linalg-to-loops -o %t < %s
+// RUN: gemmc-opt --gemmc-pipeline="target=avx2 threads=1 until=bufferize" -tile-cache="mc=2 nc=16 kc=4" --decompose \
+// RUN:   --convert-linalg-to-loops -o %t < %s
 // RUN: FileCheck %s --check-prefix=LOOPS < %t
-// RUN: gemmc-opt %s --pass-pipeline="builtin.module(tile-cache{mc=2 nc=4 kc=8}, bufferize, func.func(convert-linalg-to-loops))" --run \
+// RUN: gemmc-opt %s --run --pass-pipeline="builtin.module(gemmc-pipeline{target=avx2 threads=1 until=bufferize}, \
+// RUN:   tile-cache{mc=2 nc=16 kc=4}, decompose, func.func(convert-linalg-to-loops))" \
 // RUN:   | FileCheck %s --check-prefix=LOOPS
 // LOOPS:     step %c4
-// LOOPS-NOT: linalg.matmul
+// LOOPS-NOT: {{gemmc.gemm|linalg.generic}}
 // LOOPS:     arith.mulf
 
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2" --emit=llvm | FileCheck %s --check-prefix=LLVM

@@ -9,26 +9,11 @@ Upstream's conversions do the work. Four things are mended after them:
 - An op that did not convert is refused here, since translating it would crash the process.
 """
 
-from dataclasses import dataclass
+from functools import cache
 
-from ..ir.base import Pass
-from ..ir.mlir import (
-    arith,
-    before,
-    find_all,
-    func,
-    integer_type,
-    ir,
-    llvm,
-    name_of,
-    opaque,
-    refuse,
-    replace,
-    run_upstream,
-    scf,
-)
-from ..ir.scalars import element_of
-from ..ir.structured import is_structured
+from ..ir.base import Pass, run_upstream
+from ..ir.mlir import arith, before, func, ir, llvm, name_of, opaque, refuse, replace, walk
+from ..ir.scalars import integer_type
 
 _MOVE_BITS = {
     f"llvm.{name}"
@@ -37,49 +22,40 @@ _MOVE_BITS = {
         *("insertelement", "extractelement", "shufflevector", "select", "bitcast", "mlir.poison", "mlir.undef"),
     )
 }
-_ADDRESSING = llvm.AddOp, llvm.MulOp, llvm.GEPOp, llvm.InsertValueOp  # half of all the ops, and none gives a float
+_ADDRESSING = {f"llvm.{name}" for name in ("add", "mul", "getelementptr", "insertvalue")}  # half of all the ops
+_TOO_HIGH = "linalg.", "tensor.", "gemmc.", "scf.forall"
+
+# Memory accesses go first, while loops are still loops, so that their address arithmetic is hoisted.
+_ACCESSES = "convert-vector-to-llvm{enable-x86}", "finalize-memref-to-llvm", "cse", "loop-invariant-code-motion"
+_THE_REST = "convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts"
 
 
-@dataclass(frozen=True)
 class LowerToLLVM(Pass):
     """Lower to the LLVM dialect."""
 
     def run(self, module: ir.Module) -> None:
-        for op in find_all(module):
-            if is_structured(op) or isinstance(op, scf.ForallOp) or name_of(op).startswith("tensor."):
+        for op in walk(module):
+            if op.name.startswith(_TOO_HIGH) and not op.name.endswith(("yield", "in_parallel", "index")):
                 raise refuse(op, "has no lowering to LLVM; a pass that removes it has not run")
-        run_upstream(
-            module,
-            "expand-strided-metadata",
-            "lower-affine",
-            "canonicalize",
-            # Memory accesses go first, while loops are still loops, so that their address arithmetic is hoisted.
-            "convert-vector-to-llvm{enable-x86}",
-            "finalize-memref-to-llvm",
-            "cse",
-            "loop-invariant-code-motion",
-            "convert-scf-to-cf",
-            "convert-to-llvm",
-            "reconcile-unrealized-casts",
-        )
+        run_upstream(module, "expand-strided-metadata", "lower-affine", "canonicalize", *_ACCESSES, *_THE_REST)
         ops = llvm_ops(module, "has no lowering to LLVM")
         _hide_quotients(ops)
         _carry_narrow_floats_as_integers(ops)
         spell_floats_as_bits(ops)
 
 
-def llvm_ops(module: ir.Module, refusal: str, dialects: tuple[str, ...] = ("llvm.",)) -> list[ir.OpView]:
-    """All of the module's ops, which must be in those dialects."""
-    *ops, _ = find_all(module)
-    for op in (*module.body.operations, *ops):
-        if not name_of(op).startswith(dialects):
+def llvm_ops(module: ir.Module, refusal: str, dialects: tuple[str, ...] = ("llvm.",)) -> list[ir.Operation]:
+    """Lists the module's ops, and refuses any that is not in those dialects."""
+    *ops, _ = walk(module)
+    for op in (*(each.operation for each in module.body.operations), *ops):
+        if not op.name.startswith(dialects):
             raise refuse(op, refusal)
     return ops
 
 
-def _hide_quotients(ops: list[ir.OpView]) -> None:
-    """If an address starts from a division that might trap, LLVM leaves it unreduced, or divides in the inner loop."""
-    for op in (op for op in ops if isinstance(op, (llvm.UDivOp, llvm.URemOp))):
+def _hide_quotients(ops: list[ir.Operation]) -> None:
+    """Makes quotients opaque. LLVM leaves an address from one unreduced, or divides in the inner loop."""
+    for op in (op.opview for op in ops if op.name in ("llvm.udiv", "llvm.urem")):
         if op.rhs.type == integer_type(64) and not isinstance(op.rhs.owner, llvm.ConstantOp):
             with ir.InsertionPoint.after(op):
                 hidden = opaque(op.result)
@@ -96,12 +72,13 @@ def _integers_like(type: ir.Type) -> ir.Type:
     return integer_type(type.width)
 
 
-def _carry_narrow_floats_as_integers(ops: list[ir.OpView]) -> None:
-    """An op that computes keeps its floats, behind casts."""
-    blocks = [block for op in ops if isinstance(op, llvm.LLVMFuncOp) for block in list(op.body.blocks)[1:]]
+def _carry_narrow_floats_as_integers(ops: list[ir.Operation]) -> None:
+    """Retypes the 16-bit floats that are only moved. An op that computes keeps its floats, behind casts."""
+    blocks = [block for op in ops if op.name == "llvm.func" for block in list(op.regions[0].blocks)[1:]]
     values = [value for block in blocks for value in block.arguments]
-    values += [result for op in ops if not isinstance(op, _ADDRESSING) for result in op.results]
-    for value in [each for each in values if isinstance(element_of(each), (ir.BF16Type, ir.F16Type))]:
+    values += [result for op in ops if op.name not in _ADDRESSING for result in op.results]
+    is_narrow = cache(lambda type: isinstance(getattr(type, "element_type", type), ir.BF16Type | ir.F16Type))
+    for value in [each for each in values if is_narrow(each.type) and not isinstance(each.type, llvm.ArrayType)]:
         for user, position in [(use.owner, use.operand_number) for use in value.uses]:
             if name_of(user) not in _MOVE_BITS:
                 with before(user):
@@ -114,14 +91,10 @@ def _carry_narrow_floats_as_integers(ops: list[ir.OpView]) -> None:
         bits.set_type(_integers_like(bits.type))
 
 
-def spell_floats_as_bits(ops: list[ir.OpView]) -> None:
-    holders = [
-        op
-        for op in ops
-        if isinstance(op, (llvm.ConstantOp, llvm.GlobalOp))
-        and "value" in op.attributes
-        and isinstance(op.value, ir.FloatAttr | ir.DenseFPElementsAttr)
-    ]
+def spell_floats_as_bits(ops: list[ir.Operation]) -> None:
+    literals = (op for op in ops if op.name in ("llvm.mlir.constant", "llvm.mlir.global") and "value" in op.attributes)
+    floats = ir.FloatAttr | ir.DenseFPElementsAttr
+    holders = [op.opview for op in literals if isinstance(op.attributes["value"], floats)]
     for op, bits in zip(holders, bits_of([op.value for op in holders]), strict=True):
         if isinstance(op, llvm.GlobalOp):
             op.attributes["value"] = bits

@@ -10,36 +10,16 @@
 them on any threads, in any order.
 """
 
-from dataclasses import dataclass
-
-from ..ir.annotations import parameters
+from ..ir.annotations import parameters, retype
+from ..ir.attributes import integers
 from ..ir.base import Pass
 from ..ir.buffers import llvm_type, pointer_type
-from ..ir.index import Index
-from ..ir.mlir import (
-    ancestors,
-    arith,
-    before,
-    captured_values,
-    cast,
-    clone,
-    constant,
-    find_all,
-    func,
-    functions,
-    integer_type,
-    integers,
-    ir,
-    llvm,
-    move_here,
-    private_function,
-    redirect,
-    refuse,
-    scf,
-)
+from ..ir.index import trips_of
+from ..ir.mlir import ancestors, cast, find_all, func, functions, instead_of, ir, llvm, move_here, refuse, scf
+from ..ir.outlining import copy_to_function, define, drop_arguments, on_the_stack
+from ..ir.scalars import integer_type
 
 
-@dataclass(frozen=True)
 class OutlineThreads(Pass):
     """Outline each scf.forall into a task, and call the parallel-for argument with it."""
 
@@ -54,33 +34,23 @@ class OutlineThreads(Pass):
 
 def _outline(op: scf.ForallOp, function: func.FuncOp, name: str) -> None:
     [parallel_for] = parameters(function, "parallel_for")
-    used = captured_values(op)
-    shared = [value for value in used if not isinstance(value.owner, arith.ConstantOp)]
-    closure_type = llvm.StructType.get_literal([llvm_type(value.type) for value in shared])
-    i64 = integer_type(64)
+    task, used = copy_to_function([op], keep_bounds=False)
+    closure_type, i64 = llvm.StructType.get_literal([llvm_type(value.type) for value in used]), integer_type(64)
 
-    with ir.InsertionPoint(function), op.location:
-        task = private_function(name, [pointer_type(), ir.IndexType.get()])
-    with ir.InsertionPoint(task.add_entry_block()), op.location:
-        mapping = {op.induction_variables[0]: task.arguments[1]}
-        for value in used:
-            if value not in shared:
-                clone(value.owner, mapping)
-        closure = llvm.load(closure_type, task.arguments[0])
-        for position, value in enumerate(shared):
-            mapping[value] = cast(llvm.extractvalue(llvm_type(value.type), closure, [position]), value.type)
-        move_here(list(op.body.operations)[:-1])
-        func.ReturnOp([])
-    redirect(task, mapping)
+    [loop], block = find_all(task, scf.ForallOp), task.entry_block
+    pointer, thread = (block.add_argument(type, op.location) for type in (pointer_type(), ir.IndexType.get()))
+    with ir.InsertionPoint.at_block_begin(block), op.location:
+        closure = llvm.load(closure_type, pointer)
+        for position, old in enumerate(list(block.arguments)[: len(used)]):
+            old.replace_all_uses_with(cast(llvm.extractvalue(llvm_type(old.type), closure, [position]), old.type))
+    loop.induction_variables[0].replace_all_uses_with(thread)
+    with instead_of(loop):
+        move_here(list(loop.body.operations)[:-1])
+    drop_arguments(block, len(used))
+    retype(task, [])
+    define(task, name, function, is_internal=True)
 
-    with ir.InsertionPoint.at_block_begin(function.entry_block):
-        memory = llvm.alloca(pointer_type(), constant(i64, 1), ir.TypeAttr.get(closure_type))
-    with before(op):
-        closure = llvm.mlir_poison(closure_type)
-        for position, value in enumerate(shared):
-            closure = llvm.insertvalue(closure, cast(value, llvm_type(value.type)), [position])
-        llvm.store(closure, memory)
-        [count] = list(op.dynamicUpperBound) or integers(op.staticUpperBound)
+    with instead_of(op):
+        memory = on_the_stack(function, closure_type, used)
         address = cast(func.constant(task.type, name), pointer_type())
-        llvm.CallOp(None, [parallel_for, address, memory, cast(Index(count).value, i64)], [], [])
-    op.erase()
+        llvm.CallOp(None, [parallel_for, address, memory, cast(trips_of(op).value, i64)], [], [])

@@ -9,40 +9,22 @@ the tile, with denormals read and written as zero throughout.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
+from ..ir import mlir
 from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import load_vector, reinterpret
 from ..ir.index import Index, loop, values
-from ..ir.mlir import (
-    arith,
-    before,
-    constant,
-    find_all,
-    func,
-    functions,
-    integer_type,
-    ir,
-    memref,
-    name_of,
-    refuse,
-    replace,
-    vector,
-    x86,
-)
-from ..ir.scalars import add, element_of
+from ..ir.mlir import arith, before, find_all, func, functions, ir, memref, name_of, refuse, replace, vector, x86
+from ..ir.scalars import add, constant, element_of, integer_type
 from ..machine.instructions import INSTRUCTIONS
 from ..vector.products import plain_dot
 from ..vector.soft_float import widen_bf16
 
 
-@dataclass(frozen=True)
-class EmulateAmx(Pass):
+class EmulateAmx(Pass, needs_target=True):
     """Replace AMX ops by plain code with the same results, on a target that emulates them."""
-
-    needs_target = True
 
     def run(self, module: ir.Module) -> None:
         if any(INSTRUCTIONS[name].on_tiles for name in target_of(module).emulated):
@@ -52,11 +34,7 @@ class EmulateAmx(Pass):
 
 def _emulate(function: func.FuncOp) -> None:
     ops = find_all(function)
-    blocks = [block for op in ops for region in op.regions for block in region.blocks]
-    for value in (
-        *(each for op in ops for each in op.results),
-        *(each for block in blocks for each in block.arguments),
-    ):
+    for value in mlir.defined_in(ops):
         if found := re.fullmatch(r"!x86\.amx\.tile(<.*>)", str(value.type)):
             value.set_type(ir.Type.parse(f"memref{found[1]}"))
     for op in (op for op in ops if name_of(op).startswith("x86.amx.")):

@@ -1,7 +1,7 @@
-"""Writes the micro-kernel for Intel's matrix unit: a register tile of a contraction as 2x2 tiles of sums.
+"""Writes the micro-kernel for Intel's matrix unit: a register tile as 2x2 tiles of sums.
 
-    linalg.fill outs(%sums)                       %c:4 = scf.for %k, by 32 iter_args(x86.amx.tile_zero) {
-    linalg.generic ins(%a, %b) outs(%sums)          %a0, %a1 = x86.amx.tile_load %a[0 and 16, %k]
+                                                  %c:4 = scf.for %k, by 32 iter_args(x86.amx.tile_zero) {
+    gemmc.micro_kernel(%a, %b, %sums)               %a0, %a1 = x86.amx.tile_load %a[0 and 16, %k]
                                          ->         %b0, %b1 = x86.amx.tile_load %b[%k, 0 and 16]
                                                     x86.amx.tile_mulf %a_i, %b_j, %c_ij
                                                   }
@@ -14,73 +14,67 @@ The shapes of the tiles never change, since a new configuration is slow and clea
 - Missing columns are the zeros that pad the packed weights.
 - What is left of K is copied, from both operands, into tiles' worth of zeros.
 
-If the contraction sums K in blocks, each block's sums go through that buffer to the rescale.
+If it sums K in blocks, each block's sums go through that buffer to the rescale.
 """
 
-from dataclasses import dataclass
-
 from ..core.integers import ceildiv
-from ..dialect.gemm import K_STEPS, ON_TILES, Plan, contractions
-from ..dialect.micro_kernel import RegisterTile
+from ..dialect.micro_kernel import MicroKernel
+from ..ir.attributes import mark
 from ..ir.base import Pass
 from ..ir.buffers import load_vector, merge_inner_axes, root_of
-from ..ir.index import Index, IndexLike, dim, loop, select, values
-from ..ir.mlir import DYNAMIC, arith, before, constant, ir, mark, memref, refuse, scf, to_attribute, vector, x86
-from ..ir.scalars import add, element_of
+from ..ir.index import Index, IndexLike, branch, dim, loop, select, values
+from ..ir.mlir import DYNAMIC, arith, instead_of, ir, memref, refuse, scf, vector, x86
+from ..ir.scalars import add, constant, element_of
+from ..vector.prefetching import fetching_loop
 from ..vector.rescaling import Rescaler
+
+ON_TILES = "gemmc.on_tiles"  # on the region that holds a matrix unit's micro-kernel
 
 Tiles = list[ir.Value]  # of sums, row by row
 
 
-@dataclass(frozen=True)
 class LowerAmx(Pass):
     """Lower each register tile that is planned for AMX to upstream's tile ops."""
 
     def run(self, module: ir.Module) -> None:
-        for op in contractions(module):
-            if (plan := Plan.of(op)) and plan.instruction.on_tiles:
-                kernel = _TileKernel(op)
-                with before(kernel.summing):
-                    kernel.emit()
-                kernel.erase()
+        for kernel in (kernel for kernel in MicroKernel.all_in(module) if kernel.plan.instruction.on_tiles):
+            with instead_of(kernel.op):
+                _TileKernel(kernel).emit()
 
 
-class _TileKernel(RegisterTile):
-    def __init__(self, op: ir.OpView) -> None:
-        super().__init__(op)
-        instruction, buffer = self.instruction, root_of(self.lhs)
-        if self.formats[1].type != instruction.operand:
-            raise refuse(op, f"has weights that are not {instruction.operand}; run decode-panels first")
-        if not isinstance(buffer.owner, memref.AllocOp):
-            raise refuse(op, "has activations with no room for whole tiles; run split-few-rows first")
+class _TileKernel:
+    def __init__(self, kernel: MicroKernel) -> None:
+        instruction = self.instruction = kernel.plan.instruction
+        if kernel.encoding.codes.type != instruction.operand:
+            raise refuse(kernel.op, f"has weights that are not {instruction.operand}; run decode-panels first")
+        if not isinstance(root_of(kernel.lhs).owner, memref.AllocOp):
+            raise refuse(kernel.op, "has activations with no room for whole tiles; run split-few-rows first")
+        self.kernel, self.lhs, self.sums, self.block = kernel, kernel.lhs, kernel.sums, kernel.block
+        self.height, self.depth, self.columns = kernel.height, kernel.depth, kernel.columns
+        self.starts_at_zero, self.sum_type = not kernel.accumulates, ir.Type.parse(instruction.accumulator)
         # A tile's steps of K must not cross the end of a block.
         in_block = (self.block or 0) // instruction.group
         self.steps = next(count for count in range(instruction.depth, 0, -1) if in_block % count == 0)
         self.tile_depth = self.steps * instruction.group
 
     def emit(self) -> None:
-        self.weights = merge_inner_axes(self.panel)
-        self.staged = _buffer([self.full_height, self.layout.columns], element_of(self.partial))
-        self.rescaler = Rescaler(self.summing, self.instruction.lanes) if self.block else None
+        self.weights = merge_inner_axes(self.kernel.panel)
+        self.staged = _buffer(list(self.kernel.plan.tile), self.sum_type)
+        rescale = self.kernel.op.rescale, self.kernel.parameters
+        self.rescaler = Rescaler(*rescale, self.instruction.lanes) if self.block else None
         region = mark(scf.ExecuteRegionOp([], no_inline=True), ON_TILES)
         with ir.InsertionPoint(region.region.blocks.append()):
-            most = ceildiv(self.tallest, self.instruction.rows)
+            most = ceildiv(self.kernel.tallest, self.instruction.rows)
             self._emit_from(1 if self.height.static is None else most, most)
             scf.YieldOp([])
 
     def _emit_from(self, count: int, most: int) -> None:
-        """A kernel for each number of tiles in height from `count` on."""
+        """Emits a kernel for each number of tiles in height from `count` on."""
         rows = range(0, count * self.instruction.rows, self.instruction.rows)
         if count >= most:
             self._emit(rows)
             return
-        branch = scf.IfOp(self.height.at_most(rows.stop), has_else=True)
-        with ir.InsertionPoint(branch.then_block):
-            self._emit(rows)
-            scf.YieldOp([])
-        with ir.InsertionPoint(branch.else_block):
-            self._emit_from(count + 1, most)
-            scf.YieldOp([])
+        branch(self.height.at_most(rows.stop), lambda: self._emit(rows), lambda: self._emit_from(count + 1, most))
 
     def _emit(self, rows: range) -> None:
         if self.rescaler and self.block:
@@ -113,12 +107,9 @@ class _TileKernel(RegisterTile):
                     vector.store(rescaler.apply(blocks.index, place, part, total, known), self.sums, values(place))
 
     def _start(self, rows: range, earlier: ir.Value | None) -> Tiles:
-        type = _tile_type(self.instruction.rows, self.instruction.lanes, element_of(self.partial))
-        return [
-            x86.TileZeroOp(type).result if earlier is None else _load(type, earlier, [row, column])
-            for row in rows
-            for column in self.columns
-        ]
+        type = _tile_type(self.instruction.rows, self.instruction.lanes, self.sum_type)
+        corners: list[list[IndexLike]] = [[row, column] for row in rows for column in self.columns]
+        return [x86.TileZeroOp(type).result if earlier is None else _load(type, earlier, at) for at in corners]
 
     def _store(self, tiles: Tiles, buffer: ir.Value, rows: range) -> None:
         for tile, place in zip(tiles, ((row, column) for row in rows for column in self.columns), strict=True):
@@ -127,10 +118,13 @@ class _TileKernel(RegisterTile):
     def _sum(self, start: Index, depth: Index, tiles: Tiles, rows: range) -> Tiles:
         group, whole = self.instruction.group, depth.round_down(self.tile_depth)
         first = start // group
-        with loop(first, first + whole // group, self.steps, tiles) as main:
+        if self.block:
+            main_loop = loop(first, first + whole // group, self.steps, tiles)
+        else:
+            per_trip = self.steps * self.weights.type.shape[2]
+            main_loop = fetching_loop(whole // group, self.steps, tiles, self.kernel.ahead, per_trip)
+        with main_loop as main:
             main.carried = self._step(self.lhs, self.weights, main.index, main.carried, rows)
-        if main.op and not self.block:
-            main.op.attributes[K_STEPS] = to_attribute(self.steps)
         if depth.is_multiple_of(self.tile_depth):
             return main.carried
         # A loop of one trip or none. LLVM needs the shape of a tile to be defined where its branches meet.
@@ -154,13 +148,14 @@ class _TileKernel(RegisterTile):
     def _multiply(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
         if self.instruction.accumulator == "f32":
             return x86.TileMulFOp(a, b, total).result
-        lhs, rhs = self.formats
+        lhs, rhs = self.kernel.activations, self.kernel.encoding.codes
         return x86.TileMulIOp(a, b, total, isZextLhs=lhs.is_unsigned, isZextRhs=rhs.is_unsigned).result
 
     def _padded(self, start: Index, length: Index) -> tuple[ir.Value, ir.Value]:
-        """Both operands from `start` to their end, then zeros. Either's could be NaN, so both need them."""
+        """Copies the ends of both operands, and pads them with zeros. Either's could be NaN, so both need them."""
         group, element, width = self.instruction.group, element_of(self.lhs), self.weights.type.shape[2]
-        lhs, weights = _buffer([self.full_height, self.tile_depth], element), _buffer([1, self.steps, width], element)
+        lhs = _buffer([self.kernel.plan.tile[0], self.tile_depth], element)
+        weights = _buffer([1, self.steps, width], element)
         with loop(0, self.height) as row:
             present = load_vector(self.lhs, [row.index, start], self.tile_depth, length)
             vector.store(present, lhs, values([row.index, 0]))

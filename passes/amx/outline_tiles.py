@@ -10,29 +10,13 @@ returns. So this is what keeps both out of the loops, out of the path that few r
 for GEMMs whose tiles differ in shape.
 """
 
-from dataclasses import dataclass
-
-from ..dialect.gemm import ON_TILES
+from ..ir.attributes import is_marked
 from ..ir.base import Pass
-from ..ir.mlir import (
-    ancestors,
-    arith,
-    before,
-    captured_values,
-    clone,
-    find_all,
-    func,
-    functions,
-    ir,
-    is_marked,
-    private_function,
-    refuse,
-    replace,
-    scf,
-)
+from ..ir.mlir import ancestors, find_all, func, functions, instead_of, ir, refuse, scf
+from ..ir.outlining import copy_to_function, define
+from .lower_amx import ON_TILES
 
 
-@dataclass(frozen=True)
 class OutlineTiles(Pass):
     """Outline each loop nest round an AMX micro-kernel, so that its tiles are configured once."""
 
@@ -50,15 +34,7 @@ def _nest_around(kernel: ir.OpView) -> ir.OpView:
 
 
 def _outline(nest: ir.OpView, function: func.FuncOp, name: str) -> None:
-    used = list(dict.fromkeys([*nest.operands, *captured_values(nest)]))
-    passed = [value for value in used if not isinstance(value.owner, arith.ConstantOp)]
-    with before(function):
-        outlined = private_function(name, [value.type for value in passed], [value.type for value in nest.results])
-    with ir.InsertionPoint(outlined.add_entry_block()), nest.location:
-        mapping = dict(zip(passed, outlined.arguments, strict=True))
-        for value in used:
-            if value not in passed:
-                clone(value.owner, mapping)
-        func.ReturnOp(list(clone(nest, mapping).results))
-    with before(nest):
-        replace(nest, func.CallOp(outlined, passed).results)
+    outlined, operands = copy_to_function([nest])
+    define(outlined, name, function, is_internal=True)
+    with instead_of(nest):
+        func.CallOp([], name, operands)

@@ -9,42 +9,34 @@ A transposed one is the same with the image and the sums exchanged:
     tensor.extract_slice %sums                        optional
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from ..core.errors import Error, Refusal
 from ..core.geometry import Slide, windows_in
 from ..core.sizes import Shape, Size, derived, difference, product
-from ..dialect.gemm import contract
+from ..ir import structured
+from ..ir.attributes import integers
 from ..ir.index import Index, Span
-from ..ir.mlir import constant, find_all, integers, ir, refuse, replace, tensor, users
+from ..ir.mlir import ir, refuse, replace, tensor, users
+from ..ir.ordering import operations_of
 from ..ir.reshapes import cast_tensor, tensor_type
-from ..ir.scalars import element_of, type_of
+from ..ir.scalars import constant, element_of, type_of
 from ..ir.shapes import Shapes
-from ..ir.structured import (
-    Axis,
-    Sliding,
-    axes_of,
-    extract,
-    indexing_maps,
-    is_structured,
-    projection,
-    results_of,
-    sliding,
-    zeros,
-)
-from ..ir.sums import accumulator_of, add_and_round, factor_formats, is_zero
+from ..ir.structured import Axis, Sliding, axes_of, extract, indexing_maps, projection, results_of, sliding, zeros
+from ..ir.sums import accumulator_of, add_and_round, contract, factor_formats, is_zero
 from ..machine.formats import Format
 
 Labels = list[int | None]  # the loop that walks each axis; for a sliding one, the loop that is not the tap
 
 
 def is_convolution(op: ir.OpView) -> bool:
-    return is_structured(op) and any(sliding(each) for map in indexing_maps(op) for each in results_of(map))
+    return structured.is_structured(op) and any(sliding(each) for map in indexing_maps(op) for each in results_of(map))
 
 
 def convolutions(root: ir.OpView) -> list[ir.OpView]:
-    return list(filter(is_convolution, find_all(root)))
+    return list(filter(is_convolution, operations_of(root)))
 
 
 def convolve(
@@ -56,16 +48,14 @@ def convolve(
     accumulator: str,
     is_transposed: bool = False,
 ) -> ir.Value:
-    """From `[batch, sizes..., channels]` and `[groups, filters, taps..., channels]`, sums with their channels last."""
+    """Emits a convolution of `[batch, sizes..., channels]` by `[groups, filters, taps..., channels]`."""
     (batch, *sizes, _), (groups, filters, *_, channels) = shapes.of(image), shapes.of(weights)
     image, count = shapes.reshape(image, (batch, *sizes, groups, channels)), len(slides)
     windows, (g, f, *taps, c) = range(1, count + 1), range(count + 1, 2 * count + 4)
     moving = [Sliding((o, t), (each.stride, each.dilation)) for o, t, each in zip(windows, taps, slides, strict=True)]
     if is_transposed:
         result = tuple(slide.covered(size) for slide, size in zip(slides, sizes, strict=True))
-        summed = tuple(
-            derived(size, each.before + max(each.after, 0)) for each, size in zip(slides, result, strict=True)
-        )
+        summed = tuple(derived(n, each.before + max(each.after, 0)) for each, n in zip(slides, result, strict=True))
     else:
         image, result = _padded(shapes, image, slides), windows_in(sizes, slides)
         summed = result
@@ -92,7 +82,7 @@ def _padded(shapes: Shapes, image: ir.Value, slides: Sequence[Slide]) -> ir.Valu
 
 
 class Convolution:
-    """It refuses an op that is none, and tells `shapes` what the geometry implies."""
+    """A convolution op, read. Reading refuses any other op, and tells `shapes` what the geometry implies."""
 
     def __init__(self, op: ir.OpView, shapes: Shapes) -> None:
         self.op, self.last, self.shapes = op, op, shapes
@@ -131,12 +121,9 @@ class Convolution:
         self._batch, self._groups = used_by(True, False, True), used_by(True, True, True)
         self._channels, self._filters = used_by(True, True, False), used_by(False, True, True)
         kinds = *self._batch, *self._groups, *self._channels, *self._filters, *self._windows, *self._taps
-        is_whole = all(
-            size == 1
-            for operand, labels in zip((self._image, self._weights, self._start), self._labels, strict=True)
-            for size, label in zip(self.shapes.of(operand), labels, strict=True)
-            if label is None
-        )
+        shapes = map(self.shapes.of, (self._image, self._weights, self._start))
+        axes = zip(itertools.chain(*shapes), itertools.chain(*self._labels), strict=True)
+        is_whole = all(size == 1 for size, label in axes if label is None)
         has_windows = all(loop in image and loop in sums and loop not in weights for loop in self._windows)
         has_taps = sorted(self._taps) == used_by(False, True, False)
         if not (is_whole and has_windows and has_taps and sorted(kinds) == list(range(len(self._loops)))):
@@ -190,15 +177,14 @@ class Convolution:
         return math.prod(slide.taps for slide in self.slides)
 
     def image(self) -> ir.Value:
-        """`[batch, sizes..., groups * channels]`, with no padding."""
+        """Emits the image as `[batch, sizes..., groups * channels]`, with no padding."""
         parts = self._batch, *([loop] for loop in self._windows), self._groups + self._channels
         return self._arranged(self._image, self._labels[0], parts)
 
     def weights(self) -> ir.Value:
-        """`[groups * filters, taps * channels]`."""
-        return self._arranged(
-            self._weights, self._labels[1], (self._groups + self._filters, self._taps + self._channels)
-        )
+        """Emits the weights as `[groups * filters, taps * channels]`."""
+        rows, columns = self._groups + self._filters, self._taps + self._channels
+        return self._arranged(self._weights, self._labels[1], (rows, columns))
 
     def _arranged(self, source: ir.Value, labels: Labels, parts: Sequence[list[int]]) -> ir.Value:
         sizes: dict[int | None, Size] = dict(zip(labels, self.shapes.of(source), strict=True))
@@ -209,7 +195,7 @@ class Convolution:
         return self.shapes.reshape(source, tuple(product(sizes[loop] for loop in part) for part in parts))
 
     def replace_with(self, sums: ir.Value) -> None:
-        """They have the windows for their rows, and every group's filters for their columns."""
+        """Replaces the op by sums that have a row for each window, and a column for each filter."""
         old, labels, shapes = self.last.result, self._labels[2], self.shapes
         shape: Shape = shapes.of(old)
         axes = [labels.index(loop) for loop in (*self._batch, *self._windows, *self._groups, *self._filters)]

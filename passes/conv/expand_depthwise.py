@@ -10,23 +10,20 @@ and `fuse`, `tile-rows` and `vectorize` treat it as they do any other elementwis
 A quantized image is read as its codes, with its scale moved to the weights.
 """
 
-from dataclasses import dataclass
-
 from ..core.geometry import Slide, windows_in
 from ..core.sizes import product
-from ..ir.base import Pass
+from ..ir.base import Pass, erase_dead_ops
 from ..ir.generics import Read, elementwise
 from ..ir.index import Index, loop
 from ..ir.lookups import computed, flattened, tap_of, unravel
-from ..ir.mlir import before, constant, erase_dead_ops, functions, ir, math, tensor
-from ..ir.scalars import add, element_of, is_integer, multiply, subtract, type_of, widen
+from ..ir.mlir import before, functions, ir, math, tensor
+from ..ir.scalars import add, constant, element_of, is_integer, multiply, subtract, type_of, widen
 from ..ir.shapes import Shapes
 from ..quantize.quantized import Parameter, Quantized
 from ..quantize.quantized_windows import recognize_image
 from .convolution import Convolution, convolutions
 
 
-@dataclass(frozen=True)
 class ExpandDepthwise(Pass):
     """Make each convolution with one channel in a group an elementwise op."""
 
@@ -60,10 +57,8 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
 
         def summed(total: ir.Value, depth: int, pixel: Index, tap: Index) -> ir.Value:
             if depth == len(axes):
-                item, weight = (
-                    tensor.extract(flat, [(at * width + column).value])
-                    for flat, at in ((pixels, pixel), (weights, tap))
-                )
+                item = tensor.extract(pixels, [(pixel * width + column).value])
+                weight = tensor.extract(weights, [(tap * width + column).value])
                 item = widen(item, source.format, total.type)
                 item = item if centre is None else subtract(item, centre)
                 return add(total, multiply(item, weight)) if is_integer(total) else math.fma(item, weight, total)
@@ -79,21 +74,19 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
 
 
 def _scaled_weights(convolution: Convolution, scale: Parameter | None, shapes: Shapes) -> ir.Value:
-    """Flat, by taps and then by filters."""
+    """Emits the weights times the image's scale, flat, by taps and then by filters."""
 
     def body(weight: ir.Value, scale: ir.Value | None) -> ir.Value:
         return weight if scale is None else multiply(weight, scale)
 
     shape, wide = (convolution.taps, convolution.groups * convolution.filters), convolution.accumulator
-    reads = {
-        "weight": Read(convolution.weights(), [1, 0], convolution.formats[1], wide),
-        "scale": scale and Read(scale.values, [None, None], scale.format, wide),
-    }
+    weight = Read(convolution.weights(), [1, 0], convolution.formats[1], wide)
+    reads = {"weight": weight, "scale": scale and Read(scale.values, [None, None], scale.format, wide)}
     return flattened(shapes, elementwise(shapes, shape, wide, reads, body))
 
 
 def _taps_inside(slide: Slide, window: Index, size: Index) -> tuple[Index, Index]:
-    """The first that is past the padding before the image, and the first that is in the padding after it."""
+    """Returns the first tap that lies in the image, and the first that lies past it."""
 
     def first_from(place: Index) -> Index:
         return (place - place.min(window * slide.stride)).ceildiv(slide.dilation).min(slide.taps)
@@ -103,7 +96,7 @@ def _taps_inside(slide: Slide, window: Index, size: Index) -> tuple[Index, Index
 
 
 def _for_each_filter(image: ir.Value, filters: int, shapes: Shapes) -> ir.Value:
-    """Flat, with each channel as many times as it has filters."""
+    """Flattens the image, and repeats each channel once for each of its filters."""
     (*pixels, channels), flat = shapes.of(image), flattened(shapes, image)
     if filters == 1:
         return flat

@@ -3,7 +3,7 @@
     %padded = tensor.pad %x
     %y = linalg.conv_2d_nhwc_fhwc ins(%padded, %w : tensor<?x10x10x8xf32>, tensor<16x3x3x8xf32>)
 
-    %rows = linalg.generic {gemmc.decode, gemmc.windows = {...}} ins(%x) -> tensor<?x72xf32>
+    %rows = linalg.generic {gemmc.windows = {...}} ins(%x) -> tensor<?x72xf32>
     %y    = linalg.generic (m, n, k) ins(%rows, collapse_shape %w) -> tensor<?x16xf32>
 
 From here on it is a GEMM like any other, and groups are its batch. The tiling passes sink the gather to a block of
@@ -11,19 +11,18 @@ rows, so neither the padded image nor the whole matrix is ever stored. If each w
 matrix already.
 """
 
-from dataclasses import dataclass
-
 from ..core.geometry import Slide
 from ..core.sizes import product
-from ..dialect.gemm import contract_in_groups
-from ..ir.base import Pass
-from ..ir.mlir import before, erase_dead_ops, find_all, functions, ir, refuse, tensor
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.mlir import before, find_all, functions, ir, refuse, tensor
+from ..ir.scalars import type_of
 from ..ir.shapes import Shapes
+from ..ir.structured import projection, zeros
+from ..ir.sums import contract
 from ..ir.windows import Windows
 from .convolution import Convolution, convolutions
 
 
-@dataclass(frozen=True)
 class GatherWindows(Pass):
     """Rewrite each convolution as a matrix of its image's windows, times its weights."""
 
@@ -46,5 +45,16 @@ def _gather(convolution: Convolution, shapes: Shapes) -> None:
         rows = shapes.reshape(image, (product(shapes.of(image)[:-1]), convolution.channels))
     else:
         rows = Windows(image, slides, convolution.groups, convolution.formats[0].is_unsigned).whole(shapes)
-    sums = contract_in_groups(shapes, rows, convolution.weights(), convolution.formats, convolution.accumulator)
-    convolution.replace_with(sums)
+    convolution.replace_with(_contract(convolution, rows, shapes))
+
+
+def _contract(convolution: Convolution, rows: ir.Value, shapes: Shapes) -> ir.Value:
+    """Multiplies `[M, K]` by `[N, K]`, or does so for each group, which then has a part of N."""
+    weights, (*groups, m, k) = convolution.weights(), shapes.of(rows)
+    *batch, m_loop, n_loop, k_loop = range(len(groups) + 3)
+    n = weights.type.shape[0] // convolution.groups
+    start = zeros(shapes.empty((m, *groups, n), type_of(convolution.accumulator)))
+    axes = [*batch, m_loop, k_loop], [*batch, n_loop, k_loop], [m_loop, *batch, n_loop]
+    maps = [projection(k_loop + 1, each) for each in axes]
+    op = contract([rows, shapes.reshape(weights, (*groups, n, k)), start], maps, convolution.formats)
+    return shapes.record(op.result, (m, *groups, n))

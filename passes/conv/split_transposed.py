@@ -13,24 +13,21 @@ The op that interleaves them is elementwise, and `fuse` gives it the bias and th
 
 import itertools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.geometry import Slide
 from ..core.sizes import product
-from ..ir.base import Pass
-from ..ir.generics import Read, elementwise
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.generics import Read
 from ..ir.index import Index
 from ..ir.lookups import computed, flattened, is_below, less, ravel, read_if, unravel
-from ..ir.mlir import before, constant, erase_dead_ops, functions, ir, tensor
-from ..ir.scalars import element_of, type_of
+from ..ir.mlir import before, functions, ir, tensor
+from ..ir.scalars import constant, element_of, type_of
 from ..ir.shapes import Shapes
-from ..machine.formats import FORMATS
-from ..quantize.quantized import Parameter, Quantized, dequantize, recognize
+from ..quantize.quantized import Parameter, Quantized, dequantized, recognize
 from .convolution import Convolution, convolutions, convolve
 
 
-@dataclass(frozen=True)
 class SplitTransposed(Pass):
     """Rewrite each transposed convolution as plain ones, and an op that interleaves their results."""
 
@@ -45,7 +42,7 @@ class SplitTransposed(Pass):
 
 
 class _Phases(NamedTuple):
-    """Along one axis, `number` of them. Phase p has the taps `first + p + j * period`, for j below `taps`."""
+    """`number` phases along one axis. Phase p has the taps `first + p + j * period`, for j below `taps`."""
 
     first: int
     number: int
@@ -76,9 +73,7 @@ def _split(convolution: Convolution, shapes: Shapes) -> None:
     batch, *sizes, _ = shapes.of(image)
     covered = [slide.covered(size) for slide, size in zip(slides, sizes, strict=True)]
     extents = [0, *map(shapes.index, covered)]
-    flat = {
-        phases: (flattened(shapes, sums), list(map(shapes.index, shapes.of(sums)))) for phases, sums in parts.items()
-    }
+    flat = {key: (flattened(shapes, sums), list(map(shapes.index, shapes.of(sums)))) for key, sums in parts.items()}
     element, filters = type_of(convolution.accumulator), convolution.filters
 
     def body(row: Index, column: Index) -> ir.Value:
@@ -101,7 +96,7 @@ def _counts(phases: tuple[_Phases, ...]) -> list[int]:
 
 
 def _source_of(slide: Slide, output: Index) -> tuple[Index, Index, list[ir.Value]]:
-    """The first tap that reaches an output, the window that sums its phase there, and whether any tap can."""
+    """Returns the first tap that reaches an output, the window that sums it, and whether any tap can."""
     common, position = math.gcd(slide.stride, slide.dilation), output + slide.before
     period = slide.stride // common
     tap = position // common % period * pow(slide.dilation // common, -1, period) % period
@@ -110,7 +105,7 @@ def _source_of(slide: Slide, output: Index) -> tuple[Index, Index, list[ir.Value
 
 
 def _weights_of(phases: tuple[_Phases, ...], weights: ir.Value, convolution: Convolution) -> ir.Value:
-    """`[groups, phases * filters, taps..., channels]`. Codes with a scale for each filter stay codes."""
+    """Picks the phases' weights, as `[groups, phases * filters, taps..., channels]`. Codes may stay codes."""
     shapes, groups, filters = convolution.shapes, convolution.groups, convolution.filters
     counts, taps, channels = _counts(phases), [each.taps for each in phases], convolution.channels
     found = recognize(weights, 1, shapes)
@@ -120,10 +115,8 @@ def _weights_of(phases: tuple[_Phases, ...], weights: ir.Value, convolution: Con
     def body(row: Index, channel: Index) -> ir.Value:
         group, *rest = unravel(row, extents)
         which, filter, steps = rest[: len(phases)], rest[len(phases)], rest[len(phases) + 1 :]
-        flipped = (
-            less(each.taps - 1, j) * each.period + p + each.first
-            for each, p, j in zip(phases, which, steps, strict=True)
-        )
+        by_axis = zip(phases, which, steps, strict=True)
+        flipped = (less(each.taps - 1, j) * each.period + p + each.first for each, p, j in by_axis)
         whole = [groups, filters, *(slide.taps for slide in convolution.slides), channels]
         return tensor.extract(source, [ravel([group, filter, *flipped, channel], whole).value])
 
@@ -136,11 +129,7 @@ def _weights_of(phases: tuple[_Phases, ...], weights: ir.Value, convolution: Con
                 return Read(shapes.reshape(parameter.values, (groups, filters)), [0, 2], parameter.format, to)
             return parameter and Read(parameter.values, [None, None], parameter.format, to)
 
-        reads = {
-            "codes": Read(shapes.reshape(picked, shape), range(4), quantized.format, exact),
-            "scale": read(quantized.scale),
-            "zero_point": read(quantized.zero_point, exact),
-            "offset": read(quantized.offset),
-        }
-        picked = elementwise(shapes, shape, FORMATS["f32"], reads, dequantize)
+        scale, zero_point = read(quantized.scale), read(quantized.zero_point, exact)
+        reads = {"scale": scale, "zero_point": zero_point, "offset": read(quantized.offset)}
+        picked = dequantized(shapes, shapes.reshape(picked, shape), quantized.encoding, reads)
     return shapes.reshape(picked, (groups, math.prod(counts) * filters, *taps, channels))

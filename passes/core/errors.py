@@ -35,7 +35,7 @@ class InternalError(Error):
 
 
 def require_count(what: str, value: object, most: int) -> int:
-    """`value` as an int, if it is a whole number from 1 to `most`."""
+    """Returns `value` as an int, if it is a whole number from 1 to `most`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
         raise Error(f"{what} must be a whole number from 1 to {most}, not {value!r:.60}")
     return int(value)

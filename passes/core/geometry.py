@@ -7,7 +7,7 @@ from .sizes import Shape, Size, derived
 
 
 class Slide(NamedTuple):
-    """Along one axis. Tap t of window o lies at `o * stride + t * dilation - before`.
+    """The kernel's movement along one axis. Tap t of window o lies at `o * stride + t * dilation - before`.
 
     `before` and `after` pad a convolution's image, and are cut off a transposed one's result.
     """
@@ -23,11 +23,11 @@ class Slide(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
     def windows(self, size: Size) -> Size:
-        """How many fit in an image of that size."""
+        """Counts the windows that fit in an image of that size."""
         return derived(size, self.before + self.after - self.span + self.stride, self.stride)
 
     def covered(self, windows: Size) -> Size:
-        """The size of the image that so many cover."""
+        """Returns the size of the image that so many windows cover."""
         return derived(windows * self.stride, self.span - self.stride - self.before - self.after)
 
 

@@ -8,6 +8,8 @@ from .sizes import Shape, Size, names_in, sources, spell
 LAYER = "layer"
 PREPARE = "layer_prepare"  # computes the layer's constants from the user's, once
 WORKSPACE_SUFFIX = "_workspace"  # `layer_workspace(sizes...)` is the bytes that `layer` needs
+KERNEL = "gemmc.kernel"  # on a function that those two call
+GEMMS = "gemmc.gemms"  # on such a call: the number in the graph of each of the kernel's GEMMs
 
 Role = Literal["input", "constant", "output"]
 
@@ -28,7 +30,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Signature:
-    """In C: `void name(void *argument..., int64_t size..., void *workspace, parallel_for_t parallel_for)`."""
+    """In C: `void name(void **tensors, void **constants, int64_t size..., void *workspace, parallel_for)`."""
 
     name: str
     arguments: tuple[Argument, ...]
@@ -43,9 +45,6 @@ class Signature:
         return [argument for argument in self.arguments if argument.role == role]
 
     def at_least(self, sizes: dict[str, int]) -> dict[str, int]:
-        """Those values of the dynamic sizes, raised until a call would take them."""
+        """Raises those values of the dynamic sizes until a call would take them."""
         floors = [floor for argument in self.arguments for floor in argument.floors]
-        return {
-            name: max([value, *(least for size, least in floors if name in names_in(size))])
-            for name, value in sizes.items()
-        }
+        return {name: max([n, *(low for size, low in floors if name in names_in(size))]) for name, n in sizes.items()}

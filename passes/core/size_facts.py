@@ -36,13 +36,13 @@ class SizeFacts:
         self._known = {key: substitute(size, learned) for key, size in self._known.items()} | learned
 
     def require(self, size: Size, least: int) -> None:
-        """A static size is checked now, and a dynamic one by each call."""
+        """Requires `size >= least`: now if it is static, and of each call if not."""
         if isinstance(size, int) and size < least:
             raise Error(f"it needs a size of at least {least}, not {size}")
         self._floors[size] = max(least, self._floors.get(size, least))
 
     def require_defined(self, size: Size) -> None:
-        """Sizes are computed unsigned, so no sum in one may be negative."""
+        """Requires that no sum in `size` is negative, since sizes are computed unsigned."""
         for term in terms_in(size):
             if isinstance(term, Derived):
                 self.require(term.base, -term.addend)

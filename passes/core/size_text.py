@@ -10,7 +10,7 @@ _MOST_TOKENS = 200
 
 
 def parse_size(text: str) -> Size:
-    """Such as `M`, `12*B*S` or `(H+1)//2`."""
+    """Reads a size such as `M`, `12*B*S` or `(H+1)//2`."""
     tokens = [token.strip() for token in re.split(r"(//|[-+*()])", text, maxsplit=_MOST_TOKENS) if token.strip()]
     try:
         size = _sum(pending := ["", *reversed(tokens)])

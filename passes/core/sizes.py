@@ -82,7 +82,7 @@ def factors(size: Size) -> tuple[int, tuple[Term, ...]]:
 
 
 def terms_in(size: Size) -> Iterator[Term]:
-    """However deep, the inner ones first."""
+    """Yields the terms of a size at every depth, the inner ones first."""
     for term in factors(size)[1]:
         yield from () if isinstance(term, str) else terms_in(term.base)
         yield term
@@ -100,7 +100,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:
-    """`dividend / divisor`, or None unless that is whole whatever the names stand for."""
+    """Returns `dividend / divisor`, or None unless that is whole whatever the names stand for."""
     (top, top_terms), (bottom, bottom_terms) = factors(dividend), factors(divisor)
     if bottom == 0 or top % bottom or Counter(bottom_terms) - Counter(top_terms):
         return None
@@ -108,7 +108,7 @@ def quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 def derived(size: Size, addend: int, divisor: int = 1) -> Size:
-    """`(size + addend) // divisor`."""
+    """Returns `(size + addend) // divisor`."""
     if not isinstance(size, Dynamic):
         return (size + addend) // divisor
     if not 0 < divisor <= MAX_ELEMENTS or abs(addend) > MAX_ELEMENTS:
@@ -128,14 +128,14 @@ def derived(size: Size, addend: int, divisor: int = 1) -> Size:
 
 
 def difference(left: Size, right: Size) -> int | None:
-    """`left - right`, if that is the same whatever the names stand for."""
+    """Returns `left - right`, if that is the same whatever the names stand for."""
     sample = dict.fromkeys(names_in(left * right), 1)
     found = evaluate(left, sample, int) - evaluate(right, sample, int)
     return found if derived(right, found) == left else None
 
 
 def at_least(size: Size, least: int) -> tuple[Size, int]:
-    """The condition `size >= least`, restated for a name or a product."""
+    """Restates the condition `size >= least` for a name or a product."""
     match factors(size):
         case factor, (Derived() as term,):
             return at_least(term.base, -(-least // factor) * term.divisor - term.addend)
@@ -155,7 +155,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
 
 def evaluate(size: Size, values: Mapping[str, Number], number: Callable[[int], Number]) -> Number:
-    """In any kind of number that has `*`, `+`, `-` and `//`. It makes none that is negative."""
+    """Computes a size in any kind of number that has `*`, `+`, `-` and `//`. No step goes below 0."""
     factor, terms = factors(size)
     result: Any = number(factor)
     for term in terms:
@@ -185,7 +185,7 @@ def check_shape(shape: Shape) -> None:
 
 
 def sources(shapes: Iterable[Shape]) -> dict[str, tuple[int, int, int]]:
-    """Where a call reads each name from: the position of a shape, an axis, and the factor to divide by."""
+    """Finds where a call reads each name from: the position of a shape, an axis, and the factor to divide by."""
     shapes = list(shapes)
     found: dict[str, tuple[int, int, int]] = {}
     for position, shape in enumerate(shapes):
@@ -195,8 +195,6 @@ def sources(shapes: Iterable[Shape]) -> dict[str, tuple[int, int, int]]:
                     found.setdefault(name, (position, axis, factor))
     for name in (name for shape in shapes for size in shape for name in names_in(size)):
         if name not in found:
-            raise Error(
-                f"the size {name} appears only in a product or a sum, so a call cannot tell it; "
-                "give it an axis of its own"
-            )
+            fault = f"the size {name} appears only in a product or a sum, so a call cannot tell it"
+            raise Error(f"{fault}; give it an axis of its own")
     return found

@@ -1,52 +1,92 @@
-"""A contraction that has been tiled down to registers and bufferized, as the passes that lower it see it."""
+"""The two ops that are left of a GEMM once it is tiled: one on a register tile, and one on a panel of weights."""
 
-from ..ir.buffers import require_buffers
-from ..ir.index import dim
-from ..ir.layout import PackedLayout
-from ..ir.mlir import ir, memref, refuse, users
-from ..ir.structured import indexing_maps, is_zero_fill
-from .gemm import RESCALE, Plan, block_of, formats_of, rescale_of
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-
-class RegisterTile:
-    def __init__(self, op: ir.OpView) -> None:
-        """Refuses any other contraction. Erases the fills that zero its sums, since registers can start at zero."""
-        require_buffers(op)
-        self.contraction = op
-        self.lhs, self.panel, self.partial = op.operands
-        plan, self.formats = Plan.of(op), formats_of(op)
-        layout = PackedLayout.of(self.panel, indexing_maps(op)[1])
-        if (
-            not plan
-            or not layout
-            or layout != PackedLayout.for_weights(self.formats[1], plan.instruction, plan.tile[1])
-        ):
-            raise refuse(op, "has no packed weights; run select-instruction and pack-weights first")
-        self.instruction, (self.full_height, width), self.layout = plan.instruction, plan.tile, layout
-        if self.formats[0].type != self.instruction.operand:
-            raise refuse(op, f"has activations that are not {self.instruction.operand}; run decode-activations first")
-        self.block = block_of(op)
-        summing = rescale_of(self.partial) if self.block else op
-        if summing is None or (self.block and not _take_zero_fill(op, self.partial)):
-            raise refuse(op, f"sums blocks of K apart, so it must start from zero and have a {RESCALE}")
-        self.summing, self.sums = summing, list(summing.operands)[-1]
-        self.height, self.depth = dim(self.sums, 0), dim(self.lhs, 1)
-        tallest = self.height.upper_bound
-        if tallest is None or tallest > self.full_height or dim(self.sums, 1).static != width:
-            raise refuse(op, "is larger than its register tile; run tile-registers first")
-        self.tallest = tallest
-        self.columns = range(0, width, self.instruction.lanes)
-        self.starts_at_zero = _take_zero_fill(self.summing, self.sums)
-
-    def erase(self) -> None:
-        for lowered in dict.fromkeys((self.summing, self.contraction)):
-            lowered.erase()
+from ..ir.index import Index, values
+from ..ir.mlir import find_all, ir
+from ..ir.scalars import type_of
+from ..ir.structured import Body
+from ..machine.choices import Plan
+from ..machine.encodings import Encoding
+from ..machine.formats import Format
+from .base import Operand, body_in, elements_of, fill_region, with_maps
+from .ops import DecodeOp, MicroKernelOp
 
 
-def _take_zero_fill(op: ir.OpView, sums: ir.Value) -> bool:
-    earlier = [u for u in users(sums) if u.operation.block == op.operation.block and u.operation.is_before_in_block(op)]
-    writers = [user for user in earlier if not isinstance(user, memref.SubViewOp | memref.DimOp)]
-    if len(writers) != 1 or not is_zero_fill(writers[0]):
-        return False
-    writers[0].erase()
-    return True
+class Ahead(NamedTuple):
+    """The weights that are multiplied next. The row tiles that reuse the present ones share the fetching of those."""
+
+    weights: ir.Value  # flat
+    tile: Index
+    tiles: Index
+
+
+@dataclass(frozen=True, eq=False)
+class MicroKernel:
+    """`gemmc.micro_kernel`: a GEMM with no epilogue, whose operands are ready and whose sums fit in registers."""
+
+    lhs: ir.Value
+    panel: ir.Value
+    sums: ir.Value
+    height: Index
+    depth: Index
+    ahead: Ahead | None
+    plan: Plan
+    activations: Format
+    encoding: Encoding
+    accumulates: bool = False
+    cached: bool = False  # whether the panel was written just now
+    block: int | None = None
+    parameters: tuple[Operand, ...] = ()
+    rescale: Body | None = None
+    op: Any = None
+
+    @classmethod
+    def all_in(cls, root: ir.OpView | ir.Module) -> Iterator[Self]:
+        for op in find_all(root, MicroKernelOp):
+            ahead = Ahead(op.ahead[0], *map(Index, op.ahead[1:])) if op.ahead else None
+            fields = op.read() | {"parameters": with_maps(op.parameters, op), "rescale": body_in(op.rescale)}
+            yield cls(op.lhs, op.panel, op.sums, Index(op.height), Index(op.depth), ahead, op=op, **fields)
+
+    def emit(self) -> None:
+        parameters, sizes = [each.value for each in self.parameters], ([self.height.value], [self.depth.value])
+        ahead = [self.ahead.weights, *values(self.ahead[1:])] if self.ahead else []
+        op = MicroKernelOp.create([[self.lhs], [self.panel], parameters, [self.sums], *sizes, ahead], self.parameters)
+        op.write(self)
+        partial = ir.Type.parse(self.plan.instruction.accumulator)
+        fill_region(op.rescale, self.rescale, [partial, *elements_of(self.parameters), type_of("f32")])
+
+    @property
+    def tallest(self) -> int:
+        return self.height.upper_bound or 0
+
+    @property
+    def columns(self) -> range:
+        """The first column of each vector."""
+        return range(0, self.plan.tile[1], self.plan.instruction.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class PanelDecode:
+    """`gemmc.decode`: writes the weights of a panel, as a GEMM defines them, in the type that is multiplied."""
+
+    panel: ir.Value
+    wide: ir.Value
+    parameters: tuple[Operand, ...]
+    decode: Body | None
+    plan: Plan
+    encoding: Encoding
+    block: int | None = None
+    op: Any = None
+
+    @classmethod
+    def all_in(cls, root: ir.OpView | ir.Module) -> Iterator[Self]:
+        for op in find_all(root, DecodeOp):
+            yield cls(op.panel, op.wide, with_maps(op.parameters, op), body_in(op.decode), op=op, **op.read())
+
+    def emit(self) -> None:
+        op = DecodeOp.create([[self.panel], [each.value for each in self.parameters], [self.wide]], self.parameters)
+        op.write(self)
+        fill_region(op.decode, self.decode, [type_of("f32"), *elements_of(self.parameters)])

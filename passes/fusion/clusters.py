@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 
 from ..core.sizes import Shape
 from ..dialect.gemm import Gemm
+from ..ir.attributes import is_marked
 from ..ir.gather import is_gather
-from ..ir.mlir import body_of, captured_values, ir, is_marked, linalg, refuse, tensor
+from ..ir.mlir import body_of, captured_values, ir, refuse, tensor
 from ..ir.ordering import inputs_of
 from ..ir.reshapes import behind_reshapes, is_reshape
 from ..ir.shapes import Shapes
-from ..ir.structured import DECODE, axes_of, indexing_maps, is_blockwise, is_elementwise, is_structured
+from ..ir.structured import axes_of, indexing_maps, is_blockwise, is_elementwise
+from ..ir.windows import WINDOWS
 
 
 @dataclass(frozen=True)
-class Read:
+class Use:
     """An operand that an op's body uses."""
 
     scalar: ir.Value  # the block argument that stands for it
@@ -29,13 +31,13 @@ class Read:
 class Node:
     op: ir.OpView
     shape: Shape
-    reads: list[Read]
-    group: Group | None = None
+    reads: list[Use]
+    cluster: Cluster | None = None
     newest_gemm: int = -1  # the last contraction that it depends on
 
 
 @dataclass(eq=False)
-class Group:
+class Cluster:
     """Ops whose results all have the same number of elements, and that pass them on in order."""
 
     gemm: Gemm | None
@@ -43,67 +45,69 @@ class Group:
     outputs: list[ir.Value] = field(default_factory=list)  # results that are needed outside
 
 
-def fusion_groups(block: ir.Block, shapes: Shapes) -> list[Group]:
+def clusters_in(block: ir.Block, shapes: Shapes) -> list[Cluster]:
     nodes: dict[ir.Value, Node] = {}
     order: list[Node] = []
     readers: dict[ir.Value, list[tuple[Node | None, bool]]] = defaultdict(list)
-    gemm_groups: list[Group] = []
-    gemms = {gemm.summing: gemm for gemm in Gemm.all_in(block.owner)}
+    gemm_clusters: list[Cluster] = []
+    gemms = {gemm.op: gemm for gemm in Gemm.all_in(block.owner)}
 
-    # Forwards: an op joins the last GEMM that it depends on, if it reads that GEMM's group only in order.
+    # Forwards: an op joins the last GEMM that it depends on, if it reads that GEMM's cluster only in order.
     for op in block.operations:
         if is_reshape(op) or isinstance(op, tensor.DimOp):
             continue
-        is_apart = op not in gemms and (
-            is_blockwise(op) or is_gather(op) or is_marked(op, DECODE) or not is_elementwise(op)
-        )
+        is_apart = op not in gemms and not _is_fusable(op)
         needed = inputs_of(op) if is_apart else captured_values(op)
         stored = [behind_reshapes(value) for value in needed if isinstance(value.type, ir.ShapedType)]
         for root in stored:
             readers[root].append((None, False))
         latest = max((nodes[root].newest_gemm for root in stored if root in nodes), default=-1)
-        if is_apart:  # it joins no group, but what reads it still comes after the GEMMs that it reads
+        if is_apart:  # it joins no cluster, but what reads it still comes after the GEMMs that it reads
             nodes.update(dict.fromkeys(op.results, Node(op, (), [], newest_gemm=latest)))
             continue
-        node = Node(op, shapes.of(op.results[0]), _reads(op, shapes))
+        reads = [Use(None, each, [], False) for each in _factors(gemms[op])] if op in gemms else _reads(op, shapes)
+        node = Node(op, shapes.of(op.results[0]), reads)
         producers = [(nodes[root], read) for read in node.reads if (root := behind_reshapes(read.source)) in nodes]
         node.newest_gemm = max([latest, *(producer.newest_gemm for producer, _ in producers)])
         if op in gemms:
-            node.newest_gemm, node.group = len(gemm_groups), Group(gemms[op])
-            gemm_groups.append(node.group)
+            node.newest_gemm, node.cluster = len(gemm_clusters), Cluster(gemms[op])
+            gemm_clusters.append(node.cluster)
         elif node.newest_gemm > latest:
-            group = gemm_groups[node.newest_gemm]
+            cluster = gemm_clusters[node.newest_gemm]
             newest = [(producer, read) for producer, read in producers if producer.newest_gemm == node.newest_gemm]
-            if all(producer.group is group and read.in_order for producer, read in newest):
-                node.group = group
+            if all(producer.cluster is cluster and read.in_order for producer, read in newest):
+                node.cluster = cluster
         for read in node.reads:
             readers[behind_reshapes(read.source)].append((node, read.in_order))
         nodes.update(dict.fromkeys(op.results, node))
         order.append(node)
 
-    # Backwards: any other op joins its readers, if they are one group and read it in order.
+    # Backwards: any other op joins its readers, if they are one cluster and read it in order.
     for node in reversed(order):
-        if node.group is None:
+        if node.cluster is None:
             uses = [use for result in node.op.results for use in readers[result]]
-            homes = {reader.group if reader and in_order else None for reader, in_order in uses}
-            node.group = (homes.pop() if len(homes) == 1 else None) or Group(None)
+            homes = {reader.cluster if reader and in_order else None for reader, in_order in uses}
+            node.cluster = (homes.pop() if len(homes) == 1 else None) or Cluster(None)
 
-    groups: dict[Group, None] = {}
+    clusters: dict[Cluster, None] = {}
     for node in order:
-        assert node.group is not None
-        groups[node.group] = None
-        node.group.members.append(node)
+        assert node.cluster is not None
+        clusters[node.cluster] = None
+        node.cluster.members.append(node)
         for result in node.op.results:
-            if any(not (reader and in_order and reader.group is node.group) for reader, in_order in readers[result]):
-                node.group.outputs.append(result)
-    return [group for group in groups if group.outputs]
+            if any(
+                not (reader and in_order and reader.cluster is node.cluster) for reader, in_order in readers[result]
+            ):
+                node.cluster.outputs.append(result)
+    return [cluster for cluster in clusters if cluster.outputs]
 
 
-def _reads(op: ir.OpView, shapes: Shapes) -> list[Read]:
-    assert is_structured(op)
+def _factors(gemm: Gemm) -> list[ir.Value]:
+    return [gemm.lhs, gemm.rhs, *(each.value for each in gemm.parameters)]
+
+
+def _reads(op: ir.OpView, shapes: Shapes) -> list[Use]:
     arguments = list(body_of(op).arguments)
-    if not isinstance(op, linalg.GenericOp) or not is_elementwise(op):
-        return [Read(scalar, source, [], False) for scalar, source in zip(arguments, op.operands, strict=True)]
     maps = indexing_maps(op)
     if not maps[-1].is_permutation or any(map != maps[-1] for map in maps[len(op.inputs) :]):
         raise refuse(op, "must write all its results through one permutation of its loops")
@@ -114,9 +118,13 @@ def _reads(op: ir.OpView, shapes: Shapes) -> list[Read]:
         if next(iter(scalar.uses), None) is not None:
             axes = [result_axis.get(loop) for loop in axes_of(map)]
             walked = [axis for axis, size in zip(axes, shapes.of(source), strict=True) if size != 1]
-            reads.append(Read(scalar, source, axes, walked == varying_axes(shape)))
+            reads.append(Use(scalar, source, axes, walked == varying_axes(shape)))
     return reads
 
 
 def varying_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
+
+
+def _is_fusable(op: ir.OpView) -> bool:
+    return not (is_blockwise(op) or is_gather(op) or is_marked(op, WINDOWS)) and is_elementwise(op)

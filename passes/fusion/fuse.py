@@ -1,8 +1,8 @@
-"""Merges elementwise ops into two-dimensional kernels; those behind a contraction become its epilogue.
+"""Merges elementwise ops into two-dimensional kernels; those behind a GEMM become its epilogue.
 
-    %sums = linalg.generic ins(%x, %w)                    %sums = linalg.generic ins(%x, %w)
-    %3d   = tensor.expand_shape %sums                     %2d = linalg.generic {gemmc.epilogue}
-    %b    = linalg.generic ins(%3d, %bias) { addf }  ->         ins(%sums, %bias) { addf, maximumf }
+    %sums = gemmc.gemm(%x, %w)
+    %3d   = tensor.expand_shape %sums                     %2d = gemmc.gemm(%x, %w, %bias)
+    %b    = linalg.generic ins(%3d, %bias) { addf }  ->         epilogue { addf, maximumf }
     %y    = linalg.generic ins(%b) { maximumf }           %y  = tensor.expand_shape %2d
 
 A kernel has a result for each value that is needed outside it. An operand that is not a whole
@@ -14,124 +14,119 @@ and it moves reshapes by giving the contraction more loops, not fewer.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from ..core.sizes import Shape, Size, product
-from ..dialect.gemm import EPILOGUE, Gemm, M
-from ..ir.base import Pass, remark
-from ..ir.index import Index
+from ..dialect.base import Operand
+from ..dialect.gemm import Gemm
+from ..ir import mlir
+from ..ir.attributes import integers
+from ..ir.base import Pass, erase_dead_ops, remark
+from ..ir.index import Index, IndexLike
 from ..ir.lookups import unravel
-from ..ir.mlir import (
-    body_of,
-    captured_values,
-    clone,
-    constant,
-    erase_dead_ops,
-    find_all,
-    func,
-    functions,
-    integers,
-    ir,
-    linalg,
-    mark,
-    refuse,
-    source_name,
-    tensor,
-    terminator,
-)
+from ..ir.mlir import clone, find_all, func, functions, ir, linalg, refuse, tensor, users
 from ..ir.ordering import blocks_of, operations_of, sink_early_readers
 from ..ir.reshapes import behind_reshapes, cast_tensor
-from ..ir.scalars import element_of
+from ..ir.scalars import constant, element_of
 from ..ir.shapes import Shapes
-from ..ir.structured import generic, is_blockwise, projection
-from .clusters import Group, Node, Read, fusion_groups, varying_axes
-from .transposes import Turn
+from ..ir.structured import counters, generic, inline_body, is_blockwise, projection
+from .clusters import Cluster, Node, Use, clusters_in, varying_axes
+from .transposes import Transpose
 
 ROW, COLUMN = 0, 1
 
 
-@dataclass(frozen=True)
 class Fuse(Pass):
     """Fuse elementwise ops with each other and into the epilogue of the contraction before them."""
 
     def run(self, module: ir.Module) -> None:
         erase_dead_ops(module)
+        unfused = list(Gemm.all_in(module))
+        for gemm in (gemm for gemm in unfused if gemm.epilogue or not len(gemm.op.results)):
+            raise refuse(gemm.op, "is fused already")
         for function in functions(module):
             shapes = Shapes(function)
-            groups = [group for block in blocks_of(function) for group in fusion_groups(block, shapes)]
-            kernels = [Turn.of(group, shapes) or _Kernel(group, shapes, function) for group in groups]
+            clusters = [cluster for block in blocks_of(function) for cluster in clusters_in(block, shapes)]
+            kernels = [Transpose.of(cluster, shapes) or _Merged(cluster, shapes, function) for cluster in clusters]
             for kernel in kernels:
                 kernel.take_over()
             # A kernel stands where its last op stood, which may be after a reader of its first.
             for block in blocks_of(function):
                 sink_early_readers(block)
         erase_dead_ops(module)
+        for gemm in reversed(unfused):
+            if not users(gemm.op.results[0]):
+                gemm.op.erase()
+        erase_dead_ops(module)
 
 
-class _Kernel:
-    """One group as one `linalg.generic`, built where the group's last op stands."""
+class _Merged:
+    """One cluster as one op, built where the cluster's last op stands."""
 
-    def __init__(self, group: Group, shapes: Shapes, function: func.FuncOp) -> None:
-        self.group, self.shapes, self.function = group, shapes, function
-        self.sums = group.gemm.summing.result if group.gemm else None
-        self.nodes = [node for node in group.members if not group.gemm or node.op != group.gemm.summing]
-        self.own = {result for node in group.members for result in node.op.results}
-        self.space = _matrix(group) if group.gemm is None else _matrix_of_sums(group.gemm, shapes)
+    def __init__(self, cluster: Cluster, shapes: Shapes, function: func.FuncOp) -> None:
+        self.cluster, self.shapes, self.function = cluster, shapes, function
+        self.sums = cluster.gemm.op.results[0] if cluster.gemm else None
+        self.nodes = [node for node in cluster.members if not cluster.gemm or node.op != cluster.gemm.op]
+        self.own = {result for node in cluster.members for result in node.op.results}
+        self.space = _matrix(cluster) if self.sums is None else shapes.of(self.sums)
         self.inputs: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
         self.fetchers: dict[ir.Value, Callable[[], ir.Value]] = {}
         self.scalars: dict[ir.Value, ir.Value] = {}
         self.arguments: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
 
-        last = group.members[-1].op
+        last = cluster.members[-1].op
         with ir.InsertionPoint.after(last), last.location:
             if self.sums is not None:
                 self._input(self.sums, (ROW, COLUMN))  # the sums are always operand 0
             for node in self.nodes:
                 self.fetchers.update({read.scalar: self._fetcher(node, read) for read in node.reads})
-            for mask in (value for value in group.outputs if element_of(value).width == 1):
+            for mask in (value for value in cluster.outputs if element_of(value).width == 1):
                 raise refuse(mask.owner, "makes a mask that would have to be stored; compare where you select")
-            outputs = [shapes.empty(self.space, element_of(value)) for value in group.outputs]
-            maps = [projection(2, axes) for _, axes in self.inputs] + [projection(2, [ROW, COLUMN])] * len(outputs)
-            self.op = generic(list(self.inputs.values()), outputs, maps, self._body)
-            self.sums_reader = self.op if not group.gemm or not group.gemm.is_batched else self.op.inputs[0].owner
+            outputs = [shapes.empty(self.space, element_of(value)) for value in cluster.outputs]
+            inputs = [Operand(value, projection(2, axes)) for (_, axes), value in self.inputs.items()]
+            if gemm := cluster.gemm:
+                with gemm.op.location:
+                    fused = replace(gemm, inputs=tuple(inputs[1:]), outputs=tuple(outputs), epilogue=self._body)
+                    self.op = fused.emit()
+            else:
+                maps = [*(each.map for each in inputs), *[projection(2, [ROW, COLUMN])] * len(outputs)]
+                tensors = [each.value for each in inputs]
+                self.op = generic(tensors, outputs, maps, lambda *items: self._body(*counters(2), *items))
             self.results = [
                 cast_tensor(shapes.reshape(shapes.record(result, self.space), shapes.of(old)), old.type)
-                for result, old in zip(self.op.results, group.outputs, strict=True)
+                for result, old in zip(self.op.results, cluster.outputs, strict=True)
             ]
 
     def take_over(self) -> None:
-        names = ", ".join(dict.fromkeys(source_name(node.op) for node in self.nodes))
-        for old, new in zip(self.group.outputs, self.results, strict=True):
+        names = ", ".join(dict.fromkeys(mlir.source_name(node.op) for node in self.nodes))
+        for old, new in zip(self.cluster.outputs, self.results, strict=True):
             old.replace_all_uses_with(new)
-        if self.group.gemm is None:
+        if self.cluster.gemm is None:
             self.op.operation.location = ir.Location.name(names, self.op.location)
             return
-        mark(self.op, EPILOGUE)
-        self.sums_reader.operands[0] = self.sums
-        remark(self.group.gemm.id, "fused", names or "nothing")
+        remark(self.cluster.gemm.id, "fused", names or "nothing")
 
-    def _body(self, *arguments: ir.Value) -> list[ir.Value]:
+    def _body(self, row: IndexLike, column: IndexLike, *arguments: ir.Value) -> list[ir.Value]:
+        self.counters = Index(row), Index(column)
         self.arguments = dict(zip(self.inputs, arguments, strict=False))
         if self.sums is not None:
             self.scalars[self.sums] = arguments[0]
         for node in self.nodes:
             self.scalars.update({read.scalar: self.fetchers[read.scalar]() for read in node.reads})
-            for outer in captured_values(node.op):
+            for outer in mlir.captured_values(node.op):
                 if not isinstance(outer.type, ir.ShapedType | ir.IndexType):
                     self._inline(outer)
-            for op in list(body_of(node.op).operations)[:-1]:
-                if isinstance(op, linalg.IndexOp) and node.shape != self.space:
-                    self.scalars[op.result] = self._position(node.shape)[op.dim.value].value
-                else:
-                    clone(op, self.scalars)
-            yielded = [self.scalars[value] for value in terminator(node.op).operands]
+            yielded = inline_body(node.op, self.scalars, partial(self._counter, node.shape))
             self.scalars.update(zip(node.op.results, yielded, strict=True))
-        return [self.scalars[value] for value in self.group.outputs]
+        return [self.scalars[value] for value in self.cluster.outputs]
 
-    def _position(self, shape: Shape) -> list[Index]:
-        """Of this iteration's element, in a tensor of that shape."""
-        row, column = Index(linalg.IndexOp(ROW).result), Index(linalg.IndexOp(COLUMN).result)
-        return unravel(row * self.shapes.index(self.space[COLUMN]) + column, list(map(self.shapes.index, shape)))
+    def _counter(self, shape: Shape, axis: int) -> Index:
+        """Returns where this iteration's element is along one axis, in a tensor of that shape."""
+        if shape == self.space:
+            return self.counters[axis]
+        element = self.counters[ROW] * self.shapes.index(self.space[COLUMN]) + self.counters[COLUMN]
+        return unravel(element, list(map(self.shapes.index, shape)))[axis]
 
     def _inline(self, scalar: ir.Value) -> ir.Value:
         """Recomputes in the body a scalar from outside it."""
@@ -146,7 +141,7 @@ class _Kernel:
                 clone(op, self.scalars)
         return self.scalars[scalar]
 
-    def _fetcher(self, node: Node, read: Read) -> Callable[[], ir.Value]:
+    def _fetcher(self, node: Node, read: Use) -> Callable[[], ir.Value]:
         """Prepares, outside the body, what the returned function needs to fetch the operand inside it."""
         root = behind_reshapes(read.source)
         if root in self.own:
@@ -174,7 +169,7 @@ class _Kernel:
         return bool(sizes) and sizes == [shape[axis] for axis in varying] and product(whole[varying[-1] + 1 :]) != 1
 
     def _sides(self, shape: Shape) -> dict[int, list[int]]:
-        """Which axes of `shape` make up the rows and which the columns; nothing if an axis straddles the two."""
+        """Divides the axes of `shape` into rows and columns, or returns nothing if an axis straddles the two."""
         varying = varying_axes(shape)
         for count in range(len(varying) + 1):
             if product(shape[axis] for axis in varying[:count]) == self.space[ROW]:
@@ -187,14 +182,13 @@ class _Kernel:
             self.inputs[key] = self.shapes.reshape(source, tuple(self.space[loop] for loop in loops))
         return lambda: self.arguments[key]
 
-    def _gather(self, node: Node, read: Read, sides: dict[int, list[int]]) -> Callable[[], ir.Value]:
+    def _gather(self, node: Node, read: Use, sides: dict[int, list[int]]) -> Callable[[], ir.Value]:
         source, starts = _behind_slice(read.source)
         shape, whole = self.shapes.of(read.source), self.shapes.of(source)
         flat = self.shapes.reshape(source, (product(whole),))
         strides = [product(whole[axis + 1 :]) for axis in range(len(whole))]
-        origin = sum(
-            (self.shapes.index(by) * start for by, start in zip(strides, starts, strict=True) if start), Index(0)
-        )
+        steps = (self.shapes.index(by) * start for by, start in zip(strides, starts, strict=True) if start)
+        origin = sum(steps, Index(0))
         counters: dict[int | None, list[int]] = dict(sides.items()) or {None: varying_axes(node.shape)}
         columns = self.shapes.index(self.space[COLUMN])
 
@@ -218,7 +212,7 @@ class _Kernel:
             terms.append((side, extent(axes[start + len(run) :]), period, self.shapes.index(strides[run[-1]])))
 
         def fetch() -> ir.Value:
-            row, column = Index(linalg.IndexOp(ROW).result), Index(linalg.IndexOp(COLUMN).result)
+            row, column = self.counters
             position = origin
             for side, step, period, stride in terms:
                 counter = row * columns + column if side is None else (row, column)[side]
@@ -229,24 +223,19 @@ class _Kernel:
 
 
 def _behind_slice(part: ir.Value) -> tuple[ir.Value, list[int]]:
-    """What it is cut from, and where. To flatten a slice would be to copy it."""
+    """Returns the tensor that `part` is cut from, and where. To flatten a slice would be to copy it."""
     op = part.owner
     if isinstance(op, tensor.ExtractSliceOp) and not len(op.offsets) and op.source.type.rank == part.type.rank:
         return op.source, integers(op.static_offsets)
     return part, [0] * part.type.rank
 
 
-def _matrix_of_sums(gemm: Gemm, shapes: Shapes) -> Shape:
-    shape, rows = shapes.of(gemm.summing.result), gemm.sums_axes.index(M) + 1
-    return product(shape[:rows]), product(shape[rows:])
-
-
-def _matrix(group: Group) -> Shape:
-    for node in group.members:
+def _matrix(cluster: Cluster) -> Shape:
+    for node in cluster.members:
         if find_all(node.op, linalg.IndexOp) and len(node.shape) == 2:
             return node.shape  # so that what it looks up is still seen to be contiguous
-    shape = group.members[-1].shape
-    if len(shape) == 2 and any(is_blockwise(read.source.owner) for node in group.members for read in node.reads):
+    shape = cluster.members[-1].shape
+    if len(shape) == 2 and any(is_blockwise(read.source.owner) for node in cluster.members for read in node.reads):
         return shape  # it keeps the rows of the reduction before it, so that `tile-rows` can run the two together
     last = max(varying_axes(shape), default=0)
     return product(shape[:last]), product(shape[last:])

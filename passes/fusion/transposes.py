@@ -1,4 +1,4 @@
-"""A group of `fuse`'s that only swaps two runs of axes, and perhaps converts: a batch of transposes of matrices.
+"""A cluster of `fuse`'s that only swaps two runs of axes, and perhaps converts: a batch of transposes of matrices.
 
 It keeps three loops and an indexing map, so that `lower-transpose` can turn it in registers. Any other is gathered.
 """
@@ -6,31 +6,32 @@ It keeps three loops and an indexing map, so that `lower-transpose` can turn it 
 from typing import Self
 
 from ..core.sizes import Shape, product
-from ..ir.mlir import body_of, captured_values, clone, ir, source_name, terminator
+from ..ir.mlir import body_of, captured_values, inline, ir, source_name
 from ..ir.reshapes import behind_reshapes, cast_tensor
 from ..ir.scalars import element_of
 from ..ir.shapes import Shapes
 from ..ir.structured import generic, projection
-from .clusters import Group, Node, varying_axes
+from .clusters import Cluster, Node, varying_axes
 
 
-class Turn:
-    def __init__(self, group: Group, shape: Shape, shapes: Shapes) -> None:
-        self.group, [self.old], last = group, group.outputs, group.members[-1].op
-        (batch, rows, columns), names = shape, dict.fromkeys(source_name(node.op) for node in group.members)
+class Transpose:
+    def __init__(self, cluster: Cluster, shape: Shape, shapes: Shapes) -> None:
+        self.cluster, [self.old], last = cluster, cluster.outputs, cluster.members[-1].op
+        (batch, rows, columns), names = shape, dict.fromkeys(source_name(node.op) for node in cluster.members)
         with ir.InsertionPoint.after(last), ir.Location.name(", ".join(names), last.location):
-            source = shapes.reshape(group.members[0].reads[0].source, (batch, columns, rows))
+            source = shapes.reshape(cluster.members[0].reads[0].source, (batch, columns, rows))
             maps = [projection(3, [0, 2, 1]), projection(3, [0, 1, 2])]
             op = generic([source], [shapes.empty(shape, element_of(self.old))], maps, self._body)
             self.new = cast_tensor(shapes.reshape(shapes.record(op.result, shape), shapes.of(self.old)), self.old.type)
 
     @classmethod
-    def of(cls, group: Group, shapes: Shapes) -> Self | None:
-        first, *others = group.members
-        if group.gemm or group.outputs != list(group.members[-1].op.results) or not all(map(_converts, group.members)):
+    def of(cls, cluster: Cluster, shapes: Shapes) -> Self | None:
+        first, *others = cluster.members
+        has_one_result = not cluster.gemm and cluster.outputs == list(cluster.members[-1].op.results)
+        if not (has_one_result and all(map(_converts, cluster.members))):
             return None
         sources = [behind_reshapes(node.reads[0].source) for node in others]
-        if sources != [node.op.result for node in group.members[:-1]] or element_of(group.outputs[0]).width == 1:
+        if sources != [node.op.result for node in cluster.members[:-1]] or element_of(cluster.outputs[0]).width == 1:
             return None
         [read], axes = first.reads, varying_axes(first.shape)
         walked = [axis for axis, size in zip(read.axes, shapes.of(read.source), strict=True) if size != 1]
@@ -38,18 +39,15 @@ class Turn:
             for middle in range(start + 1, len(axes)):
                 runs = axes[:start], axes[start:middle], axes[middle:]
                 if walked == [*runs[0], *runs[2], *runs[1]]:
-                    return cls(group, tuple(product(first.shape[axis] for axis in run) for run in runs), shapes)
+                    return cls(cluster, tuple(product(first.shape[axis] for axis in run) for run in runs), shapes)
         return None
 
     def take_over(self) -> None:
         self.old.replace_all_uses_with(self.new)
 
     def _body(self, item: ir.Value, _: ir.Value) -> list[ir.Value]:
-        for node in self.group.members:
-            scalars = {node.reads[0].scalar: item}
-            for op in list(body_of(node.op).operations)[:-1]:
-                clone(op, scalars)
-            item = scalars[terminator(node.op).operands[0]]
+        for node in self.cluster.members:
+            [item] = inline(body_of(node.op), item, item)
         return [item]
 
 

@@ -5,23 +5,20 @@
 %q = arith.extsi (arith.trunci to i4)    ->   two shifts, since SPIR-V has no such integer
 """
 
-from dataclasses import dataclass
-
 from ..ir.base import Pass
-from ..ir.mlir import arith, before, constant, find_each, integer_type, ir, replace, users
-from ..ir.scalars import WIDENINGS, convert, is_nibble
+from ..ir.mlir import arith, before, find_all, ir, replace, users
+from ..ir.scalars import WIDENINGS, constant, convert, integer_type, is_sub_byte
 from ..vector.expand_math import expand_math
 from ..vector.soft_float import conversion_in_integers
 from .ir.attributes import gpu_of
 
 
-@dataclass(frozen=True)
 class ExpandKernelMath(Pass):
     """Expand what a GPU has no instruction for."""
 
     def run(self, module: ir.Module) -> None:
-        gpu, resizings = gpu_of(module), find_each(module, (arith.TruncIOp, arith.ExtSIOp, arith.ExtUIOp))
-        for op in [op for op in resizings if is_nibble(op.result)]:
+        gpu, resizings = gpu_of(module), find_all(module, arith.TruncIOp, arith.ExtSIOp, arith.ExtUIOp)
+        for op in [op for op in resizings if is_sub_byte(op.result)]:
             for widening in [each for each in users(op.result) if isinstance(each, WIDENINGS)]:
                 with before(widening):
                     stored = convert(op.operands[0], integer_type(32), isinstance(op, arith.ExtUIOp))
@@ -31,7 +28,8 @@ class ExpandKernelMath(Pass):
 
 def _from_low_bits(stored: ir.Value, widening: ir.OpView) -> ir.Value:
     i32, is_unsigned = integer_type(32), isinstance(widening, arith.ExtUIOp | arith.UIToFPOp)
-    top = arith.shli(stored, constant(i32, 28))
-    code = (arith.shrui if is_unsigned else arith.shrsi)(top, constant(i32, 28))
+    spare = constant(i32, 32 - widening.operands[0].type.width)
+    top = arith.shli(stored, spare)
+    code = (arith.shrui if is_unsigned else arith.shrsi)(top, spare)
     is_narrower = isinstance(widening.result.type, ir.IntegerType) and widening.result.type.width < 32
     return arith.trunci(widening.result.type, code) if is_narrower else convert(code, widening.result.type)

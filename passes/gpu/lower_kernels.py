@@ -8,32 +8,19 @@ An address arrives as an allocation and an offset into it, since OpenCL's host c
 conversions do the rest. Kernels that are to be emulated stay as they are.
 """
 
-from dataclasses import dataclass
-
 from ..abi.lower_to_llvm import LowerToLLVM, bits_of, llvm_ops, spell_floats_as_bits
 from ..core.errors import Error
 from ..ir.annotations import retype
-from ..ir.base import Pass
-from ..ir.buffers import memref_from
+from ..ir.base import Pass, run_upstream
+from ..ir.buffers import descriptor_fields, memref_from, offset_pointer, subview
 from ..ir.index import Index, Span, dim
-from ..ir.mlir import (
-    DYNAMIC,
-    arith,
-    before,
-    find_all,
-    func,
-    functions,
-    integer_type,
-    ir,
-    llvm,
-    name_of,
-    replace,
-    run_upstream,
-)
-from .ir.accesses import split_constant, subview
+from ..ir.mlir import DYNAMIC, arith, before, cast, find_all, func, functions, ir, llvm, name_of, replace
+from ..ir.outlining import drop_arguments
+from ..ir.scalars import integer_type
+from .ir.accesses import split_constant
 from .ir.attributes import gpu_of, is_emulated
 from .ir.dialects import DIALECTS, Dialect
-from .ir.launches import descriptor_fields, frame_of, kernels_of, named
+from .ir.launches import frame_of, kernels_of
 from .machine.frames import Frame
 
 TRANSLATED = "llvm.", "nvvm.", "rocdl."  # the dialects that LLVM IR can be made from
@@ -41,7 +28,6 @@ _ACCESSES = "vector.load", "vector.store", "nvgpu.ldmatrix", "nvgpu.device_async
 _GLOBAL, _SHARED = 1, 3  # address spaces, which all three back ends number alike
 
 
-@dataclass(frozen=True)
 class LowerKernels(Pass):
     """Lower the kernels, and the host's functions, to the LLVM dialect."""
 
@@ -64,13 +50,10 @@ class LowerKernels(Pass):
             _flatten_signature(kernel)
             _replace_frame(kernel, frames[kernel.sym_name.value], dialect)
             retype(kernel, [])
-        run_upstream(
-            kernels,
-            *("canonicalize", "expand-strided-metadata", "lower-affine", "canonicalize", "cse"),
-            *dialect.conversions,
-            *("convert-vector-to-llvm", "convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts"),
-            "canonicalize{region-simplify=disabled}",  # which leaves no descriptor: SPIR-V's would be invalid
-        )
+        tidying = "canonicalize", "expand-strided-metadata", "lower-affine", "canonicalize", "cse"
+        lowering = "convert-vector-to-llvm", "convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts"
+        # The last leaves no descriptor: SPIR-V's would be invalid.
+        run_upstream(kernels, *tidying, *dialect.conversions, *lowering, "canonicalize{region-simplify=disabled}")
         for op in [op for op in find_all(kernels, llvm.ConstantOp) if isinstance(op.result.type, llvm.ArrayType)]:
             with before(op):  # the sums that NVIDIA's instruction starts from, which have no one type to be cast to
                 replace(op, [llvm.mlir_zero(op.result.type)])
@@ -81,8 +64,8 @@ class LowerKernels(Pass):
 
 
 def _split_addresses(kernel: func.FuncOp) -> None:
-    """Each access becomes a constant offset into a view, or LLVM would keep an address of its own for each."""
-    for op in named(kernel, *_ACCESSES):
+    """Makes each access a constant offset into a view, or LLVM would keep an address for each."""
+    for op in find_all(kernel, *_ACCESSES):
         for position, view in [each for each in enumerate(op.operands) if isinstance(each[1].type, ir.MemRefType)]:
             numbers = range(position + 1, position + 1 + view.type.rank)
             with before(op):
@@ -141,11 +124,8 @@ def _flatten_signature(kernel: func.FuncOp) -> None:
                 old.replace_all_uses_with(block.add_argument(index, location))
                 continue
             allocation, offset = (block.add_argument(type, location) for type in (pointer_type, integer_type(64)))
-            flags = ir.IntegerAttr.get(integer_type(32), 0)
-            pointer = llvm.getelementptr(pointer_type, allocation, [offset], [-(2**31)], integer_type(8), flags)
-            fields = [
-                block.add_argument(index, location) if each == DYNAMIC else each for each in descriptor_fields(old.type)
-            ]
+            pointer = offset_pointer(allocation, cast(offset, index))
+            known = descriptor_fields(old.type)
+            fields = [block.add_argument(index, location) if each == DYNAMIC else each for each in known]
             old.replace_all_uses_with(memref_from(pointer, list(map(Index, fields)), old.type))
-    for _ in olds:
-        block.erase_argument(0)
+    drop_arguments(block, len(olds))

@@ -7,6 +7,7 @@ from ..ir.base import Pass
 from ..normalize.normalize_contractions import NormalizeContractions
 from ..pipeline import passes_until
 from ..plan.bufferize import Bufferize
+from ..plan.extract_kernels import ExtractKernels
 from ..plan.hoist_constants import HoistConstants
 from ..plan.pass_destinations import PassDestinations
 from ..vector.expand_fp8 import ExpandFp8
@@ -19,7 +20,6 @@ from .outline_kernels import OutlineKernels
 from .pipeline_tiles import PipelineTiles
 from .schedule_waves import ScheduleWaves
 from .select_instances import SelectInstances
-from .split_k import SplitK
 from .tile_blocks import TileBlocks
 from .tile_warps import TileWarps
 
@@ -31,10 +31,10 @@ GPU_PIPELINE: tuple[Pass, ...] = (
     SelectInstances(),
     HoistConstants(),
     PassDestinations(),
-    Bufferize(),  # a whole op is a kernel, so nothing is tiled on tensors
+    Bufferize(),
+    ExtractKernels(),
     # Outermost first.
     BranchOnRows(),
-    SplitK(),
     TileBlocks(),
     TileWarps(),
     PipelineTiles(),

@@ -13,44 +13,44 @@ would pass the last tile reads that tile again, and nothing uses it.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..ir.attributes import is_marked, mark
 from ..ir.base import Pass
-from ..ir.index import Index, remembering_constants, values
+from ..ir.index import Index, remembering_constants, values, when
 from ..ir.lookups import is_below
-from ..ir.mlir import arith, before, clone, find_all, ir, is_marked, mark, replace, scf, terminator, users
+from ..ir.mlir import arith, before, clone, find_all, ir, replace, scf, terminator, users
 from .ir.attributes import RowClass, gpu_of, instance_of, set_classes
 from .ir.launches import HOT, TILES, barrier, commit_copies, phase_of, wait_for_copies
 from .machine.instances import Instance
 from .machine.machines import Gpu
 
 
-class _Step(NamedTuple):
+class _Issue(NamedTuple):
     names: str  # of phases, which keep their order; or `barrier`
     ahead: int = 0  # in tiles
 
 
-_BARRIER = _Step("barrier")
+_BARRIER = _Issue("barrier")
 _ON_SHARED_MEMORY = {"copy", "commit", "read"}
 
 
-def _schedule(instance: Instance, gpu: Gpu) -> list[_Step]:
+def _schedule(instance: Instance, gpu: Gpu) -> list[_Issue]:
     stages = instance.stages
     if instance.reads_ahead(gpu):
-        arriving = _Step("commit", 1), _Step("fetch", 2)
-        return [_BARRIER, *arriving, _Step("multiply"), _Step("stream", 1), _BARRIER, _Step("read", 1)]
+        arriving = _Issue("commit", 1), _Issue("fetch", 2)
+        return [_BARRIER, *arriving, _Issue("multiply"), _Issue("stream", 1), _BARRIER, _Issue("read", 1)]
     if instance.buffers(gpu) == 1:
         ahead = 1 if instance.pipeline == "compv3" else stages
-        arriving = _Step("fetch", ahead), _Step("stream", ahead)
-        return [_Step("commit"), _BARRIER, arriving[0], _Step("read multiply"), arriving[1], _BARRIER]
+        arriving = _Issue("fetch", ahead), _Issue("stream", ahead)
+        return [_Issue("commit"), _BARRIER, arriving[0], _Issue("read multiply"), arriving[1], _BARRIER]
     if gpu.family == "amd" and instance.scheduler == "intrawave":  # its scheduler moves no write past a read
-        return [_BARRIER, _Step("read"), _Step("commit", 1), _Step("fetch", 2), _Step("multiply"), _Step("stream", 2)]
-    arriving = _Step("commit", 1), _Step("fetch", 2)
-    return [_BARRIER, _Step("copy", stages - 1), *arriving, _Step("read multiply"), _Step("stream", stages)]
+        loading = _Issue("commit", 1), _Issue("fetch", 2)
+        return [_BARRIER, _Issue("read"), *loading, _Issue("multiply"), _Issue("stream", 2)]
+    arriving = _Issue("commit", 1), _Issue("fetch", 2)
+    return [_BARRIER, _Issue("copy", stages - 1), *arriving, _Issue("read multiply"), _Issue("stream", stages)]
 
 
-@dataclass(frozen=True)
 class PipelineTiles(Pass):
     """Software-pipeline each GEMM's loop over K, as its instance says."""
 
@@ -62,7 +62,7 @@ class PipelineTiles(Pass):
 
 
 class _Pipeline:
-    """Tiles are numbered from `self.base`."""
+    """Emits the prologue, the hot loop and the tail. Tiles are numbered from `self.base`."""
 
     def __init__(self, loop: scf.ForOp, gpu: Gpu) -> None:
         self.loop, self.instance, self.tiles = loop, instance_of(loop), Index(loop.upperBound)
@@ -93,11 +93,7 @@ class _Pipeline:
         if self.tiles.static is not None or self.instance.split > 1:
             return self._emit()
         start = self.sums
-        some = scf.IfOp(is_below(0, self.tiles), [value.type for value in start], has_else=True)
-        for block, emit in (some.then_block, self._emit), (some.else_block, lambda: start):
-            with ir.InsertionPoint(block):
-                scf.YieldOp(emit())
-        return list(some.results)
+        return when(is_below(0, self.tiles), self._emit, start)
 
     def _emit(self) -> list[ir.Value]:
         self._prologue()
@@ -138,7 +134,7 @@ class _Pipeline:
         restore(hot.results)
 
     def _tail(self, first: int, left: int | None) -> None:
-        """From 1 to a round of tiles are `left`, if that is known."""
+        """Emits the last round, of which `left` tiles remain if that is known."""
         for step in self.schedule:
             if first + step.ahead < (left or self.round):
                 self._step(step, first)
@@ -149,16 +145,14 @@ class _Pipeline:
         if left:
             self._tail(first + 1, left)
             return
-        done = self.sums
-        more = scf.IfOp(is_below(self.base + (first + 1), self.tiles), [value.type for value in done], has_else=True)
-        with ir.InsertionPoint(more.then_block):
-            self._tail(first + 1, left)
-            scf.YieldOp(self.sums)
-        with ir.InsertionPoint(more.else_block):
-            scf.YieldOp(done)
-        self.sums = list(more.results)
 
-    def _step(self, step: _Step, first: int) -> None:
+        def more() -> list[ir.Value]:
+            self._tail(first + 1, left)
+            return self.sums
+
+        self.sums = when(is_below(self.base + (first + 1), self.tiles), more, self.sums)
+
+    def _step(self, step: _Issue, first: int) -> None:
         if step == _BARRIER:
             self.owes_barrier = True
             return
@@ -179,7 +173,7 @@ class _Pipeline:
             commit_copies()
 
     def _pay_barrier(self) -> None:
-        """One is put off until it has something to guard, so the last of the tail is left out."""
+        """Emits a barrier that was put off until it had something to guard."""
         if self.owes_barrier:
             if self.has_copies:
                 wait_for_copies(but=self.buffers - 2)

@@ -10,20 +10,19 @@ Interwave: a wave issues its matrix instructions in one run at a high priority, 
 """
 
 from collections import Counter
-from dataclasses import dataclass
 
 from ..core.integers import ceildiv
+from ..ir.attributes import is_marked
 from ..ir.base import Pass
-from ..ir.mlir import before, find_all, ir, is_marked, name_of, refuse, scf, terminator
+from ..ir.mlir import before, find_all, ir, name_of, refuse, scf, terminator
 from .ir.attributes import gpu_of, instance_of
-from .ir.launches import HOT, TILES, create, named, phase_of
+from .ir.launches import HOT, TILES, create, phase_of
 from .machine.instances import Instance
 from .machine.machines import Gpu
 
 _READS_FOR_EACH_MFMA = 2  # what can issue while one runs
 
 
-@dataclass(frozen=True)
 class ScheduleWaves(Pass):
     """Add AMD's intrawave or interwave scheduling to each hot loop."""
 
@@ -46,7 +45,7 @@ def _mask(name: str) -> str:
 
 
 def _take_turns(loop: scf.ForOp) -> None:
-    for op in [op for op in loop.body.operations if phase_of(op) and named(op, "amdgpu.mfma")]:
+    for op in [op for op in loop.body.operations if phase_of(op) and find_all(op, "amdgpu.mfma")]:
         for place, priority in (ir.InsertionPoint(op), 1), (ir.InsertionPoint.after(op), 0):
             with place, op.location:
                 create("rocdl.sched.barrier", mask=_mask("none"))
@@ -64,9 +63,8 @@ def _interleave(loop: scf.ForOp, instance: Instance, gpu: Gpu) -> None:
             group("ds_read", _READS_FOR_EACH_MFMA)
             group("mfma_wmma", 1)
 
-    counts = Counter(
-        (phase_of(op), name_of(inner).partition(".")[2]) for op in loop.body.operations for inner in find_all(op)
-    )
+    inside = ((op, inner) for op in loop.body.operations for inner in find_all(op))
+    counts = Counter((phase_of(op), name_of(inner).partition(".")[2]) for op, inner in inside)
     reads_last = instance.reads_ahead(gpu)
     # Otherwise a barrier parts the writes from the matrix instructions.
     writes = counts["commit", "store"] if reads_last or instance.buffers(gpu) > 1 else 0
@@ -78,9 +76,7 @@ def _interleave(loop: scf.ForOp, instance: Instance, gpu: Gpu) -> None:
         read(turns_of_reads := turns_of_reads - ahead)
     spare = max(counts["multiply", "mfma"] - turns_of_reads, 0)
     for turn in range(turns := min(loads, writes or loads, spare // 2)):
-        writing, loading, multiplying = (
-            (turn + 1) * each // turns - turn * each // turns for each in (writes, loads, spare)
-        )
+        writing, loading, multiplying = ((turn + 1) * n // turns - turn * n // turns for n in (writes, loads, spare))
         group("ds_write", writing)
         group("mfma_wmma", 1)
         group("vmem_read", loading)

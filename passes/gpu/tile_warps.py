@@ -1,10 +1,10 @@
 """Turns each block of a GEMM into the program of one of its threads.
 
     scf.forall (%block) in (%count) {           gpu.launch blocks(%count) threads(256) {
-      linalg.fill outs(%sums)                     scf.for %tile iter_args(%sums) {
-      linalg.generic ins(%a, %b)         ->         fetch      global memory to registers
-      linalg.generic {gemmc.epilogue}               commit     those, decoded, to shared memory
-    }                                               gpu.barrier
+      gemmc.gemm                                  scf.for %tile iter_args(%sums) {
+    }                                    ->         fetch      global memory to registers
+                                                    commit     those, decoded, to shared memory
+                                                    gpu.barrier
                                                     read       shared memory to a warp's operands
                                                     multiply   the matrix instruction
                                                     gpu.barrier
@@ -17,49 +17,48 @@ does the work of the first two, by `cp.async`. For few rows `stream` fetches eac
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
-from ..dialect.gemm import K, formats_of
-from ..ir.base import Pass, remark
-from ..ir.index import Index, remembering_constants, values
-from ..ir.mlir import before, erase_dead_ops, ir, mark, memref, move_here, refuse, scf, to_attribute
+from ..dialect.base import K
+from ..dialect.gemm import Gemm
+from ..ir.attributes import mark
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.buffers import allocate
+from ..ir.index import Index, Span, remembering_constants, trips_of, values
+from ..ir.mlir import instead_of, ir, move_here, refuse, scf
 from ..ir.scalars import type_of
-from .ir.accesses import joined, offset_of
+from ..ir.structured import extract
+from .ir.accesses import joined
 from .ir.attributes import RowClass, gpu_of, instance_of, set_classes
-from .ir.buffered import BufferedGemm
-from .ir.launches import GEMM, TILES, barrier, commit_copies, launch, phase, shared_memory, wait_for_copies
+from .ir.launches import TILES, barrier, commit_copies, launch, phase, shared_memory, wait_for_copies
 from .machine.machines import Gpu
 from .warps.epilogues import store_directly, store_shuffled
 from .warps.shared_tiles import SharedTile
 from .warps.sources import Decoded, Matrix, Source
 from .warps.staging import Staging, TurnedStaging
-from .warps.warp_tiles import Registers, Run, warp_tile
+from .warps.warp_tiles import Registers, Strip, warp_tile
 
 
-@dataclass(frozen=True)
 class TileWarps(Pass):
     """Divide each block of a GEMM among warps and their lanes, through shared memory."""
 
     def run(self, module: ir.Module) -> None:
         gpu = gpu_of(module)
-        for gemm in BufferedGemm.all_in(module):
-            blocks = gemm.contraction.operation.parent.opview
+        for gemm in Gemm.on_buffers(module):
+            blocks = gemm.op.operation.parent.opview
             if not isinstance(blocks, scf.ForallOp):
-                raise refuse(gemm.contraction, "is not one block of a GEMM; run tile-blocks first")
-            [count], instance = list(blocks.dynamicUpperBound) or blocks.staticUpperBound, instance_of(gemm.contraction)
-            frame = Index(count), instance.threads(gpu), instance.shared_bytes(gpu)
-            with before(blocks), remembering_constants(), launch(*frame) as (kernel, block, thread):
+                raise refuse(gemm.op, "is not one block of a GEMM; run tile-blocks first")
+            instance = instance_of(gemm.op)
+            frame = trips_of(blocks), instance.threads(gpu), instance.shared_bytes(gpu)
+            with instead_of(blocks), remembering_constants(), launch(*frame) as (_, block, thread):
                 blocks.induction_variables[0].replace_all_uses_with(block.value)
-                move_here([op for op in list(blocks.body.operations)[:-1] if op not in gemm.ops])
+                move_here([op for op in list(blocks.body.operations)[:-1] if op != gemm.op])
                 _Thread(gemm, gpu, thread).emit()
-            kernel.attributes[GEMM] = to_attribute(gemm.id)
-            blocks.erase()
         erase_dead_ops(module)
 
 
 def _grouped(name: str, emit: Callable[[], Iterable[Registers]]) -> list[Registers]:
-    """A phase that gives lists of values."""
+    """Emits a phase that gives lists of values."""
     lengths: list[int] = []
 
     def flattened() -> Registers:
@@ -72,13 +71,11 @@ def _grouped(name: str, emit: Callable[[], Iterable[Registers]]) -> list[Registe
 
 
 class _Thread:
-    def __init__(self, gemm: BufferedGemm, gpu: Gpu, thread: Index) -> None:
-        self.gemm, self.gpu, self.thread, self.instance = gemm, gpu, thread, instance_of(gemm.contraction)
+    def __init__(self, gemm: Gemm, gpu: Gpu, thread: Index) -> None:
+        self.gemm, self.gpu, self.thread, self.instance = gemm, gpu, thread, instance_of(gemm.op)
         instance, warp = self.instance, thread // gpu.lanes
         self.tile = warp_tile(gpu, instance.warp_tile, thread % gpu.lanes, instance.layout)
-        flushes = "; it takes subnormal numbers for zero" * gpu.flushes_subnormals
-        remark(gemm.id, "instruction", f"{self.tile.instruction}, on {instance.dtype} with f32 sums{flushes}")
-
+        self.summed = gemm.slice_of_k or Span.whole(gemm.extents[K])
         # The warps' tiles alternate, so that each row of them is one band of the block.
         (height, width, depth), (down, across, _) = instance.warp_tile, instance.warps
         self.top = warp // across % down * height
@@ -88,33 +85,29 @@ class _Thread:
         self.memory, self.weights = shared_memory(), self._weights()
         self.stagings = self._stagings()
         self.depth = self.span = depth // self.tile.groups  # of a lane's run of K, in one step and in one load
-        self.columns = (
-            [left + each for left in self.lefts for each in self.tile.columns] if instance.is_streamed else []
-        )
+        self.columns = [left + each for left in self.lefts if instance.is_streamed for each in self.tile.columns]
         if instance.is_streamed:
             self.span = min(self.weights.span, instance.block[2] // self.tile.groups)
         for column in self.columns:
             self.weights.before_loop(column)
 
-    def _matrix(self, operand: int, k_axis: int) -> Matrix:
-        instance, contraction = self.instance, self.gemm.contraction
-        axes = ["mn"[operand], "k"][:: 1 if k_axis else -1]
-        view, format = contraction.operands[operand], formats_of(contraction)[operand]
-        padded = [axis in instance.padded for axis in axes]
-        return Matrix(view, format, type_of(instance.dtype), k_axis, instance.vectors[operand], padded)
+    def _matrix(self, operand: int) -> Matrix:
+        gemm, instance = self.gemm, self.instance
+        whole, format = (gemm.rhs, gemm.encoding.codes) if operand else (gemm.lhs, gemm.activations)
+        axes = gemm.loops[operand]
+        view = extract(whole, [self.summed if axis == K else Span.whole(gemm.extents[axis]) for axis in axes])
+        padded = ["mnk"[axis] in instance.padded for axis in axes]
+        return Matrix(view, format, type_of(instance.dtype), axes.index(K), instance.vectors[operand], padded)
 
     def _weights(self) -> Source:
-        gemm = self.gemm
-        if gemm.decode is None:
-            return self._matrix(1, gemm.rhs_axes.index(K))
-        first = offset_of(gemm.rhs, 1) if isinstance(gemm.rhs.owner, memref.SubViewOp) else Index(0)
-        return Decoded(gemm.decode, first, [axis in self.instance.padded for axis in "nk"])
+        padded = [axis in self.instance.padded for axis in "nk"]
+        return Decoded(self.gemm, self.summed.offset, padded) if self.gemm.decode else self._matrix(1)
 
     def _stagings(self) -> list[Staging]:
         instance, (m, n, k) = self.instance, self.instance.block
         buffers, element = instance.buffers(self.gpu), type_of(instance.dtype)
         threads = self.thread, instance.threads(self.gpu)
-        of_a = Staging(self._matrix(0, 1), SharedTile(self.memory, 0, (buffers, m, k), element), *threads)
+        of_a = Staging(self._matrix(0), SharedTile(self.memory, 0, (buffers, m, k), element), *threads)
         if instance.is_streamed:
             return [of_a]
         shape = (buffers, k, n) if self.tile.reads_transposed else (buffers, n, k)
@@ -123,7 +116,7 @@ class _Thread:
 
     def emit(self) -> None:
         instance, zeros = self.instance, self.tile.zeros()
-        tiles = self.gemm.extent(K).ceildiv(instance.block[2])
+        tiles = self.summed.size.ceildiv(instance.block[2])
         loop = mark(scf.ForOp(*values([0, tiles, 1]), zeros * len(self.tops) * len(self.lefts)), TILES)
         set_classes(loop, [RowClass(None, instance)])
 
@@ -134,25 +127,24 @@ class _Thread:
             sums = self._one_tile(Index(loop.induction_variable), by_tile(loop.inner_iter_args))
             scf.YieldOp([value for each in sums for value in each])
         totals = iter(by_tile(loop.results))
-        bands = [
-            [
-                Run(self.top + row, left + column, sums)
-                for left in self.lefts
-                for row, column, sums in self.tile.runs(next(totals))
-            ]
-            for _ in self.tops
-        ]
+
+        def strips(left: Index) -> list[Strip]:
+            return [Strip(self.top + row, left + column, run) for row, column, run in self.tile.runs(next(totals))]
+
+        bands = [[strip for left in self.lefts for strip in strips(left)] for _ in self.tops]
+        epilogue = self.gemm.finish(allocate(self.gemm.extents[:K], self.gemm.total))  # only to be read from
         if instance.epilogue == "direct":
-            store_directly(self.gemm.epilogue, instance, bands)
+            store_directly(epilogue, instance, bands)
         else:
-            store_shuffled(self.gemm.epilogue, instance, bands, self.memory, self.thread, instance.threads(self.gpu))
+            store_shuffled(epilogue, instance, bands, self.memory, self.thread, instance.threads(self.gpu))
+        epilogue.erase()
 
     def _one_tile(self, number: Index, sums: list[Registers]) -> list[Registers]:
         instance = self.instance
         buffer = number % instance.buffers(self.gpu)
 
         def k() -> Index:
-            """Each phase works it out, since they will be at different tiles."""
+            """Emits the tile's first K, in each phase anew, since they will be at different tiles."""
             return number * instance.block[2]
 
         copied = [each for each in self.stagings if each.can_copy and instance.is_asynchronous(self.gpu)]
@@ -183,7 +175,7 @@ class _Thread:
         return sums
 
     def _start_of(self, load: int) -> Index:
-        """Within a tile of K, this lane's span."""
+        """Returns where this lane's span starts, within a tile of K."""
         return (self.tile.group + load * self.tile.groups) * self.span
 
     def _stream(self, k: Index) -> Iterable[Registers]:
@@ -206,6 +198,5 @@ class _Thread:
         if streamed:
             each = len(self.tile.columns)
             columns = [streamed[at : at + each] for at in range(0, len(streamed), each)]
-        return (
-            self.tile.multiply(a, b, old) for (a, b), old in zip(itertools.product(rows, columns), sums, strict=True)
-        )
+        pairs = itertools.product(rows, columns)
+        return (self.tile.multiply(a, b, old) for (a, b), old in zip(pairs, sums, strict=True))

@@ -14,11 +14,13 @@ from ..core.signature import Argument, Role, Signature
 from ..core.size_text import parse_size
 from ..core.sizes import Shape, Size, names_in
 from ..machine import target
-from ..machine.choices import CHOICE, TUNED, Choice, Schedule
+from ..machine.choices import TUNED, Schedule
 from ..machine.formats import format_of_type
-from .mlir import DYNAMIC, find_all, from_attribute, func, ir, read_attribute, refuse, to_attribute
+from .attributes import from_attribute, read_attribute, to_attribute
+from .mlir import DYNAMIC, func, ir, refuse
 
 Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
+TENSORS = "gemmc.tensors"  # on a function that takes its tensors in tables: the notes that each had
 _PREFIX = "gemmc."
 
 
@@ -37,31 +39,28 @@ def schedule_of(module: ir.Module, gemm: int | None) -> Schedule:
     return Schedule.from_fields(tuned.get(str(gemm), {}))
 
 
-def choice_of(contraction: ir.OpView) -> Choice:
-    return Choice.from_fields(read_attribute(contraction, CHOICE, {}))
-
-
 def _notes(function: ir.OpView, attribute: str, count: int) -> list[Notes]:
     if attribute not in function.attributes:
         return [{} for _ in range(count)]
-    return [
-        {item.name.removeprefix(_PREFIX): from_attribute(item.attr) for item in entry if item.name.startswith(_PREFIX)}
-        for entry in function.attributes[attribute]
-    ]
+    entries = ([item for item in entry if item.name.startswith(_PREFIX)] for entry in function.attributes[attribute])
+    return [{item.name.removeprefix(_PREFIX): from_attribute(item.attr) for item in entry} for entry in entries]
 
 
 def argument_notes(function: ir.OpView) -> list[Notes]:
-    return _notes(function, "arg_attrs", len(function.regions[0].blocks[0].arguments))
+    return _notes(function, "arg_attrs", len(function.type.inputs) if isinstance(function, func.FuncOp) else 0)
 
 
 def result_notes(function: func.FuncOp) -> list[Notes]:
     return _notes(function, "res_attrs", len(function.type.results))
 
 
-def retype(function: func.FuncOp, arguments: Sequence[Notes], results: Sequence[Notes] = ()) -> None:
-    """Makes the function's type agree with its block and its `return`, and replaces its notes."""
-    returned = [value for end in find_all(function, func.ReturnOp)[-1:] for value in end.operands]
-    type = ir.FunctionType.get([value.type for value in function.arguments], [value.type for value in returned])
+def retype(
+    function: func.FuncOp, arguments: Sequence[Notes], results: Sequence[Notes] = (), types: list[ir.Type] | None = None
+) -> None:
+    """Makes the function's type agree with its block, or `types`, and with its `return`. It replaces the notes too."""
+    ends = (block.operations[len(block.operations) - 1] for block in function.body.blocks)
+    returned = next(([value.type for value in end.operands] for end in ends if isinstance(end, func.ReturnOp)), [])
+    type = ir.FunctionType.get([value.type for value in function.arguments] if types is None else list(types), returned)
     function.attributes["function_type"] = ir.TypeAttr.get(type)
     for attribute, notes in ("arg_attrs", arguments), ("res_attrs", results):
         if any(notes):
@@ -72,7 +71,7 @@ def retype(function: func.FuncOp, arguments: Sequence[Notes], results: Sequence[
 
 
 def limit_size(function: func.FuncOp, size: Size, most: int) -> None:
-    """Has every call check that the dynamic `size` is no more than `most`. The first input carries the note."""
+    """Makes every call check that the dynamic `size` is no more than `most`. The first input carries the note."""
     notes = argument_notes(function)
     limits = next(each for each in notes if "name" in each).setdefault("limits", {})
     limits[str(size)] = min(most, limits.get(str(size), most))
@@ -93,20 +92,21 @@ def noted_shape(notes: Notes) -> Shape | None:
 
 
 def signature_of(function: ir.OpView) -> Signature:
-    """Of a function whose results have become arguments, in any form from tensors to pointers."""
+    """Reads the signature of a function whose results have become arguments, as tensors, memrefs or pointers."""
     arguments = []
-    for position, (value, notes) in enumerate(
-        zip(function.regions[0].blocks[0].arguments, argument_notes(function), strict=True)
-    ):
+    if (tables := read_attribute(function, TENSORS)) is not None:
+        described = [(None, notes) for notes in tables]
+    else:
+        types = [value.type for value in function.regions[0].blocks[0].arguments]
+        described = list(zip(types, argument_notes(function), strict=False))
+    for position, (type, notes) in enumerate(described):
         shape, dtype = noted_shape(notes), notes.get("dtype")
-        if isinstance(value.type, ir.RankedTensorType | ir.MemRefType):
-            dtype = str(format_of_type(value.type.element_type, dtype == "u8") or value.type.element_type)
-            if shape is None and DYNAMIC not in value.type.shape:
-                shape = tuple(value.type.shape)
-            elif shape is not None and not _fits(shape, value.type.shape):
-                raise refuse(function, f"has a gemmc.shape on argument {position} that does not fit {value.type}")
-        elif dtype is None and "parameter" in notes:
-            continue
+        if isinstance(type, ir.RankedTensorType | ir.MemRefType):
+            dtype = str(format_of_type(type.element_type, dtype == "u8") or type.element_type)
+            if shape is None and DYNAMIC not in type.shape:
+                shape = tuple(type.shape)
+            elif shape is not None and not _fits(shape, type.shape):
+                raise refuse(function, f"has a gemmc.shape on argument {position} that does not fit {type}")
         role = notes.get("role", "input")
         if shape is None or dtype is None or role not in get_args(Role):
             raise refuse(function, f"has no valid shape or role on argument {position}; run infer-signature first")
@@ -122,13 +122,11 @@ def signature_of(function: ir.OpView) -> Signature:
 
 
 def _fits(shape: Shape, declared: list[int]) -> bool:
-    return len(shape) == len(declared) and all(
-        each in (DYNAMIC, size) for size, each in zip(shape, declared, strict=True)
-    )
+    return len(shape) == len(declared) and all(b in (DYNAMIC, a) for a, b in zip(shape, declared, strict=True))
 
 
 def parameters(function: func.FuncOp, kind: str) -> list[ir.Value]:
-    """The arguments that `c-signature` added as `size`, `workspace` or `parallel_for`."""
+    """Returns the arguments that `c-signature` added as `size`, `workspace` or `parallel_for`."""
     kinds = [notes.get("parameter") for notes in argument_notes(function)]
     if "workspace" not in kinds or "parallel_for" not in kinds:
         raise refuse(function, "has no workspace or parallel-for argument; run c-signature first")

@@ -6,27 +6,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 from ..core.errors import Error, require_count
 from ..core.limits import MAX_DIMENSION
 from ..core.remarks import Remark
-from .mlir import ir, read_attribute
+from .attributes import read_attribute
+from .mlir import PassManager, ir
 
 
 def option(help: str, most: int = MAX_DIMENSION) -> Any:
-    """A whole-number option. Left unset, the pass chooses."""
+    """Declares a whole-number option. Left unset, the pass chooses."""
     return dataclasses.field(default=None, metadata={"help": help, "most": most})
 
 
+@dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
 class Pass:
     """The class `TileCache` is the flag `--tile-cache`; its field `max_rows` is the option `max-rows`."""
 
     name: ClassVar[str]
-    needs_target: ClassVar[bool] = False
+    needs_target: ClassVar[bool]  # whether `gemmc-opt` must give the module a target first
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, needs_target: bool = False) -> None:
+        dataclass(frozen=True)(cls)
+        cls.needs_target = needs_target
         cls.name = "-".join(re.findall("LLVM|[A-Z][a-z0-9]*", cls.__name__)).lower()
 
     def __post_init__(self) -> None:
@@ -43,7 +47,7 @@ class Pass:
         return {field.name.replace("_", "-"): field for field in dataclasses.fields(cls)}
 
     def settings(self) -> dict[str, Any]:
-        """The options that are set, by their names on the command line."""
+        """Returns the options that are set, by their names on the command line."""
         values = {key: getattr(self, field.name) for key, field in self.options().items()}
         return {key: value for key, value in values.items() if value is not None}
 
@@ -55,7 +59,7 @@ class Pass:
         return cls(**{known[key].name: value for key, value in settings.items()})
 
     def configured_by(self, module: ir.Module) -> Self:
-        """This pass, with unset options taken from the module's attribute `gemmc.<pass name>`."""
+        """Returns this pass, with unset options taken from the module's attribute `gemmc.<pass name>`."""
         stored = read_attribute(module.operation, f"gemmc.{self.name}", {})
         if not isinstance(stored, dict):
             raise Error(f"the attribute gemmc.{self.name} must be a dictionary of that pass's options")
@@ -82,3 +86,17 @@ def collect_remarks() -> Iterator[list[Remark]]:
         yield remarks
     finally:
         _remarks.reset(token)
+
+
+def run_upstream(module: ir.Module, *passes: str, verify: bool = True) -> None:
+    """Runs upstream's passes. It verifies the IR first, since most of them crash on IR that is invalid."""
+    if verify:
+        module.operation.verify()
+    manager = PassManager.parse(f"builtin.module({','.join(passes)})")
+    manager.enable_verifier(False)
+    manager.run(module.operation)
+
+
+def erase_dead_ops(module: ir.Module) -> None:
+    # Not CSE: on tensors it would merge the `tensor.empty` ops that stand for distinct buffers.
+    run_upstream(module, "trivial-dce", verify=False)

@@ -1,22 +1,48 @@
 """Memrefs: their views, their lanes in vectors, and their descriptors in LLVM."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from .index import Index, IndexLike, values
-from .mlir import DYNAMIC, cast, constant, integer_type, ir, llvm, memref, refuse, to_attribute, vector
-from .scalars import element_of
+from .attributes import to_attribute
+from .index import Index, IndexLike, Span, dim, split_mixed, values
+from .mlir import DYNAMIC, cast, ir, llvm, memref, refuse, vector
+from .scalars import constant, element_of, integer_type
 
+LINE_BYTES = 64
+INTO_L2, INTO_L1 = 2, 3  # the locality of a `memref.prefetch`
 VIEWS = memref.SubViewOp | memref.CastOp | memref.CollapseShapeOp | memref.ExpandShapeOp | memref.ReinterpretCastOp
+
+
+def allocate(sizes: Sequence[IndexLike], element: ir.Type) -> ir.Value:
+    dynamic, static = split_mixed(sizes)
+    return memref.alloc(ir.MemRefType.get(static, element), dynamic, [])
+
+
+def subview(whole: ir.Value, places: Sequence[Span | Index | None]) -> ir.Value:
+    """Emits a view. It drops an axis that is given an index, and keeps whole one that is given None."""
+    places = [Span.whole(dim(whole, axis)) if each is None else each for axis, each in enumerate(places)]
+    spans = [each if isinstance(each, Span) else Span(each, Index(1)) for each in places]
+    (offsets, starts), (sizes, extents) = split_mixed(s.offset for s in spans), split_mixed(s.size for s in spans)
+    strides, offset = whole.type.get_strides_and_offset()
+    for start, stride in zip(starts, strides, strict=True):
+        if start and offset != DYNAMIC:
+            offset = DYNAMIC if DYNAMIC in (start, stride) else offset + start * stride
+    kept = [axis for axis, each in enumerate(places) if isinstance(each, Span)]
+    layout = ir.StridedLayoutAttr.get(offset, [strides[axis] for axis in kept])
+    type = ir.MemRefType.get([extents[axis] for axis in kept], element_of(whole), layout, whole.type.memory_space)
+    return memref.SubViewOp(type, whole, offsets, sizes, [], starts, extents, [1] * len(spans)).result
+
+
+def flat_view(view: ir.Value, start: Index, size: Index) -> ir.Value:
+    """Views `size` elements of the buffer behind `view`, from `start` elements after its first."""
+    base, offset, *_ = memref.ExtractStridedMetadataOp(view).results
+    type = ir.MemRefType.get([DYNAMIC], element_of(view), ir.StridedLayoutAttr.get(DYNAMIC, [1]))
+    return memref.reinterpret_cast(type, base, [(start + offset).value], [size.value], [], [DYNAMIC], [DYNAMIC], [1])
 
 
 def root_of(view: ir.Value) -> ir.Value:
     while isinstance(view.owner, VIEWS):
         view = view.owner.operands[0]
     return view
-
-
-def is_temporary(view: ir.Value) -> bool:
-    return isinstance(root_of(view).owner, memref.AllocOp)
 
 
 def strides_of(view: ir.Value) -> list[int]:
@@ -33,7 +59,7 @@ def require_buffers(op: ir.OpView) -> None:
 
 
 def merge_inner_axes(view: ir.Value) -> ir.Value:
-    """Packed weights with `[columns][group]` as the one axis that vectors are loaded along."""
+    """Views packed weights with `[columns][group]` as the one axis that vectors are loaded along."""
     *outer, columns, group = view.type.shape
     strides, offset = view.type.get_strides_and_offset()
     is_identity = isinstance(view.type.layout, ir.AffineMapAttr)
@@ -44,7 +70,7 @@ def merge_inner_axes(view: ir.Value) -> ir.Value:
 
 
 def load_vector(view: ir.Value, indices: Sequence[IndexLike], length: int, present: Index | None = None) -> ir.Value:
-    """Given `present`, it reads only that many elements, and the rest are zero."""
+    """Loads a vector. Given `present`, it reads only that many elements, and the rest are zero."""
     type = ir.VectorType.get([length], element_of(view))
     if present is None:
         return vector.load(type, view, values(indices))
@@ -53,7 +79,7 @@ def load_vector(view: ir.Value, indices: Sequence[IndexLike], length: int, prese
 
 
 def reinterpret(lanes: ir.Value, element: ir.Type) -> ir.Value:
-    """The bits of a vector as another element type."""
+    """Reads the bits of a vector as another element type."""
     if element_of(lanes) == element:
         return lanes
     length = lanes.type.shape[0] * element_of(lanes).width // element.width
@@ -66,14 +92,14 @@ def halves(lanes: ir.Value) -> list[ir.Value]:
 
 
 def zip_words(one: ir.Value, other: ir.Value, bits: int) -> ir.Value:
-    """A vector twice as long: `bits` of the one, `bits` of the other, and so on."""
+    """Joins two vectors: `bits` of the one, `bits` of the other, and so on."""
     length, run = one.type.shape[0], bits // element_of(one).width
     order = [side + start + i for start in range(0, length, run) for side in (0, length) for i in range(run)]
     return vector.shuffle(one, other, order)
 
 
 def interleave(rows: list[ir.Value]) -> list[ir.Value]:
-    """Element 0 of every row, then element 1 of every row, and so on: for a square, its transpose."""
+    """Takes element 0 of every row, then element 1 of every row, and so on. It transposes a square."""
     lanes, half = rows[0].type.shape[0], len(rows) // 2
     zipped = [lane + side * lanes for lane in range(lanes) for side in (0, 1)]
     masks = zipped[:lanes], zipped[lanes:]
@@ -86,8 +112,20 @@ def pointer_type() -> ir.Type:
     return llvm.PointerType.get()
 
 
+def address_of(view: ir.Value) -> ir.Value:
+    """Emits the address of the buffer behind `view`, with no offset."""
+    return llvm.inttoptr(pointer_type(), cast(memref.extract_aligned_pointer_as_index(view), integer_type(64)))
+
+
+def offset_pointer(pointer: ir.Value, bytes: IndexLike) -> ir.Value:
+    offset, no_flags = Index(bytes), ir.IntegerAttr.get(integer_type(32), 0)
+    is_dynamic = offset.static is None or offset.static >> 28
+    dynamic, static = ([cast(offset.value, integer_type(64))], -(2**31)) if is_dynamic else ([], offset.static)
+    return llvm.getelementptr(pointer.type, pointer, dynamic, [static], integer_type(8), no_flags)
+
+
 def llvm_type(type: ir.Type) -> ir.Type:
-    """What upstream's conversion turns `type` into."""
+    """Returns what upstream's conversion turns `type` into."""
     if isinstance(type, ir.IndexType):
         return integer_type(64)
     return _descriptor_type(type, pointer_type()) if isinstance(type, ir.MemRefType) else type
@@ -99,8 +137,14 @@ def _descriptor_type(type: ir.MemRefType, pointer: ir.Type) -> ir.Type:
     return llvm.StructType.get_literal([pointer, pointer, i64, *sizes_and_strides])
 
 
+def descriptor_fields(type: ir.MemRefType) -> list[int]:
+    """Lists the offset, the sizes and the strides."""
+    strides, offset = type.get_strides_and_offset()
+    return [offset, *type.shape, *strides]
+
+
 def memref_at(pointer: ir.Value, sizes: Sequence[Index], type: ir.MemRefType) -> ir.Value:
-    """A row-major memref over the memory at `pointer`."""
+    """Builds a row-major memref over the memory at `pointer`."""
     assert all(declared in (DYNAMIC, size.static) for declared, size in zip(type.shape, sizes, strict=True))
     strides = [Index(1)] * len(sizes)
     for axis in reversed(range(1, len(sizes))):
@@ -109,10 +153,19 @@ def memref_at(pointer: ir.Value, sizes: Sequence[Index], type: ir.MemRefType) ->
 
 
 def memref_from(pointer: ir.Value, fields: Sequence[Index], type: ir.MemRefType) -> ir.Value:
-    """`fields` are its offset, its sizes and its strides."""
+    """Builds a memref at `pointer` from its offset, its sizes and its strides."""
     i64, descriptor = integer_type(64), llvm.mlir_poison(_descriptor_type(type, pointer.type))
     words = (cast(each.value, i64) if each.static is None else constant(i64, each.static) for each in fields)
     paths = [0], [1], [2], *([array, axis] for array in (3, 4) for axis in range(type.rank))
     for path, value in zip(paths, (pointer, pointer, *words), strict=True):
         descriptor = llvm.insertvalue(descriptor, value, path)
     return cast(descriptor, type)
+
+
+def words_of(value: ir.Value, address: Callable[[ir.Value], ir.Value]) -> list[ir.Value]:
+    """Emits what a call passes for a value: for a memref, its address and its dynamic fields."""
+    if not isinstance(value.type, ir.MemRefType):
+        return [value]
+    known = descriptor_fields(value.type)
+    start, fields = address(value), memref.ExtractStridedMetadataOp(value).results[1:] if DYNAMIC in known else []
+    return [start, *(each for each, static in zip(fields, known, strict=False) if static == DYNAMIC)]

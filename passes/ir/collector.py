@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Only in a process with one thread, since the switch is the whole process's."""
+    """Pauses it, but only in a process with one thread, since the switch is the whole process's."""
     if not gc.isenabled() or len(sys._current_frames()) > 1:
         yield
         return

@@ -1,11 +1,18 @@
-"""The one op whose reads depend on data: it puts the columns of a matrix in another order.
+"""The two reads that depend on data. One puts the columns of a matrix in another order:
 
     linalg.generic ins(%x, %order) { tensor.extract %x[linalg.index 0, minui(order, K - 1)] }
 
 `%x` is an operand as well as captured, which ties its shape to the loops. With the clamp, no order can lead outside it.
+The other looks a code up in a literal table that has a number for every code:
+
+    tensor.extract %table[arith.index_castui(arith.trunci %code : i8 to i4)]
 """
 
-from .mlir import arith, body_of, constant, ir, linalg, tensor, terminator
+from ..machine.encodings import Encoding
+from ..machine.formats import format_of_type
+from .attributes import to_attribute
+from .mlir import arith, body_of, ir, linalg, tensor, terminator
+from .scalars import constant, is_sub_byte, type_of
 from .structured import generic, indexing_maps, projection
 
 
@@ -42,3 +49,28 @@ def stays_in_bounds(gather: linalg.GenericOp) -> bool:
                 and 0 <= last.value.value < shape[1]
             )
     return False
+
+
+def table_of(encoding: Encoding) -> ir.Value:
+    type = ir.RankedTensorType.get([len(encoding.table)], type_of("f32"))
+    return arith.constant(type, ir.DenseElementsAttr.get(list(map(to_attribute, encoding.table)), type))
+
+
+def look_up(table: ir.Value, stored: ir.Value, encoding: Encoding) -> ir.Value:
+    code = arith.trunci(type_of(encoding.codes), stored)
+    return tensor.extract(table, [arith.index_castui(ir.IndexType.get(), code)])
+
+
+def looked_up(value: ir.Value) -> tuple[ir.Value, Encoding] | None:
+    """Returns the stored code and its encoding, if `value` is as `look_up` writes it."""
+    read = value.owner
+    if not isinstance(read, tensor.ExtractOp) or len(read.indices) != 1 or not isinstance(value.type, ir.F32Type):
+        return None
+    table, index = read.tensor.owner, read.indices[0].owner
+    if not isinstance(index, arith.IndexCastUIOp) or not isinstance((code := index.operands[0]).owner, arith.TruncIOp):
+        return None
+    codes = format_of_type(code.type, is_unsigned=True)
+    is_literal = isinstance(table, arith.ConstantOp) and isinstance(table.value, ir.DenseFPElementsAttr)
+    if not (codes and is_sub_byte(code) and is_literal and len(table.value) == 1 << codes.bits):
+        return None
+    return code.owner.operands[0], Encoding(codes, tuple(table.value))

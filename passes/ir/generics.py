@@ -10,47 +10,47 @@ from .scalars import type_of, widen
 from .shapes import Shapes
 from .structured import Axis, generic, projection, zeros
 
+Axes = Sequence[Axis]
+
 
 class Read(NamedTuple):
     tensor: ir.Value
-    axes: Sequence[Axis]
+    axes: Axes
     format: Format
     to: str = "f32"  # the format in which the body gets it
 
 
 Reads = Mapping[str, Read | None]
-Body = Callable[..., ir.Value]  # takes each operand by its name; an absent one is None
+NamedBody = Callable[..., ir.Value]  # takes each operand by its name; an absent one is None
 
 
-def elementwise(shapes: Shapes, shape: Shape, format: Format | str, reads: Reads, body: Body) -> ir.Value:
+def elementwise(shapes: Shapes, shape: Shape, format: Format | str, reads: Reads, body: NamedBody) -> ir.Value:
     start = shapes.empty(shape, type_of(format))
-    op = _kernel(len(shape), reads, start, range(len(shape)), lambda _, **scalars: body(**scalars), ())
+    op = _generic(len(shape), reads, start, range(len(shape)), lambda _, **scalars: body(**scalars), ())
     return shapes.record(op.result, shape)
 
 
 def reduction(
-    shapes: Shapes,
-    shape: Shape,
-    format: Format | str,
-    axes: Sequence[Axis],
-    reads: Reads,
-    body: Body,
-    loops: tuple[int, int] = (2, 1),
+    shapes: Shapes, shape: Shape, format: Format | str, axes: Axes, reads: Reads, body: NamedBody, along: int = 1
 ) -> ir.Value:
-    """Starts at zero. `body` takes the total so far first. `loops` is how many there are, and which is reduced."""
+    """Reduces one of two loops, starting at zero. `body` takes the total so far first."""
     start = zeros(shapes.empty(shape, type_of(format)))
-    return shapes.record(_kernel(loops[0], reads, start, axes, body, loops[1:]).result, shape)
+    return shapes.record(_generic(2, reads, start, axes, body, [along]).result, shape)
 
 
-def _kernel(
-    rank: int, reads: Reads, start: ir.Value, axes: Sequence[Axis], body: Body, reduced: Sequence[int]
+def by_name(reads: Reads, elements: Sequence[ir.Value]) -> dict[str, ir.Value | None]:
+    """Widens the elements of the operands that are present, as each asks."""
+    remaining = iter(elements)
+    return {name: read and widen(next(remaining), read.format, type_of(read.to)) for name, read in reads.items()}
+
+
+def _generic(
+    rank: int, reads: Reads, start: ir.Value, axes: Axes, body: NamedBody, reduced: Sequence[int]
 ) -> ir.OpView:
-    present = {name: read for name, read in reads.items() if read}
+    present = [read for read in reads.values() if read]
 
     def emit(*arguments: ir.Value) -> list[ir.Value]:
-        named = zip(present.items(), arguments, strict=False)
-        scalars = {name: widen(stored, read.format, type_of(read.to)) for (name, read), stored in named}
-        return [body(arguments[-1], **dict.fromkeys(reads) | scalars)]
+        return [body(arguments[-1], **by_name(reads, arguments[:-1]))]
 
-    maps = [projection(rank, each) for each in (*(read.axes for read in present.values()), axes)]
-    return generic([read.tensor for read in present.values()], [start], maps, emit, reduced)
+    maps = [projection(rank, each) for each in (*(read.axes for read in present), axes)]
+    return generic([read.tensor for read in present], [start], maps, emit, reduced)

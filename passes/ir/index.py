@@ -7,13 +7,14 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from ..core.integers import ceildiv
-from .mlir import DYNAMIC, ancestors, arith, body_of, constant, func, index, ir, linalg, memref, scf, tensor
+from .mlir import DYNAMIC, ancestors, arith, body_of, func, index, ir, linalg, memref, scf, tensor
+from .scalars import constant
 
 
 class Index:
@@ -25,6 +26,10 @@ class Index:
         elif not isinstance(source, int) and isinstance(source.owner, (arith.ConstantOp, index.ConstantOp)):
             source = source.owner.value.value
         self._source: int | ir.Value = source
+
+    @staticmethod
+    def product(factors: Iterable[Index]) -> Index:
+        return math.prod(factors, start=Index(1))
 
     @property
     def static(self) -> int | None:
@@ -83,6 +88,15 @@ class Index:
     def at_most(self, other: IndexLike) -> ir.Value:
         return arith.cmpi(arith.CmpIPredicate.ule, self.value, Index(other).value)
 
+    def is_same(self, other: Index) -> bool:
+        """Whether the two are known to be equal at compile time."""
+        return self.static == other.static and (self.static is not None or bool(self._source == other._source))
+
+    def known_like(self, original: Index) -> Index:
+        """Gives this index, a function's argument, the divisor and the bound that are known of `original`."""
+        bound = original.upper_bound
+        return (self if bound is None else self.min(bound)).round_down(max(original._divisor(), 1))
+
     def is_multiple_of(self, step: IndexLike) -> bool:
         """Whether that is provable at compile time."""
         known = Index(step).static
@@ -126,22 +140,17 @@ class Index:
         return combine(known) if known == bounds or (known and combine is min) else None
 
 
-_BOUNDS: dict[type, Callable[[list[int]], int]] = {
-    arith.AddIOp: sum,
-    arith.MulIOp: math.prod,
-    index.MinUOp: min,
-    arith.SelectOp: max,
-}
+_BOUNDS: dict[type, Any] = {arith.AddIOp: sum, arith.MulIOp: math.prod, index.MinUOp: min, arith.SelectOp: max}
 
 IndexLike: TypeAlias = "Index | int | ir.Value"
-
+T = TypeVar("T")
 
 _remembered: ContextVar[Callable[[int], ir.Value]] = ContextVar("constants")
 
 
 @contextmanager
 def remembering_constants() -> Iterator[None]:
-    """For emitting much code at one place in a function: each constant is looked for only once."""
+    """Looks each constant up only once, while much code is emitted at one place in a function."""
     token = _remembered.set(functools.cache(_index_constant))
     try:
         yield
@@ -150,7 +159,7 @@ def remembering_constants() -> Iterator[None]:
 
 
 def _index_constant(number: int) -> ir.Value:
-    """Constants gather at the top of the function, which keeps the loops below readable."""
+    """Finds or emits a constant at the top of the function, which keeps the loops below readable."""
     holder = ir.InsertionPoint.current.block.owner
     function = next(op for op in itertools.chain([holder], ancestors(holder)) if isinstance(op, func.FuncOp))
     wanted = ir.IntegerAttr.get(ir.IndexType.get(), number)
@@ -176,13 +185,13 @@ def values(indices: Iterable[IndexLike]) -> list[ir.Value]:
 
 
 def split_mixed(indices: Iterable[IndexLike]) -> tuple[list[ir.Value], list[int]]:
-    """The dynamic operands and the static attribute, as ops such as `tensor.extract_slice` take them."""
+    """Splits indices into dynamic operands and a static attribute, as `tensor.extract_slice` takes them."""
     known = [Index(each) for each in indices]
     return [i.value for i in known if i.static is None], [DYNAMIC if i.static is None else i.static for i in known]
 
 
 def dim(shaped: ir.Value, axis: int) -> Index:
-    """A size of a tensor or memref, traced to where it was computed so that its bounds stay known."""
+    """Returns a size of a tensor or memref, traced to where it was computed so that its bounds stay known."""
     while True:
         if not shaped.type.is_dynamic_dim(axis):
             return Index(shaped.type.shape[axis])
@@ -192,10 +201,10 @@ def dim(shaped: ir.Value, axis: int) -> Index:
             return Index(owner.dynamicSizes[dynamic_before])
         if isinstance(owner, tensor.ExtractSliceOp | memref.SubViewOp):
             return Index(owner.sizes[dynamic_before])
-        if isinstance(owner, tensor.ExpandShapeOp):
+        if isinstance(owner, tensor.ExpandShapeOp | memref.ExpandShapeOp):
             return Index(owner.output_shape[dynamic_before])
-        if isinstance(owner, tensor.CollapseShapeOp):
-            return math.prod((dim(owner.src, a.value) for a in owner.reassociation[axis]), start=Index(1))
+        if isinstance(owner, tensor.CollapseShapeOp | memref.CollapseShapeOp):
+            return Index.product(dim(owner.src, each.value) for each in owner.reassociation[axis])
         if isinstance(owner, tensor.CastOp | memref.CastOp):
             shaped = owner.source
         elif isinstance(owner, linalg.GenericOp | linalg.FillOp):
@@ -224,15 +233,19 @@ class Span:
     def whole(size: IndexLike) -> Span:
         return Span(Index(0), Index(size))
 
+    def in_blocks(self, size: int) -> Span:
+        """Returns the blocks of `size` that the span covers. It must start on one."""
+        return Span(self.offset // size, self.size.ceildiv(size))
+
     def within(self, extent: Index) -> Span:
-        """The part of this span below `extent`. It may be empty."""
+        """Returns the part of this span below `extent`. It may be empty."""
         start = self.offset.min(extent)
         return Span(start, self.size.min(extent - start))
 
 
 @dataclass
 class Loop:
-    """Inside the loop, `carried` are its iteration arguments: assign the next ones. After it, they are its results."""
+    """A loop being emitted. Inside it, assign the next iteration's `carried`; after it, they are its results."""
 
     index: Index
     carried: list[ir.Value] = field(default_factory=list)
@@ -241,7 +254,7 @@ class Loop:
 
 @contextmanager
 def loop(start: IndexLike, stop: IndexLike, step: IndexLike = 1, carried: Sequence[ir.Value] = ()) -> Iterator[Loop]:
-    """An `scf.for`, or just its body if it is known to run exactly once."""
+    """Emits an `scf.for`, or just its body if it is known to run exactly once."""
     start, stop, step = Index(start), Index(stop), Index(step)
     first, last, stride = start.static, stop.static, step.static
     if first is not None and last is not None and stride is not None and first < last <= first + stride:
@@ -256,12 +269,56 @@ def loop(start: IndexLike, stop: IndexLike, step: IndexLike = 1, carried: Sequen
 
 
 @contextmanager
-def blocks(extent: Index, size: IndexLike, carried: Sequence[ir.Value]) -> Iterator[tuple[Span, Loop]]:
-    """A loop over `extent` in blocks of `size`, the last of which may be short."""
-    bound, size = extent.upper_bound, Index(size)
-    # An extent that is either 0 or one full block keeps its loop, which gives the block a static size.
-    if bound is not None and size.static and bound <= size.static and not extent.is_multiple_of(size):
-        yield Span.whole(extent), Loop(Index(0), list(carried))
+def blocks(extent: Index, size: IndexLike) -> Iterator[Span]:
+    """Emits a loop over `extent` in blocks of `size`, the last of which may be short."""
+    if is_one_block(extent, size := Index(size)):
+        yield Span.whole(extent)
         return
-    with loop(0, extent, size, carried) as state:
-        yield Span(state.index, size if extent.is_multiple_of(size) else (extent - state.index).min(size)), state
+    with loop(0, extent, size) as state:
+        yield Span(state.index, size if extent.is_multiple_of(size) else (extent - state.index).min(size))
+
+
+def is_one_block(extent: Index, size: Index) -> bool:
+    """Whether `blocks` needs no loop. An extent that is either 0 or one full block keeps it, for a static size."""
+    bound = extent.upper_bound
+    if bound is None or not size.static or bound > size.static:
+        return False
+    return bool(extent.static) or not extent.is_multiple_of(size)
+
+
+@contextmanager
+def loops(*extents: IndexLike) -> Iterator[list[Index]]:
+    """Emits a nest of loops from 0, and gives their counters."""
+    with ExitStack() as nest:
+        yield [nest.enter_context(loop(0, extent)).index for extent in extents]
+
+
+@contextmanager
+def forall(count: Index) -> Iterator[Index]:
+    op = scf.ForallOp([0], [count.value if count.static is None else count.static], [1], [])
+    with ir.InsertionPoint(op.body):
+        yield Index(op.induction_variables[0])
+    op.terminator()
+
+
+def trips_of(op: scf.ForallOp) -> Index:
+    return Index([*op.dynamicUpperBound, *op.staticUpperBound][0])
+
+
+def branch(condition: ir.Value, if_true: Callable[[], T], if_false: Callable[[], T]) -> tuple[T, T]:
+    """Emits an `scf.if` with no results, and returns what the two functions do."""
+    op, returned = scf.IfOp(condition, has_else=True), []
+    for block, emit in (op.then_block, if_true), (op.else_block, if_false):
+        with ir.InsertionPoint(block):
+            returned.append(emit())
+            scf.YieldOp([])
+    return returned[0], returned[1]
+
+
+def when(condition: ir.Value, emit: Callable[[], Iterable[ir.Value]], otherwise: Sequence[ir.Value]) -> list[ir.Value]:
+    """Emits an `scf.if` that gives what `emit` computes, or else the values that there are."""
+    op = scf.IfOp(condition, [value.type for value in otherwise], has_else=bool(otherwise))
+    for block, results in zip((*op.thenRegion.blocks, *op.elseRegion.blocks), (emit, lambda: otherwise), strict=False):
+        with ir.InsertionPoint(block):
+            scf.YieldOp(list(results()))
+    return list(op.results)

@@ -9,16 +9,16 @@ from functools import reduce
 from ..core.geometry import Slide
 from ..core.sizes import Shape, product
 from .index import Index, IndexLike, select
-from .mlir import arith, ir, linalg, tensor
+from .mlir import arith, ir, tensor
 from .shapes import Shapes
-from .structured import generic
+from .structured import counters, generic
 
 
 def computed(shapes: Shapes, shape: Shape, element: ir.Type, body: Callable[[Index, Index], ir.Value]) -> ir.Value:
-    """A matrix whose elements `body` gives, from the row and the column."""
+    """Emits a matrix whose elements `body` gives, from the row and the column."""
 
     def emit(_: ir.Value) -> list[ir.Value]:
-        return [body(Index(linalg.IndexOp(0).result), Index(linalg.IndexOp(1).result))]
+        return [body(*counters(2))]
 
     op = generic([], [shapes.empty(shape, element)], [ir.AffineMap.get_identity(2)], emit)
     return shapes.record(op.result, shape)
@@ -29,7 +29,7 @@ def flattened(shapes: Shapes, value: ir.Value) -> ir.Value:
 
 
 def unravel(number: Index, extents: Sequence[IndexLike]) -> list[Index]:
-    """The position of an element in a row-major tensor. The first extent is not needed."""
+    """Returns the position of an element in a row-major tensor. The first extent is not needed."""
     position: list[Index] = []
     for extent in reversed(extents[1:]):
         number, position = number // extent, [number % extent, *position]
@@ -44,7 +44,7 @@ def ravel(position: Sequence[IndexLike], extents: Sequence[IndexLike]) -> Index:
 
 
 def less(minuend: IndexLike, subtrahend: IndexLike) -> Index:
-    """A difference that may wrap round."""
+    """Emits a difference that may wrap round."""
     if Index(subtrahend).static == 0:
         return Index(minuend)
     return Index(arith.subi(Index(minuend).value, Index(subtrahend).value))
@@ -67,6 +67,6 @@ def windows_along(slide: Slide, size: Index) -> Index:
 
 
 def read_if(conditions: list[ir.Value], flat: ir.Value, start: Index, column: Index, otherwise: ir.Value) -> ir.Value:
-    """`flat[start + column]`. Unless the conditions hold, it reads `flat[column]`, and gives `otherwise`."""
+    """Reads `flat[start + column]`. Unless the conditions hold, it reads `flat[column]` and gives `otherwise`."""
     holds = all_of(conditions)
     return arith.select(holds, tensor.extract(flat, [(select(holds, start, 0) + column).value]), otherwise)

@@ -1,82 +1,60 @@
 """The one module that imports MLIR's bindings, and the few idioms that they lack."""
 
-from collections import defaultdict
+import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
+from functools import partial
 from typing import Any
 
 from ..core.errors import Diagnostic, Refusal
 from .collector import collector_paused
-from .loading import load_apart_from_other_llvms
+from .loading import load_apart_from_other_llvms, load_linalg
 
 with collector_paused():
     load_apart_from_other_llvms()
-    from torch_mlir import ir
-    from torch_mlir.dialects import arith, builtin, func, index, linalg, llvm, math, memref, scf, tensor, vector, x86
-    from torch_mlir.passmanager import PassManager
+    from torch_mlir import ir as ir
+    from torch_mlir._mlir_libs._mlir import register_operation as register_operation
+    from torch_mlir.dialects import arith, builtin, func, index, llvm, math, memref, scf, tensor, vector, x86
+    from torch_mlir.passmanager import PassManager as PassManager
 
-__all__ = [
-    "PassManager",
-    "arith",
-    "builtin",
-    "func",
-    "index",
-    "ir",
-    "linalg",
-    "llvm",
-    "math",
-    "memref",
-    "scf",
-    "tensor",
-    "vector",
-    "x86",
-]
+    linalg = load_linalg()
+
+__all__ = ["arith", "builtin", "func", "index", "llvm", "math", "memref", "scf", "tensor", "vector", "x86"]
 
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
+
+# It returns 0, for "advance". In a callback that ran Python code, MLIR would turn a Ctrl-C into a RuntimeError.
+_append = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object)(("PyList_Append", ctypes.pythonapi))
 
 
 @contextmanager
 def context() -> Iterator[ir.Context]:
-    """A fresh context, made current. It starts no threads, so the process can fork."""
+    """Makes a fresh context current. It starts no threads, so the process can fork."""
     with collector_paused(), ir.Context() as fresh, ir.Location.unknown():
         fresh.enable_multithreading(False)
+        fresh.allow_unregistered_dialects = True  # as gemmc's own is; see `dialect/base.py`
         yield fresh
 
 
-def run_upstream(module: ir.Module, *passes: str) -> None:
-    manager = PassManager.parse(f"builtin.module({','.join(passes)})")
-    manager.enable_verifier(False)  # `run_passes` verifies once, after the pass that called this
-    manager.run(module.operation)
+def walk(root: Any) -> list[ir.Operation]:
+    """Lists `root` and the ops in it, inner before outer and otherwise in program order. They have no class yet."""
+    found: list[ir.Operation] = []
+    root.operation.walk(partial(_append, found))
+    return found
 
 
-def erase_dead_ops(module: ir.Module) -> None:
-    # Not CSE: on tensors it would merge the `tensor.empty` ops that stand for distinct buffers.
-    run_upstream(module, "trivial-dce")
-
-
-def find_all(root: Any, kind: type | None = None) -> list[Any]:
-    """The ops of class `kind` under `root`, inner before outer and otherwise in program order."""
-    # The callback runs no Python code, in which MLIR would turn a Ctrl-C into a RuntimeError.
-    found: dict[Any, Any] = defaultdict(repeat(ir.WalkResult.ADVANCE).__next__)
-    root.operation.walk(found.__getitem__, op_class=kind)
-    return [op.opview for op in found]
-
-
-def find_each(root: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """In one walk. On unrolled code a walk takes as long as a small pass, so the late passes make few."""
-    return [op for op in find_all(root) if isinstance(op, kinds)]
+def find_all(root: Any, *kinds: Any) -> list[Any]:
+    """Lists, in that order, the ops of those classes or names, or all of them."""
+    names = {getattr(kind, "OPERATION_NAME", kind) for kind in kinds}
+    return [op.opview for op in walk(root) if not names or op.name in names]
 
 
 def functions(module: ir.Module) -> list[func.FuncOp]:
     return [op for op in module.body.operations if isinstance(op, func.FuncOp) and not op.is_external]
 
 
-def private_function(name: str, arguments: Sequence[ir.Type], results: Sequence[ir.Type] = ()) -> func.FuncOp:
-    """One that the object file does not export."""
-    function = func.FuncOp(name, (list(arguments), list(results)), visibility="private")
-    function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
-    return function
+def is_private(function: func.FuncOp) -> bool:
+    return "sym_visibility" in function.attributes and function.sym_visibility.value == "private"
 
 
 def body_of(op: ir.OpView) -> ir.Block:
@@ -103,24 +81,33 @@ def name_of(op: ir.OpView) -> str:
     return str(op.operation.name)
 
 
-def integers(attribute: ir.Attribute) -> list[int]:
-    return [item if isinstance(item, int) else item.value for item in attribute]
+def defined_in(ops: Sequence[ir.Operation]) -> set[ir.Value]:
+    """Collects the results of those ops and the arguments of their blocks."""
+    blocks = (block for op in ops for region in op.regions for block in region.blocks)
+    return {result for op in ops for result in op.results}.union(*(block.arguments for block in blocks))
 
 
 def captured_values(op: ir.OpView) -> list[ir.Value]:
-    """The values from outside `op` that its regions use."""
-    *inner, _ = find_all(op)
-    defined = {result for nested in inner for result in nested.results}
-    for holder in (op, *(nested for nested in inner if len(nested.regions))):
-        defined.update(value for region in holder.regions for block in region.blocks for value in block.arguments)
-    return list(dict.fromkeys(value for nested in inner for value in nested.operands if value not in defined))
+    """Lists the values from outside `op` that its regions use."""
+    if not len(op.regions):
+        return []
+    inside = defined_in(ops := walk(op))
+    return list(dict.fromkeys(value for nested in ops[:-1] for value in nested.operands if value not in inside))
 
 
 @contextmanager
 def before(op: ir.OpView) -> Iterator[None]:
-    """New ops go ahead of `op` and take its location."""
+    """Puts new ops ahead of `op`, with its location."""
     with ir.InsertionPoint(op), op.location:
         yield
+
+
+@contextmanager
+def instead_of(op: ir.OpView) -> Iterator[None]:
+    """Does as `before`, and then erases `op`."""
+    with before(op):
+        yield
+    op.erase()
 
 
 def replace(op: ir.OpView, values: Iterable[ir.Value]) -> None:
@@ -130,9 +117,9 @@ def replace(op: ir.OpView, values: Iterable[ir.Value]) -> None:
 
 
 def clone(op: ir.OpView, mapping: dict[ir.Value, ir.Value]) -> ir.OpView:
-    """A copy of `op` that reads its operands through `mapping`, to which its results are added."""
+    """Emits a copy of `op` that reads its operands through `mapping`, to which its results are added."""
     copy = op.operation.clone().opview
-    for nested in find_all(copy) if len(op.regions) else [copy]:
+    for nested in walk(copy) if len(op.regions) else [copy]:
         for position, operand in enumerate(nested.operands):
             if operand in mapping:
                 nested.operands[position] = mapping[operand]
@@ -140,22 +127,22 @@ def clone(op: ir.OpView, mapping: dict[ir.Value, ir.Value]) -> ir.OpView:
     return copy
 
 
+def inline(block: ir.Block, *arguments: ir.Value) -> list[ir.Value]:
+    """Emits the ops of `block` on those arguments, and returns what it yields."""
+    mapping = dict(zip(block.arguments, arguments, strict=True))
+    *ops, end = block.operations
+    for op in ops:
+        clone(op, mapping)
+    return [mapping.get(value, value) for value in end.operands]
+
+
 def move_here(ops: Iterable[ir.OpView]) -> None:
     for op in ops:
         ir.InsertionPoint.current.insert(op.operation.detach_from_parent())
 
 
-def redirect(function: func.FuncOp, mapping: dict[ir.Value, ir.Value]) -> None:
-    """Has the ops that were moved into `function` read their operands through `mapping`."""
-    inside = set(find_all(function))
-    # All are found first, since an op's hash changes with its operands.
-    uses = [(use.owner, use.operand_number, old) for old in mapping for use in old.uses if use.owner in inside]
-    for user, position, old in uses:
-        user.operands[position] = mapping[old]
-
-
 def cast(value: ir.Value, type: ir.Type) -> ir.Value:
-    """A change of type that the conversion to LLVM will cancel."""
+    """Emits a change of type that the conversion to LLVM will cancel."""
     return builtin.UnrealizedConversionCastOp([type], [value]).result
 
 
@@ -164,62 +151,8 @@ def call_intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
 
 
 def opaque(word: ir.Value) -> ir.Value:
-    """The same i64, of which LLVM knows nothing."""
+    """Passes an i64 through, so that LLVM knows nothing of it."""
     return llvm.InlineAsmOp(word.type, [word], "", "=r,0").results[0]
-
-
-def constant(type: ir.Type, value: float) -> ir.Value:
-    """A scalar, or a vector of copies of it."""
-    element = type.element_type if isinstance(type, ir.VectorType) else type
-    kind = ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr
-    scalar = kind.get(element, float(value) if kind is ir.FloatAttr else value)
-    return arith.ConstantOp(type, scalar if element == type else ir.DenseElementsAttr.get_splat(type, scalar)).result
-
-
-def integer_type(bits: int) -> ir.Type:
-    return ir.IntegerType.get_signless(bits)
-
-
-def bytes_of(element: ir.Type) -> int:
-    return 8 if isinstance(element, ir.IndexType) else -(-int(element.width) // 8)
-
-
-def mark(op: ir.OpView, tag: str) -> ir.OpView:
-    op.attributes[tag] = ir.UnitAttr.get()
-    return op
-
-
-def is_marked(op: object, tag: str) -> bool:
-    return isinstance(op, ir.OpView) and tag in op.attributes
-
-
-def to_attribute(value: Any) -> ir.Attribute:
-    """Plain Python data as an attribute; `from_attribute` is its inverse."""
-    if isinstance(value, str):
-        return ir.StringAttr.get(value)
-    if isinstance(value, int):
-        return ir.IntegerAttr.get(integer_type(64), value)
-    if isinstance(value, dict):
-        return ir.DictAttr.get({key: to_attribute(item) for key, item in value.items()})
-    if isinstance(value, Sequence):
-        return ir.ArrayAttr.get([to_attribute(item) for item in value])
-    return value
-
-
-def from_attribute(attribute: ir.Attribute) -> Any:
-    if isinstance(attribute, ir.StringAttr):
-        return attribute.value_bytes.decode(errors="replace")
-    if isinstance(attribute, ir.IntegerAttr):
-        return attribute.value
-    if isinstance(attribute, ir.DictAttr):
-        return {entry.name: from_attribute(entry.attr) for entry in attribute}
-    if isinstance(attribute, ir.ArrayAttr):
-        return tuple(from_attribute(item) for item in attribute)
-    return attribute
-
-
-def read_attribute(op: ir.OpView, name: str, default: Any = None) -> Any:
-    return from_attribute(op.attributes[name]) if name in op.attributes else default
 
 
 def diagnostic_at(location: ir.Location, severity: str, reason: str) -> Diagnostic:
@@ -239,7 +172,7 @@ def diagnostic_at(location: ir.Location, severity: str, reason: str) -> Diagnost
 
 
 def source_name(op: ir.OpView) -> str:
-    """What the user called `op`: `check-input` keeps that in its location."""
+    """Returns what the user called `op`, which `check-input` keeps in its location."""
     return str(op.location.name_str) if isinstance(op.location, ir.NameLoc) else name_of(op)
 
 

@@ -3,18 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from .annotations import argument_notes
-from .mlir import DYNAMIC, captured_values, func, ir, is_marked, scf
-
-STAYS = "gemmc.stays"  # on an op that is part of a kernel, and so is not done ahead of time even on constants
+from .mlir import DYNAMIC, captured_values, func, ir, scf
 
 
 def blocks_of(function: func.FuncOp) -> list[ir.Block]:
-    """The function's own, and the body of each loop over time."""
+    """Lists the function's block, and the body of each loop over time."""
     return [function.entry_block, *(op.body for op in function.entry_block.operations if isinstance(op, scf.ForOp))]
 
 
 def operations_of(function: func.FuncOp) -> list[ir.OpView]:
-    """Those of all these blocks, with a loop's ahead of the loop itself."""
+    """Lists the ops of those blocks, with a loop's ahead of the loop itself."""
     nests = ((*(op.body.operations if isinstance(op, scf.ForOp) else ()), op) for op in function.entry_block.operations)
     return [op for nest in nests for op in nest]
 
@@ -24,12 +22,12 @@ def inputs_of(op: ir.OpView) -> list[ir.Value]:
 
 
 def constant_values(function: func.FuncOp) -> set[ir.Value]:
-    """The constant arguments, and all that follows from them alone."""
+    """Collects the constant arguments, and all that follows from them alone."""
     arguments = zip(function.arguments, argument_notes(function), strict=True)
     known = {value for value, notes in arguments if notes.get("role") == "constant"}
     for op in operations_of(function):
         is_static = all(DYNAMIC not in getattr(result.type, "shape", ()) for result in op.results)
-        if is_static and not is_marked(op, STAYS) and known.issuperset(inputs_of(op)):
+        if is_static and known.issuperset(inputs_of(op)):
             known.update(op.results)
     return known
 

@@ -10,11 +10,12 @@ _STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|//[^\n]*')
 _TOKEN = re.compile(r"->|[-+*()\[\]{}<>,%]|\b(?:mod|floordiv|ceildiv)\b|[#!][\w$.-]+(\s*=)?")
 _ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
 _EMPTY_PERMUTATION = re.compile(r"permutation\s*=\s*(\[\s*\]|array<\s*i64\s*>)")
+_OWN_OP = re.compile(r'"gemmc\.(gemm|micro_kernel|decode)"\(')
 _OPERATORS = {"-", "+", "*", "mod", "floordiv", "ceildiv"}
 
 
-def parse(text: str) -> ir.Module:
-    """In the current context."""
+def parse(text: str, allow_unregistered: bool = False) -> ir.Module:
+    """Parses in the current context. gemmc's own ops are unregistered, so text that has any may have others."""
     if len(text) > MAX_TEXT:
         raise Error(f"the MLIR is {len(text)} characters long, past the limit of {MAX_TEXT}; pass weights as arguments")
     if "\0" in text:
@@ -25,9 +26,12 @@ def parse(text: str) -> ir.Module:
     if found := _EMPTY_PERMUTATION.search(code):  # upstream's verifier never returns from one
         raise _refusal_in(text, found.start(), "a transpose of rank 0 is not supported")
     try:
+        ir.Context.current.allow_unregistered_dialects = allow_unregistered or bool(_OWN_OP.search(text))
         return ir.Module.parse(text.encode(errors="replace"))
     except ir.MLIRError as error:
         raise as_refusal(error) from None
+    finally:
+        ir.Context.current.allow_unregistered_dialects = True
 
 
 def as_refusal(error: ir.MLIRError) -> Refusal:
@@ -36,11 +40,9 @@ def as_refusal(error: ir.MLIRError) -> Refusal:
 
 
 def flatten(reported: ir.Diagnostic | ir.DiagnosticInfo) -> list[Diagnostic]:
-    """One of upstream's diagnostics, and its notes."""
-    return [
-        diagnostic_at(each.location, each.severity.name.lower(), f"{each.message:.1000}")
-        for each in (reported, *reported.notes)
-    ]
+    """Converts one of upstream's diagnostics, and its notes."""
+    every = reported, *reported.notes
+    return [diagnostic_at(each.location, each.severity.name.lower(), f"{each.message:.1000}") for each in every]
 
 
 def _refusal_in(text: str, position: int, reason: str) -> Refusal:
@@ -49,7 +51,7 @@ def _refusal_in(text: str, position: int, reason: str) -> Refusal:
 
 
 def _blank(found: re.Match[str]) -> str:
-    """Spaces in place of a string or a comment. The bindings abort on a string that is not UTF-8."""
+    """Blanks out a string or a comment. It refuses a string that is not UTF-8, on which the bindings abort."""
     if found[0].startswith('"') and "\\" in found[0]:
         escaped = found[0].encode(errors="replace")
         try:
@@ -60,7 +62,7 @@ def _blank(found: re.Match[str]) -> str:
 
 
 def _check_depth(text: str, code: str) -> None:
-    """Brackets nest, and so do the operators of an affine expression and aliases that name aliases."""
+    """Refuses text that nests too deeply: in brackets, in affine expressions, or in aliases of aliases."""
     aliases: dict[str, tuple[int, int]] = {}  # how deep and how long each is, once expanded
     levels = [0]  # the operators since the last comma, at each open bracket
     depth, expanded = 0, len(text)

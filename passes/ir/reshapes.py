@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from ..core.sizes import Shape, product
+from .attributes import to_attribute
 from .index import IndexLike, split_mixed
-from .mlir import DYNAMIC, ir, tensor
+from .mlir import DYNAMIC, ir, memref, tensor
 from .scalars import element_of
 
 
@@ -28,7 +29,7 @@ def cast_tensor(value: ir.Value, type: ir.Type) -> ir.Value:
 
 
 def grouping(fine: Shape, coarse: Shape) -> list[range] | None:
-    """The runs of axes of `fine` that merge into each axis of `coarse`, if there are such."""
+    """Finds the runs of axes of `fine` that merge into each axis of `coarse`, if there are such."""
     if len(coarse) >= len(fine):
         return None
     groups, start = [], 0
@@ -42,17 +43,14 @@ def grouping(fine: Shape, coarse: Shape) -> list[range] | None:
     return groups
 
 
-def _reassociation(groups: Sequence[range]) -> ir.ArrayAttr:
-    i64 = ir.IntegerType.get_signless(64)
-    return ir.ArrayAttr.get([ir.ArrayAttr.get([ir.IntegerAttr.get(i64, axis) for axis in group]) for group in groups])
-
-
 def collapse(value: ir.Value, groups: Sequence[range]) -> ir.Value:
     if len(groups) == value.type.rank:
         return value
     merged = [value.type.shape[group.start : group.stop] for group in groups]
     shape = [DYNAMIC if DYNAMIC in sizes else math.prod(sizes) for sizes in merged]
-    return tensor.collapse_shape(ir.RankedTensorType.get(shape, element_of(value)), value, _reassociation(groups))
+    if isinstance(value.type, ir.MemRefType):
+        return memref.collapse_shape(ir.MemRefType.get(shape, element_of(value)), value, to_attribute(groups))
+    return tensor.collapse_shape(ir.RankedTensorType.get(shape, element_of(value)), value, to_attribute(groups))
 
 
 def expand(value: ir.Value, groups: Sequence[range], sizes: Sequence[IndexLike]) -> ir.Value:
@@ -60,4 +58,4 @@ def expand(value: ir.Value, groups: Sequence[range], sizes: Sequence[IndexLike])
         return value
     dynamic, static = split_mixed(sizes)
     type = ir.RankedTensorType.get(static, element_of(value))
-    return tensor.expand_shape(type, value, _reassociation(groups), dynamic, static)
+    return tensor.expand_shape(type, value, to_attribute(groups), dynamic, static)

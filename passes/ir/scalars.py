@@ -26,7 +26,7 @@ def is_integer(value: ir.Value) -> bool:
 
 
 def convert(value: ir.Value, element: ir.Type, is_unsigned: bool = False) -> ir.Value:
-    """A float as another float, or an integer as a float or a wider integer."""
+    """Converts a float to another float, or an integer to a float or a wider integer."""
     f32 = ir.F32Type.get()
     if element_of(value) == element:
         return value
@@ -40,14 +40,14 @@ def convert(value: ir.Value, element: ir.Type, is_unsigned: bool = False) -> ir.
 
 
 def widen(stored: ir.Value, format: Format, element: ir.Type) -> ir.Value:
-    """The number that the low bits of `stored` stand for in `format`."""
+    """Emits the number that the low bits of `stored` stand for in `format`."""
     if element_of(stored).width > format.bits:
         stored = arith.trunci(like(stored, type_of(format)), stored)
     return convert(stored, element, format.is_unsigned)
 
 
 def unwiden(value: ir.Value) -> tuple[ir.Value, Format | None]:
-    """The inverse of `widen`: the stored value behind any widening, and its format."""
+    """Undoes `widen`: returns the stored value behind any widening, and its format."""
     is_unsigned = False
     while isinstance(value.owner, WIDENINGS):
         source = value.owner.operands[0]
@@ -55,7 +55,7 @@ def unwiden(value: ir.Value) -> tuple[ir.Value, Format | None]:
             break
         value, is_unsigned = source, isinstance(value.owner, arith.ExtUIOp | arith.UIToFPOp)
     format = format_of_type(element_of(value), is_unsigned)
-    return value.owner.operands[0] if isinstance(value.owner, arith.TruncIOp) and is_nibble(value) else value, format
+    return value.owner.operands[0] if isinstance(value.owner, arith.TruncIOp) and is_sub_byte(value) else value, format
 
 
 def _changes_value(op: ir.OpView, result_is_read_unsigned: bool) -> bool:
@@ -64,8 +64,9 @@ def _changes_value(op: ir.OpView, result_is_read_unsigned: bool) -> bool:
     return result_is_read_unsigned and isinstance(op, arith.ExtSIOp)
 
 
-def is_nibble(value: ir.Value) -> bool:
-    return str(element_of(value)) == "i4"
+def is_sub_byte(value: ir.Value) -> bool:
+    """Whether it is a code that has a byte to itself in memory, from which it is truncated."""
+    return (format := format_of_type(element_of(value))) is not None and format.bits < 8
 
 
 def add(left: ir.Value, right: ir.Value) -> ir.Value:
@@ -78,3 +79,19 @@ def subtract(left: ir.Value, right: ir.Value) -> ir.Value:
 
 def multiply(left: ir.Value, right: ir.Value) -> ir.Value:
     return (arith.muli if is_integer(left) else arith.mulf)(left, right)
+
+
+def constant(type: ir.Type, value: float) -> ir.Value:
+    """Emits a scalar, or a vector of copies of it."""
+    element = type.element_type if isinstance(type, ir.VectorType) else type
+    kind = ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr
+    scalar = kind.get(element, float(value) if kind is ir.FloatAttr else value)
+    return arith.ConstantOp(type, scalar if element == type else ir.DenseElementsAttr.get_splat(type, scalar)).result
+
+
+def integer_type(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def bytes_of(element: ir.Type) -> int:
+    return 8 if isinstance(element, ir.IndexType) else -(-int(element.width) // 8)

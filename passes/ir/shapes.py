@@ -7,40 +7,19 @@ from the ops which names are one and the same.
 import itertools
 from collections.abc import Sequence
 
+from ..core import sizes
 from ..core.errors import Error
 from ..core.integers import ceildiv
 from ..core.size_facts import SizeFacts
-from ..core.sizes import (
-    Dynamic,
-    Shape,
-    Size,
-    check_shape,
-    derived,
-    difference,
-    evaluate,
-    factors,
-    names_in,
-    product,
-    quotient,
-    sources,
-    spell,
-)
+from ..core.sizes import Dynamic, Shape, Size, check_shape, derived, difference, factors, names_in, product, quotient
+from . import structured
 from .annotations import argument_notes, noted_shape
+from .attributes import integers
 from .index import Index, dim
-from .mlir import DYNAMIC, arith, func, integers, ir, refuse, scf, tensor, terminator
+from .mlir import DYNAMIC, arith, func, ir, name_of, refuse, scf, tensor, terminator
 from .reshapes import cast_tensor, collapse, expand, grouping, is_reshape, tensor_type
 from .scalars import element_of
-from .structured import (
-    axes_of,
-    blocked,
-    empty,
-    generic,
-    indexing_maps,
-    is_structured,
-    maps_attribute,
-    projection,
-    results_of,
-)
+from .structured import axes_of, blocked, copy, empty, indexing_maps, is_structured, projection, results_of
 
 _ALGEBRA = "sizes must be the arguments' own, products or exact quotients of them, or those plus or over a number"
 
@@ -56,7 +35,7 @@ class Shapes:
             self._name_arguments(function)
             self._visit_all(function.entry_block)
             self._visited = function
-            self._sources = sources(self.of(argument) for argument in self._arguments)
+            self._sources = sizes.sources(self.of(argument) for argument in self._arguments)
         except Error as error:
             raise refuse(self._visited, f"cannot be compiled: {error}") from None
 
@@ -66,7 +45,7 @@ class Shapes:
         return tuple(map(self.facts.simplest, self._shapes[value]))
 
     def loops(self, op: ir.OpView) -> Shape:
-        """The extent of each loop of a structured op."""
+        """Returns the extent of each loop of a structured op."""
         maps = indexing_maps(op)
         extents: dict[int, Size] = {}
         for operand, map in zip(op.operands, maps, strict=True):
@@ -82,28 +61,31 @@ class Shapes:
                     self.facts.equate(size, ceildiv(extent, block.size))
         return loops
 
+    def size(self, index: Index) -> Size:
+        """Returns what an index that was in the function stands for."""
+        return self._size(index.value) if index.static is None else index.static
+
     def index(self, size: Size) -> Index:
         """Emits the computation of `size` from the function's arguments."""
         places = {name: self._sources[name] for name in names_in(size)}
         given = {name: dim(self._arguments[position], axis) // by for name, (position, axis, by) in places.items()}
-        return evaluate(size, given, Index)
+        return sizes.evaluate(size, given, Index)
 
     def empty(self, shape: Shape, element: ir.Type) -> ir.Value:
         return self.record(empty([self.index(size) for size in shape], element), shape)
 
     def copy(self, source: ir.Value, axes: Sequence[int | None], shape: Shape) -> ir.Value:
-        """A transpose or a broadcast: axis i of `source` is axis `axes[i]` of the copy."""
+        """Emits a transpose or a broadcast: axis i of `source` is axis `axes[i]` of the copy."""
         maps = [projection(len(shape), axes), ir.AffineMap.get_identity(len(shape))]
-        op = generic([source], [self.empty(shape, element_of(source))], maps, lambda item, _: [item])
-        return self.record(op.result, shape)
+        return self.record(copy(source, self.empty(shape, element_of(source)), maps), shape)
 
     def turn_operand(self, op: ir.OpView, position: int, order: Sequence[int]) -> None:
-        """Has a generic read a transposed copy of an operand, whose axes are the old ones in `order`."""
+        """Makes a generic read a transposed copy of an operand, whose axes are the old ones in `order`."""
         source, maps = op.operands[position], indexing_maps(op)
         places = [order.index(axis) for axis in range(len(order))]
         op.operands[position] = self.copy(source, places, tuple(self.of(source)[axis] for axis in order))
         maps[position] = ir.AffineMap.get(maps[position].n_dims, 0, [maps[position].results[axis] for axis in order])
-        op.attributes["indexing_maps"] = maps_attribute(maps)
+        op.attributes["indexing_maps"] = structured.maps_attribute(maps)
 
     def record(self, value: ir.Value, shape: Shape) -> ir.Value:
         """Notes the shape of a value that the caller has built."""
@@ -111,7 +93,7 @@ class Shapes:
         return value
 
     def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
-        """`value` with the same elements in the same order, and exactly the type that `shape` implies."""
+        """Gives `value` that shape, with its elements in the same order and exactly the type that this implies."""
         while self.of(value) != shape and is_reshape(value.owner):
             value = value.owner.operands[0]
         source = self.of(value)
@@ -138,7 +120,7 @@ class Shapes:
             if shape is None:
                 shape = tuple(self._new_name(next(unused)) if size == DYNAMIC else size for size in argument.type.shape)
             if len(shape) != argument.type.rank:
-                raise Error(f"gemmc.shape {spell(shape)} does not fit {argument.type}")
+                raise Error(f"gemmc.shape {sizes.spell(shape)} does not fit {argument.type}")
             self._define(argument, shape)
 
     def _new_name(self, name: str) -> Dynamic:
@@ -158,8 +140,9 @@ class Shapes:
             self._visit(self._visited)
 
     def _visit(self, op: ir.OpView) -> None:
-        if is_structured(op):
-            self.loops(op)
+        if is_structured(op) or name_of(op).startswith("gemmc."):  # both write into their last operands
+            if is_structured(op):
+                self.loops(op)
             for result, destination in zip(reversed(list(op.results)), reversed(list(op.operands)), strict=False):
                 self._define(result, self.of(destination))
         elif isinstance(op, tensor.EmptyOp | tensor.SplatOp):
@@ -178,9 +161,8 @@ class Shapes:
             self._define(op.result, op.result.type.shape)
         elif isinstance(op, tensor.PadOp):
             margins = (self._mixed(integers(op.static_low), op.low), self._mixed(integers(op.static_high), op.high))
-            self._define(
-                op.result, [_sum(_sum(*each[:2]), each[2]) for each in zip(self.of(op.source), *margins, strict=True)]
-            )
+            by_axis = zip(self.of(op.source), *margins, strict=True)
+            self._define(op.result, [_sum(_sum(size, low), high) for size, low, high in by_axis])
         elif isinstance(op, tensor.ExtractSliceOp):
             self._define(op.result, self._slice(op, op.source, op.result))
         elif isinstance(op, tensor.InsertSliceOp):
@@ -211,7 +193,7 @@ class Shapes:
             self._define(result, self.of(start))
 
     def _counted_down(self, op: arith.SubIOp) -> tuple[int, Size] | None:
-        """A loop that runs backwards reads at `count - counter - 1`."""
+        """Recognizes `count - counter - 1`, at which a loop that runs backwards reads."""
         if op.rhs in self._counters and self._counters[op.rhs] == (0, self._size(op.lhs)):
             return 1, self._size(op.lhs)
         if op.lhs in self._counters and self._counters[op.lhs][0] == self._size(op.rhs):
@@ -219,9 +201,9 @@ class Shapes:
         return None
 
     def _slice(self, op: ir.OpView, whole: ir.Value, part: ir.Value) -> Shape:
-        """The shape of `part`, which is shown to lie inside `whole`."""
-        sizes, moving = self._mixed(integers(op.static_sizes), op.sizes), iter(op.offsets)
-        for offset, size, extent in zip(integers(op.static_offsets), sizes, self.of(whole), strict=True):
+        """Returns the shape of `part`, once it is shown to lie inside `whole`."""
+        shape, moving = self._mixed(integers(op.static_sizes), op.sizes), iter(op.offsets)
+        for offset, size, extent in zip(integers(op.static_offsets), shape, self.of(whole), strict=True):
             if offset == DYNAMIC:
                 least, count = self._counters.get(next(moving), (1, 0))
                 is_inside = (least, self.facts.simplest(count), size) == (0, extent, 1)
@@ -229,10 +211,10 @@ class Shapes:
                 is_inside = (room := difference(extent, size)) is not None and 0 <= offset <= room
             if not is_inside:
                 raise Error("a slice must be a fixed way from each end of an axis, or one index at a loop's counter")
-        dropped = len(sizes) - part.type.rank
-        if set(integers(op.static_strides)) != {1} or dropped >= len(sizes) or set(sizes[:dropped]) - {1}:
+        dropped = len(shape) - part.type.rank
+        if set(integers(op.static_strides)) != {1} or dropped >= len(shape) or set(shape[:dropped]) - {1}:
             raise Error("a slice must have strides of 1, and may drop only its leading axes")
-        return sizes[dropped:]
+        return shape[dropped:]
 
     def _evaluate(self, op: ir.OpView) -> Size:
         if isinstance(op, arith.ConstantOp):

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
+from .buffers import allocate, subview
 from .index import Index, IndexLike, Span, dim, split_mixed
-from .mlir import arith, before, body_of, constant, find_all, ir, linalg, tensor, terminator, users
-from .scalars import element_of
-
-DECODE = "gemmc.decode"  # on an op that makes an operand of a GEMM, and is tiled with it
+from .mlir import arith, body_of, clone, find_all, instead_of, ir, linalg, tensor, terminator, users
+from .scalars import constant, element_of
 
 
 class Blocked(NamedTuple):
@@ -25,6 +24,8 @@ class Sliding(NamedTuple):
 
 
 Axis = int | Blocked | Sliding | None
+Values = Sequence[ir.Value]
+Body = Callable[..., Values]  # emits a region's ops on its scalar arguments, and returns what it yields
 
 
 def is_structured(op: object) -> bool:
@@ -40,13 +41,18 @@ def maps_attribute(maps: Sequence[ir.AffineMap]) -> ir.ArrayAttr:
 
 
 def axes_of(map: ir.AffineMap) -> list[int | None]:
-    """For each axis of an operand, the loop that indexes it; None where anything else does."""
+    """Returns the loop that indexes each axis of an operand, or None where anything else does."""
     return [result.position if isinstance(result, ir.AffineDimExpr) else None for result in results_of(map)]
 
 
 def inner_axes(map: ir.AffineMap, count: int) -> list[int | None]:
-    """As `axes_of`, but numbered from the first of the `count` innermost loops. A batch's loops are negative."""
+    """Does as `axes_of`, but numbers the `count` innermost loops from 0. A batch's loops are negative."""
     return [axis if axis is None else axis + count - map.n_dims for axis in axes_of(map)]
+
+
+def runs_along_rows(map: ir.AffineMap) -> bool:
+    """Whether neighbours in the last loop are neighbours in the operand."""
+    return axes_of(map)[-1:] == [map.n_dims - 1]
 
 
 def results_of(map: ir.AffineMap) -> list[ir.AffineExpr]:
@@ -63,9 +69,8 @@ def blocked(result: ir.AffineExpr) -> Blocked | None:
 
 def sliding(result: ir.AffineExpr) -> Sliding | None:
     def term(side: ir.AffineExpr) -> tuple[int, int] | None:
-        loop, step = (
-            (side.lhs, side.rhs) if isinstance(side, ir.AffineMulExpr) else (side, ir.AffineExpr.get_constant(1))
-        )
+        is_scaled = isinstance(side, ir.AffineMulExpr)
+        loop, step = (side.lhs, side.rhs) if is_scaled else (side, ir.AffineExpr.get_constant(1))
         loop, step = loop.maybe_downcast(), step.maybe_downcast()
         is_plain = isinstance(loop, ir.AffineDimExpr) and isinstance(step, ir.AffineConstantExpr) and step.value > 0
         return (loop.position, step.value) if is_plain else None
@@ -77,7 +82,7 @@ def sliding(result: ir.AffineExpr) -> Sliding | None:
 
 
 def blocks_in(*maps: ir.AffineMap) -> list[Blocked]:
-    """Every `loop floordiv size` in the maps, however deep in an expression."""
+    """Lists every `loop floordiv size` in the maps, however deep in an expression."""
     pending, found = [result for map in maps for result in results_of(map)], []
     while pending:
         if block := blocked(result := pending.pop()):
@@ -88,7 +93,7 @@ def blocks_in(*maps: ir.AffineMap) -> list[Blocked]:
 
 
 def projection(rank: int, axes: Sequence[Axis]) -> ir.AffineMap:
-    """The inverse of `axes_of`. None is the constant 0, which broadcasts an axis of size 1."""
+    """Builds the map with those axes. None is the constant 0, which broadcasts an axis of size 1."""
 
     def expression(axis: Axis) -> ir.AffineExpr:
         if isinstance(axis, Sliding):
@@ -120,24 +125,36 @@ _OPERATORS = {
 
 
 def generic(
-    inputs: Sequence[ir.Value],
-    outputs: Sequence[ir.Value],
-    maps: Sequence[ir.AffineMap],
-    body: Callable[..., Sequence[ir.Value]],
-    reduced: Container[int] = (),
+    inputs: Values, outputs: Values, maps: Sequence[ir.AffineMap], body: Body, reduced: Container[int] = ()
 ) -> linalg.GenericOp:
-    """A `linalg.generic`, all of whose loops but `reduced` are parallel."""
-    op = linalg.GenericOp(
-        [output.type for output in outputs if isinstance(output.type, ir.RankedTensorType)],
-        inputs,
-        outputs,
-        maps_attribute(maps),
-        iterators(maps[0].n_dims, reduced),
-    )
+    """Emits a `linalg.generic`, all of whose loops but `reduced` are parallel."""
+    results = [output.type for output in outputs if isinstance(output.type, ir.RankedTensorType)]
+    op = linalg.GenericOp(results, inputs, outputs, maps_attribute(maps), iterators(maps[0].n_dims, reduced))
     block = op.regions[0].blocks.append(*(element_of(value) for value in (*inputs, *outputs)))
     with ir.InsertionPoint(block):
         linalg.YieldOp(list(body(*block.arguments)))
     return op
+
+
+def copy(source: ir.Value, destination: ir.Value, maps: Sequence[ir.AffineMap] = ()) -> ir.Value:
+    """Copies each element, to the same place unless `maps` lead elsewhere."""
+    maps = maps or [ir.AffineMap.get_identity(source.type.rank)] * 2
+    return written_by(generic([source], [destination], maps, lambda item, _: [item]))
+
+
+def inline_body(op: ir.OpView, scalars: dict[ir.Value, ir.Value], counter: Callable[[int], Index]) -> list[ir.Value]:
+    """Emits the op's body for one iteration, on `scalars` and on each loop's counter. Returns what it yields."""
+    for inner in list(body_of(op).operations)[:-1]:
+        if isinstance(inner, linalg.IndexOp):
+            scalars[inner.result] = counter(inner.dim.value).value
+        else:
+            clone(inner, scalars)
+    return [scalars.get(value, value) for value in terminator(op).operands]
+
+
+def counters(rank: int) -> list[Index]:
+    """Emits the counter of each loop, in the body of a generic."""
+    return [Index(linalg.IndexOp(loop).result) for loop in range(rank)]
 
 
 def iterators(count: int, reduced: Container[int] = ()) -> ir.ArrayAttr:
@@ -150,12 +167,12 @@ def is_elementwise(op: object) -> bool:
 
 
 def is_blockwise(op: object) -> bool:
-    """A reduction, or an op with an operand that has one element for a block. Neither fuses with anything."""
+    """Whether it is a reduction, or has an operand with one element for a block. Neither fuses with anything."""
     return isinstance(op, linalg.GenericOp) and (not is_elementwise(op) or bool(blocks_in(*indexing_maps(op))))
 
 
 def combiners(op: ir.OpView) -> list[ir.OpView] | None:
-    """For each result of a reduction, the op that folds a term into it."""
+    """Returns, for each result of a reduction, the op that folds a term into it."""
     found = []
     for total, result in zip(list(body_of(op).arguments)[len(op.inputs) :], terminator(op).operands, strict=True):
         combiner = result.owner
@@ -191,19 +208,25 @@ def swaps_last_axes(op: ir.OpView) -> bool:
     return only_converts and is_turned and result == ir.AffineMap.get_identity(result.n_dims)
 
 
+def is_lone_transpose(op: ir.OpView) -> bool:
+    """Whether it is one that `fuse` has made a kernel of. Those have a batch."""
+    return swaps_last_axes(op) and indexing_maps(op)[0].n_dims == 3
+
+
 def empty(sizes: Sequence[IndexLike], element: ir.Type) -> ir.Value:
     known = [Index(size) for size in sizes]
     return tensor.EmptyOp([size.value if size.static is None else size.static for size in known], element).result
 
 
-def scratch(sizes: Sequence[Index], element: ir.Type, allocated: Sequence[Index] = ()) -> ir.Value:
-    """A temporary. Its inner sizes are allocated at their static bounds, so that its strides are constants."""
-    allocated = allocated or [sizes[0], *(size.at_its_bound() for size in sizes[1:])]
-    return extract(empty(allocated, element), [Span.whole(size) for size in sizes])
+def filled(destination: ir.Value, scalar: ir.Value) -> ir.Value:
+    is_tensor = isinstance(destination.type, ir.RankedTensorType)
+    fill = linalg.FillOp([destination.type] if is_tensor else [], [scalar], [destination])
+    linalg.fill_builtin_region(fill.operation)
+    return written_by(fill)
 
 
 def zeros(destination: ir.Value) -> ir.Value:
-    return linalg.fill(constant(element_of(destination), 0), outs=[destination])
+    return filled(destination, constant(element_of(destination), 0))
 
 
 def is_zero_fill(op: object) -> bool:
@@ -212,11 +235,16 @@ def is_zero_fill(op: object) -> bool:
     return bool(op.inputs[0].owner.value.value == 0)
 
 
+def written_by(op: ir.OpView) -> ir.Value:
+    """Returns the one result of a structured op or, on memrefs, its destination."""
+    return (list(op.results) or list(op.operands))[-1]
+
+
 def _covers(whole: ir.Value, spans: Sequence[Span]) -> bool:
     def same(axis: int, span: Span) -> bool:
         if not whole.type.is_dynamic_dim(axis):
             return bool(span.size.static == whole.type.shape[axis])
-        return span.size.static is None and bool(span.size.value == dim(whole, axis).value)
+        return span.size.static is None and span.size.is_same(dim(whole, axis))
 
     return all(span.offset.static == 0 and same(axis, span) for axis, span in enumerate(spans))
 
@@ -228,18 +256,23 @@ def slice_arguments(spans: Sequence[Span]) -> tuple[list[ir.Value] | list[int], 
 
 
 def extract(whole: ir.Value, spans: Sequence[Span]) -> ir.Value:
+    """Emits a slice of a tensor, or a view of part of a memref."""
     if _covers(whole, spans):
         return whole
+    if isinstance(whole.type, ir.MemRefType):
+        return subview(whole, spans)
     arguments = slice_arguments(spans)
     return tensor.ExtractSliceOp(ir.RankedTensorType.get(arguments[4], element_of(whole)), whole, *arguments).result
 
 
-def insert(part: ir.Value, whole: ir.Value, spans: Sequence[Span]) -> ir.Value:
-    return part if _covers(whole, spans) else tensor.InsertSliceOp(part, whole, *slice_arguments(spans)).result
+def scratch(sizes: Sequence[Index], element: ir.Type, allocated: Sequence[Index] = ()) -> ir.Value:
+    """Allocates a temporary. Its inner sizes are at their static bounds, so that its strides are constants."""
+    allocated = allocated or [sizes[0], *(size.at_its_bound() for size in sizes[1:])]
+    return extract(allocate(allocated, element), [Span.whole(size) for size in sizes])
 
 
 def footprint(map: ir.AffineMap, loops: Sequence[Span]) -> list[Span]:
-    """The part of an operand that `loops` touch. Spans of a blocked axis must start on a block."""
+    """Returns the part of an operand that `loops` touch. Spans of a blocked axis must start on a block."""
 
     def span(result: ir.AffineExpr) -> Span:
         if isinstance(result, ir.AffineDimExpr):
@@ -249,26 +282,22 @@ def footprint(map: ir.AffineMap, loops: Sequence[Span]) -> list[Span]:
         block = result.rhs.maybe_downcast().value
         if isinstance(result, ir.AffineModExpr):
             return Span.whole(block)
-        covered = loops[result.lhs.maybe_downcast().position]
-        return Span(covered.offset // block, covered.size.ceildiv(block))
+        return loops[result.lhs.maybe_downcast().position].in_blocks(block)
 
     return [span(result) for result in results_of(map)]
 
 
 def tile(op: ir.OpView, loops: Sequence[Span], given: Mapping[int, ir.Value]) -> ir.OpView:
-    """A copy of `op` that runs only `loops`. Operands are sliced to fit, except those `given` by position."""
-    operands = [
-        given[position] if position in given else extract(operand, footprint(map, loops))
-        for position, (operand, map) in enumerate(zip(op.operands, indexing_maps(op), strict=True))
-    ]
-    copy = op.operation.clone().opview
+    """Emits a copy of `op` that runs only `loops`. Operands are sliced to fit, except those `given` by position."""
+    mapped = enumerate(zip(op.operands, indexing_maps(op), strict=True))
+    operands = [given[at] if at in given else extract(each, footprint(map, loops)) for at, (each, map) in mapped]
+    part = op.operation.clone().opview
     for position, operand in enumerate(operands):
-        copy.operands[position] = operand
-    for result, destination in zip(copy.results, operands[len(operands) - len(copy.results) :], strict=True):
+        part.operands[position] = operand
+    for result, destination in zip(part.results, operands[len(operands) - len(part.results) :], strict=True):
         result.set_type(destination.type)
-    for counter in find_all(copy, linalg.IndexOp):
-        with before(counter):
+    for counter in find_all(part, linalg.IndexOp):
+        with instead_of(counter):
             shifted = Index(linalg.IndexOp(counter.dim).result) + loops[counter.dim.value].offset
             counter.result.replace_all_uses_with(shifted.value)
-        counter.erase()
-    return copy
+    return part

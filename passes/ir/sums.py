@@ -1,11 +1,22 @@
 """What a contraction and a convolution share: the body `sum + a * b`, and the value that the sums start from."""
 
+from collections.abc import Sequence
+
 from ..machine.formats import Format
-from .mlir import arith, body_of, ir, math, refuse, tensor, terminator
+from .mlir import arith, body_of, ir, linalg, math, refuse, tensor, terminator
 from .reshapes import behind_reshapes
-from .scalars import add, convert, element_of, is_integer, unwiden
+from .scalars import add, convert, element_of, is_integer, multiply, unwiden, widen
 from .shapes import Shapes
-from .structured import generic, is_structured, projection
+from .structured import axes_of, generic, is_structured, projection
+
+
+def contract(operands: Sequence[ir.Value], maps: Sequence[ir.AffineMap], formats: Sequence[Format]) -> linalg.GenericOp:
+    """Emits `sums += lhs * rhs`, over the loops that do not index the sums."""
+
+    def body(a: ir.Value, b: ir.Value, total: ir.Value) -> list[ir.Value]:
+        return [add(total, multiply(widen(a, formats[0], total.type), widen(b, formats[1], total.type)))]
+
+    return generic(operands[:2], operands[2:], maps, body, set(range(maps[0].n_dims)) - set(axes_of(maps[2])))
 
 
 def accumulator_of(op: ir.OpView, formats: list[Format]) -> str:
@@ -16,7 +27,7 @@ def accumulator_of(op: ir.OpView, formats: list[Format]) -> str:
 
 
 def add_and_round(sums: ir.Value, axes: list[int], addend: ir.Value | None, old: ir.Value, shapes: Shapes) -> ir.Value:
-    """The `old` result: the sums in its order of axes, plus what it started from, in its type."""
+    """Emits the value of `old`: the sums in its order of axes, plus what it started from, in its type."""
     shape, addends = shapes.of(old), [] if addend is None else [addend]
 
     def body(total: ir.Value, *rest: ir.Value) -> list[ir.Value]:
@@ -28,7 +39,7 @@ def add_and_round(sums: ir.Value, axes: list[int], addend: ir.Value | None, old:
 
 
 def factor_formats(op: ir.OpView) -> list[Format] | None:
-    """The formats of a and b, if the body is `sum + a * b`."""
+    """Returns the formats of a and b, if the body is `sum + a * b`."""
     a, b, total, *others = body_of(op).arguments
     last = terminator(op).operands[0].owner
     if isinstance(last, math.FmaOp) and last.c == total:

@@ -2,19 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..core.integers import ceildiv, round_up
-from .formats import Format
+from . import costs
+from .encodings import Encoding
 from .instruction import Instruction, Tile
 
-# More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
-MAX_UNPADDED_ROWS = 8
-# Loading a row or a column of an operand into a core's cache costs about this many multiply-accumulates an element.
-EDGE_COST = 6
-# The same, for a row that one of the threads has only just written. Any other must fetch it from that core's L2.
-FRESH_ROW_COST = 8 * EDGE_COST
 # A thread must have this many multiply-accumulates (a few microseconds) to be worth its hand-off.
 THREAD_GRAIN = 1 << 18
 _PIECE_GRAIN, _MOST_PIECES, _PIECES_COST = 8 * THREAD_GRAIN, 4, 0.015  # the last as a part of the whole time
@@ -29,12 +24,6 @@ _MAX_KC = 2048
 _SHALLOW = 512  # bytes of weights in a column
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
-# Storing a decoded vector and loading it from L2, in multiply-accumulate slots. Narrow vectors of floats take half.
-_BUFFER_COST = 4
-# Slots for each total and block. Integer sums pass through a conversion first, and the next block waits for it.
-_TOTAL_IN_L1 = {"f32": 0.1, "i32": 2.5}
-_LOAD, _SLOW_LOAD = 1.25, 2.1  # slots for each load, in a loop that the loads bound
-_SLOW_FETCH = 0.5  # in place of an instruction's `fetch_slots`, on a core whose loads are slow
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
@@ -44,80 +33,32 @@ _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations co
 
 
 def share(extent: int, parts: int, granule: int) -> int:
-    """The largest of `parts` near-equal pieces of `extent`, in whole granules."""
+    """Returns the largest of `parts` near-equal pieces of `extent`, in whole granules."""
     return round_up(ceildiv(extent, parts), granule)
 
 
-def decode_cost(instruction: Instruction, weights: Format, slots_each: int) -> float:
-    """Multiply-accumulate slots lost to decoding one vector of weights in registers."""
-    steps = instruction.decode_steps(weights)
-    if not slots_each and not instruction.accumulates:
-        return steps / 2  # a slot is two instructions, and the adds leave no pipe to spare
-    # A core with pipes to spare hides up to three instructions, and further ones land on the busy pipes.
-    # No pipe is spare for widening by shifts and extensions, which is what is left where there is no lookup.
-    widens = steps and not instruction.lookup and instruction.operand != "i8" and weights.name != "f16"
-    widening = 0.35 + max(steps - 2, 0) if widens else 0
-    return steps * slots_each or 0.1 * max(steps - 1, 0) + 0.6 * max(steps - 3, 0) + widening
-
-
-def quantized_slots(instruction: Instruction, weights: Format, slots_each: int, block: int | None, tile: Tile) -> float:
-    """What one step of `tile` spends on decoding and, if it sums blocks of K apart, on totals that live in L1."""
-    vectors = tile[1] // instruction.lanes
-    slots = vectors * decode_cost(instruction, weights, slots_each)
-    if block and not instruction.holds_totals(tile, weights):
-        each = _TOTAL_IN_L1[instruction.accumulator] / instruction.in_a_step(block)
-        slots += tile[0] * vectors * each * instruction.group / block
-    return slots
-
-
-def rescale_slots(instruction: Instruction, block: int, by_row: int, by_column: int, tile: Tile) -> float:
-    """What one step of `tile` spends on loading the parameters that each block has for a row and for a column."""
-    loads = by_row * tile[0] + by_column * tile[1] // instruction.lanes
-    return loads * instruction.parameter_slots * instruction.group / block
-
-
-def rows_to_decode_panels(instruction: Instruction, weights: Format, slots_each: int, tile_rows: int) -> int | None:
-    """From how many rows it pays to decode a panel into a buffer once, rather than in each row tile."""
-    saved_by_a_row = decode_cost(instruction, weights, slots_each) / tile_rows
+def rows_to_decode_panels(instruction: Instruction, weights: Encoding, slots_each: int, tile_rows: int) -> int | None:
+    """Returns from how many rows it pays to decode a panel into a buffer once, rather than in each row tile."""
+    saved_by_a_row = costs.decode_cost(instruction, weights, slots_each) / tile_rows
     is_narrow = instruction.lanes < 16 and instruction.operand == "f32"
-    once = instruction.decode_steps(weights) + _BUFFER_COST / (2 if is_narrow else 1)
+    once = instruction.decode_steps(weights) + costs.BUFFERING / (2 if is_narrow else 1)
     return math.ceil(once / saved_by_a_row) if saved_by_a_row > _LEAST_SAVING else None
 
 
-def step_slots(instruction: Instruction, tile: Tile, has_slow_loads: bool) -> float:
-    """The issue slots of one step of K."""
-    height, vectors = tile[0], tile[1] // instruction.lanes
-    is_slow = has_slow_loads and instruction.operand == "f32"
-    each_load, fetch = (_SLOW_LOAD, _SLOW_FETCH) if is_slow else (_LOAD, instruction.fetch_slots)
-    loads = 0.1 * height + fetch * vectors  # a broadcast comes mostly from L1
-    # Bound by arithmetic, by latency or, if the tile is narrow, by the load ports.
-    return max(height * vectors, instruction.chains, each_load * (height + vectors)) + loads
-
-
-def register_tile(
-    instruction: Instruction,
-    tiles: Iterable[Tile],
-    rows: int | None,
-    n: int,
-    threads: int,
-    extra_slots: Callable[[Tile], float],
-    has_slow_loads: bool = False,
-) -> Tile:
-    """The tile that wastes the fewest issue slots on padding, loads, `extra_slots`, latency and idle threads."""
+def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slots: Callable[[Tile], float]) -> Tile:
+    """Picks the tile that costs least for a row, from its `slots` in a step of K, its padding and its idle threads."""
 
     def cost(tile: Tile) -> float:
         used = min(tile[0], rows or tile[0]), tile[1]
         panels = ceildiv(n, tile[1])
-        # Few rows can be shared between threads by panel only; weigh that case lightly.
         imbalance = round_up(panels, threads) / panels if panels > threads else 1
-        slots = step_slots(instruction, used, has_slow_loads) + extra_slots(used)
-        return slots / used[0] * panels * (1 + 0.1 * (imbalance - 1))
+        return slots(used) / used[0] * panels * (1 + costs.IDLE_THREADS * (imbalance - 1))
 
     return min(tiles, key=cost)
 
 
 def streams(height: int, full_height: int, panel_bytes: int) -> int:
-    """At how many places a tile reads its panel at once. One stream gets only three quarters of memory's bandwidth.
+    """Returns at how many places a tile reads its panel at once. One gets only 3/4 of memory's bandwidth.
 
     A full tile usually has neighbours that prefetch for it.
     """
@@ -126,7 +67,7 @@ def streams(height: int, full_height: int, panel_bytes: int) -> int:
 
 
 def run_ahead(decode_steps: float, is_low: bool, streams: int) -> int:
-    """How many bytes ahead a tile prefetches, if decoding leaves it too few loads to keep memory busy."""
+    """Returns how many bytes ahead a tile prefetches, if decoding leaves it too few loads to keep memory busy."""
     if decode_steps > 1:
         return _FAR_AHEAD
     return _NEAR_AHEAD if decode_steps and is_low and streams == 1 else 0
@@ -139,12 +80,12 @@ def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:
 
 
 def rows_in_l1(width: int) -> int:
-    """How many rows several kernels can pass between them without leaving L1."""
+    """Returns how many rows several kernels can pass between them without leaving L1."""
     return max(_L1_ELEMENTS // width, 1)
 
 
 def columns_in_l1(taps: int, granule: int) -> int:
-    """How many channels of a depthwise convolution's window fit in L1, beside its weights."""
+    """Returns how many channels of a depthwise convolution's window fit in L1, beside its weights."""
     return max(_L1_ELEMENTS // taps // granule, 1) * granule
 
 
@@ -163,13 +104,15 @@ class Grid(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
-def _block_cost(tall: int, wide: int, m: int, n: int, tile: Tile, row_cost: int = EDGE_COST) -> int:
-    """Of one of `tall` x `wide` blocks. Among those of equal area, the one with the least to load is cheapest."""
+def _block_cost(tall: int, wide: int, m: int, n: int, tile: Tile, row_cost: int = costs.EDGE) -> int:
+    """Estimates one of `tall` x `wide` blocks. Of those with equal area, the one that loads least is cheapest."""
     rows, columns = ceildiv(m, tall), share(n, wide, tile[1])
-    return rows * columns + row_cost * rows + EDGE_COST * columns
+    return rows * columns + row_cost * rows + costs.EDGE * columns
 
 
-def thread_grid(m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: int, row_cost: int = EDGE_COST) -> Grid:
+def thread_grid(
+    m: int, n: int, k: int, tile: Tile, threads: int, max_k_slices: int, row_cost: int = costs.EDGE
+) -> Grid:
     """Occupies every thread with K whole if it can, else slices K as little as possible, else leaves threads idle."""
     row_tiles, panels = ceildiv(m, tile[0]), ceildiv(n, tile[1])
     slices = max(min(max_k_slices, k // MIN_K_SLICE), 1)
@@ -197,14 +140,14 @@ def in_pieces(grid: Grid, m: int, n: int, k: int, tile: Tile) -> Grid:
 
 
 def grids_to_weigh(threads: int, row_tiles: int, panels: int) -> list[Grid]:
-    """The ways to cut one product that a call chooses from, with the fewest pieces first."""
+    """Lists the ways to cut one product that a call chooses from, with the fewest pieces first."""
     counts = sorted({threads, *(1 << power for power in range(threads.bit_length()))})
     grids = (Grid(tall, count // tall, 1) for count in counts for tall in range(1, count + 1) if count % tall == 0)
     return [grid for grid in grids if grid.m <= row_tiles and grid.n <= panels]
 
 
 def row_classes(tile_rows: int) -> list[int]:
-    """The least M of each class for which a dynamic M gets a grid of its own."""
+    """Lists the least M of each class for which a dynamic M gets a grid of its own."""
     tiles = sorted({0, 1, 2, *(step << shift for shift in range(16) for step in (2, 3))})
     return [count * tile_rows + 1 for count in tiles]
 
@@ -232,23 +175,21 @@ def cache_blocks(
     rhs_bits: int,
     budgets: Budgets,
     repacks: bool,
-    on_tiles: bool = False,
+    level: str = "L2",
     n: int | None = None,
 ) -> CacheBlocks:
-    """For a thread's shares of K and N, if they are known. If it `repacks`, each block of rows packs the weights."""
+    """Picks the blocks for a thread's K and N, if known. If it `repacks`, each block of rows packs the weights."""
     mr, nr, group = granules
     is_shallow = k and n and k * rhs_bits <= 8 * _SHALLOW and 2 * k <= n <= 8 * budgets.rows // (k * rhs_bits)
-    if k and is_shallow and not repacks and not on_tiles:
+    if k and is_shallow and not repacks and level == "L2":
         reason = "all the weights stay in L2, and K is so short that the result must be written row by row"
         return CacheBlocks(2 * mr, nr, round_up(k, group), reason)
     lhs_bytes = lhs_bits // 8
-    budget, level = (budgets.tiles, "L1") if on_tiles else (budgets.weights, "L2")
+    budget = budgets.tiles if level == "L1" else budgets.weights
     deepest = max(min(8 * budget // (nr * rhs_bits), _MAX_KC * max(2 // lhs_bytes, 1)), group)
     k = k or 2 * (deepest := deepest // group * group)
     kc = share(k, ceildiv(k, deepest), group)
-    depth = (
-        f"a panel's whole K fits its share of {level}" if kc >= k else f"Kc x Nr of weights fills its share of {level}"
-    )
+    depth = ("a panel's whole K fits" if kc >= k else "Kc x Nr of weights fills") + f" its share of {level}"
     rows = budgets.rows // (k * lhs_bytes) // mr * mr
     if rows >= _MIN_RESIDENT_ROWS * (4 if repacks else 1):
         return CacheBlocks(rows, nr, kc, f"{depth}, and Mc rows stay in L2 while the panels stream past")

@@ -1,4 +1,4 @@
-"""What the autotuner chose for a GEMM, as plain data. Whatever is None is left to the rules.
+"""What was chosen for a GEMM, as plain data. Whatever the autotuner leaves as None is left to the rules.
 
 module attributes {gemmc.tuned = {"0" = {instruction = "vfmadd231ps.512", tile = [8, 48], classes = [
     {rows = 1, threads = [1, 1, 2]}, {rows = 2}, {rows = 65, mr = 6, cache = [96, 48, 768]}]}}}
@@ -10,10 +10,10 @@ from typing import Any, Self
 from ..core.errors import Error, require_count
 from ..core.limits import MAX_DIMENSION, MAX_THREADS
 from .blocking import Grid
-from .instruction import Tile
+from .instruction import Instruction, Tile
+from .instructions import INSTRUCTIONS
 
 TUNED = "gemmc.tuned"  # on the module: a `Schedule`, by the number of each GEMM
-CHOICE = "gemmc.choice"  # on a contraction: the `Choice` for its class of M
 
 
 def _counts(fields: dict[str, Any], name: str, length: int) -> Any:
@@ -30,8 +30,28 @@ def _fields(fields: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """A GEMM's instruction and register tile."""
+
+    instruction: Instruction
+    tile: Tile
+
+    def to_fields(self) -> dict[str, Any]:
+        return {"instruction": self.instruction.name, "tile": self.tile}
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
+        match fields:
+            case {"instruction": str(name), "tile": (int(rows), int(columns))} if (
+                name in INSTRUCTIONS and 0 < rows <= 64 and columns > 0 and columns % INSTRUCTIONS[name].lanes == 0
+            ):
+                return cls(INSTRUCTIONS[name], (rows, columns))
+        raise Error("a plan must name an instruction and one of its register tiles")
+
+
+@dataclass(frozen=True)
 class Choice:
-    """For one class of M."""
+    """What the tuner chose for one class of M."""
 
     mr: int | None = None
     threads: Grid | None = None
@@ -73,10 +93,7 @@ class Schedule:
         instruction, listed = _fields(fields).get("instruction"), fields.get("classes", ())
         if not isinstance(instruction, str | None) or not isinstance(listed, tuple | list):
             raise Error("a tuned schedule has the name of an instruction, a tile, and a list of classes")
-        classes = {
-            require_count("the rows of a tuned class", _fields(each).get("rows"), MAX_DIMENSION): Choice.from_fields(
-                each
-            )
-            for each in listed
-        }
+        what = "the rows of a tuned class"
+        firsts = (require_count(what, _fields(each).get("rows"), MAX_DIMENSION) for each in listed)
+        classes = dict(zip(firsts, map(Choice.from_fields, listed), strict=True))
         return cls(instruction, _counts(fields, "tile", 2), tuple(sorted(classes.items())))

@@ -16,18 +16,18 @@ WORD_BITS = 32
 class Layout(NamedTuple):
     """Packed weights are `[..., N / columns, K / group, columns, group]`, so a panel of columns is one stream along K.
 
-    With `shifts`, a group is one word instead, and the last axis has one element.
+    With `fields`, a group is one word instead, and the last axis has one element. Its codes are so ordered that one
+    shift of the word brings that many neighbours along K to the bottom of as many equal fields.
     """
 
     columns: int
     group: int
-    shifts: tuple[int, ...] = ()  # the lowest bit of each of a word's codes
+    fields: int = 0
 
-    @classmethod
-    def of_words(cls, columns: int, bits: int, fields: int = 1) -> Self:
-        """Orders a word's codes so that one shift brings `fields` neighbours to the bottom of as many equal fields."""
-        count = WORD_BITS // bits
-        return cls(columns, count, tuple(k // fields * bits + k % fields * (WORD_BITS // fields) for k in range(count)))
+    def shift(self, k: Any) -> Any:
+        """Returns the lowest bit of code `k` in its word. `k` is an int or an `Index`."""
+        step, place = k % self.group // self.fields, k % self.fields
+        return step * (WORD_BITS // self.group) + place * (WORD_BITS // self.fields)
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,11 @@ class Encoding:
     def flipped(self) -> Self:
         """Integers of the other signedness, which inverting the top bit leads to."""
         return replace(self, codes=self.codes.flipped) if self.is_integer else self
+
+    def packed(self, columns: int, group: int) -> Self:
+        """Lays it out in panels, for an instruction that sums `group` of K at once. A field is at least a byte."""
+        layout = Layout(columns, WORD_BITS // self.bits, min(group, 4)) if self.is_sub_byte else Layout(columns, group)
+        return replace(self, layout=layout)
 
     def to_fields(self) -> dict[str, Any]:
         fields = {"codes": self.codes.name, "table": self.table, "layout": self.layout}

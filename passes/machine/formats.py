@@ -51,8 +51,10 @@ FORMATS = {
     )
 }
 
+_BY_TYPE = {(format.type, format.is_unsigned): format for format in FORMATS.values()}
+
 FP8_MAX = 448.0
 
 
 def format_of_type(type: object, is_unsigned: bool = False) -> Format | None:
-    return next((f for f in FORMATS.values() if f.type == str(type) and f.is_unsigned == is_unsigned), None)
+    return _BY_TYPE.get((str(type), is_unsigned))

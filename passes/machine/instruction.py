@@ -1,12 +1,18 @@
 """What the passes know about a multiply-accumulate instruction. `instructions.py` has the table of them."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
+from .encodings import Encoding
 from .formats import FORMATS, Format
 
 Tile = tuple[int, int]
 Pairs = frozenset[tuple[str, str]]
+
+# More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
+_MOST_UNPADDED_ROWS = 8
+_ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
+_LINE_BITS = 512
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,8 @@ class Instruction:
     unsigned_first: bool = False  # whether it wants an unsigned and a signed operand, in that order
     widening: str | None = None  # an intrinsic that, multiplying by ones, adds its 16-bit results in pairs
     narrow_depth: int = 0  # how much of K those results can add up before they must be widened
-    lookup: str | None = None  # an intrinsic that indexes a register of operands or of their bytes, to decode nibbles
+    lookup: str | None = None  # an intrinsic that indexes a register of operands or of their bytes, to decode codes
+    half_lookup: str | None = None  # one that indexes only 8 operands, so that a table of 16 takes two
 
     def __post_init__(self) -> None:
         assert all(name in FORMATS for pair in self.accepts for name in pair)
@@ -42,7 +49,7 @@ class Instruction:
 
     @property
     def intrinsics(self) -> set[str]:
-        return {name for name in (self.intrinsic, self.widening, self.lookup) if name}
+        return {name for name in (self.intrinsic, self.widening, self.lookup, self.half_lookup) if name}
 
     @property
     def on_tiles(self) -> bool:
@@ -50,62 +57,100 @@ class Instruction:
         return self.depth > 1
 
     @property
-    def word_group(self) -> int:
-        """How many of a group's 4-bit codes one shift of their word brings into place: at most one for each byte."""
-        return min(self.group, 4)
+    def decodes_in_registers(self) -> bool:
+        """Whether it can take weights that were decoded just now. Otherwise they are decoded into a buffer."""
+        return not self.on_tiles
+
+    @property
+    def weights_cache(self) -> str:
+        """The slowest cache that can feed it with weights."""
+        return "L1" if self.on_tiles else "L2"
+
+    @property
+    def staging(self) -> tuple[int, int, int]:
+        """For a buffer of activations: what its height and its width are rounded up to, and the padding of a row."""
+        if not self.on_tiles:
+            return 1, 1, _ROW_PADDING
+        # A tile is always read whole. Its rows each start a cache line, an odd number of lines apart.
+        line = _LINE_BITS // self.decoded(FORMATS["s8"]).bits
+        return self.rows, 2 * line, line
+
+    def takes(self, activations: Format, weights: Encoding) -> bool:
+        """Whether both decode to its operands exactly."""
+        return (activations.name, weights.holder) in self.accepts
+
+    def usable_tiles(self, activations: Format, weights: Encoding, is_blocked: bool) -> list[Tile]:
+        """Lists its tiles, each as tall as the registers that decoding and rescaling leave allow."""
+        rows_are_padded = activations.type != self.operand or self.on_tiles
+        listed = [tile for tile in self.tiles if rows_are_padded or tile[0] <= _MOST_UNPADDED_ROWS]
+        with_totals = (False, True) if is_blocked and not self.on_tiles else (False,)
+        return [self.tallest(tile, weights, is_blocked, totals) for totals in with_totals for tile in listed]
+
+    def after_decoding(self, tile: Tile, weights: Encoding, is_blocked: bool, stays_blocked: bool) -> Tile:
+        """Gives `tile` back the rows that it lost to decoding and rescaling, once a panel is decoded ahead of it."""
+        wide = Encoding(self.decoded(weights.codes))
+        for listed in (each for each in self.tiles if each[1] == tile[1] and each[0] <= _MOST_UNPADDED_ROWS):
+            with_totals = (False,) if stays_blocked else (False, True)
+            if any(tile[0] == self.tallest(listed, weights, is_blocked, totals)[0] for totals in with_totals):
+                return self.tallest(listed, wide, is_blocked and stays_blocked)
+        return tile
 
     def in_plain_code(self) -> Self:
-        """The same sums from the same packed weights, for a CPU that lacks it."""
-        return replace(self, intrinsic=None, widening=None, narrow_depth=0, lookup=None, rows=1, reach=1, unroll=1)
+        """Returns a stand-in that gives the same sums from the same packed weights, for a CPU that lacks it."""
+        absent: dict[str, Any] = dict.fromkeys(("intrinsic", "widening", "lookup", "half_lookup"))
+        return replace(self, **absent, narrow_depth=0, rows=1, reach=1, unroll=1)
 
     def sums_narrow(self, block: int | None) -> bool:
         """Whether a block of K is short enough to be summed in 16 bits, and widened once."""
         return bool(block and block <= self.narrow_depth)
 
     def in_a_step(self, block: int | None) -> int:
-        """How many instructions add one step's products to a vector of sums."""
+        """Counts the instructions that add one step's products to a vector of sums."""
         return 1 + (not self.accumulates) + bool(self.widening and not self.sums_narrow(block))
 
     def decoded(self, format: Format) -> Format:
-        """What an operand in `format` is once it is ready to be multiplied."""
+        """Returns what an operand in `format` is once it is ready to be multiplied."""
         wide = [each for each in FORMATS.values() if each.type == self.operand]
         return next((each for each in wide if each.is_unsigned == format.is_unsigned), wide[0])
 
-    def decode_steps(self, format: Format) -> float:
-        """About how many instructions make one vector of operands from weights in `format`."""
-        if format.type == self.operand:
+    def decode_steps(self, weights: Encoding) -> float:
+        """Estimates how many instructions make one vector of operands from the weights' codes."""
+        codes = weights.codes
+        if codes.type == self.operand:
             return 0
-        if format.bits == 4 and (self.lookup or self.accumulator != "f32"):
-            return 1.5 if self.group * self.decoded(format).bits == 32 else 4
-        if self.accumulator != "f32" or not format.is_code:
+        if weights.is_sub_byte and (self.lookup or self.accumulator != "f32"):
+            return 1.5 if self.group * self.decoded(codes).bits == 32 else 4
+        if weights.table:
+            return 5 if self.half_lookup else len(weights.table) + 2 * codes.bits
+        if self.accumulator != "f32" or not codes.is_code:
             return 1
-        return (3 if format.bits == 4 else 2 if format.is_integer else 5) * self.group + self.group - 1
+        return (3 if weights.is_sub_byte else 2 if codes.is_integer else 5) * self.group + self.group - 1
 
     def sums_for(self, tile: Tile) -> int:
-        """The registers that hold one copy of the tile's sums."""
+        """Counts the registers that hold one copy of the tile's sums."""
         blocks = -(-tile[0] // self.rows) * (tile[1] // self.lanes)
         return blocks if self.on_tiles else blocks * self.rows
 
-    def registers_for(self, tile: Tile, weights: Format) -> int:
-        """The sums, the operands, and what decoding and adding need."""
+    def registers_for(self, tile: Tile, weights: Encoding) -> int:
+        """Counts the registers for the sums, the operands, and what decoding and adding need."""
         vectors = tile[1] // self.lanes
         if self.on_tiles:
             return self.sums_for(tile) + -(-tile[0] // self.rows) + vectors
         # One side stays in registers while the other passes through: the weights, unless activations are picked.
         operands = vectors + 1 if self.reach == 1 else tile[0] + 2
         needed = self.sums_for(tile) + operands + (not self.accumulates) + bool(self.widening)
-        if self.reach > 1 and weights.is_code and weights.type != self.operand:
+        if self.reach > 1 and weights.codes.is_code and weights.codes.type != self.operand:
             needed += 3  # LLVM decodes several vectors at a time
-        if weights.bits == 4:
-            return needed + vectors + 1  # the words, which outlive a step, and a mask or a table
-        return needed + (3 if weights.name == "fp8" else 0)
+        if weights.is_sub_byte:  # the words, which outlive a step, and a mask or a table, which may be in parts
+            return needed + vectors + (3 if weights.table and not self.lookup else 1)
+        return needed + (3 if weights.codes.name == "fp8" else 0)
 
-    def can_run(self, tile: Tile, weights: Format) -> bool:
+    def can_run(self, tile: Tile, weights: Encoding) -> bool:
         is_whole = tile[0] % self.rows == tile[1] % self.lanes == 0
         return is_whole and self.registers_for(tile, weights) <= self.registers
 
-    def tallest(self, tile: Tile, weights: Format, is_blocked: bool = False, with_totals: bool = False) -> Tile:
-        """`tile`, less the rows whose registers go to decoding, to rescaling, and to resident totals."""
+    def tallest(self, tile: Tile, weights: Encoding, is_blocked: bool = False, with_totals: bool = False) -> Tile:
+        """Returns `tile`, less the rows whose registers go to decoding, to rescaling, and to resident totals."""
         spare = is_blocked and not self.on_tiles and not self.widening  # which is done with its own by then
         for rows in range(tile[0], self.rows, -self.rows):
             fits = self.registers_for((rows, tile[1]), weights) + spare <= self.registers
@@ -113,12 +158,12 @@ class Instruction:
                 return rows, tile[1]
         return self.rows, tile[1]
 
-    def chains_for(self, tile: Tile, weights: Format) -> int:
-        """How many copies of the tile's sums it takes to hide the latency. A long decode hides half of it."""
+    def chains_for(self, tile: Tile, weights: Encoding) -> int:
+        """Counts the copies of the tile's sums that hide the latency. A long decode hides half of it."""
         chains = self.chains // 2 if self.decode_steps(weights) >= 3 else self.chains
         return max(chains // self.sums_for(tile), 1)
 
-    def holds_totals(self, tile: Tile, weights: Format) -> bool:
+    def holds_totals(self, tile: Tile, weights: Encoding) -> bool:
         """Whether a second set of sums fits, for the totals of rescaled blocks."""
         copies = self.chains_for(tile, weights)
         return not self.on_tiles and self.registers_for(tile, weights) + copies * self.sums_for(tile) <= self.registers

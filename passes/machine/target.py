@@ -8,6 +8,8 @@ from typing import Any, Self
 from ..core.errors import Error, require_count
 from ..core.limits import MAX_DIMENSION, MAX_THREADS
 from .blocking import Budgets
+from .encodings import Encoding
+from .formats import Format
 from .instruction import Instruction
 from .instructions import INSTRUCTIONS
 
@@ -31,7 +33,7 @@ _COMPANIONS = {
 
 
 def usable(features: Collection[str]) -> tuple[str, ...]:
-    """Those that gemmc has a use for, in a fixed order."""
+    """Returns the features that gemmc has a use for, in a fixed order."""
     return tuple(name for name, others in _COMPANIONS.items() if {name, *others} <= set(features))
 
 
@@ -72,14 +74,14 @@ class Target:
         return max(each.lanes for each in INSTRUCTIONS.values() if set(each.features) <= set(self.features))
 
     def as_run(self, instruction: Instruction) -> Instruction:
-        """What vector code is written from. Emulated tiles keep their lookup where the vector kernels are real."""
+        """Returns the record that vector code is written from. Emulated tiles keep a lookup that the CPU has."""
         is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features)
         return instruction.in_plain_code() if is_plain else instruction
 
-    def instruction_for(self, lhs: str, *rhs: str, tiles: bool = True) -> Instruction | None:
-        """The best that multiplies activations in the format `lhs` by weights in any of the formats `rhs`."""
-        records = (INSTRUCTIONS[name] for name in self.instructions if tiles or not INSTRUCTIONS[name].on_tiles)
-        return next((record for record in records if any((lhs, each) in record.accepts for each in rhs)), None)
+    def instruction_for(self, lhs: Format, *rhs: Encoding) -> Instruction | None:
+        """Picks the best instruction for activations in the format `lhs` and weights in any of the encodings `rhs`."""
+        records = (INSTRUCTIONS[name] for name in self.instructions)
+        return next((record for record in records if any(record.takes(lhs, each) for each in rhs)), None)
 
     def to_fields(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -5,15 +5,15 @@ of the `linalg.matmul` that the user wrote after it has become a `linalg.generic
 """
 
 import re
-from dataclasses import dataclass
 
 from ..core.errors import Error
 from ..core.limits import MAX_OPS, MAX_SCALAR_OPS, MAX_TENSORS
+from ..ir.attributes import integers
 from ..ir.base import Pass
-from ..ir.gather import is_gather, stays_in_bounds
-from ..ir.mlir import arith, find_all, func, integers, ir, name_of, refuse, scf, tensor, terminator
+from ..ir.gather import is_gather, looked_up, stays_in_bounds
+from ..ir.mlir import arith, func, ir, name_of, refuse, scf, tensor, terminator, users, walk
 from ..ir.ordering import operations_of
-from ..ir.scalars import WIDENINGS, element_of
+from ..ir.scalars import WIDENINGS, element_of, is_sub_byte
 from ..ir.structured import axes_of, blocked, blocks_in, indexing_maps, is_structured, results_of, sliding
 
 
@@ -37,20 +37,20 @@ _LINALG_OPS = _named(
     "generic map elementwise fill copy transpose broadcast "
     "add sub mul div max min abs negf exp erf tanh sqrt rsqrt reciprocal square floor ceil",
 )
+_SUPPORTED = _LINALG_OPS | _SHAPE_OPS | _SCALAR_OPS
 _NAMED_CONVOLUTION = re.compile(r"linalg\.(depthwise_)?conv_[123]d(_[a-z]{2,})*")  # less those that end in _q
 _STORED = ("f32", "bf16", "f16", "f8E4M3FN", "i8", "i32")
 _EXPECTED = f"expected ranked tensors of {', '.join(_STORED)}"
 _CONVERSIONS = arith.ExtFOp | arith.TruncFOp
 
 
-@dataclass(frozen=True)
 class CheckInput(Pass):
     """Refuse ops and types that gemmc cannot compile."""
 
     def run(self, module: ir.Module) -> None:
         function = _only_function(module)
         operations = list(function.entry_block.operations)
-        if len(operations) > MAX_OPS or len(find_all(function)) > MAX_OPS + MAX_SCALAR_OPS:
+        if len(operations) > MAX_OPS or len(walk(function)) > MAX_OPS + MAX_SCALAR_OPS:
             raise refuse(function, f"is past the limit of {MAX_OPS} ops, with {MAX_SCALAR_OPS} in their bodies")
         for op in (op for op in operations_of(function)[:-1] if not isinstance(op, scf.YieldOp)):
             _check_op(op)
@@ -93,10 +93,9 @@ def _check_op(op: ir.OpView) -> None:
     if isinstance(op, scf.ForOp):
         _check_loop(op)
         return
-    if name not in _LINALG_OPS | _SHAPE_OPS | _SCALAR_OPS and not _NAMED_CONVOLUTION.fullmatch(name):
-        raise refuse(
-            op, "is not supported: gemmc compiles contractions, convolutions, elementwise ops, reshapes and transposes"
-        )
+    if name not in _SUPPORTED and not _NAMED_CONVOLUTION.fullmatch(name):
+        kinds = "contractions, convolutions, elementwise ops, reshapes and transposes"
+        raise refuse(op, f"is not supported: gemmc compiles {kinds}")
     if isinstance(op, tensor.PadOp):
         _check_pad(op)
     _check_types(op, op)
@@ -132,7 +131,7 @@ def _check_pad(op: tensor.PadOp) -> None:
 
 
 def _check_types(op: ir.OpView, written: ir.OpView) -> None:
-    """The stored types, masks and 4-bit codes. A literal may have any scalar type, as exporters write f64 ones."""
+    """Allows the stored types, masks and small codes. A literal may have any type, since exporters write f64 ones."""
     if "roundingmode" in op.attributes:
         raise refuse(op, "has a rounding mode; gemmc always rounds to nearest even, so leave it out")
     if isinstance(op, arith.ConstantOp) and not isinstance(op.result.type, ir.ShapedType):
@@ -143,7 +142,7 @@ def _check_types(op: ir.OpView, written: ir.OpView) -> None:
         is_size = name_of(op) in _SHAPE_OPS and isinstance(type, ir.IndexType)
         element = str(type.element_type if _is_tensor(type) else type)
         is_mask = element == "i1" and not isinstance(op, arith.ConstantOp | arith.DivUIOp | arith.DivSIOp)
-        is_code = str(type) == "i4" and isinstance(op, arith.TruncIOp | WIDENINGS)
+        is_code = not _is_tensor(type) and is_sub_byte(value) and isinstance(op, arith.TruncIOp | WIDENINGS)
         if isinstance(op, arith.DivUIOp | arith.DivSIOp) and not is_size:
             raise refuse(op, "is supported only on sizes")
         if not (is_size or is_mask or is_code or element in _STORED):
@@ -164,11 +163,8 @@ def _check_structured(op: ir.OpView) -> None:
         loops = [loop for each in walked for loop in each]
         fixed = [(axis, str(result)) for axis, result in enumerate(results_of(map)) if not walked[axis]]
         if len(set(loops)) != len(loops) or any(index != "0" for _, index in fixed):
-            raise refuse(
-                op,
-                f"has the indexing map {map}; "
-                "only permutations, broadcasts, `floordiv` blocks and windows are supported",
-            )
+            kinds = "permutations, broadcasts, `floordiv` blocks and windows"
+            raise refuse(op, f"has the indexing map {map}; only {kinds} are supported")
         if any(operand.type.is_dynamic_dim(axis) for axis, _ in fixed):
             raise refuse(op, f"reads index 0 of a dynamic axis of {operand.type}, which may be empty")
     if blocks_in(*indexing_maps(op)) and any(str(element_of(result)) == "i1" for result in op.results):
@@ -176,7 +172,10 @@ def _check_structured(op: ir.OpView) -> None:
     if is_gather(op) and stays_in_bounds(op):
         return
     has_own_body = name_of(op).endswith(("generic", "map"))
-    for inner in list(op.regions[0].blocks[0].operations)[:-1]:
+    body = list(op.regions[0].blocks[0].operations)[:-1]
+    reads = [inner for inner in body if isinstance(inner, tensor.ExtractOp) and looked_up(inner.result)]
+    indices = [read.indices[0].owner for read in reads if set(users(read.indices[0])) <= set(reads)]
+    for inner in (inner for inner in body if inner not in (*reads, *indices)):
         if name_of(inner) not in _SCALAR_OPS:
             supported = ", ".join(sorted(_SCALAR_OPS))
             if has_own_body:

@@ -6,28 +6,26 @@ func.func @f(%x: tensor<4xf32>, %alpha: f32)      func.func @f(%x: tensor<4xf32>
                                                     %y = linalg.generic ins(%x, %ones) { addf }
 """
 
-from dataclasses import dataclass
-
 from ..ir.annotations import argument_notes, result_notes, retype
-from ..ir.base import Pass
-from ..ir.mlir import DYNAMIC, arith, before, find_all, func, functions, ir, linalg, replace, run_upstream, tensor
-from ..ir.structured import empty
+from ..ir.base import Pass, run_upstream
+from ..ir.mlir import DYNAMIC, arith, before, find_all, func, functions, ir, replace, tensor
+from ..ir.reshapes import cast_tensor
+from ..ir.structured import empty, filled
 
 
-@dataclass(frozen=True)
 class Generalize(Pass):
     """Turn named ops, splats and arithmetic on tensors into linalg.generic."""
 
     def run(self, module: ir.Module) -> None:
         for function in functions(module):
             _box_scalar_arguments(function)
-        for op in find_all(module):
+        for op in find_all(module, tensor.SplatOp, arith.ConstantOp):
             _splat_to_fill(op)
         run_upstream(module, "convert-elementwise-to-linalg", "linalg-generalize-named-ops")
 
 
 def _box_scalar_arguments(function: func.FuncOp) -> None:
-    """Every argument of a layer is passed by pointer."""
+    """Makes each scalar argument a tensor, since a layer takes every argument by pointer."""
     scalars = [argument for argument in function.arguments if isinstance(argument.type, ir.FloatType | ir.IntegerType)]
     for argument in scalars:
         argument.set_type(ir.RankedTensorType.get([], argument.type))
@@ -39,7 +37,7 @@ def _box_scalar_arguments(function: func.FuncOp) -> None:
 
 
 def _splat_to_fill(op: ir.OpView) -> None:
-    if not isinstance(op, tensor.SplatOp | arith.ConstantOp) or not isinstance(op.result.type, ir.RankedTensorType):
+    if not isinstance(op.result.type, ir.RankedTensorType):
         return
     type = op.result.type
     with before(op):
@@ -50,5 +48,4 @@ def _splat_to_fill(op: ir.OpView) -> None:
         else:
             return
         sizes = [next(dynamic) if size == DYNAMIC else size for size in type.shape]
-        filled = linalg.fill(scalar, outs=[empty(sizes, type.element_type)])
-        replace(op, [filled if filled.type == type else tensor.cast(type, filled)])
+        replace(op, [cast_tensor(filled(empty(sizes, type.element_type), scalar), type)])

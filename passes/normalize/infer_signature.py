@@ -8,8 +8,6 @@ func.func @layer(%x {gemmc.shape = ["d0", 8]}, %w {gemmc.shape = [8, 4]}, %c {ge
 If an image must be large enough for a kernel, the first input says so: `gemmc.floors = {d1 = 3}`.
 """
 
-from dataclasses import dataclass
-
 from ..conv.convolution import Convolution, convolutions
 from ..core.errors import Error
 from ..core.signature import LAYER
@@ -20,7 +18,6 @@ from ..ir.shapes import Shapes
 from ..machine.formats import format_of_type
 
 
-@dataclass(frozen=True)
 class InferSignature(Pass):
     """Name the function @layer, and note the symbolic shape of each argument and result."""
 
@@ -45,14 +42,15 @@ class InferSignature(Pass):
             shape = shape_note(shapes.of(value)) if DYNAMIC in value.type.shape else {}
             return shape | ({"dtype": "u8"} if is_unsigned else {})
 
-        arguments = []
+        arguments, taken = [], {"out"}
         for position, (argument, given) in enumerate(zip(function.arguments, argument_notes(function), strict=True)):
             if given.get("role") == "constant" and DYNAMIC not in argument.type.shape:
                 arguments.append({"role": "constant", **described(argument, given)})
                 continue
             name = given.get("name", f"arg{position}")
-            if not isinstance(name, str) or name == "out" or any(name == other.get("name") for other in arguments):
+            if not isinstance(name, str) or name in taken:
                 raise refuse(function, f"needs a gemmc.name on argument {position} that is unique and is not 'out'")
+            taken.add(name)
             arguments.append({"name": name, **described(argument, given)})
         if floors:
             next(each for each in arguments if "name" in each)["floors"] = {str(k): v for k, v in floors.items()}

@@ -1,57 +1,46 @@
-"""Gives every contraction one form: M x N x K, perhaps in a batch, summing from zero in f32 or i32.
+"""Makes every contraction a `gemmc.gemm`: M x N x K, perhaps in a batch, summing from zero in f32 or i32.
 
     %y = linalg.generic (b, s, n, k) ins(%x, %w) outs(%c : tensor<?x?x4xbf16>)
 
     %rows = tensor.collapse_shape %x [[0, 1], [2]]
-    %sums = linalg.generic (m, n, k) ins(%rows, %w) outs(%zeros : tensor<?x4xf32>)
+    %sums = gemmc.gemm(%rows, %w) {loops = "mk,nk->mn"} : tensor<?x4xf32>
     %y    = linalg.generic ins(expand_shape %sums, %c) { truncf(sum + extf(c)) }
 
 What is split off is elementwise, and `fuse` puts it in the epilogue. Transposes go into the
-contraction's indexing maps: those of its operands, and one that moves the batch of its result.
+GEMM's loops: those of its operands, and one that moves the batch of its result.
 Reductions of rows stay as they are.
 """
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
 
 from ..conv.convolution import is_convolution
 from ..core.sizes import product
-from ..dialect.gemm import ID
-from ..ir.base import Pass
-from ..ir.mlir import before, erase_dead_ops, functions, ir, linalg, refuse, replace, to_attribute, users
+from ..ir import structured
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.mlir import before, functions, ir, linalg, refuse, replace, users
 from ..ir.ordering import constant_values, operations_of
 from ..ir.reshapes import cast_tensor
 from ..ir.scalars import element_of
 from ..ir.shapes import Shapes
-from ..ir.structured import (
-    axes_of,
-    blocks_in,
-    combiners,
-    indexing_maps,
-    is_blockwise,
-    is_structured,
-    is_transpose,
-    projection,
-    zeros,
-)
+from ..ir.structured import axes_of, blocks_in, combiners, indexing_maps, projection, zeros
 from ..ir.sums import accumulator_of, add_and_round, factor_formats, is_zero
 from .folding import Folding
 from .views import View, extents_of, in_memory, varying
 
 
-@dataclass(frozen=True)
 class NormalizeContractions(Pass):
-    """Fold each contraction to M x N x K, with f32 or i32 sums that start at zero."""
+    """Fold each contraction to a GEMM, with f32 or i32 sums that start at zero."""
 
     def run(self, module: ir.Module) -> None:
+        erase_dead_ops(module)  # which would not erase a GEMM
         for function in functions(module):
             shapes = Shapes(function)
-            reductions = [op for op in operations_of(function) if is_structured(op) and _reduces(op)]
+            reductions = [op for op in operations_of(function) if structured.is_structured(op) and _reduces(op)]
             for op in operations_of(function):
                 if is_convolution(op):
                     raise refuse(op, "is a convolution; run gather-windows first")
-                if is_blockwise(op) and (op not in reductions or _reduces_rows(op)):
+                if structured.is_blockwise(op) and (op not in reductions or _reduces_rows(op)):
                     with before(op):
                         _turn_inputs(op, shapes)
                         if op in reductions:
@@ -69,7 +58,7 @@ def _reduces(op: ir.OpView) -> bool:
 
 
 def _reduces_rows(op: ir.OpView) -> bool:
-    """As a quantizer does: each row of a matrix, or each block of a row, to its sum or its greatest element."""
+    """Whether it takes each row of a matrix, or each block of one, to its sum or its greatest element."""
     maps = indexing_maps(op)
     if not isinstance(op, linalg.GenericOp) or maps[0].n_dims != 2 or not combiners(op):
         return False
@@ -80,7 +69,7 @@ def _reduces_rows(op: ir.OpView) -> bool:
 
 
 def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
-    """`fuse` leaves this op alone, so an input that it would walk down a column is transposed first."""
+    """Transposes first any input that the op would walk down a column, since `fuse` leaves this op alone."""
     for position, map in enumerate(indexing_maps(op)[: len(op.inputs)]):
         axes = axes_of(map)
         if map.n_dims - 1 in axes[:-1]:
@@ -88,7 +77,7 @@ def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
 
 
 def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
-    """A `linalg.fill` is tiled together with the op that it starts, where a generic would be a kernel of its own."""
+    """Starts the sums from a `linalg.fill`, which is tiled with the op where a generic would be a kernel."""
     for position, start in enumerate(op.outputs, len(op.inputs)):
         if is_zero(start):
             fill = zeros(cast_tensor(shapes.empty(shapes.of(start), element_of(start)), start.type))
@@ -97,11 +86,9 @@ def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
 
 def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Value]) -> None:
     if len(op.operands) != 3 or len(op.results) != 1 or (formats := factor_formats(op)) is None:
-        raise refuse(
-            op,
-            "is a reduction but not a contraction; its body must be `sum + a * b`, with no operand narrowed, "
-            "unless it reduces the rows of a matrix into f32 or integers by addf, addi, maxsi or maxui",
-        )
+        rule = "its body must be `sum + a * b`, with no operand narrowed"
+        exception = "unless it reduces the rows of a matrix into f32 or integers by addf, addi, maxsi or maxui"
+        raise refuse(op, f"is a reduction but not a contraction; {rule}, {exception}")
     *factors, init = op.operands
     accumulator, loops, maps = accumulator_of(op, formats), shapes.loops(op), indexing_maps(op)
     *orders, result = (varying(loops, map) for map in maps)
@@ -124,8 +111,7 @@ def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Val
         last, result_axes = transpose, [result_axes[source_axes.index(axis)] for axis in turned_axes]
         result = varying(loops, projection(len(loops), result_axes))
     folding = Folding(lhs, rhs, result, loops, shapes, is_constant[1])
-    contraction, sums = folding.sums(formats, accumulator)
-    contraction.attributes[ID] = to_attribute(number)
+    sums = folding.sums(formats, accumulator, number)
 
     shape, addend = shapes.of(last.result), None if is_zero(init) else init
     if addend is None and sums.order == result and element_of(init) == element_of(sums.tensor):
@@ -142,8 +128,8 @@ def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Val
 
 
 def _transpose_of_batch(op: ir.OpView) -> ir.OpView | None:
-    """One that alone reads the result and leaves its last axis last, so that the products can write in its order."""
+    """Finds a transpose that alone reads the result and keeps its last axis, so the GEMM can write in its order."""
     match users(op.result):
-        case [reader] if is_transpose(reader) and reader.inputs[0] == op.result:
+        case [reader] if structured.is_transpose(reader) and reader.inputs[0] == op.result:
             return reader if len({axes_of(map)[-1] for map in indexing_maps(reader)}) == 1 else None
     return None

@@ -4,45 +4,36 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core.sizes import Shape, Size
+from ..ir import structured
 from ..ir.mlir import body_of, ir, tensor, users
 from ..ir.reshapes import behind_reshapes
 from ..ir.scalars import element_of
 from ..ir.shapes import Shapes
-from ..ir.structured import (
-    axes_of,
-    indexing_maps,
-    is_blockwise,
-    is_elementwise,
-    is_transpose,
-    iterators,
-    maps_attribute,
-    projection,
-    tile,
-)
+from ..ir.structured import axes_of, indexing_maps, iterators, maps_attribute, projection, tile
 
-Loops = list[int]
+Order = list[int]  # some of an op's loops, outermost first
 
 
 class View(NamedTuple):
     tensor: ir.Value  # of any shape
-    order: Loops  # that walk it, outermost first. Loops of one iteration are left out.
+    order: Order  # that walk it, outermost first. Loops of one iteration are left out.
 
 
 def extents_of(loops: Shape, order: Sequence[int]) -> Shape:
     return tuple(loops[loop] for loop in order)
 
 
-def varying(loops: Shape, map: ir.AffineMap) -> Loops:
+def varying(loops: Shape, map: ir.AffineMap) -> Order:
     return [loop for loop in axes_of(map) if loop is not None and loops[loop] != 1]
 
 
 def in_memory(view: View, loops: Shape, shapes: Shapes) -> View:
-    """An op on each element, such as a scale or a rounding, is done again ahead of any transpose that it reads."""
+    """Looks behind transposes. An op on each element that it passes, such as a scale, is done again there."""
     passed: list[tuple[ir.OpView, int]] = []
     found = view, 0
     while True:
         op = (root := behind_reshapes(view.tensor)).owner
-        if is_transpose(op) and (runs := _runs(view.order, loops, shapes.of(root))) is not None:
+        if structured.is_transpose(op) and (runs := _runs(view.order, loops, shapes.of(root))) is not None:
             source_axes, result_axes = map(axes_of, indexing_maps(op))
             view = View(op.inputs[0], [loop for axis in source_axes for loop in runs[result_axes.index(axis)]])
             found = view, len(passed)
@@ -57,11 +48,11 @@ def in_memory(view: View, loops: Shape, shapes: Shapes) -> View:
     return View(source, order)
 
 
-def _runs(order: Loops, loops: Shape, shape: Shape) -> list[Loops] | None:
-    """The loops that make up each axis, unless one of them straddles two."""
+def _runs(order: Order, loops: Shape, shape: Shape) -> list[Order] | None:
+    """Returns the loops that make up each axis, unless one of them straddles two."""
     runs, remaining = [], list(order)
     for size in shape:
-        run: Loops = []
+        run: Order = []
         covered: Size = 1
         while covered != size and remaining:
             run.append(remaining.pop(0))
@@ -73,8 +64,13 @@ def _runs(order: Loops, loops: Shape, shape: Shape) -> list[Loops] | None:
 
 
 def _mapped_operand(op: ir.OpView) -> int | None:
-    """The one tensor whose elements `op` maps one by one, if nothing else needs the result."""
-    if not is_elementwise(op) or is_blockwise(op) or len(op.results) != 1 or users(body_of(op).arguments[-1]):
+    """Finds the one tensor whose elements `op` maps one by one, if nothing else needs the result."""
+    if (
+        not structured.is_elementwise(op)
+        or structured.is_blockwise(op)
+        or len(op.results) != 1
+        or users(body_of(op).arguments[-1])
+    ):
         return None
     *maps, result_map = indexing_maps(op)
     walked = [position for position, map in enumerate(maps) if set(axes_of(map)) - {None}]

@@ -5,19 +5,21 @@
     func.func @layer(%x: memref, %out: memref {output})
 
 Only outputs may be written. Temporaries become `memref.alloc`, which `plan-workspace` removes.
+
+Upstream can bufferize only ops that are defined in C++. So while it runs, each `gemmc.gemm` lies in the body of a
+`linalg.generic` that reads and writes the same tensors.
 """
 
-from dataclasses import dataclass
-
+from ..dialect.ops import GemmOp
 from ..ir.annotations import argument_notes, retype
-from ..ir.base import Pass
+from ..ir.attributes import to_attribute
+from ..ir.base import Pass, run_upstream
 from ..ir.buffers import root_of
-from ..ir.mlir import before, find_all, func, functions, ir, memref, replace, run_upstream, terminator, to_attribute
-from ..ir.structured import generic
+from ..ir.mlir import before, body_of, find_all, func, functions, instead_of, ir, memref, replace, terminator
+from ..ir.structured import copy, generic, projection
 from .pass_destinations import PassDestinations
 
 
-@dataclass(frozen=True)
 class Bufferize(Pass):
     """Bufferize in place, with results written into output arguments."""
 
@@ -27,17 +29,18 @@ class Bufferize(Pass):
         for function, arguments in zip(functions(module), notes, strict=True):
             writable = [ir.BoolAttr.get(argument.get("role") == "output") for argument in arguments]
             function.arg_attrs = to_attribute([{"bufferization.writable": flag} for flag in writable])
-        run_upstream(
-            module,
-            "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}",
-            # Together these fold the copies of each slice onto itself.
-            *("cse", "canonicalize") * 2,
-        )
+        for op in find_all(module, GemmOp):
+            _wrap(op)
+        options = "bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map"
+        run_upstream(module, f"one-shot-bufferize{{{options}}}")
+        for op in find_all(module, GemmOp):
+            _unwrap(op)
+        # Together these fold the copies of each slice onto itself.
+        run_upstream(module, *("cse", "canonicalize") * (2 if find_all(module, memref.CopyOp) else 1))
         for function, arguments in zip(functions(module), notes, strict=True):
             end = terminator(function)
-            outputs = [
-                value for value, note in zip(function.arguments, arguments, strict=True) if note.get("role") == "output"
-            ]
+            noted = zip(function.arguments, arguments, strict=True)
+            outputs = [value for value, note in noted if note.get("role") == "output"]
             with before(end):
                 for result, output in zip(end.operands, outputs, strict=False):
                     if root_of(result) != output:
@@ -46,10 +49,41 @@ class Bufferize(Pass):
             replace(end, [])
             retype(function, arguments)
         run_upstream(module, "canonicalize")
-        for copy in find_all(module, memref.CopyOp):
+        for op in find_all(module, memref.CopyOp):
             # Upstream lowers a contiguous copy to memcpy, but any other to a runtime library that is not here.
-            if any(isinstance(buffer.type.layout, ir.StridedLayoutAttr) for buffer in copy.operands):
-                with before(copy):
-                    maps = [ir.AffineMap.get_identity(copy.source.type.rank)] * 2
-                    generic([copy.source], [copy.target], maps, lambda item, _: [item])
-                copy.erase()
+            if any(isinstance(buffer.type.layout, ir.StridedLayoutAttr) for buffer in op.operands):
+                with instead_of(op):
+                    copy(op.source, op.target)
+
+
+def _wrap(op: GemmOp) -> None:
+    if not len(op.results):
+        return
+    outputs = list(op.outputs)
+    inputs = [x for x in dict.fromkeys(op.operands) if isinstance(x.type, ir.ShapedType) and x not in outputs]
+    # With these maps upstream takes no access to be elementwise, and so never lets an output overwrite an input.
+    maps = [projection(0, [None] * each.type.rank) for each in (*inputs, *outputs)]
+    with before(op):
+        wrapper = generic(inputs, outputs, maps, lambda *scalars: scalars[len(inputs) :])
+    scalars = dict(zip((*inputs, *outputs), body_of(wrapper).arguments, strict=True))
+    for position, operand in enumerate(op.operands):
+        op.operands[position] = scalars.get(operand, operand)
+    for result, new in zip(op.results, wrapper.results, strict=True):
+        result.replace_all_uses_with(new)
+        result.set_type(new.type.element_type)
+    op.move_before(terminator(wrapper))
+
+
+def _unwrap(op: GemmOp) -> None:
+    if not len(op.results):
+        return
+    wrapper = op.operation.parent.opview
+    buffers = dict(zip(body_of(wrapper).arguments, wrapper.operands, strict=True))
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    with before(wrapper):
+        operands = [buffers.get(each, each) for each in op.operands]
+        new = ir.Operation.create(op.OPERATION_NAME, [], operands, attributes, regions=3)
+    for old, region in zip(op.regions, new.regions, strict=True):
+        for block in list(old.blocks):
+            block.append_to(region)
+    wrapper.erase()

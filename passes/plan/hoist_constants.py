@@ -2,39 +2,21 @@
 
     func.func @layer(%x, %w {constant})            func.func @layer_prepare(%w) {
       %packed = linalg.generic ins(%w)               %packed = linalg.generic ins(%w)
-      linalg.generic ins(%x, %packed)      ->        return %packed
+      gemmc.gemm(%x, %packed)              ->        return %packed
                                                    func.func @layer(%x, %packed {constant})
-                                                     linalg.generic ins(%x, %packed)
+                                                     gemmc.gemm(%x, %packed)
 
 The results of `@layer_prepare` are, in order, the constants of `@layer`. They are all that a
 compiled layer keeps. First, whatever is the same in every step of a loop over time moves ahead of it.
 """
 
-from dataclasses import dataclass
-
 from ..core.signature import LAYER, PREPARE
 from ..ir.annotations import argument_notes, result_notes, retype
-from ..ir.base import Pass
-from ..ir.mlir import (
-    arith,
-    before,
-    clone,
-    erase_dead_ops,
-    func,
-    functions,
-    ir,
-    is_marked,
-    linalg,
-    refuse,
-    scf,
-    tensor,
-    users,
-)
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.mlir import arith, before, clone, func, functions, ir, linalg, refuse, replace, scf, tensor, users
 from ..ir.ordering import blocks_of, constant_values, inputs_of
-from ..ir.structured import DECODE
 
 
-@dataclass(frozen=True)
 class HoistConstants(Pass):
     """Move weight packing, and all else that depends only on constants, to @layer_prepare."""
 
@@ -48,16 +30,16 @@ class HoistConstants(Pass):
 
 def _hoist_from_loop(loop: scf.ForOp) -> None:
     varying, copies = set(loop.body.arguments), dict[ir.Value, ir.Value]()
+    invariant = []
     for op in list(loop.body.operations)[:-1]:
         if varying.intersection(inputs_of(op)):
             varying.update(op.results)
             continue
         with before(loop):
-            copy = clone(op, copies)
-        if is_marked(copy, DECODE):  # or tiling would take it back in
-            del copy.attributes[DECODE]
-    for old in [old for old in copies if not _is_free(old.owner)]:
-        old.replace_all_uses_with(copies[old])
+            clone(op, copies)
+        invariant.append(op)
+    for op in (op for op in reversed(invariant) if not _is_free(op)):
+        replace(op, [copies[result] for result in op.results])
 
 
 def _hoist(module: ir.Module, layer: func.FuncOp) -> None:

@@ -11,32 +11,18 @@ element by element. Any other state is read whole while the next is computed, so
 """
 
 import math
-from dataclasses import dataclass
 
+from ..dialect.gemm import Gemm
+from ..dialect.ops import GemmOp
 from ..ir.annotations import Notes, argument_notes, result_notes, retype
-from ..ir.base import Pass
+from ..ir.base import Pass, erase_dead_ops
 from ..ir.index import Span, dims
-from ..ir.mlir import (
-    DYNAMIC,
-    before,
-    body_of,
-    erase_dead_ops,
-    func,
-    functions,
-    ir,
-    linalg,
-    refuse,
-    scf,
-    tensor,
-    terminator,
-    users,
-)
+from ..ir.mlir import DYNAMIC, before, body_of, func, functions, ir, linalg, refuse, scf, tensor, terminator, users
 from ..ir.ordering import blocks_of, move_up
 from ..ir.reshapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
 from ..ir.structured import indexing_maps, is_elementwise, slice_arguments
 
 
-@dataclass(frozen=True)
 class PassDestinations(Pass):
     """Give the function an argument for each result, and write the result into it."""
 
@@ -67,7 +53,7 @@ def _update_in_place(body: ir.Block) -> None:
 
 def _has_empty_destination(result: ir.Value, body: ir.Block) -> bool:
     kernel = result.owner
-    is_in_step = isinstance(kernel, linalg.GenericOp) and kernel.operation.block == body
+    is_in_step = isinstance(kernel, linalg.GenericOp | GemmOp) and kernel.operation.block == body
     return is_in_step and isinstance(kernel.outputs[result.result_number].owner, tensor.EmptyOp)
 
 
@@ -82,7 +68,7 @@ def _write_into_slice(insert: tensor.InsertSliceOp) -> None:
         dynamic = insert.offsets, insert.sizes, insert.strides
         static = insert.static_offsets, insert.static_sizes, insert.static_strides
         part = tensor.extract_slice(source.type, whole, *dynamic, *static)
-    kernel.operands[len(kernel.inputs) + source.result_number] = part
+    kernel.operands[_destination_of(source)] = part
 
 
 def _is_read_only_by(result: ir.Value, state: ir.Value) -> bool:
@@ -90,13 +76,30 @@ def _is_read_only_by(result: ir.Value, state: ir.Value) -> bool:
 
 
 def _write_over(result: ir.Value, state: ir.Value) -> None:
-    """The kernel reads the state through its destination, so that each of its tiles owns what it reads."""
+    """Writes the result over the state. The kernel reads that as its destination, so each tile owns its part."""
     kernel = result.owner
-    position, scalars = len(kernel.inputs) + result.result_number, body_of(kernel).arguments
-    for operand, scalar in zip(kernel.inputs, scalars, strict=False):
-        if operand == state:
-            scalar.replace_all_uses_with(scalars[position])
+    position, block = _destination_of(result), list(kernel.regions)[-1].blocks[0]
+    own = block.arguments[position - len(kernel.operands)]
+    for number, (scalar, _) in _element_reads(kernel).items():
+        if kernel.operands[number] == state:
+            scalar.replace_all_uses_with(own)
     kernel.operands[position] = state
+
+
+def _destination_of(result: ir.Value) -> int:
+    """Returns the number of the operand that `result` is written into."""
+    return len(result.owner.operands) - len(result.owner.results) + result.result_number
+
+
+def _element_reads(kernel: ir.OpView) -> dict[int, tuple[ir.Value, ir.AffineMap]]:
+    """Returns the scalar and the map of each input of an elementwise op or an epilogue, by its number."""
+    if isinstance(kernel, GemmOp) and len(kernel.epilogue.blocks):
+        scalars = list(kernel.epilogue.blocks[0].arguments)[3:]
+        inputs = zip(Gemm.of(kernel).numbered_inputs(), scalars, strict=False)
+        return {number: (scalar, map) for (number, (_, map)), scalar in inputs}
+    if not is_elementwise(kernel):
+        return {}
+    return dict(enumerate(zip(body_of(kernel).arguments, indexing_maps(kernel), strict=True)))
 
 
 def _add_outputs(function: func.FuncOp) -> None:
@@ -109,17 +112,19 @@ def _add_outputs(function: func.FuncOp) -> None:
         outputs.append({"role": "output", **notes})
         computed = behind_reshapes(returned)
         # Anything else, such as a returned argument, is copied by `bufferize`.
-        if isinstance(computed.owner, linalg.GenericOp | scf.ForOp) and _redirect(
+        if isinstance(computed.owner, linalg.GenericOp | GemmOp | scf.ForOp) and _redirect(
             computed, output, computed != returned
         ):
-            shared = [note["name"] for value, note in inputs.items() if "name" in note and _may_share(value, computed)]
+            read = dict.fromkeys(behind_reshapes(each) for each in computed.owner.operands)
+            named = (each for each in read if "name" in inputs.get(each, {}))
+            shared = [inputs[each]["name"] for each in named if _may_share(each, computed)]
             outputs[-1] |= {"in_place": shared} if shared else {}
     retype(function, [*inputs.values(), *outputs])
 
 
 def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
     writer = computed.owner
-    position = len(writer.operands) - len(writer.results) + computed.result_number
+    position = _destination_of(computed)
     if isinstance(writer.operands[position].owner, linalg.FillOp):
         writer, position = writer.operands[position].owner, 1
     buffer = writer.operands[position]
@@ -142,16 +147,17 @@ def _reshaped_like(output: ir.Value, buffer: ir.Value) -> ir.Value:
 def _may_share(argument: ir.Value, result: ir.Value) -> bool:
     """Whether each element of `argument` is read only by the iteration that overwrites it."""
     kernel = result.owner
-    if not is_elementwise(kernel) or argument.type.element_type != result.type.element_type:
+    if not (reads := _element_reads(kernel)) or argument.type.element_type != result.type.element_type:
         return False
-    maps = indexing_maps(kernel)
+    written = ir.AffineMap.get_identity(2) if isinstance(kernel, GemmOp) else indexing_maps(kernel)[-1]
+    in_step = {number for number, (_, map) in reads.items() if map == written}
     pending, is_read = [argument], False
     while pending:
         for use in pending.pop().uses:
             reader = use.owner.opview
             if is_reshape(reader):
                 pending.append(reader.result)
-            elif reader == kernel and maps[use.operand_number] == maps[-1]:
+            elif reader == kernel and use.operand_number in in_step:
                 is_read = True
             elif not isinstance(reader, tensor.DimOp):
                 return False

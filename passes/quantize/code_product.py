@@ -1,83 +1,128 @@
-"""A contraction of two operands' codes, in the form that the target's instruction takes, and sums of those codes."""
+"""A GEMM of two operands' codes, in the form that the target's instruction takes, and sums of those codes.
+
+Both operands are seen as matrices. A stack's lie one under another, and so do a convolution's groups of weights.
+"""
 
 from functools import partial
+from typing import Any
 
 from ..core.integers import ceildiv, round_up
-from ..core.sizes import Shape
-from ..dialect.gemm import ID, Gemm, K, M, N, contract, contract_in_groups, contractions
-from ..ir.generics import Read, elementwise, reduction
-from ..ir.layout import NIBBLES
-from ..ir.mlir import ancestors, arith, constant, ir, read_attribute, refuse, to_attribute
+from ..core.sizes import Shape, product
+from ..dialect.base import K, M, N, Operand
+from ..dialect.gemm import Gemm, emit_product
+from ..dialect.ops import GemmOp, Loops
+from ..ir.attributes import read_attribute
+from ..ir.generics import NamedBody, Read, Reads, by_name, elementwise, reduction
+from ..ir.mlir import ancestors, arith, find_all, ir, refuse
 from ..ir.reshapes import behind_reshapes
-from ..ir.scalars import add, element_of, multiply, type_of
+from ..ir.scalars import add, constant, element_of, multiply, type_of
 from ..ir.shapes import Shapes
-from ..ir.structured import Axis, Blocked, generic, projection, zeros
-from ..machine.formats import FORMATS
+from ..ir.structured import Axis, Blocked, copy, generic, projection, zeros
+from ..ir.windows import Windows
+from ..machine.formats import FORMATS, Format
 from ..machine.target import Target
 from .schemes import Scheme
 
-SharedSums = dict[object, ir.Value]  # or padded copies, of activations, for the contractions that read the same ones
+SharedSums = dict[object, ir.Value]  # or padded copies, of activations, for the GEMMs that read the same ones
 
 
 class CodeProduct:
     def __init__(self, gemm: Gemm, scheme: Scheme, target: Target, shapes: Shapes, shared: SharedSums) -> None:
         self.gemm, self.scheme, self.shapes, self.shared, self.block = gemm, scheme, shapes, shared, scheme.block
-        self.m, self.groups = shapes.of(gemm.init)[gemm.sums_axes.index(M)], gemm.windows.groups if gemm.windows else 1
-        self.n = self.groups * (gemm.shape[N] or 0)
-        self.k = gemm.shape[K] or 0
+        self.windows, self.sizes = Windows.of(gemm.lhs.owner), tuple(map(shapes.size, gemm.sizes))
+        self.groups, self.stack = (self.windows.groups, ()) if self.windows else (1, self.sizes[:-3])
+        self.m, self.k = product(self.stack) * self.sizes[-3], gemm.shape[K] or 0
+        self.n = (gemm.products.static or 1) * (gemm.shape[N] or 0)
         self.sum_format = FORMATS["s32" if scheme.is_integer else "f32"]
 
-        lhs, rhs = scheme.activations.format, scheme.weights.format
-        instruction = target.instruction_for(lhs.name, rhs.name, rhs.flipped.name)
+        lhs, rhs = scheme.activations.format, scheme.weights.encoding
+        instruction = target.instruction_for(lhs, rhs, rhs.flipped)
         if instruction is None:
-            raise refuse(gemm.contraction, f"multiplies {lhs} x {rhs}; {target.name} has no instruction for that")
-        self.step = NIBBLES if rhs.bits == 4 else instruction.group if self.block else 1
+            raise refuse(gemm.op, f"multiplies {lhs} x {rhs}; {target.name} has no instruction for that")
+        layout = rhs.packed(instruction.lanes, instruction.group).layout
+        self.step = layout.group if layout and (rhs.is_sub_byte or self.block) else 1
         # An integer dot wants one operand of each sign. Flipping the weights' top bit only moves their zero point.
-        self.stored = rhs if (lhs.name, rhs.name) in instruction.accepts else rhs.flipped
-        self.shift = self.stored.low - rhs.low
+        self.stored = rhs if instruction.takes(lhs, rhs) else rhs.flipped
+        self.shift = self.stored.codes.low - rhs.codes.low
 
         self.activations = scheme.activations.codes
-        if gemm.lhs_axes == [K, M]:
+        if gemm.loops.lhs == (K, M):
             self.activations = shapes.copy(self.activations, [1, 0], (self.m, self.k))
-        self.weights, self.k_axis = scheme.weights.codes, gemm.rhs_axes[-2:].index(K)
-        if self.k_axis == 0 and (self.block or rhs.bits == 4):
+        self.weights, self.k_axis = scheme.weights.codes, gemm.loops.rhs[-2:].index(K)
+        if self.k_axis == 0 and (self.block or rhs.is_sub_byte):
             self.weights, self.k_axis = shapes.copy(self.weights, [1, 0], (self.n, self.k)), 1
 
     def sums(self) -> ir.Value:
-        """`[M, N]`, or `[blocks, M, N]`. The weights in it are `shift` greater than those given."""
-        weights = self.weights
-        if self.shift:
-            top_bit = constant(element_of(weights), -abs(self.shift))
-            flipped, maps = self.shapes.empty(self.shapes.of(weights), top_bit.type), [projection(2, [0, 1])] * 2
-            flip = generic([weights], [flipped], maps, lambda code, _: [arith.xori(code, top_bit)])
-            weights = self.shapes.record(flip.result, self.shapes.of(weights))
-        if self.groups > 1:
-            return self._in_groups(weights, self.gemm.id or 0)
-        shape: Shape = self.m, self.n
-        axes: list[Axis] = [M, N]
-        if self.block:
-            shape, axes = (ceildiv(self.k, self.block), *shape), [Blocked(K, round_up(self.block, self.step)), *axes]
-        activations, start = self.scheme.activations, zeros(self.shapes.empty(shape, type_of(self.sum_format)))
-        key = "aligned", behind_reshapes(self.activations), self.k, self.block, self.step
-        operands = self.shared.setdefault(key, self._aligned(self.activations)), self._aligned(weights), start
-        maps = [projection(3, each) for each in ([M, K], [N, K] if self.k_axis else [K, N], axes)]
-        contraction = contract(operands, maps, (activations.format, self.stored))
-        contraction.attributes[ID] = to_attribute(self.gemm.id or 0)
-        return self.shapes.record(contraction.result, shape)
+        """Emits the GEMM, over the whole of K. The weights in it are `shift` greater than those given."""
+        return self._gemm(self._flipped(), self.sizes[-2], self.gemm.id)
+
+    def rescaled(self, reads: Reads, body: NamedBody, scales_weights: bool) -> ir.Value:
+        """Emits the GEMM in blocks of K. `body` takes the total, a block's sums as `partial`, and `reads`."""
+
+        def rescale(sums: ir.Value, *rest: ir.Value) -> list[ir.Value]:
+            return [body(rest[-1], partial=sums, **by_name(reads, rest[:-1]))]
+
+        present = (self._in_stack(read) for read in reads.values() if read)
+        parameters = tuple(Operand(read.tensor, projection(len(self.sizes), read.axes)) for read in present)
+        fields = {"block": round_up(self.block or 1, self.step), "parameters": parameters, "rescale": rescale}
+        return self._gemm(self._flipped(), self.sizes[-2], self.gemm.id, scales_weights=scales_weights, **fields)
+
+    def over_sums(self, format: Format, reads: Reads, body: NamedBody) -> ir.Value:
+        """Emits an elementwise op whose loops are M and N."""
+        shape = *self.stack, self.sizes[-3], self.groups * self.sizes[-2]
+        stacked = {name: read and self._in_stack(read) for name, read in reads.items()}
+        return elementwise(self.shapes, shape, format, stacked, body)
+
+    def _in_stack(self, read: Read) -> Read:
+        """Puts the stack's loops ahead of the operand's own."""
+        if not self.stack:
+            return read
+        count, (rows, _) = len(self.stack), read.axes
+
+        def shifted(axis: Axis) -> Axis:
+            if isinstance(axis, Blocked):
+                return axis._replace(loop=axis.loop + count)
+            return axis + count if isinstance(axis, int) else None
+
+        axes = list(map(shifted, read.axes))
+        if not isinstance(rows, int):
+            return read._replace(axes=axes)
+        shape = *self.stack, self.sizes[rows - 3], self.shapes.of(read.tensor)[1]
+        return read._replace(tensor=self.shapes.reshape(read.tensor, shape), axes=[*range(count), *axes])
+
+    def _flipped(self) -> ir.Value:
+        if not self.shift:
+            return self.weights
+        top_bit, shape = constant(element_of(self.weights), -abs(self.shift)), self.shapes.of(self.weights)
+        flipped, maps = self.shapes.empty(shape, top_bit.type), [projection(2, [0, 1])] * 2
+        op = generic([self.weights], [flipped], maps, lambda code, _: [arith.xori(code, top_bit)])
+        return self.shapes.record(op.result, shape)
+
+    def _gemm(self, weights: ir.Value, n: Any, number: int, **fields: Any) -> ir.Value:
+        """Emits a GEMM of the activations by `weights`, with `n` columns in each product."""
+        lhs, batch = self.activations, tuple(range(3 - len(self.sizes), 0))
+        if self.groups == 1:
+            key = "aligned", behind_reshapes(lhs), self.k, self.block, self.step
+            lhs, weights = self.shared.setdefault(key, self._aligned(lhs)), self._aligned(weights)
+        sizes: Shape = *self.sizes[:-2], n, self.shapes.of(lhs)[-1]
+        loops = Loops((*batch, M, K), (*batch, N, K) if self.k_axis else (K, N), self.gemm.loops.sums)
+        of_lhs, of_rhs = (tuple(sizes[axis - 3] for axis in axes) for axes in loops[:2])
+        operands = self.shapes.reshape(lhs, of_lhs), self.shapes.reshape(weights, of_rhs)
+        kinds = {"activations": self.scheme.activations.format, "encoding": self.stored, "accumulator": self.sum_format}
+        return emit_product(self.shapes, operands, loops, sizes, id=number, **kinds, **fields)
 
     def activation_sums(self, times: int = 1) -> ir.Value:
-        """`[M, blocks]`, or `[M, groups]`."""
+        """Emits the sums of the activations' codes, as `[M, blocks]` or `[M, groups]`."""
         activations, format = self.scheme.activations, self.sum_format
         key = behind_reshapes(self.activations), activations.format, self.k, self.block, format, times
         if key in self.shared:
             return self.shared[key]
         shape = self.m, ceildiv(self.k, self.block or self.k)
-        with ir.Location.name("sum the activations", self.gemm.contraction.location):
-            if self.gemm.windows:  # only a GEMM can read them without their being stored
-                one = partial(constant, type_of(self.stored), 1)
-                sums = self._in_groups(
-                    elementwise(self.shapes, (self.groups, self.k), self.stored, {}, one), self._new_id()
-                )
+        with ir.Location.name("sum the activations", self.gemm.op.location):
+            if self.windows:  # only a GEMM can read them without their being stored
+                one = partial(constant, type_of(self.stored.codes), 1)
+                ones = elementwise(self.shapes, (self.groups, self.k), self.stored.codes, {}, one)
+                sums = self._gemm(ones, 1, self._new_id())
             elif times == 1:
                 reads = {"p": Read(self.activations, [0, 1], activations.format, format.name)}
                 axes = [0, Blocked(1, self.block) if self.block else None]
@@ -88,24 +133,18 @@ class CodeProduct:
         return self.shared.setdefault(key, sums)
 
     def weight_sums(self) -> ir.Value:
-        """`[N, 1]`, of the codes as they were given."""
+        """Emits the sums of the weights' codes as they were given, as `[N, 1]`."""
         reads = {"q": Read(self.weights, [0, 1], self.scheme.weights.format, "s32")}
         shape, axes = ((self.n, 1), [0, None]) if self.k_axis else ((1, self.n), [None, 1])
-        sums = reduction(self.shapes, shape, "s32", axes, reads, lambda total, q: add(total, q), loops=(2, self.k_axis))
+        sums = reduction(self.shapes, shape, "s32", axes, reads, lambda total, q: add(total, q), along=self.k_axis)
         return self.shapes.reshape(sums, (self.n, 1))
 
-    def _in_groups(self, weights: ir.Value, number: int) -> ir.Value:
-        formats = self.scheme.activations.format, self.stored
-        sums = contract_in_groups(self.shapes, self.activations, weights, formats, self.sum_format.name)
-        sums.owner.attributes[ID] = to_attribute(number)
-        return self.shapes.reshape(sums, (self.m, self.shapes.of(weights)[0]))
-
     def _new_id(self) -> int:
-        *_, module = ancestors(self.gemm.contraction)
-        return 1 + max(read_attribute(op, ID, 0) for op in contractions(module))
+        *_, module = ancestors(self.gemm.op)
+        return 1 + max(read_attribute(op, "id", 0) for op in find_all(module, GemmOp))
 
     def _aligned(self, codes: ir.Value) -> ir.Value:
-        """With zeros after each block that is not a whole number of the micro-kernel's steps."""
+        """Pads with zeros each block that is not a whole number of the micro-kernel's steps."""
         if self.block and self.block % self.step:
             block, gap = self.block, -self.block % self.step
         elif self.k % self.step:
@@ -115,7 +154,6 @@ class CodeProduct:
         shape = self.shapes.of(codes)[0], round_up(self.k + (self.k - 1) // block * gap, self.step)
         row, k = ir.AffineDimExpr.get(0), ir.AffineDimExpr.get(1)
         spread = ir.AffineMap.get(2, 0, [row, k + ir.AffineExpr.get_floor_div(k, block) * gap])
-        with ir.Location.name("pad K", self.gemm.contraction.location):
+        with ir.Location.name("pad K", self.gemm.op.location):
             start = zeros(self.shapes.empty(shape, element_of(codes)))
-            copy = generic([codes], [start], [projection(2, [0, 1]), spread], lambda code, _: [code])
-        return self.shapes.record(copy.result, shape)
+            return self.shapes.record(copy(codes, start, [projection(2, [0, 1]), spread]), shape)

@@ -12,10 +12,10 @@ import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 
-from ..dialect.gemm import OF_WEIGHTS, RESCALE, K, M, N
-from ..ir.generics import Body, Read, elementwise, reduction
-from ..ir.mlir import arith, constant, ir, mark, math
-from ..ir.scalars import add, convert, is_integer, multiply, subtract
+from ..dialect.base import K, M, N
+from ..ir.generics import NamedBody, Read, elementwise, reduction
+from ..ir.mlir import arith, ir, math
+from ..ir.scalars import add, constant, convert, multiply, subtract
 from ..ir.structured import Blocked
 from ..machine.formats import FORMATS
 from .code_product import CodeProduct
@@ -25,11 +25,10 @@ _F32, _S32 = FORMATS["f32"], FORMATS["s32"]
 
 
 def real_product(product: CodeProduct) -> ir.Value:
-    if product.gemm.windows and _needs_p(product):
+    """Emits the GEMM of the codes, and the ops after it."""
+    if product.windows and _needs_p(product):
         product.activation_sums()  # a GEMM too, which must come first to leave the epilogue to this one
-    sums = product.sums()
-    with ir.Location.name("dequantize", product.gemm.contraction.location):
-        return _after_blocks(product, sums) if product.block else _after_whole_k(product, sums)
+    return _in_blocks(product) if product.block else _after_whole_k(product, product.sums())
 
 
 def _needs_p(product: CodeProduct) -> bool:
@@ -37,7 +36,7 @@ def _needs_p(product: CodeProduct) -> bool:
 
 
 def _p(product: CodeProduct) -> Read:
-    """Each group of a convolution has its own."""
+    """Emits P. Each group of a convolution has its own."""
     sums, shapes, exact = product.activation_sums(), product.shapes, product.sum_format
     if product.groups == 1:
         return Read(sums, [M, None], exact, exact.name)
@@ -46,9 +45,9 @@ def _p(product: CodeProduct) -> Read:
 
 
 def _after_whole_k(product: CodeProduct, sums: ir.Value) -> ir.Value:
-    """The formula as it stands. With integer codes, the zero points come out exactly."""
+    """Emits the formula as it stands. With integer codes, the zero points come out exactly."""
     a, w, exact = product.scheme.activations, product.scheme.weights, product.sum_format
-    is_scaled = not is_integer(product.gemm.init)
+    is_scaled = product.gemm.accumulator == _F32
     reads = {
         "sums": Read(sums, [M, N], exact, exact.name),
         "p": _p(product) if _needs_p(product) else None,
@@ -74,15 +73,16 @@ def _after_whole_k(product: CodeProduct, sums: ir.Value) -> ir.Value:
         centred = v.p if v.za is None else subtract(v.p, multiply(v.za, constant(v.za.type, product.k)))
         return add(y, _times(_real(centred), v.ow, v.sa))
 
-    return elementwise(product.shapes, (product.m, product.n), _F32 if is_scaled else _S32, reads, _by_name(body))
+    with _named(product):
+        return product.over_sums(_F32 if is_scaled else _S32, reads, _by_name(body))
 
 
-def _after_blocks(product: CodeProduct, partial: ir.Value) -> ir.Value:
-    """What is the same for all of K waits for the epilogue. There za comes out once, times the weights' sum."""
+def _in_blocks(product: CodeProduct) -> ir.Value:
+    """Emits the formula by blocks. What is the same for all of K, as za is, waits for the epilogue."""
     a, w = product.scheme.activations, product.scheme.weights
     early_sa, early_sw = a.scale if a.groups else None, w.scale if w.groups or w.zero_point or w.offset else None
     reads = {
-        "sums": Read(_rescale(product, partial, early_sa, early_sw), [M, N], _F32),
+        "sums": Read(_rescale(product, early_sa, early_sw), [M, N], _F32),
         "sw": None if early_sw else _read(w.scale, N),
         "za": _read(a.zero_point, M),
         "weights": Read(_sum_of_weights(product), [N, None], _F32) if a.zero_point else None,
@@ -93,16 +93,16 @@ def _after_blocks(product: CodeProduct, partial: ir.Value) -> ir.Value:
         y = _times(v.sums, v.sw)
         return _times(y if v.za is None else subtract(y, multiply(v.za, v.weights)), v.sa)
 
-    return elementwise(product.shapes, (product.m, product.n), _F32, reads, _by_name(body))
+    with _named(product):
+        return product.over_sums(_F32, reads, _by_name(body))
 
 
-def _rescale(product: CodeProduct, partial: ir.Value, sa: Parameter | None, sw: Parameter | None) -> ir.Value:
-    """Each op on the partial sums costs an instruction for every sum of every block, so there are as few as can be."""
+def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -> ir.Value:
+    """Emits the GEMM with its rescale, in as few ops as can be: each costs an instruction in every block."""
     w, exact, along = product.scheme.weights, product.sum_format, (K, product.block)
     has_addend = bool(w.zero_point or w.offset)
     start = product.activation_sums(times=-product.shift) if product.shift and not has_addend else None
     reads = {
-        "partial": Read(partial, [K, M, N], exact, exact.name),
         "start": None if start is None else Read(start, [M, K], exact, exact.name),
         "p": Read(product.activation_sums(), [M, K], exact) if has_addend else None,
         "sa": _read(sa, M, along),
@@ -121,10 +121,11 @@ def _rescale(product: CodeProduct, partial: ir.Value, sa: Parameter | None, sw: 
             return math.fma(addend, v.p, add(term, total) if v.sw is None else math.fma(term, v.sw, total))
         return math.fma(math.fma(addend, v.p, _times(term, v.sw)), v.sa, total)
 
-    sums = reduction(product.shapes, (product.m, product.n), _F32, [M, N], reads, _by_name(body), loops=(3, K))
-    if sa is None and not product.scheme.is_integer:
-        mark(sums.owner, OF_WEIGHTS)
-    return mark(sums.owner, RESCALE).result
+    return product.rescaled(reads, _by_name(body), scales_weights=sa is None and not product.scheme.is_integer)
+
+
+def _named(product: CodeProduct) -> ir.Location:
+    return ir.Location.name("dequantize", product.gemm.op.location)
 
 
 def _q(product: CodeProduct) -> Read:
@@ -148,7 +149,7 @@ def _sum_of_weights(product: CodeProduct) -> ir.Value:
 
 
 def _ahead_of_time(product: CodeProduct, row: Read | None, column: Read | None) -> tuple[Read | None, Read | None]:
-    """Two factors or, if the first is the same in every row, None and their product, which may well be constant."""
+    """Multiplies two factors now if the first is the same in every row, since the product may well be constant."""
     if not row or not column or row.axes[0] == M:
         return row, column
     reads = {"left": row, "right": column._replace(axes=[0, 1])}
@@ -164,7 +165,7 @@ def _weight_parameters(w: Quantized, row_loop: int, along: tuple[int, int | None
 def _read(
     parameter: Parameter | None, row_loop: int, along: tuple[int, int | None] = (K, None), to: str = "f32"
 ) -> Read | None:
-    """`along` is the loop that walks K, and how much of K each of its iterations covers."""
+    """Reads a parameter. `along` is the loop that walks K, and how much of K each of its iterations covers."""
     if parameter is None:
         return None
     loop, stride = along
@@ -172,7 +173,7 @@ def _read(
     return Read(parameter.values, [row_loop if parameter.for_each_row else None, groups], parameter.format, to)
 
 
-def _by_name(body: Callable[..., ir.Value]) -> Body:
+def _by_name(body: Callable[..., ir.Value]) -> NamedBody:
     return lambda *total, **scalars: body(SimpleNamespace(**scalars), *total)
 
 

@@ -1,26 +1,28 @@
-"""Takes scales and zero points out of a contraction, so that it multiplies the codes themselves.
+"""Takes scales and zero points out of a GEMM, so that it multiplies the codes themselves.
 
-    %a    = (%p - %za) * %sa                 %sums = contraction(%p, %q) : i32
+    %a    = (%p - %za) * %sa                 %sums = gemm(%p, %q) : i32
     %w    = (%q - %zw) * %sw         ->      %y    = (%sums - %za * rowsum(%q - %zw) - %zw * rowsum(%p))
-    %y    = contraction(%a, %w) : f32                * (%sa * %sw)
+    %y    = gemm(%a, %w) : f32                       * (%sa * %sw)
 
 `fuse` puts the last line in the epilogue, and `hoist-constants` computes once whatever in it is
-constant. If a parameter changes along K, the contraction sums each block apart, and a rescale op
+constant. If a parameter changes along K, the GEMM sums each block apart, and its rescale
 adds the blocks, each with its own scales. An operand that does not fit stays dequantized, and
 `explain()` says why. A convolution gathers its image's codes, with the zero point for its padding.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from ..core.sizes import product
-from ..dialect.gemm import Gemm, K, N, formats_of
+from ..dialect.base import K, M, N
+from ..dialect.gemm import Gemm
+from ..dialect.ops import Loops
 from ..ir.annotations import limit_size, target_of
-from ..ir.base import Pass, remark
-from ..ir.mlir import before, erase_dead_ops, func, functions, ir, refuse, replace
+from ..ir.base import Pass, erase_dead_ops, remark
+from ..ir.mlir import before, func, functions, ir, refuse, replace
 from ..ir.reshapes import cast_tensor
 from ..ir.shapes import Shapes
+from ..ir.windows import Windows
 from .code_product import CodeProduct, SharedSums
 from .corrections import real_product
 from .quantized import Quantized, is_dequantized, recognize
@@ -28,11 +30,8 @@ from .quantized_windows import recognize_windows
 from .schemes import Scheme, activations_objection, weights_objection
 
 
-@dataclass(frozen=True)
-class FactorScales(Pass):
+class FactorScales(Pass, needs_target=True):
     """Multiply quantized operands as codes, and apply their scales and zero points to the sums."""
-
-    needs_target = True
 
     def run(self, module: ir.Module) -> None:
         target = target_of(module)
@@ -40,40 +39,54 @@ class FactorScales(Pass):
             shapes = Shapes(function)
             shared: SharedSums = {}
             for gemm in Gemm.all_in(function):
-                if gemm.rescale or gemm.layout or not gemm.starts_at_zero:
-                    raise refuse(gemm.contraction, "is not as normalize-contractions leaves it; run that just before")
-                with before(gemm.contraction):
-                    if not (gemm.is_one_fixed_matrix or (gemm.windows and gemm.rhs_axes[1:] == [N, K])):
+                if gemm.block or gemm.epilogue or gemm.encoding.layout or not len(gemm.op.results):
+                    raise refuse(gemm.op, "is not as normalize-contractions leaves it; run that just before")
+                with before(gemm.op):
+                    if not _has_fixed_weights(gemm):
                         _leave_as_given(gemm, function, shapes)
                     elif scheme := _scheme(gemm, shapes):
-                        sums = real_product(CodeProduct(gemm, scheme, target, shapes, shared))
-                        sums = shapes.reshape(sums, shapes.of(gemm.init))
-                        replace(gemm.contraction, [shapes.record(cast_tensor(sums, gemm.init.type), shapes.of(sums))])
+                        [output], sums = gemm.outputs, real_product(CodeProduct(gemm, scheme, target, shapes, shared))
+                        sums = cast_tensor(shapes.reshape(sums, shapes.of(output)), output.type)
+                        replace(gemm.op, [shapes.record(sums, shapes.of(output))])
         erase_dead_ops(module)
 
 
+def _has_fixed_weights(gemm: Gemm) -> bool:
+    """Whether they are one matrix of a static size, a convolution's groups, or a stack that has its own rows."""
+    batch = tuple(range(3 - len(gemm.sizes), 0))
+    if None in gemm.shape[N:] or any(size.static is None for size in gemm.sizes[:-3]):
+        return False
+    if not batch or Windows.of(gemm.lhs.owner):
+        return not batch or gemm.loops.rhs[1:] == (N, K)
+    return gemm.loops == Loops((*batch, M, K), (*batch, N, K), (*batch, M, N)) and is_dequantized(gemm.rhs)
+
+
 def _as_given(gemm: Gemm) -> Scheme:
-    return Scheme(*map(Quantized, list(gemm.contraction.operands)[:2], formats_of(gemm.contraction)))
+    return Scheme(Quantized(gemm.lhs, gemm.activations), Quantized(gemm.rhs, gemm.encoding.codes))
 
 
 def _leave_as_given(gemm: Gemm, function: func.FuncOp, shapes: Shapes) -> None:
-    """Every target has an exact instruction for any two kinds of byte, though for some pairs not its fastest."""
+    """Checks and explains a GEMM that stays as it is. Every target has an exact instruction for any two bytes."""
     scheme = _as_given(gemm)
     for name, operand in ("activations", scheme.activations), ("weights", scheme.weights):
         if is_dequantized(operand.codes):
-            remark(gemm.id, "scheme", f"the {name} are dequantized to f32: there is a batch, or a dynamic N or K")
+            reason = "there is a dynamic N or K, or a batch that is not a stack of N x K weights"
+            remark(gemm.id, "scheme", f"the {name} are dequantized to f32: {reason}")
     if scheme.is_integer:
         remark(gemm.id, "scheme", "integer")
-        if isinstance(k := shapes.of(scheme.activations.codes)[gemm.lhs_axes.index(K)], int):
+        if isinstance(k := shapes.size(gemm.sizes[-1]), int):
             _require_exact(gemm, scheme, k)
         else:
             limit_size(function, k, scheme.longest_exact_sum)
 
 
 def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
-    (lhs, rhs, _), as_given, windows = gemm.contraction.operands, _as_given(gemm), gemm.windows
-    if gemm.is_batched:  # a convolution's groups, whose weights are one matrix
-        rhs = shapes.reshape(rhs, (product(shapes.of(rhs)[:2]), shapes.of(rhs)[2]))
+    windows = Windows.of(gemm.lhs.owner)
+
+    def as_matrix(operand: ir.Value) -> ir.Value:
+        return shapes.reshape(operand, (product(shapes.of(operand)[:-1]), shapes.of(operand)[-1]))
+
+    lhs, rhs = gemm.lhs if windows else as_matrix(gemm.lhs), as_matrix(gemm.rhs)
 
     def accepted(
         name: str, found: Quantized | str | None, objection: Callable[[Quantized], str | None]
@@ -82,15 +95,16 @@ def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
             remark(gemm.id, "scheme", f"the {name} are dequantized to f32: {reason}")
         return found if isinstance(found, Quantized) and not reason else None
 
-    found = recognize(rhs, gemm.rhs_axes[-2:].index(K), shapes)
+    found = recognize(rhs, gemm.loops.rhs[-2:].index(K), shapes)
     weights = accepted("weights", found, partial(weights_objection, windows=windows))
-    weights = weights or Quantized(rhs, as_given.weights.format)
-    found = recognize_windows(lhs.owner, windows, shapes) if windows else recognize(lhs, gemm.lhs_axes.index(K), shapes)
+    weights = weights or Quantized(rhs, gemm.encoding.codes)
+    along = gemm.loops.lhs[-2:].index(K)
+    found = recognize_windows(lhs.owner, windows, shapes) if windows else recognize(lhs, along, shapes)
     activations = accepted("activations", found, partial(activations_objection, weights=weights, windows=windows))
-    scheme = Scheme(activations or as_given.activations, weights)
+    scheme = Scheme(activations or Quantized(lhs, gemm.activations), weights)
     if not scheme.activations.format.is_code and not weights.format.is_code:
         return None
-    n, k = rhs.type.shape[:: 1 if gemm.rhs_axes[-1] == K else -1]
+    n, k = rhs.type.shape[:: 1 if gemm.loops.rhs[-1] == K else -1]
     if scheme.is_integer:
         _require_exact(gemm, scheme, scheme.block or k)
     remark(gemm.id, "scheme", scheme.describe(n, k))
@@ -99,9 +113,6 @@ def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
 
 def _require_exact(gemm: Gemm, scheme: Scheme, depth: int) -> None:
     if depth > scheme.longest_exact_sum:
-        raise refuse(
-            gemm.contraction,
-            f"adds {depth} products of {scheme.activations.format} and {scheme.weights.format} codes, which could "
-            f"overflow s32; at most {scheme.longest_exact_sum} fit, so split K, or give the weights scales for "
-            "shorter groups",
-        )
+        codes = f"{scheme.activations.format} and {scheme.weights.format} codes"
+        advice = f"at most {scheme.longest_exact_sum} fit, so split K, or give the weights scales for shorter groups"
+        raise refuse(gemm.op, f"adds {depth} products of {codes}, which could overflow s32; {advice}")

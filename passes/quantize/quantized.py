@@ -1,7 +1,7 @@
 """Recognizes an operand of a contraction as `(codes - zero_point) * scale + offset`.
 
 The formula may be one `linalg.generic` or a chain of them, of any rank, with any of its parameters
-left out. It is restated for a matrix whose rows run along K.
+left out, and the codes may index a table. It is restated for a matrix whose rows run along K.
 """
 
 from __future__ import annotations
@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from ..core.integers import ceildiv
 from ..core.sizes import Shape, Size, factors, product
+from ..ir.gather import look_up, looked_up, table_of
+from ..ir.generics import Read, Reads, elementwise
 from ..ir.mlir import arith, body_of, clone, find_all, ir, terminator
 from ..ir.reshapes import behind_reshapes
 from ..ir.scalars import convert, element_of, subtract, unwiden
 from ..ir.shapes import Shapes
-from ..ir.structured import Blocked, axes_of, blocked, indexing_maps, is_elementwise, results_of
-from ..machine.formats import Format
-
-Axis = int | Blocked | None
+from ..ir.structured import Axis, Blocked, axes_of, blocked, indexing_maps, is_elementwise, results_of
+from ..machine.encodings import Encoding
+from ..machine.formats import FORMATS, Format
 
 
 class Parameter(NamedTuple):
@@ -38,6 +39,11 @@ class Quantized:
     scale: Parameter | None = None
     zero_point: Parameter | None = None
     offset: Parameter | None = None
+    table: tuple[float, ...] = ()
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.format, self.table)
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -49,7 +55,7 @@ class Quantized:
 
     @property
     def exact_format(self) -> str:
-        """In which the zero point is taken from the codes."""
+        """The format in which the zero point is taken from the codes."""
         return "s32" if self.format.is_integer else "f32"
 
 
@@ -61,8 +67,19 @@ def dequantize(
     return scaled if offset is None else arith.addf(scaled, offset)
 
 
+def dequantized(shapes: Shapes, codes: ir.Value, encoding: Encoding, parameters: Reads) -> ir.Value:
+    """Emits the formula on a tensor of codes, in the form that `recognize` reads."""
+    shape, table = shapes.of(codes), table_of(encoding) if encoding.table else None
+    formats = (FORMATS["u8"], "u8") if table else (encoding.codes, "s32" if encoding.is_integer else "f32")
+
+    def body(codes: ir.Value, **scalars: ir.Value) -> ir.Value:
+        return dequantize(look_up(table, codes, encoding) if table else codes, **scalars)
+
+    return elementwise(shapes, shape, "f32", {"codes": Read(codes, range(len(shape)), *formats), **parameters}, body)
+
+
 def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str | None:
-    """None if it is not the formula, and the reason if it is but has no such form.
+    """Reads the operand as the formula. Returns None if it is not, and the reason if it has no such form.
 
     It emits what gives the parameters their form, which is dead if the caller then has no use for it.
     """
@@ -70,13 +87,15 @@ def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str
         return None
     codes, *leaves = formula
     assert codes is not None
-    matrix = _Matrix(shapes, shapes.of(root), shapes.of(operand), k_axis)
+    matrix = _RowsAndDepth(shapes, shapes.of(root), shapes.of(operand), k_axis)
     parameters = [leaf and matrix.parameter(leaf) for leaf in leaves]
     if parameters.count(None) != leaves.count(None):
         return "a reshape has cut across their scales"
     if leaves[1] and not _may_be_in_range(leaves[1].source, codes.format):
         return "their zero point is outside the codes' range"
-    return Quantized(shapes.reshape(codes.source, shapes.of(operand)), codes.format, *parameters)
+    scale, zero_point, offset = parameters
+    source = shapes.reshape(codes.source, shapes.of(operand))
+    return Quantized(source, codes.format, scale, zero_point, offset, codes.table)
 
 
 def is_dequantized(operand: ir.Value) -> bool:
@@ -98,6 +117,7 @@ class _Leaf(NamedTuple):
     source: ir.Value  # a tensor or a scalar
     axes: list[Axis]
     format: Format
+    table: tuple[float, ...] = ()
 
 
 def _is_pointwise(op: ir.OpView) -> bool:
@@ -113,7 +133,7 @@ class _Scalar(NamedTuple):
     value: ir.Value
 
     def definitions(self) -> Iterator[_Scalar]:
-        """This value and, while it is only passed on, the same in the ops before."""
+        """Yields this value and, while it is only passed on, the same in the ops before."""
         scalar = self
         while True:
             yield scalar
@@ -123,16 +143,18 @@ class _Scalar(NamedTuple):
             scalar = _Scalar(leaf[0].owner, terminator(leaf[0].owner).operands[0])
 
     def operands(self, kind: type) -> list[_Scalar]:
-        """Of the op that computes this value, if it is of that kind."""
+        """Returns the operands of the op that computes this value, if it is of that kind."""
         *_, (op, value) = self.definitions()
         is_wanted = any(value in list(each.results) for each in find_all(op, kind))
         return [_Scalar(op, operand) for operand in value.owner.operands] if is_wanted else []
 
-    def leaves(self) -> list[_Leaf]:
-        """The stored numbers that this value is, widened at most: the nearest first."""
+    def leaves(self, are_codes: bool = False) -> list[_Leaf]:
+        """Lists the stored numbers that this value is, widened at most, nearest first. Codes may index a table."""
         found = []
         for op, value in self.definitions():
             stored, format = unwiden(value)
+            if are_codes and (lookup := looked_up(value)) and (read := _Scalar(op, value)._read(lookup[0])):
+                found.append(_Leaf(*read, lookup[1].codes, lookup[1].table))
             is_outside = isinstance(stored.owner, ir.OpView) and stored.owner.operation.parent != op.operation
             if format and (is_outside or isinstance(stored.owner, arith.ConstantOp)):
                 found.append(_Leaf(stored, [], format))
@@ -144,24 +166,25 @@ class _Scalar(NamedTuple):
         if value not in list(body_of(self.op).arguments)[:-1]:
             return None
         map = indexing_maps(self.op)[value.arg_number]
-        axes = [blocked(result) or axis for result, axis in zip(results_of(map), axes_of(map), strict=True)]
+        axes: list[Axis] = [blocked(each) or axis for each, axis in zip(results_of(map), axes_of(map), strict=True)]
         return self.op.operands[value.arg_number], axes
 
 
 def _formula(scalar: _Scalar) -> list[_Leaf | None] | None:
-    """The codes, the scale, the zero point and the offset."""
+    """Finds the codes, the scale, the zero point and the offset."""
     for scaled, offset in _without(arith.AddFOp, scalar):
         for centred, scale in _without(arith.MulFOp, scaled):
             for codes, zero_point in _without_zero_point(centred):
                 every_axis = list(range(scalar.op.result.type.rank))
-                for leaf in codes.leaves():
-                    if leaf.format.is_code and leaf.axes == every_axis and (leaf.format.is_integer or not zero_point):
+                for leaf in codes.leaves(are_codes=True):
+                    may_be_centred = not zero_point or Encoding(leaf.format, leaf.table).is_integer
+                    if leaf.format.is_code and leaf.axes == every_axis and may_be_centred:
                         return [leaf, scale, zero_point, offset]
     return None
 
 
 def _without(kind: type, scalar: _Scalar) -> Iterator[tuple[_Scalar, _Leaf | None]]:
-    """The ways to see `scalar` as something combined with a parameter, or with none."""
+    """Yields the ways to see `scalar` as something combined with a parameter, or with none."""
     operands = scalar.operands(kind)
     for rest, parameter in (operands, operands[::-1]) if operands else ():
         yield from ((rest, leaf) for leaf in parameter.leaves()[-1:])
@@ -176,7 +199,7 @@ def _without_zero_point(scalar: _Scalar) -> Iterator[tuple[_Scalar, _Leaf | None
     yield scalar, None
 
 
-class _Matrix:
+class _RowsAndDepth:
     """The formula's loops, divided between the rows of the operand and its K."""
 
     def __init__(self, shapes: Shapes, loops: Shape, matrix: Shape, k_axis: int) -> None:
@@ -189,7 +212,7 @@ class _Matrix:
     def parameter(self, leaf: _Leaf) -> Parameter | None:
         sizes = self.shapes.of(leaf.source)
         used = [each for each, size in zip(leaf.axes, sizes, strict=True) if each is not None and size != 1]
-        blocks = dict(each if isinstance(each, Blocked) else Blocked(each, 1) for each in used)
+        blocks = dict(each if isinstance(each, Blocked) else (each, 1) for each in used)
         if not blocks.keys() <= {*self.row_loops, *self.k_loops}:
             return None
         row_loops = self.row_loops if blocks.keys() & self.row_loops else []
@@ -209,13 +232,11 @@ class _Matrix:
         return Parameter(self.shapes.reshape(self._spread(leaf, extents), shape), leaf.format, bool(row_loops), group)
 
     def _spread(self, leaf: _Leaf, extents: dict[int, Size]) -> ir.Value:
-        """A tensor with one axis for each loop of `extents`, in that order."""
+        """Emits a tensor with one axis for each loop of `extents`, in that order."""
         order, source = list(extents), leaf.source
         loops = (axis.loop if isinstance(axis, Blocked) else axis for axis in leaf.axes)
-        axes = [
-            order.index(loop) if size != 1 and loop in extents else None
-            for loop, size in zip(loops, self.shapes.of(source), strict=True)
-        ]
+        sized = zip(loops, self.shapes.of(source), strict=True)
+        axes = [order.index(loop) if size != 1 and loop in extents else None for loop, size in sized]
         if not isinstance(source.type, ir.ShapedType):
             source = clone(source.owner, {}).result if isinstance(source.owner, arith.ConstantOp) else source
         elif [axis for axis in axes if axis is not None] == list(range(len(order))):

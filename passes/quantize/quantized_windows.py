@@ -15,18 +15,18 @@ from .quantized import Parameter, Quantized, recognize
 
 
 def recognize_image(image: ir.Value, shapes: Shapes) -> Quantized | str | None:
-    """As `recognize`, with a row for each pixel."""
+    """Does as `recognize`, with a row for each pixel."""
     *pixels, channels = shapes.of(image)
     found = recognize(shapes.reshape(image, (product(pixels), channels)), 1, shapes)
     if not isinstance(found, Quantized):
         return found
-    if not found.format.is_integer or any(each.for_each_row or each.group for each in found.parameters):
+    if not found.encoding.is_integer or any(each.for_each_row or each.group for each in found.parameters):
         return "an image is gathered as codes only if they are integers, with one scale and one zero point"
     return found
 
 
 def recognize_windows(op: ir.OpView, windows: Windows, shapes: Shapes) -> Quantized | str | None:
-    """As `recognize`. The codes are padded with the zero point, which stands for 0."""
+    """Does as `recognize`. The codes are padded with the zero point, which stands for 0."""
     shape = shapes.of(windows.image)
     found = recognize_image(windows.image, shapes)
     if not isinstance(found, Quantized):

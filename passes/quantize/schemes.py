@@ -7,7 +7,7 @@ from ..core.integers import round_up
 from ..ir.reshapes import behind_reshapes
 from ..ir.structured import is_blockwise, is_structured
 from ..ir.windows import Windows
-from ..machine.formats import Format
+from ..machine.encodings import WORD_BITS, Encoding
 from .quantized import Parameter, Quantized
 
 # Groups are padded to this much of K, which for a smaller group could cost more than the codes save.
@@ -27,7 +27,7 @@ class Scheme:
 
     @property
     def is_integer(self) -> bool:
-        return self.activations.format.is_integer and self.weights.format.is_integer
+        return self.activations.encoding.is_integer and self.weights.encoding.is_integer
 
     @property
     def longest_exact_sum(self) -> int:
@@ -37,7 +37,7 @@ class Scheme:
     def describe(self, n: int, k: int) -> str:
         activations, weights = self.activations, self.weights
         if not self.is_integer:
-            kind = f"weight-only {_kind(weights.format)}" if not activations.format.is_code else "fp8 activations"
+            kind = f"weight-only {_kind(weights.encoding)}" if not activations.format.is_code else "fp8 activations"
         elif activations.scale is None:
             kind = "integer"
         else:
@@ -45,43 +45,46 @@ class Scheme:
             is_measured = is_structured(maker) and any(is_blockwise(each.owner) for each in maker.operands)
             kind = "dynamic int8" if is_measured else "static int8"
         stored = sum(math.prod(each.values.type.shape) * each.format.bits for each in weights.parameters)
-        padding = round_up(self.block, _ALIGNMENT) / self.block if self.block and weights.format.bits == 4 else 1
+        step = _step(weights) if weights.encoding.is_sub_byte else 1
+        padding = round_up(self.block, step) / self.block if self.block else 1
         bits = weights.format.bits * padding + stored / (n * k)
-        return "\n".join(
-            [
-                kind,
-                f"activations: {activations.format}{_parameters(activations, 'row')}",
-                f"weights: {_kind(weights.format)}{_parameters(weights, 'channel')}; {bits:.2f} bits for each weight",
-            ]
-        )
+        rows = f"activations: {activations.format}{_parameters(activations, 'row')}"
+        channels = f"weights: {_kind(weights.encoding)}{_parameters(weights, 'channel')}"
+        return f"{kind}\n{rows}\n{channels}; {bits:.2f} bits for each weight"
 
 
 def _is_in_steps(weights: Quantized) -> bool:
-    return bool(weights.groups) or weights.format.bits == 4
+    return bool(weights.groups) or weights.encoding.is_sub_byte
+
+
+def _step(weights: Quantized) -> int:
+    """Returns the most of K that a micro-kernel takes at once."""
+    return max(_ALIGNMENT, WORD_BITS // weights.format.bits)
 
 
 def weights_objection(weights: Quantized, windows: Windows | None) -> str | None:
-    block = math.gcd(*weights.groups)
+    block, step = math.gcd(*weights.groups), _step(weights)
     # Zeros between the blocks, or a sum of the activations for each, would have every window stored.
-    is_plain = not (weights.zero_point or weights.offset or block % _ALIGNMENT)
-    if windows and _is_in_steps(weights) and not (is_plain and windows.groups == 1 and windows.depth % _ALIGNMENT == 0):
-        return f"4-bit or grouped codes need a convolution of one group, no zero point, and K in steps of {_ALIGNMENT}"
-    if block % _ALIGNMENT and (block < _LEAST_RAGGED_GROUP or len(weights.groups) > 1):
+    is_plain = not (weights.zero_point or weights.offset or block % step)
+    if windows and _is_in_steps(weights) and not (is_plain and windows.groups == 1 and windows.depth % step == 0):
+        return f"sub-byte or grouped codes need a convolution of one group, no zero point, and K in steps of {step}"
+    if block % step and (block < _LEAST_RAGGED_GROUP or len(weights.groups) > 1):
         return f"their parameters change every {block} of K, and a group must be {_LEAST_RAGGED_GROUP} or more"
     return None
 
 
 def activations_objection(activations: Quantized, weights: Quantized, windows: Windows | None) -> str | None:
+    step = _step(weights)
     if windows and _is_in_steps(weights):
         return "a convolution multiplies integers only by 8-bit weights with a scale for each channel"
     if activations.format.bits != 8 or activations.offset:
         return "only 8-bit codes with a scale and a zero point are multiplied as they are"
-    if activations.format.is_integer and not weights.format.is_integer:
-        return f"integer codes need integer weights, not {weights.format}"
+    if activations.format.is_integer and not weights.encoding.is_integer:
+        return f"integer codes need integer weights, not {weights.encoding}"
     if activations.groups and activations.zero_point:
         return "a zero point needs one scale for the whole of K"
-    if activations.groups and (block := math.gcd(*activations.groups, *weights.groups)) % _ALIGNMENT:
-        return f"their blocks and the weights' groups share only {block} of K, not a multiple of {_ALIGNMENT}"
+    if activations.groups and (block := math.gcd(*activations.groups, *weights.groups)) % step:
+        return f"their blocks and the weights' groups share only {block} of K, not a multiple of {step}"
     return None
 
 
@@ -90,8 +93,8 @@ def _magnitude(operand: Quantized) -> int:
     return format.high - format.low if operand.zero_point or operand.offset else max(-format.low, format.high)
 
 
-def _kind(format: Format) -> str:
-    return f"int{format.bits}" if format.is_integer else format.name
+def _kind(encoding: Encoding) -> str:
+    return f"int{encoding.bits}" if encoding.is_integer else encoding.name
 
 
 def _parameters(operand: Quantized, row: str) -> str:

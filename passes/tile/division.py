@@ -8,13 +8,12 @@ from typing import Self
 
 from ..core.integers import ceildiv
 from ..core.limits import MAX_DIMENSION
-from ..dialect.gemm import K, N
+from ..dialect.base import K, N
 from ..dialect.groups import Group
 from ..ir.index import Index, IndexLike, Span, select
 from ..ir.mlir import ir
-from ..machine import blocking
+from ..machine import blocking, costs
 from ..machine.blocking import Grid
-from .batches import products_in
 from .tasks import part_of
 
 
@@ -26,24 +25,24 @@ class Division:
 
     @classmethod
     def by_rows(cls, group: Group, classes: Mapping[int, Grid], most_threads: int) -> Self:
-        """`classes` has the grid for each least M. One may have more pieces than there are threads."""
+        """Picks the grid by M. `classes` has one for each least M, which may have more pieces than threads."""
         (_, first), *later = classes.items()
-        m = group.leader.extents()[0]
+        m = group.leader.extents[0]
         takes_turns = group.leader.is_batched or any(grid.threads > most_threads for grid in classes.values())
         threads = Index(most_threads) if takes_turns else None
         return cls(first, [(Index(least).at_most(m), grid) for least, grid in later], threads)
 
     @classmethod
     def by_cost(cls, group: Group, most_threads: int) -> Self:
-        """The grid with which the busiest thread has least to do. Products stay whole unless cutting them gains."""
+        """Picks the grid with which the busiest thread has least to do. Products stay whole unless cuts gain."""
         gemm = group.leader
-        products, (m, n, k), (mr, nr, _) = products_in(gemm), gemm.extents(), gemm.granules
+        products, (m, n, k), (mr, nr, _) = gemm.products, gemm.extents, gemm.granules
         worthwhile = products * m.max(blocking.STREAMING_ROWS) * n * k // blocking.THREAD_GRAIN
         threads = worthwhile.min(most_threads).max(1) if most_threads > 1 else Index(1)
 
         def cost(grid: Grid) -> Index:
             rows, columns = m.ceildiv(grid.m), _share(n, grid.n, nr)
-            block = rows * columns + (rows + columns) * blocking.EDGE_COST
+            block = rows * columns + (rows + columns) * costs.EDGE
             return (products * grid.threads).ceildiv(threads) * block
 
         tiles = (ceildiv(extent.static or MAX_DIMENSION, granule) for extent, granule in ((m, mr), (n, nr)))
@@ -69,15 +68,14 @@ class Division:
         return chosen
 
 
-class Blocks:
+class Shares:
     """The rows, columns and depth that each place in the grid gets."""
 
     def __init__(self, group: Group, division: Division) -> None:
-        self.m, _, self.k = group.leader.extents()
-        self.widths = [(chain.width, chain.members[0].granules[N], len(chain.members)) for chain in group.chains]
-        self.count, self.m_parts, self.n_parts, self.k_parts = (
-            division.of_grid(attrgetter(name)) for name in ("threads", "m", "n", "k")
-        )
+        self.m, _, self.k = group.leader.extents
+        self.widths = [(chain[0].sizes[-2], chain[0].granules[N], len(chain)) for chain in group.chains]
+        parts = (division.of_grid(attrgetter(name)) for name in ("threads", "m", "n", "k"))
+        self.count, self.m_parts, self.n_parts, self.k_parts = parts
         (width, granule, _), *others = self.widths
         if others:
             width, granule = sum((each.round_up(nr) * links for each, nr, links in self.widths), Index(0)), 1
@@ -92,7 +90,7 @@ class Blocks:
         return part_of(slice, self.k_parts, self.k_share, self.k)
 
     def columns(self, place: Index) -> list[Span]:
-        """For each chain. The chains lie side by side, each as wide as all its members, and are cut as one."""
+        """Returns each chain's columns. They lie side by side, each as wide as its members, and are cut as one."""
         position = place % self.n_parts
         if len(self.widths) == 1 or self.n_parts.static == 1:
             return [part_of(position, self.n_parts, self.n_share, width) for width, _, _ in self.widths]

@@ -1,57 +1,44 @@
-"""Building an `scf.forall` whose threads each write their own part of shared tensors."""
+"""Parallel loops over tasks. Each thread runs its own, and then any that its neighbours have not begun:
 
-from collections.abc import Iterator, Sequence
+    scf.forall (%thread) in (2) {
+      scf.for %owner, from %thread round the others {
+        scf.while (%turn = memref.atomic_rmw addi 1, %next[%owner]) < the owner's share { the task }
+      }
+    }
+
+So a core that is slow, or wakes late, holds the call up by one task at most, while equal cores keep the
+tasks that they had in the last call, and so their caches. A task's result does not depend on who runs it.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..ir.index import Index, Span, loop
-from ..ir.mlir import ir, scf, tensor
-from ..ir.structured import insert, slice_arguments
+from ..ir.index import Index, Span, forall, loop, select, values, when
+from ..ir.mlir import DYNAMIC, arith, ir, memref, scf
+from ..ir.scalars import constant, integer_type
 
-BY_ROWS = "gemmc.by_rows"  # on a loop that gives each thread an equal run of its results' rows
+_MOST_OWNERS = 4  # that one thread looks at, since each look moves a cache line
+_APART = 16  # counters' widths, so that no two share a pair of lines
 
-Parts = list[tuple[ir.Value, Sequence[Span]]]  # for each shared output, a task's part and where it goes
 
-
-@dataclass
-class Task:
-    """Inside the loop, add to `parts`. After it, `outputs` are its results."""
-
+class Task(NamedTuple):
     number: Index
-    outputs: list[ir.Value]
-    present: Index = field(default_factory=lambda: Index(1))  # 0 for a turn past the last task, which must do nothing
-    parts: Parts = field(default_factory=list)
+    owner: Index  # the thread that runs it, unless another is quicker
 
 
 @contextmanager
-def tasks(count: Index, shared: Sequence[ir.Value], threads: Index | None = None) -> Iterator[Task]:
-    """One task for each thread or, given `threads`, a run of them: a second loop, which `take-turns` makes serial."""
-    if threads is not None and threads.static == 1:
-        with loop(0, count, carried=shared) as serial:
-            yield (task := Task(serial.index, serial.carried))
-            serial.carried = inserted(task.parts, task.outputs)
-        task.outputs = serial.carried
-        return
-    turns = Index(1) if threads is None else count.ceildiv(threads)
-    bounds = [count] if threads is None or turns.static == 1 else [threads, turns]
-    stops = [bound.value if bound.static is None else bound.static for bound in bounds]
-    op = scf.ForallOp([0] * len(bounds), stops, [1] * len(bounds), list(shared))
-    with ir.InsertionPoint(op.body):
-        thread, *turn = map(Index, op.induction_variables)
-        task = Task(thread * turns + turn[0] if turn else thread, list(op.inner_iter_args))
-        if turn and not count.is_multiple_of(bounds[0]):
-            task.present = (count - task.number.min(count)).min(1)
-            task.number = task.number * task.present
-        yield task
-        arguments = [slice_arguments(spans) for _, spans in task.parts]
-    with ir.InsertionPoint(op.terminator().block):
-        for (part, _), whole, where in zip(task.parts, task.outputs, arguments, strict=True):
-            tensor.ParallelInsertSliceOp(part, whole, *where)
-    task.outputs = list(op.results)
-
-
-def inserted(parts: Parts, wholes: Sequence[ir.Value]) -> list[ir.Value]:
-    return [insert(part, whole, spans) for (part, spans), whole in zip(parts, wholes, strict=True)]
+def tasks(count: Index, threads: Index | None = None) -> Iterator[Task]:
+    """Emits a parallel loop with one task for each thread or, given `threads`, a run of them."""
+    if (count if threads is None else threads).static == 1:
+        with loop(0, count) as serial:
+            yield Task(serial.index, Index(0))
+    elif threads is None or count.ceildiv(threads).static == 1:
+        with forall(count) as thread:
+            yield Task(thread, thread)
+    else:
+        with _in_turns(count, threads) as task:
+            yield task
 
 
 def part_of(position: Index, parts: Index, share: Index, extent: Index) -> Span:
@@ -59,3 +46,30 @@ def part_of(position: Index, parts: Index, share: Index, extent: Index) -> Span:
         return Span.whole(extent)
     span = Span(position * share, share)
     return span if extent.static is not None and (parts * share).static == extent.static else span.within(extent)
+
+
+@contextmanager
+def _in_turns(count: Index, threads: Index) -> Iterator[Task]:
+    # A thread's first turn is its own without asking, so with one each, nothing is shared.
+    turns, one = count.ceildiv(threads), constant(integer_type(64), 1)
+    is_shared = Index(2).at_most(turns)
+    counters = memref.alloc(ir.MemRefType.get([DYNAMIC, _APART], one.type), [threads.value], [])
+    with loop(0, select(is_shared, threads, 0)) as each:
+        memref.store(one, counters, values([each.index, 0]))
+
+    with forall(threads) as thread, loop(0, select(is_shared, threads.min(_MOST_OWNERS), 1)) as further:
+        owner = (further.index + thread) % threads
+        share = part_of(owner, threads, turns, count)
+
+        def claim() -> list[ir.Value]:
+            taken = memref.atomic_rmw(arith.AtomicRMWKind.addi, one, counters, values([owner, 0]))
+            return [arith.index_cast(ir.IndexType.get(), taken)]
+
+        [first] = when(Index(1).at_most(further.index), claim, values([0]))
+        working = scf.WhileOp([first.type], [first])
+        test, body = (region.blocks.append(first.type) for region in working.regions)
+        with ir.InsertionPoint(test):
+            scf.ConditionOp((Index(test.arguments[0]) + 1).at_most(share.size), list(test.arguments))
+        with ir.InsertionPoint(body):
+            yield Task(share.offset + body.arguments[0], owner)
+            scf.YieldOp(when(is_shared, claim, [turns.value]))

@@ -1,16 +1,16 @@
 """Blocks each thread's work for the caches.
 
-    %y = gemm(%x, %w)
+    gemmc.gemm(%x, %w) outs(%y)
 
     scf.for rows, by Mc {
-      %a = decode(%x[rows])
+      %a = the staged copy of %x[rows]
       scf.for columns, by Nc {
-        %sums = scf.for depth, by Kc { contraction(%a[depth], %w[columns, depth]) }
-        %y[rows, columns] = epilogue(%sums)
+        scf.for depth, by Kc { gemmc.gemm(%a[depth], %w[columns, depth]) outs(%sums) {accumulates} }
+        linalg.generic ins(%sums) outs(%y[rows, columns])         the epilogue
       }
     }
 
-With K whole there is no innermost loop, and the epilogue stays with its contraction all the way
+With K whole there is no innermost loop, and the epilogue stays with its GEMM all the way
 down to the register tile; a dynamic K gets a nest of each kind. Rows are divided evenly, so Mc is an
 upper bound. The GEMMs of a group share the loop over rows, and a chain the loop over columns too.
 
@@ -18,38 +18,31 @@ Rows that make a single register tile reuse no weights. They take all of K as on
 the weights in the order in which they lie.
 """
 
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..core.integers import round_up
-from ..dialect.gemm import Gemm, K, M, formats_of
-from ..dialect.groups import Group, Homes
-from ..ir.annotations import choice_of, target_of
-from ..ir.base import Pass, option, remark
-from ..ir.index import Index, Span, blocks, loop, select
-from ..ir.mlir import ancestors, before, erase_dead_ops, ir, scf
-from ..ir.structured import DECODE, extract
+from ..dialect.base import K, N
+from ..dialect.gemm import Gemm
+from ..dialect.groups import Group, parts_of
+from ..ir.annotations import target_of
+from ..ir.base import Pass, erase_dead_ops, option, remark
+from ..ir.index import Index, Span, blocks, is_one_block, loop, select
+from ..ir.mlir import before, ir
+from ..ir.structured import scratch, zeros
 from ..machine import blocking
 from ..machine.blocking import Budgets, CacheBlocks
-from .tasks import inserted
+from .staging import stage_activations
 
 
-class _Blocks(NamedTuple):
+class _Chosen(NamedTuple):
     mc: int
     nc: int
     kc: int
     whole_k_rows: int  # up to this many rows take all of K at once
 
 
-Chosen = dict[int | None, _Blocks]  # by the number of each GEMM
-
-
-@dataclass(frozen=True)
-class TileCache(Pass):
+class TileCache(Pass, needs_target=True):
     """Block M, N and K so that operands are reused from the caches."""
-
-    needs_target = True
 
     mc: int | None = option("rows of a cache block")
     nc: int | None = option("columns of a cache block, rounded up to whole register tiles")
@@ -60,73 +53,57 @@ class TileCache(Pass):
         for group in Group.all_in(module):
             with before(group.last):
                 chosen = {gemm.id: self._choose(gemm, budgets) for gemm in group.members}
-                is_bounded = group.leader.extents()[K].upper_bound is not None
+                is_bounded = group.leader.extents[K].upper_bound is not None
                 cases = [group] if is_bounded else group.branch(K, chosen[group.leader.id].kc)
             for case in cases:
                 with before(case.last):
                     _tile(case, chosen)
         erase_dead_ops(module)
 
-    def _choose(self, gemm: Gemm, budgets: Budgets) -> _Blocks:
-        gemm.require_rows()
-        m, n, k = (extent.upper_bound for extent in gemm.extents())
-        lhs_bits, rhs_bits = (format.bits for format in formats_of(gemm.contraction))
-        mr, nr, group = gemm.granules
-        on_tiles = bool(gemm.plan and gemm.plan.instruction.on_tiles)
-        repacks = bool(gemm.rhs_decode)
-        rule = blocking.cache_blocks(k, gemm.granules, lhs_bits, rhs_bits, budgets, repacks, on_tiles, n)
-        if tuned := choice_of(gemm.contraction).cache:
+    def _choose(self, gemm: Gemm, budgets: Budgets) -> _Chosen:
+        m, n, k = (extent.upper_bound for extent in gemm.extents)
+        bits = (gemm.staged or gemm.activations).bits, (gemm.panels or gemm.encoding).bits
+        (mr, nr, group), level = gemm.granules, gemm.require_plan().instruction.weights_cache
+        rule = blocking.cache_blocks(k, gemm.granules, *bits, budgets, gemm.stages_weights, level, n)
+        if tuned := gemm.choice and gemm.choice.cache:
             rule = CacheBlocks(*tuned, reason="as tuned")
-        few = 0 if self.kc or tuned or gemm.rhs_decode or on_tiles or not k or k <= rule.kc else mr
+        few = 0 if self.kc or tuned or gemm.stages_weights or level != "L2" or not k or k <= rule.kc else mr
         if k and m and m <= few:
             rule, few = CacheBlocks(rule.mc, nr, k, "so few rows reuse no weights"), 0
         nc, kc = self.nc or rule.nc, self.kc or rule.kc
-        chosen = _Blocks(
-            mc=self.mc or rule.mc,
-            nc=round_up(min(nc, n or nc), nr),
-            kc=round_up(min(kc, k or kc), group),
-            whole_k_rows=few,
-        )
+        chosen = _Chosen(self.mc or rule.mc, round_up(min(nc, n or nc), nr), round_up(min(kc, k or kc), group), few)
         reason = ("as asked" if self.settings() else rule.reason) + f"; up to {few} rows take K whole" * bool(few)
         remark(gemm.id, "caches", f"{chosen.mc}x{chosen.nc}x{chosen.kc} (Mc x Nc x Kc): {reason}")
         return chosen
 
 
-def _tile(group: Group, chosen: Chosen) -> None:
-    m, _, k = group.leader.extents()
+def _tile(group: Group, chosen: dict[int, _Chosen]) -> None:
+    m, _, k = group.leader.extents
     mc = min(block.mc for block in chosen.values())
     count = m.ceildiv(mc)
     height = m.ceildiv(count.max(1)).round_up(group.leader.granules[0]).min(mc)
-    with loop(0, count, carried=group.destinations) as row_loop:
+    with loop(0, count) as row_loop:
         # Threads that share rows start at different ones, so that one's misses are the others' hits.
-        turn = (row_loop.index + _thread_of(group.leader)) % count
-        rows = Span(turn * height, height).within(m)
-        lhs = group.activations(rows, Span.whole(k))
-        for decoded in {block for gemm, block in lhs.items() if gemm.lhs_decode}:
-            del decoded.owner.attributes[DECODE]  # it stays here, where every column reuses it
-        results = []
-        for chain, outputs in group.with_chains(row_loop.carried):
-            nc = min(chosen[gemm.id].nc for gemm in chain.members)
-            with blocks(chain.width, nc, outputs) as (columns, column_loop):
-                parts = chain.compute(rows, columns, column_loop.carried, partial(_sum, lhs, rows, k, chosen))
-                column_loop.carried = inserted(parts, column_loop.carried)
-            results += column_loop.carried
-        row_loop.carried = results
-    group.replace_with(row_loop.carried)
+        rows = Span((row_loop.index + group.leader.place.thread) % count * height, height).within(m)
+        copies: dict[Any, ir.Value] = {}
+        on_rows = group.parts(rows, [Span.whole(chain[0].extents[N]) for chain in group.chains], Span.whole(k))
+        for chain in Group([stage_activations(gemm, copies) for gemm in on_rows]).chains:
+            with blocks(chain[0].extents[N], min(chosen[gemm.id].nc for gemm in chain)) as columns:
+                for gemm in parts_of(chain, Span.whole(rows.size), columns, Span.whole(k), {}):
+                    _over_depth(gemm, chosen[gemm.id], has_dynamic_rows=m.static is None)
+    group.erase()
 
 
-def _sum(
-    lhs: dict[Gemm, ir.Value], rows: Span, k: Index, chosen: Chosen, gemm: Gemm, columns: Span, homes: Homes
-) -> ir.Value:
-    _, _, kc, few = chosen[gemm.id]
-    deepest = round_up(k.upper_bound or kc, kc)
-    step = select(rows.size.at_most(few), deepest, kc) if few and gemm.shape[M] is None else Index(kc)
-    with blocks(k, step, [gemm.start(rows, columns, homes)]) as (depth, depth_loop):
-        part, [sums] = extract(lhs[gemm], [Span.whole(rows.size), depth]), depth_loop.carried
-        depth_loop.carried = [gemm.accumulate([rows, columns, depth], part, gemm.rhs(columns, depth), sums)]
-    return depth_loop.carried[0]
-
-
-def _thread_of(gemm: Gemm) -> Index:
-    parallel = next((op for op in ancestors(gemm.contraction) if isinstance(op, scf.ForallOp)), None)
-    return Index(parallel.induction_variables[0] if parallel else 0)
+def _over_depth(gemm: Gemm, chosen: _Chosen, has_dynamic_rows: bool) -> None:
+    (m, n, k), (_, _, kc, few) = gemm.extents, chosen
+    step = select(m.at_most(few), round_up(k.upper_bound or kc, kc), kc) if few and has_dynamic_rows else Index(kc)
+    if is_one_block(k, step):
+        gemm.emit()
+        return
+    sums = scratch([m, n], gemm.total) if gemm.epilogue else gemm.outputs[0]
+    if not gemm.accumulates:
+        zeros(sums)
+    with blocks(k, step) as depth:
+        gemm.only_sums(sums, accumulates=True).part(Span.whole(m), Span.whole(n), depth).emit()
+    if gemm.epilogue:
+        gemm.finish(sums)

@@ -1,60 +1,110 @@
 """Cuts each cache block into the tiles whose sums fit in registers.
 
-    %y = gemm(%x, %w)
+    gemmc.gemm(%x, %w) outs(%y)
 
     scf.for columns, by Nr {
-      %panel = decode(%w[columns])
-      scf.for %tile = 0 to ceildiv(M, Mr) { %y[rows, columns] = gemm(%x[rows], %panel) }
+      %panel = %w[columns], packed or decoded here if it needs that
+      scf.for %tile = 0 to ceildiv(M, Mr) {
+        memref.prefetch %y[rows, columns]
+        gemmc.micro_kernel(%x[rows], %panel, %sums, the weights after %panel)
+        linalg.generic ins(%sums) outs(%y[rows, columns])         the epilogue
+      }
     }
 
 A panel of weights is reused for all the rows before the next is touched. Rows are divided evenly:
 8 rows in tiles of up to 6 are 4 + 4, which loads less for each multiply than 6 + 2.
+
+Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
+short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 
-from ..dialect.gemm import PANELS, ROW_TILES, Gemm, contractions
-from ..ir.base import Pass
-from ..ir.index import Span, blocks, loop
-from ..ir.mlir import before, erase_dead_ops, ir, mark, replace
-from ..ir.structured import extract, insert
+from ..dialect.base import K, M, N
+from ..dialect.gemm import Gemm
+from ..dialect.groups import in_groups
+from ..dialect.micro_kernel import Ahead, MicroKernel
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.buffers import INTO_L1, LINE_BYTES, flat_view, strides_of
+from ..ir.index import Index, Span, blocks, dim, is_one_block, loop, select, values
+from ..ir.mlir import DYNAMIC, before, ir, memref, refuse
+from ..ir.ordering import move_up
+from ..ir.scalars import bytes_of, element_of
+from ..ir.structured import scratch
+from .staging import stage_activations, stage_panel
+
+_WIDEST_TILE = 512  # bytes
 
 
-@dataclass(frozen=True)
 class TileRegisters(Pass):
-    """Tile each contraction down to the register tile that select-instruction chose."""
+    """Tile each GEMM down to micro-kernels, on the register tile that select-instruction chose."""
 
     def run(self, module: ir.Module) -> None:
-        for contraction in contractions(module):
-            gemm = Gemm(contraction)
-            with before(gemm.last):
-                _tile(gemm)
+        for members in in_groups(Gemm.on_buffers(module)):
+            turns = members if _take_turns(members) else []
+            for gemm in turns:
+                move_up(gemm.rhs, members[0].op)
+            for position, gemm in enumerate(members):
+                with before(gemm.op):
+                    _tile(stage_activations(gemm, {}), turns, position)
+            for gemm in members:
+                gemm.op.erase()
         erase_dead_ops(module)
 
 
-def _tile(gemm: Gemm) -> None:
-    plan = gemm.require_plan()
-    mr, nr = plan.tile
-    m, n, k = gemm.extents()
-    depth = Span.whole(k)
+def _take_turns(members: list[Gemm]) -> bool:
+    """Whether each has one panel of the same kind, so that what comes after a member's is the next member's."""
+    type = members[0].rhs.type
+    return type.shape[0] == 1 and all(gemm.rhs.type == type and not gemm.stages_weights for gemm in members)
+
+
+def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
+    plan, (m, n, k) = gemm.require_plan(), gemm.extents
+    (mr, nr), depth = plan.tile, Span.whole(k)
+    if not n.is_multiple_of(nr) or (gemm.decode and not gemm.panels):
+        raise refuse(gemm.op, "is not in whole panels that its instruction can decode; run pack-weights first")
+    if gemm.loops.lhs[-1] != K or gemm.activations.type != plan.instruction.operand:
+        operand = plan.instruction.operand
+        raise refuse(gemm.op, f"has activations that are not rows of {operand}; run decode-activations first")
     count = m.ceildiv(mr)
     height = m.ceildiv(count.max(1)).round_up(plan.instruction.rows).min(mr)
-    lhs = gemm.lhs(Span.whole(m), depth)
-    with blocks(n, nr, gemm.destinations) as (columns, column_loop):
-        panel = gemm.rhs(columns, depth)
-        with loop(0, count, carried=column_loop.carried) as row_loop:
-            top = row_loop.index * height
-            rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
-            start = gemm.start(rows, columns, row_loop.carried)
-            sums = gemm.accumulate([rows, columns, depth], extract(lhs, [rows, depth]), panel, start)
-            stored = gemm.stored(rows, columns)
-            parts = gemm.finish(sums, stored, row_loop.carried, {})
-            row_loop.carried = [
-                insert(part, whole, stored) for part, whole in zip(parts, row_loop.carried, strict=True)
-            ]
-        if row_loop.op:
-            mark(row_loop.op, ROW_TILES)
-        column_loop.carried = row_loop.carried
-    if column_loop.op:
-        mark(column_loop.op, PANELS)
-    replace(gemm.last, column_loop.carried)
+    with blocks(n, nr) as columns:
+        panel, encoding = stage_panel(gemm.part(Span.whole(m), columns, depth))
+        following = None if count.static == 1 else _following(gemm, panel, columns, turns, position)
+        with loop(0, count) as row:
+            top = row.index * height
+            tile = gemm.part(Span(top, height if m.is_multiple_of(height) else height.min(m - top)), columns, depth)
+            sums = scratch(tile.extents[:K], tile.total) if tile.epilogue else tile.outputs[0]
+            if tile.epilogue:
+                _prefetch_epilogue(tile)
+            ahead = None if following is None else Ahead(following, row.index, count)
+            kernel = MicroKernel(tile.lhs, panel, sums, tile.extents[M], k, ahead, plan, tile.activations, encoding)
+            if tile.rescale:
+                kernel = replace(kernel, block=tile.block, parameters=tile.parameters, rescale=tile.rescale)
+            replace(kernel, accumulates=tile.accumulates, cached=gemm.stages_weights).emit()
+            if tile.epilogue:
+                tile.finish(sums)
+
+
+def _following(gemm: Gemm, panel: ir.Value, columns: Span, turns: list[Gemm], position: int) -> ir.Value | None:
+    """Returns the weights that are used after `panel`. Panels are contiguous, each with its blocks of K in order."""
+    if gemm.stages_weights or (stride := strides_of(panel)[0]) == DYNAMIC:
+        return None
+    size, n = dim(panel, 1) * panel.type.shape[2] * panel.type.shape[3], gemm.extents[N]
+    if len(turns) > 1:
+        following = turns[(position + 1) % len(turns)].rhs
+        return flat_view(following, Index(0) if position + 1 < len(turns) else size, size)
+    if is_one_block(n, columns.size):
+        return flat_view(panel, size, size)
+    is_last = n.at_most(columns.offset + columns.size)
+    return flat_view(panel, select(is_last, size - columns.offset // columns.size * stride, stride), size)
+
+
+def _prefetch_epilogue(tile: Gemm) -> None:
+    matrices = [value for value, map in tile.inputs if map == ir.AffineMap.get_identity(2)]
+    for matrix, is_written in (*((each, False) for each in matrices), *((each, True) for each in tile.outputs)):
+        size = bytes_of(element_of(matrix))
+        width = min(dim(matrix, 1).upper_bound or _WIDEST_TILE, _WIDEST_TILE // size)
+        with loop(0, tile.extents[M]) as row:
+            for column in range(0, width, LINE_BYTES // size):
+                memref.prefetch(matrix, values([row.index, column]), is_written, INTO_L1, True)

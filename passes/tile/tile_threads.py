@@ -1,47 +1,45 @@
 """Divides each group of GEMMs between threads.
 
-    %y = gemm(%x, %w)
+    gemmc.gemm(%x, %w) outs(%y)
 
-    %y = scf.forall (%thread) in (%count) shared_outs(%out) {
-      %part = gemm(%x[rows], %w[columns])
-      tensor.parallel_insert_slice %part into %out[rows, columns]
+    scf.forall (%thread) in (%count) {
+      gemmc.gemm(%x[rows], %w[columns]) outs(%y[rows, columns])
     }
 
 A dynamic M falls into one of a few classes, each with a grid of its own. They share one loop nest,
 whose bounds are selected at run time. When K is sliced, each slice sums into its own rows of a
 buffer; a second `scf.forall` adds the slices in order and applies the epilogue once. A large block is
-cut into a few pieces, which are its thread's turns, so that `take-turns` can give some to another.
+cut into a few pieces, so that a thread that is done can take some from another (`tasks.py`).
 
 A batch becomes a list of tasks, of which each thread takes a run. Its products are cut only where
 they would not divide evenly. For a batch, or a dynamic N or K, the call itself weighs the grids.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
 from ..core.errors import Error
 from ..core.limits import MAX_THREADS
-from ..dialect.gemm import Gemm, N
-from ..dialect.groups import Group, Homes
-from ..ir.annotations import choice_of, target_of
-from ..ir.base import Pass, option, remark
-from ..ir.index import Index, Span, loop
-from ..ir.mlir import before, erase_dead_ops, ir, is_marked, scf
-from ..ir.scalars import add, element_of
-from ..ir.structured import empty, extract, generic, zeros
-from ..machine import blocking
+from ..dialect.base import N
+from ..dialect.gemm import Gemm
+from ..dialect.groups import Group
+from ..ir.annotations import target_of
+from ..ir.base import Pass, erase_dead_ops, option, remark
+from ..ir.buffers import allocate
+from ..ir.index import Index, Span, branch, loop
+from ..ir.mlir import before, ir, refuse
+from ..ir.scalars import add
+from ..ir.structured import extract, generic, scratch, zeros
+from ..machine import blocking, costs
 from ..machine.blocking import Grid
-from .batches import one_product, products_in
-from .division import Blocks, Division
-from .tasks import BY_ROWS, Task, part_of, tasks
+from .division import Division, Shares
+from .tasks import part_of, tasks
 
 
-@dataclass(frozen=True)
-class TileThreads(Pass):
+class TileThreads(Pass, needs_target=True):
     """Divide a batch, M, N and, if threads would idle, K between the target's threads."""
-
-    needs_target = True
 
     m: int | None = option("threads along M; giving any of m, n and k fixes the grid", MAX_THREADS)
     n: int | None = option("threads along N", MAX_THREADS)
@@ -56,7 +54,7 @@ class TileThreads(Pass):
         erase_dead_ops(module)
 
     def _division(self, group: Group, threads: int) -> Division:
-        gemm, tuned = group.leader, choice_of(group.leader.contraction).threads
+        gemm, tuned = group.leader, group.leader.choice and group.leader.choice.threads
         if self.m or self.n or self.k:
             grid = Grid(self.m or 1, self.n or 1, self.k or 1)
             if grid.threads > MAX_THREADS:
@@ -74,10 +72,10 @@ class TileThreads(Pass):
 
     def _classes(self, group: Group, threads: int) -> dict[int, Grid]:
         gemm = group.leader
-        (m, _, k), (mr, nr, _) = gemm.extents(), gemm.granules
+        (m, _, k), (mr, nr, _) = gemm.extents, gemm.granules
         n, most = sum(member.shape[N] or 0 for member in group.members), m.upper_bound
         classes: dict[int, Grid] = {}
-        row_cost = blocking.FRESH_ROW_COST if _has_fresh_rows(gemm) else blocking.EDGE_COST
+        row_cost = costs.FRESH_EDGE if gemm.fresh_rows else costs.EDGE
         for rows in blocking.row_classes(mr) if m.static is None else [m.static]:
             grid = blocking.thread_grid(rows, n, k.static or 0, (mr, nr), threads, self.max_k_slices or 16, row_cost)
             pieces = blocking.in_pieces(grid, rows, n, k.static or 0, (mr, nr)) if grid.threads == threads > 1 else grid
@@ -87,11 +85,6 @@ class TileThreads(Pass):
                 cut = f", in {pieces.m}x{pieces.n} pieces" if pieces != grid else ""
                 remark(gemm.id, "threads", f"{scope}{grid} (M x N x K): {_why(grid, threads)}{cut}")
         return classes
-
-
-def _has_fresh_rows(gemm: Gemm) -> bool:
-    """As a quantizer leaves them: each in the cache of the thread that would get it if only M were divided."""
-    return is_marked((gemm.lhs_decode or gemm.contraction).operands[0].owner, BY_ROWS)
 
 
 def _why(grid: Grid, threads: int) -> str:
@@ -113,24 +106,20 @@ def _describe(division: Division, is_batched: bool) -> str:
 def _split(group: Group, division: Division) -> None:
     if not group.leader.is_batched and all(grid.threads == 1 for grid in division.grids):
         return
-    nest = _Nest(group, division)
-    sliced = [grid.k > 1 for grid in division.grids]
-    if all(sliced) or not any(sliced):
-        group.replace_with(nest.with_k_sliced() if all(sliced) else nest.with_k_whole())
-        return
-    branch = scf.IfOp(nest.blocks.k_parts.at_most(1), [value.type for value in group.destinations], has_else=True)
-    for block, emit in (branch.then_block, nest.with_k_whole), (branch.else_block, nest.with_k_sliced):
-        with ir.InsertionPoint(block):
-            scf.YieldOp(emit())
-    group.replace_with(branch.results)
+    nest, sliced = _Nest(group, division), [grid.k > 1 for grid in division.grids]
+    if all(sliced):
+        nest.with_k_sliced()
+    elif not any(sliced):
+        nest.with_k_whole()
+    else:
+        branch(nest.shares.k_parts.at_most(1), nest.with_k_whole, nest.with_k_sliced)
+    group.erase()
 
 
-@dataclass
-class _Share:
+class _Share(NamedTuple):
     """What one task works on."""
 
-    task: Task
-    group: Group  # of plain GEMMs
+    group: Group  # of GEMMs with no batch
     product: Index
     slice: Index
     rows: Span
@@ -139,65 +128,54 @@ class _Share:
 
 class _Nest:
     def __init__(self, group: Group, division: Division) -> None:
-        self.group, self.blocks, self.products = group, Blocks(group, division), products_in(group.leader)
-        self.count = self.products * self.blocks.count
+        self.group, self.shares, self.products = group, Shares(group, division), group.leader.products
+        self.count = self.products * self.shares.count
         self.threads = division.threads
         if self.threads and self.threads.static != 1:
             self.threads = self.threads.min(self.count).max(1)
         self.slices_stored = division.of_grid(lambda grid: grid.k if grid.k > 1 else 0)
 
     @contextmanager
-    def _shares(self, outputs: Sequence[ir.Value], slices: Index) -> Iterator[_Share]:
-        group, blocks = self.group, self.blocks
-        with tasks(self.count, outputs, self.threads) as task:
+    def _tasks(self, slices: Index) -> Iterator[_Share]:
+        members, shares = self.group.members, self.shares
+        with tasks(self.count, self.threads) as task:
             product, place = Index(0), task.number
-            if group.leader.is_batched:
-                product, place = place // blocks.count, place % blocks.count
-                group = Group([one_product(group.leader, product)])
-            rows = blocks.rows(block := place // slices)
-            rows = Span(rows.offset, rows.size * task.present)
-            yield _Share(task, group, product, place % slices, rows, blocks.columns(block))
+            if self.group.leader.is_batched:
+                product, place = place // shares.count, place % shares.count
+                members = [self.group.leader.product(product)]
+            group = Group([replace(gemm, place=gemm.place._replace(thread=task.owner)) for gemm in members])
+            yield _Share(group, product, place % slices, shares.rows(place // slices), shares.columns(place // slices))
 
-    def with_k_whole(self) -> list[ir.Value]:
-        with self._shares(self.group.destinations, Index(1)) as share:
-            share.task.parts += share.group.compute(
-                share.rows, share.columns, Span.whole(self.blocks.k), share.task.outputs
-            )
-        return share.task.outputs
+    def with_k_whole(self) -> None:
+        with self._tasks(Index(1)) as share:
+            for gemm in share.group.parts(share.rows, share.columns, Span.whole(self.shares.k)):
+                gemm.emit()
 
-    def with_k_sliced(self) -> list[ir.Value]:
-        height = self.products * self.slices_stored * self.blocks.m
-        buffers = [empty([height, gemm.extents()[N]], element_of(gemm.init)) for gemm in _in_order(self.group)]
-        with self._shares(buffers, self.blocks.k_parts) as share:
-            depth, homes = self.blocks.depth(share.slice), iter(share.task.outputs)
-            lhs = share.group.activations(share.rows, depth)
-            for chain, columns in zip(share.group.chains, share.columns, strict=True):
-                stored = [self._in_buffer(share.product, share.slice, share.rows), columns]
-                for gemm in chain.members:
-                    operands = lhs[gemm], gemm.rhs(columns, depth), zeros(extract(next(homes), stored))
-                    share.task.parts.append((gemm.accumulate([share.rows, columns, depth], *operands), stored))
-        return self._reduce(share.task.outputs)
+    def with_k_sliced(self) -> None:
+        """Emits two parallel loops. In the second, the threads that sliced a block add its slices, by rows."""
+        members, slices = [gemm for chain in self.group.chains for gemm in chain], self.shares.k_parts
+        for gemm in (gemm for gemm in members if not gemm.epilogue):
+            raise refuse(gemm.op, "has no epilogue, so it is a part of another GEMM, and its K cannot be sliced again")
+        height = self.products * self.slices_stored * self.shares.m
+        buffers = [allocate([height, gemm.extents[N]], gemm.total) for gemm in members]
 
-    def _reduce(self, buffers: list[ir.Value]) -> list[ir.Value]:
-        """The threads that sliced a block share its reduction, by rows."""
-        slices, identity = self.blocks.k_parts, ir.AffineMap.get_identity(2)
-        with self._shares(self.group.destinations, slices) as share:
+        def slice_of(buffer: ir.Value, share: _Share, slice: Index, rows: Span, columns: Span) -> ir.Value:
+            top = (share.product * slices + slice) * self.shares.m + rows.offset
+            return extract(buffer, [Span(top, rows.size), columns])
+
+        def parts(share: _Share, rows: Span, depth: Span) -> Iterator[tuple[Gemm, ir.Value, Span]]:
+            columns = [own for chain, own in zip(share.group.chains, share.columns, strict=True) for _ in chain]
+            return zip(share.group.parts(rows, share.columns, depth), buffers, columns, strict=True)
+
+        with self._tasks(slices) as share:
+            for gemm, buffer, columns in parts(share, share.rows, self.shares.depth(share.slice)):
+                gemm.only_sums(slice_of(buffer, share, share.slice, share.rows, columns)).emit()
+        with self._tasks(slices) as share:
             mine = part_of(share.slice, slices, share.rows.size.ceildiv(slices), share.rows.size)
-            rows = Span(share.rows.offset + mine.offset, mine.size)
-            sliced = dict(zip(_in_order(share.group), buffers, strict=True))
-
-            def summation(gemm: Gemm, columns: Span, homes: Homes) -> ir.Value:
-                with loop(0, slices, carried=[gemm.start(rows, columns, homes)]) as slice:
-                    addend = extract(sliced[gemm], [self._in_buffer(share.product, slice.index, rows), columns])
-                    slice.carried = generic([addend], slice.carried, [identity] * 2, lambda a, b: [add(b, a)]).results
-                return slice.carried[0]
-
-            share.task.parts += share.group.finish(rows, share.columns, share.task.outputs, summation)
-        return share.task.outputs
-
-    def _in_buffer(self, product: Index, slice: Index, rows: Span) -> Span:
-        return Span((product * self.blocks.k_parts + slice) * self.blocks.m + rows.offset, rows.size)
-
-
-def _in_order(group: Group) -> list[Gemm]:
-    return [gemm for chain in group.chains for gemm in chain.members]
+            rows, maps = Span(share.rows.offset + mine.offset, mine.size), [ir.AffineMap.get_identity(2)] * 2
+            for gemm, buffer, columns in parts(share, rows, Span.whole(self.shares.k)):
+                sums = zeros(scratch([rows.size, columns.size], gemm.total))
+                with loop(0, slices) as slice:
+                    addend = slice_of(buffer, share, slice.index, rows, columns)
+                    generic([addend], [sums], maps, lambda a, b: [add(b, a)])
+                gemm.finish(sums)

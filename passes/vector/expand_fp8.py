@@ -6,23 +6,21 @@
 The format has no infinity: a value that rounds past 448 becomes NaN, as upstream defines it.
 """
 
-from dataclasses import dataclass
 from typing import get_args
 
 from ..ir.base import Pass
-from ..ir.mlir import arith, before, constant, find_each, integer_type, ir, refuse, replace
-from ..ir.scalars import WIDENINGS, convert, element_of, like
+from ..ir.mlir import arith, before, find_all, ir, refuse, replace
+from ..ir.scalars import WIDENINGS, constant, convert, element_of, integer_type, like
 
 _NAN = 0x7F
 
 
-@dataclass(frozen=True)
 class ExpandFp8(Pass):
     """Expand conversions to and from fp8 into integer and f16 arithmetic."""
 
     def run(self, module: ir.Module) -> None:
         # Upstream folds a conversion to f32 and a rounding into one op.
-        for op in find_each(module, get_args(WIDENINGS | arith.TruncFOp)):
+        for op in find_all(module, *get_args(WIDENINGS), arith.TruncFOp):
             source = op.operands[0]
             if not _is_fp8(source) and not _is_fp8(op.result):
                 continue
@@ -41,7 +39,7 @@ def _is_fp8(value: ir.Value) -> bool:
 
 
 def _widen(code: ir.Value) -> ir.Value:
-    """An f16 with the same fields is 256 times smaller, denormals included."""
+    """Widens through an f16 with the same fields, which is 256 times smaller, denormals included."""
     i16 = like(code, integer_type(16))
     bits = arith.shli(arith.extsi(i16, arith.bitcast(like(code, integer_type(8)), code)), constant(i16, 7))
     # The exponent's top bit has a copy of the sign. It must be set for NaN alone, whose seven ones carry into it.

@@ -11,26 +11,12 @@ The coefficients are minimax fits in relative error. Evaluated in f32, `exp` is 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from ..ir.annotations import target_of
-from ..ir.base import Pass
-from ..ir.mlir import (
-    arith,
-    before,
-    clone,
-    constant,
-    find_all,
-    find_each,
-    integer_type,
-    ir,
-    math,
-    name_of,
-    replace,
-    run_upstream,
-)
-from ..ir.scalars import element_of, like
+from ..ir.base import Pass, run_upstream
+from ..ir.mlir import arith, before, clone, find_all, ir, math, name_of, replace, walk
+from ..ir.scalars import constant, element_of, integer_type, like
 from ..ir.structured import is_structured
 from .soft_float import SOMETIMES_MISSING, Expansion, missing_instruction
 
@@ -51,11 +37,8 @@ _NEVER_COMPUTE_NARROW = {"arith.extf", "arith.bitcast", "arith.constant", "arith
 _Compare = arith.CmpFPredicate
 
 
-@dataclass(frozen=True)
-class ExpandMath(Pass):
+class ExpandMath(Pass, needs_target=True):
     """Expand exp, erf, tanh, and arithmetic on 16-bit floats, into f32 and integer arithmetic."""
-
-    needs_target = True
 
     def run(self, module: ir.Module) -> None:
         expand_math(module, partial(missing_instruction, set(target_of(module).features)))
@@ -63,14 +46,14 @@ class ExpandMath(Pass):
 
 
 def expand_math(module: ir.Module, missing: Callable[[str, str, str], Expansion | None]) -> None:
-    """`missing` takes an op's name, and the types that it is from and to."""
-    for op in find_all(module):
-        if _computes_on_narrow_floats(op) and _is_rewritable(op):
+    """Expands the math. `missing` takes an op's name, and the types that it is from and to."""
+    for op in [op.opview for op in walk(module) if _computes_on_narrow_floats(op)]:
+        if _is_rewritable(op):
             with before(op):
                 replace(op, [_in_f32(op)])
     # Twice, since the first round's polynomials are made of multiply-adds.
     for kinds, lookup in (_FUNCTIONS, _function), (SOMETIMES_MISSING, missing):
-        for op in find_each(module, kinds):
+        for op in find_all(module, *kinds):
             expansion = lookup(name_of(op), str(element_of(op.operands[0])), str(element_of(op.result)))
             if expansion and _is_in_registers(op.result) and _is_rewritable(op):
                 with before(op):
@@ -78,7 +61,7 @@ def expand_math(module: ir.Module, missing: Callable[[str, str, str], Expansion 
 
 
 def _is_rewritable(op: ir.OpView) -> bool:
-    """A named linalg op's body is fixed."""
+    """Whether it is outside the body of a named linalg op, which is fixed."""
     parent = op.operation.parent.opview
     return not is_structured(parent) or name_of(parent) == "linalg.generic"
 
@@ -91,8 +74,8 @@ def _is_in_registers(value: ir.Value) -> bool:
     return not isinstance(value.type, ir.RankedTensorType | ir.MemRefType)
 
 
-def _computes_on_narrow_floats(op: ir.OpView) -> bool:
-    name = name_of(op)
+def _computes_on_narrow_floats(op: ir.Operation) -> bool:
+    name = op.name
     if not name.startswith(("arith.", "math.")) or name in _NEVER_COMPUTE_NARROW:
         return False
     return any(map(_is_narrow, op.results if name in ("arith.sitofp", "arith.uitofp") else op.operands))
@@ -108,16 +91,13 @@ def _in_f32(op: ir.OpView) -> ir.Value:
 
 
 def _function(name: str, source: str, result: str) -> Expansion | None:
-    functions: dict[str, Expansion] = {
-        "math.exp": _exp,
-        "math.erf": lambda x: _saturating_odd(x, *_ERF),
-        "math.tanh": lambda x: _saturating_odd(x, *_TANH),
-    }
-    return functions.get(name) if source == result == "f32" else None
+    if not source == result == "f32" or name not in ("math.exp", "math.erf", "math.tanh"):
+        return None
+    return _exp if name == "math.exp" else lambda x: _saturating_odd(x, *(_ERF if name == "math.erf" else _TANH))
 
 
 def _where(x: ir.Value, predicate: arith.CmpFPredicate, bound: float, then: float, otherwise: ir.Value) -> ir.Value:
-    """Ordered comparisons are false for NaN, which therefore passes through."""
+    """Selects `then` where the comparison holds. It never does for NaN, which therefore passes through."""
     return arith.select(arith.cmpf(predicate, x, constant(x.type, bound)), constant(x.type, then), otherwise)
 
 
@@ -134,14 +114,14 @@ def _polynomial(x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
 
 
 def _saturating_odd(x: ir.Value, limit: float, above: Sequence[float], below: Sequence[float]) -> ir.Value:
-    """`x P(x^2) / Q(x^2)`, and exactly 1 or -1 beyond `limit`, so that GELU's tail is exactly 0."""
+    """Emits `x P(x^2) / Q(x^2)`, and exactly 1 or -1 beyond `limit`, so that GELU's tail is exactly 0."""
     square = arith.mulf(x, x)
     ratio = arith.divf(arith.mulf(x, _polynomial(square, above)), _polynomial(square, below))
     return _clamp(_where(x, _Compare.OGT, limit, 1, _where(x, _Compare.OLT, -limit, -1, ratio)), -1, 1)
 
 
 def _exp(x: ir.Value) -> ir.Value:
-    """`2^n * exp(r)`, with `x = n ln(2) + r`."""
+    """Emits `2^n * exp(r)`, with `x = n ln(2) + r`."""
     i32 = like(x, integer_type(32))
     bounded = _clamp(x, -87.3, 88.8)
     magic = constant(x.type, 1.5 * 2**23)  # adding it rounds to an integer, left in the low bits

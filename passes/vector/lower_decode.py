@@ -1,103 +1,56 @@
 """Lowers the decoding of a panel to the vector code that the micro-kernel would otherwise run for each row tile.
 
-linalg.generic {gemmc.decode} ins(%codes : memref<1x96x64x1xi32>) outs(%wide : memref<1x384x64x2xbf16>)
+    gemmc.decode(%codes : memref<1x96x64x1xi32>, %wide : memref<1x384x64x2xbf16>)
 
-scf.for %step = 0 to 96 { 4 loads, 16 shifts and lookups, 16 stores }
+    scf.for %step = 0 to 96 { 4 loads, 16 shifts and lookups, 16 stores }
 
 If it applies scales too, a loop over their blocks goes round that one, and loads them.
 """
 
-from contextlib import ExitStack
-from dataclasses import dataclass
-from math import gcd
-
-from ..dialect.gemm import Plan
+from ..dialect.micro_kernel import PanelDecode
 from ..ir.annotations import target_of
 from ..ir.base import Pass
-from ..ir.buffers import load_vector, merge_inner_axes, require_buffers
-from ..ir.index import Index, Span, blocks, dim, loop, values
-from ..ir.layout import PackedLayout
-from ..ir.mlir import arith, before, body_of, clone, find_all, ir, is_marked, linalg, memref, refuse, vector
-from ..ir.scalars import unwiden
-from ..ir.structured import DECODE, blocks_in, indexing_maps, indices_at
+from ..ir.buffers import merge_inner_axes
+from ..ir.index import Span, blocks, dim, loop, values
+from ..ir.mlir import instead_of, ir, vector
 from ..machine.instruction import Instruction
 from .decoding import decode_step
+from .rescaling import Rescaler
 
 
-@dataclass(frozen=True)
-class LowerDecode(Pass):
+class LowerDecode(Pass, needs_target=True):
     """Lower the decoding of packed weights into a buffer to vector loads, conversions and stores."""
 
-    needs_target = True
-
     def run(self, module: ir.Module) -> None:
-        for op in find_all(module, linalg.GenericOp):
-            if is_marked(op, DECODE) and (plan := Plan.of(op)):
-                require_buffers(op)
-                with before(op):
-                    _emit(op, plan, target_of(module).as_run(plan.instruction))
-                op.erase()
+        for decode in PanelDecode.all_in(module):
+            with instead_of(decode.op):
+                _Decoder(decode, target_of(module).as_run(decode.plan.instruction)).emit()
 
 
-def _emit(op: linalg.GenericOp, plan: Plan, instruction: Instruction) -> None:
-    code, scaling = _split_body(op)
-    format = unwiden(code.owner.operands[0] if isinstance(code.owner, arith.TruncFOp) else code)[1]
-    if format is None or any(each.type.shape[2:3] != [plan.tile[1]] for each in (op.inputs[0], op.outputs[0])):
-        raise refuse(op, "is not the decoding of a panel as decode-panels writes it")
-    codes, wide = merge_inner_axes(op.inputs[0]), merge_inner_axes(op.outputs[0])
-    steps = PackedLayout.for_weights(format, instruction, plan.tile[1]).group // instruction.group
-    depth, block = dim(op.inputs[0], 1), gcd(*(size for _, size in blocks_in(*indexing_maps(op)[1:]))) // steps
-    with loop(0, dim(op.inputs[0], 0)) as panel, ExitStack() as nest:
-        span = nest.enter_context(blocks(depth, block, []))[0] if block else Span.whole(depth)
-        columns = range(0, plan.tile[1], instruction.lanes)
-        scales = [
-            _scales(op, [panel.index, span.offset * steps, Index(each), Index(0)], instruction) for each in columns
-        ]
-        stored = nest.enter_context(loop(span.offset, span.offset + span.size)).index
-        for step, vectors in enumerate(decode_step(codes, (panel.index, stored), format, instruction)):
-            for position, operands in enumerate(vectors):
-                place = [panel.index, stored * steps + step, position * operands.type.shape[0]]
-                weights = _scaled(scaling, scales[position] | {code: operands}, instruction) if scaling else operands
-                vector.store(weights, wide, values(place))
+class _Decoder:
+    def __init__(self, decode: PanelDecode, instruction: Instruction) -> None:
+        assert decode.encoding.layout is not None
+        self.decode, self.instruction, self.group = decode, instruction, decode.encoding.layout.group
+        self.codes, self.wide = merge_inner_axes(decode.panel), merge_inner_axes(decode.wide)
+        self.rescaler = Rescaler(decode.op.decode, decode.parameters, instruction.lanes) if decode.block else None
 
+    def emit(self) -> None:
+        depth = dim(self.decode.panel, 1)
+        if not self.decode.block:
+            self._steps(Span.whole(depth))
+            return
+        with blocks(depth, self.decode.block // self.group) as span:
+            self._steps(span)
 
-def _split_body(op: linalg.GenericOp) -> tuple[ir.Value, list[ir.OpView]]:
-    """The widened code, and the ops that apply scales to it."""
-    code, *parameters, wide = body_of(op).arguments
-    scaled, scaling = set(parameters), []
-    for inner in list(body_of(op).operations)[:-1]:
-        reads_code = code in list(inner.operands)
-        if scaled.intersection(inner.operands) or (reads_code and code.type == wide.type):
-            scaled.add(inner.result)
-            scaling.append(inner)
-        elif reads_code:
-            code = inner.result
-    return code, scaling
-
-
-def _scales(op: linalg.GenericOp, position: list[Index], instruction: Instruction) -> dict[ir.Value, ir.Value]:
-    found = {}
-    for scalar, buffer, map in list(zip(body_of(op).arguments, op.inputs, indexing_maps(op), strict=False))[1:]:
-        indices = indices_at(map, position)
-        is_panel = len(indices) == 4
-        found[scalar] = (
-            load_vector(merge_inner_axes(buffer), indices[:-1], instruction.lanes)
-            if is_panel
-            else memref.load(buffer, values(indices))
-        )
-    return found
-
-
-def _scaled(scaling: list[ir.OpView], known: dict[ir.Value, ir.Value], instruction: Instruction) -> ir.Value:
-    """What does not depend on the code is hoisted later."""
-
-    def in_lanes(scalar: ir.Value) -> ir.Value:
-        value = (
-            clone(scalar.owner, {}).result if isinstance(scalar.owner, arith.ConstantOp) else known.get(scalar, scalar)
-        )
-        return vector.broadcast(ir.VectorType.get([instruction.lanes], scalar.type), value)
-
-    for op in scaling:
-        known[op.result] = clone(op, {each: in_lanes(each) for each in op.operands}).result
-        known[op.result].set_type(ir.VectorType.get([instruction.lanes], op.result.type))
-    return known[scaling[-1].result]
+    def _steps(self, span: Span) -> None:
+        instruction, rescaler = self.instruction, self.rescaler
+        steps, columns = self.group // instruction.group, range(0, self.decode.plan.tile[1], instruction.lanes)
+        block = span.offset // max((self.decode.block or 0) // self.group, 1)
+        scales = rescaler.by_column(block, columns) if rescaler else {}
+        with loop(span.offset, span.offset + span.size) as stored:
+            for step, vectors in enumerate(decode_step(self.codes, stored.index, self.decode.encoding, instruction)):
+                known = dict(scales)
+                for column, weights in zip(columns, vectors, strict=True):
+                    weights = rescaler.apply(block, (0, column), weights, None, known) if rescaler else weights
+                    place = [0, stored.index * steps + step, column * instruction.group]
+                    vector.store(weights, self.wide, values(place))

@@ -8,40 +8,34 @@
 Weights stored K x N need no transpose: the rows of a group are interleaved.
 """
 
-from contextlib import ExitStack
-from dataclasses import dataclass
-
 from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import interleave, load_vector, merge_inner_axes, reinterpret, require_buffers
-from ..ir.index import Index, blocks, dim, loop, values
-from ..ir.layout import PackedLayout
-from ..ir.mlir import before, find_all, integer_type, ir, linalg, memref, users, vector
-from ..ir.scalars import element_of
-from ..ir.structured import axes_of, indexing_maps, indices_at, is_copy
+from ..ir.index import Index, blocks, dim, loop, loops, values
+from ..ir.mlir import find_all, instead_of, ir, linalg, memref, users, vector
+from ..ir.packing import layout_of
+from ..ir.scalars import element_of, integer_type
+from ..ir.structured import axes_of, filled, indexing_maps, indices_at, is_copy
+from ..machine.encodings import Layout
 
 
-@dataclass(frozen=True)
-class LowerPack(Pass):
+class LowerPack(Pass, needs_target=True):
     """Lower copies into the packed layout to transposes in registers."""
-
-    needs_target = True
 
     def run(self, module: ir.Module) -> None:
         lanes = target_of(module).lanes
         for op in find_all(module, linalg.GenericOp):
-            if is_copy(op) and (layout := PackedLayout.of(op.outputs[0], indexing_maps(op)[1])):
+            if is_copy(op) and (layout := layout_of(op.outputs[0], indexing_maps(op)[1])):
                 require_buffers(op)
-                with before(op):
+                with instead_of(op):
                     packer = _Packer(op, layout, lanes)
                     for fill in (user for user in users(op.outputs[0]) if isinstance(user, linalg.FillOp)):
                         packer.fill_if_padded(fill)
                     packer.emit()
-                op.erase()
 
 
 class _Packer:
-    def __init__(self, op: linalg.GenericOp, layout: PackedLayout, lanes: int) -> None:
+    def __init__(self, op: linalg.GenericOp, layout: Layout, lanes: int) -> None:
         self.source, self.packed, self.layout = op.inputs[0], merge_inner_axes(op.outputs[0]), layout
         self.lanes = lanes if layout.columns % lanes == 0 else layout.columns & -layout.columns
         self.source_map = indexing_maps(op)[0]
@@ -50,17 +44,16 @@ class _Packer:
         self.is_k_major = axes[-1] == len(axes) - 1
 
     def fill_if_padded(self, fill: linalg.FillOp) -> None:
-        """Nothing reads the buffer between the two ops. The fill's innermost axis was far short of a vector."""
+        """Moves the fill here, to run only if there is padding, and along whole vectors."""
         spare = Index(0)
         for extent, axis, size in (self.n, -3, self.layout.columns), (self.k, -2, self.layout.group):
             spare += dim(fill.outputs[0], self.packed.type.rank + axis) * size - extent
         with loop(0, spare.min(1)):
-            linalg.fill(fill.inputs[0], outs=[self.packed])
+            filled(self.packed, fill.inputs[0])
         fill.erase()
 
     def emit(self) -> None:
-        with ExitStack() as nest:
-            self.batch = [nest.enter_context(loop(0, extent)).index for extent in self.batch_extents]
+        with loops(*self.batch_extents) as self.batch:
             self._emit_matrix(self.n, self.k)
 
     def _emit_matrix(self, n: Index, k: Index) -> None:
@@ -72,7 +65,7 @@ class _Packer:
         else:
             # A panel at a time: going across all of N would write one line of every panel.
             with (
-                blocks(n_whole, self.layout.columns, []) as (panel, _),
+                blocks(n_whole, self.layout.columns) as panel,
                 loop(0, k_whole, k_step) as depth,
                 loop(0, panel.size, self.lanes) as column,
             ):

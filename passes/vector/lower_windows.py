@@ -12,49 +12,33 @@ With channels last, neighbouring taps are neighbours in memory. So even three ch
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import load_vector, require_buffers
-from ..ir.index import Index, IndexLike, dims, loop, values
+from ..ir.index import Index, IndexLike, branch, dims, loop, loops, values
 from ..ir.lookups import all_of, is_below, ravel, tap_of
-from ..ir.mlir import before, constant, find_all, ir, linalg, memref, scf, vector
-from ..ir.scalars import convert, element_of
+from ..ir.mlir import find_all, instead_of, ir, linalg, memref, vector
+from ..ir.scalars import constant, convert, element_of
 from ..ir.windows import Windows
 
 _UNROLLED = 4  # vectors in a trip of a loop that copies
 _UNROLLED_RUNS = 9  # of a window, if each is short
 
-Source = Callable[[Index, int], ir.Value]  # so many elements, from that far into a run
+_Loader = Callable[[Index, int], ir.Value]  # so many elements, from that far into a run
 
 
-@dataclass(frozen=True)
-class LowerWindows(Pass):
+class LowerWindows(Pass, needs_target=True):
     """Lower the gathering of a convolution's windows to runs of vector loads and stores."""
-
-    needs_target = True
 
     def run(self, module: ir.Module) -> None:
         for op in find_all(module, linalg.GenericOp):
             if windows := Windows.of(op):
                 require_buffers(op)
-                with before(op):
+                with instead_of(op):
                     _Gatherer(windows, op.outputs[0], target_of(module).lanes).emit()
-                op.erase()
-
-
-@contextmanager
-def _branches(condition: ir.Value) -> Iterator[tuple[ir.InsertionPoint, ir.InsertionPoint]]:
-    branch = scf.IfOp(condition, has_else=True)
-    points = ir.InsertionPoint(branch.then_block), ir.InsertionPoint(branch.else_block)
-    yield points
-    for point in points:
-        with point:
-            scf.YieldOp([])
 
 
 class _Gatherer:
@@ -71,19 +55,14 @@ class _Gatherer:
 
     def emit(self) -> None:
         windows, (first_group, top, _) = self.windows, self.windows.corner
-        with ExitStack() as nest:
-            self.row = [nest.enter_context(loop(0, height)).index for height in self.heights]
+        with loops(*self.heights) as self.row:
             self.channel = sum(self.row[:-1], first_group) * windows.channels
             self.number, *self.window = windows.window_at(top + self.row[-1])
             if not windows.is_padded:
                 self._in_runs()
                 return
             ends = (self._pixel([0] * len(self.taps)), self._pixel([count - 1 for count in self.taps]))
-            with _branches(all_of(map(self._is_inside, ends))) as (inside, at_the_edge):
-                with inside:
-                    self._in_runs()
-                with at_the_edge:
-                    self._tap_by_tap()
+            branch(all_of(map(self._is_inside, ends)), self._in_runs, self._tap_by_tap)
 
     def _pixel(self, taps: Sequence[IndexLike]) -> list[Index]:
         return list(map(tap_of, self.windows.slides, self.window, taps))
@@ -106,28 +85,25 @@ class _Gatherer:
             for taps in itertools.product(*map(range, counts)):
                 copy(taps)
             return
-        with ExitStack() as nest:
-            copy([nest.enter_context(loop(0, count)).index for count in counts])
+        with loops(*counts) as counters:
+            copy(counters)
 
     def _tap_by_tap(self) -> None:
-        with ExitStack() as nest:
-            taps, channels = [nest.enter_context(loop(0, count)).index for count in self.taps], self.windows.channels
-            pixel, column = self._pixel(taps), ravel(taps, self.taps) * channels
-            with _branches(self._is_inside(pixel)) as (inside, outside):
-                with inside:
-                    self._store(partial(self._load, pixel, Index(0)), column, channels)
-                with outside:
-                    self._store(self._pad, column, channels)
+        with loops(*self.taps) as taps:
+            pixel, channels = self._pixel(taps), self.windows.channels
+            store = partial(self._store, column=ravel(taps, self.taps) * channels, length=channels)
+            load = partial(self._load, pixel, Index(0))
+            branch(self._is_inside(pixel), lambda: store(load), lambda: store(self._pad))
 
     def _load(self, pixel: list[Index], start: Index, offset: Index, count: int) -> ir.Value:
-        """It may lie in a later pixel."""
+        """Loads part of a run, which may lie in a later pixel."""
         return load_vector(self.windows.image, [self.number, *pixel, self.channel + start + offset], count)
 
     def _pad(self, _: Index, count: int) -> ir.Value:
         return vector.broadcast(ir.VectorType.get([count], self.padding.type), self.padding)
 
-    def _store(self, source: Source, column: Index, length: int) -> None:
-        """A run that starts at that column of the whole matrix."""
+    def _store(self, source: _Loader, column: Index, length: int) -> None:
+        """Stores a run that starts at that column of the whole matrix."""
         left = self.windows.corner[2]
 
         def copy(offset: Index, count: int) -> None:

@@ -4,8 +4,8 @@ from functools import cache, reduce
 
 from ..ir.buffers import halves, load_vector, reinterpret, zip_words
 from ..ir.index import Index, values
-from ..ir.mlir import arith, call_intrinsic, constant, integer_type, ir, memref, vector
-from ..ir.scalars import add, convert, element_of, multiply
+from ..ir.mlir import arith, call_intrinsic, ir, memref, vector
+from ..ir.scalars import add, constant, convert, element_of, integer_type, multiply
 from ..machine.formats import Format
 from ..machine.instruction import Instruction
 
@@ -18,13 +18,12 @@ class Activations:
     def __init__(
         self, lhs: ir.Value, instruction: Instruction, height: int, start: Index, length: int, present: Index | None
     ) -> None:
-        """If the rows end after `present` elements, zeros stand for the rest."""
         self.lhs, self.instruction, self.height, self.start, self.present = lhs, instruction, height, start, present
         self.window = min(instruction.reach * instruction.group, length & -length)
         self._words, self._pairs = cache(self._load_words), cache(self._pair_rows)
 
     def operand(self, row: int, k: int) -> ir.Value:
-        """The group at `k` in every lane or, for an instruction on two rows, that of `row` beside the next one's."""
+        """Emits the group at `k` in every lane or, for an instruction on two rows, beside the next row's."""
         instruction, element = self.instruction, element_of(self.lhs)
         if self.window == 1:
             item = memref.load(self.lhs, values([row, self.start + k]))
@@ -38,12 +37,12 @@ class Activations:
         return reinterpret(vector.broadcast(ir.VectorType.get([instruction.lanes], element_of(words)), words), element)
 
     def _load_words(self, row: int, k: int) -> ir.Value:
-        """A window, with each group as one element."""
+        """Loads a window, with each group as one element."""
         group, window = self.instruction.group, load_vector(self.lhs, [row, self.start + k], self.window, self.present)
         return window if group == 1 else reinterpret(window, integer_type(group * element_of(window).width))
 
     def _pair_rows(self, row: int, k: int) -> list[ir.Value]:
-        """All of a window's at once, so that they take the place of what was loaded. An odd row pairs with itself."""
+        """Pairs all the groups of a window with the next row's at once. An odd row pairs with itself."""
         above, below = self._words(row, k), self._words(min(row + 1, self.height - 1), k)
         count = above.type.shape[0]
         return [vector.shuffle(above, below, [place, count + place]) for place in range(count)]
@@ -65,9 +64,8 @@ def multiply_accumulate(
         a, b = b, a  # only its last operand can be picked from a register
     if instruction.accumulates:
         return call_intrinsic(instruction.intrinsic, total.type, total, a, b)
-    products = call_intrinsic(
-        instruction.intrinsic, narrow_type(instruction) if instruction.widening else total.type, a, b
-    )
+    type = narrow_type(instruction) if instruction.widening else total.type
+    products = call_intrinsic(instruction.intrinsic, type, a, b)
     return add(total, products if products.type == total.type else widened(instruction, products))
 
 
@@ -89,7 +87,7 @@ def plain_dot(a: ir.Value, b: ir.Value, total: ir.Value, a_is_unsigned: bool, b_
     group = length // total.type.shape[0]
 
     def members(operand: ir.Value, is_unsigned: bool) -> list[ir.Value]:
-        """A tile shares its operands, so splitting them takes far fewer shuffles than splitting the products."""
+        """Splits an operand. A tile shares those, so this takes far fewer shuffles than to split the products."""
         picks = (vector.shuffle(operand, operand, list(range(first, length, group))) for first in range(group))
         return [convert(each, element, is_unsigned) for each in picks]
 
@@ -97,12 +95,12 @@ def plain_dot(a: ir.Value, b: ir.Value, total: ir.Value, a_is_unsigned: bool, b_
 
 
 def split_weights(instruction: Instruction, weights: ir.Value) -> list[ir.Value]:
-    """The weights of a group of lanes, as the operands of each instruction that it takes to cover them."""
+    """Returns the weights of a group of lanes, as the operands of each instruction that it takes to cover them."""
     return halves(weights) if instruction.rows == 2 else [weights]
 
 
 def swap_quadrants(instruction: Instruction, sums: Sums, width: int) -> Sums:
-    """Between two rows of sums and the two 2x2 matrices that an instruction on two rows keeps them in, either way.
+    """Swaps two rows of sums with the two 2x2 matrices that an instruction on two rows keeps them in.
 
     An odd row at the end gains a copy of itself.
     """

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ..ir.mlir import arith, constant, integer_type, ir, math, vector
-from ..ir.scalars import like
+from ..ir.mlir import arith, ir, math, vector
+from ..ir.scalars import constant, integer_type, like
 
 Expansion = Callable[..., ir.Value]
 
@@ -13,7 +13,7 @@ _WHOLE_FROM = 2.0**23  # every f32 this large is a whole number
 
 
 def missing_instruction(features: set[str], name: str, source: str, result: str) -> Expansion | None:
-    """What stands in for the op `name` from the type `source` to `result`, unless the CPU has it."""
+    """Returns what stands in for the op `name` from the type `source` to `result`, unless the CPU has it."""
     is_baseline_x86 = features == {"sse2"}
     match name, source, result:
         case "arith.extf", "bf16", "f32":
@@ -32,7 +32,7 @@ def missing_instruction(features: set[str], name: str, source: str, result: str)
 
 
 def conversion_in_integers(name: str, source: str, result: str) -> Expansion | None:
-    """For a machine with no 16-bit floats at all."""
+    """Returns what stands in for a conversion, on a machine with no 16-bit floats at all."""
     return missing_instruction({"sse2"}, name, source, result) if source != result else None
 
 
@@ -43,7 +43,7 @@ def widen_bf16(x: ir.Value) -> ir.Value:
 
 
 def _round_to_bf16(x: ir.Value) -> ir.Value:
-    """To nearest, ties to even."""
+    """Rounds to nearest, ties to even."""
     i32 = like(x, integer_type(32))
     bits, sixteen = arith.bitcast(i32, x), constant(i32, 16)
     is_odd = arith.andi(arith.shrui(bits, sixteen), constant(i32, 1))
@@ -65,7 +65,7 @@ def _widen_f16(x: ir.Value) -> ir.Value:
 
 
 def _round_to_f16(x: ir.Value) -> ir.Value:
-    """To nearest, ties to even."""
+    """Rounds to nearest, ties to even."""
     i32, size = like(x, integer_type(32)), math.absf(x)
     bits, thirteen = arith.bitcast(i32, size), constant(i32, 13)
     is_odd = arith.andi(arith.shrui(bits, thirteen), constant(i32, 1))

@@ -18,37 +18,16 @@ Short blocks are folded four at a time, so that each shuffle serves several.
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from math import gcd, prod
 
-from ..dialect.gemm import RESCALE, is_contraction
+from ..ir import mlir, structured
 from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import require_buffers
-from ..ir.index import Index, Span, blocks, dim, loop, values
-from ..ir.mlir import (
-    arith,
-    before,
-    body_of,
-    bytes_of,
-    clone,
-    constant,
-    find_all,
-    integer_type,
-    ir,
-    is_marked,
-    linalg,
-    math,
-    memref,
-    opaque,
-    refuse,
-    scf,
-    terminator,
-    users,
-    vector,
-)
-from ..ir.scalars import element_of
+from ..ir.index import Index, Span, blocks, dim, loop, remembering_constants, values, when
+from ..ir.mlir import arith, body_of, clone, find_all, ir, linalg, math, memref, refuse, scf, terminator, vector
+from ..ir.scalars import bytes_of, constant, element_of, integer_type
 from ..ir.structured import REDUCTIONS, axes_of, blocks_in, combiners, indexing_maps, indices_at, results_of
 from ..machine.blocking import columns_in_l1
 from ..machine.target import Target
@@ -59,20 +38,15 @@ _UNROLLED = 2  # vectors; a block as short as this needs no loop
 _FOLDED_TOGETHER = 4  # blocks; more save little
 
 
-@dataclass(frozen=True)
-class Vectorize(Pass):
+class Vectorize(Pass, needs_target=True):
     """Vectorize elementwise ops and reductions along their innermost loop."""
-
-    needs_target = True
 
     def run(self, module: ir.Module) -> None:
         target = target_of(module)
-        for op in find_all(module):
-            if isinstance(op, linalg.FillOp | linalg.GenericOp) and not (is_contraction(op) or is_marked(op, RESCALE)):
-                _check(op)
-                with before(op):
-                    _emit_loops(op, target)
-                op.erase()
+        for op in find_all(module, linalg.FillOp, linalg.GenericOp):
+            _check(op)
+            with mlir.instead_of(op), remembering_constants():
+                _emit_loops(op, target)
 
 
 def _check(op: ir.OpView) -> None:
@@ -87,11 +61,8 @@ def _check(op: ir.OpView) -> None:
 
 
 def _runs_along(map: ir.AffineMap) -> bool:
-    """Whether, inside one block, the innermost loop steps through the operand's last axis."""
-    return any(
-        isinstance(last, ir.AffineAddExpr) or last == ir.AffineDimExpr.get(map.n_dims - 1)
-        for last in results_of(map)[-1:]
-    )
+    """Whether the innermost loop steps through the operand's last axis, inside one block."""
+    return any(isinstance(last, ir.AffineAddExpr) for last in results_of(map)[-1:]) or structured.runs_along_rows(map)
 
 
 def _extent(op: ir.OpView, axis: int) -> Index:
@@ -107,7 +78,7 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
     with ExitStack() as nest:
         if loops:
             trips = prod(Index(each.upperBound).upper_bound or 1 for each in loops)
-            span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes), []))[0]
+            span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes)))
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
         lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
         if not block and _is_long(op) and (width.upper_bound or 0) % (2 * lanes) == 0:
@@ -117,13 +88,13 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
             done = _fold_short_blocks(op, folds, outer, width, block, lanes, target) if folds else 0
             if width.static == done:
                 return
-            rest = nest.enter_context(blocks(width - done, block, []))[0]
+            rest = nest.enter_context(blocks(width - done, block))
             span = Span(rest.offset + done, rest.size)
         for vectors in (_SUMS, _SUMS // 2) if loops else ():
             if (wide := span.size.round_down(vectors * target.lanes)).static != 0:
-                _emit_span(_Body(op, vectors * target.lanes, [*outer, span.offset]), wide, [], target)
+                _emit_span(_Lanes(op, vectors * target.lanes, [*outer, span.offset]), wide, [], target)
                 span = Span(span.offset + wide, span.size - wide)
-        body = _Body(op, lanes, [*outer, span.offset])
+        body = _Lanes(op, lanes, [*outer, span.offset])
         totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner in folds], target)
         for combiner, total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
             place = values(indices_at(map, [*outer, span.offset]))
@@ -142,10 +113,9 @@ def _fold_short_blocks(
     if not is_short or not (done := (width.static or 0) // step * step):
         return 0
     with loop(0, done, step) as group:
-        bodies = (_Body(op, lanes, [*outer, group.index + start]) for start in range(0, step, block))
-        by_block = [
-            _emit_span(body, Index(block), [_neutral(each, lanes) for each in folds], target) for body in bodies
-        ]
+        bodies = (_Lanes(op, lanes, [*outer, group.index + start]) for start in range(0, step, block))
+        starts = [_neutral(each, lanes) for each in folds]
+        by_block = [_emit_span(body, Index(block), starts, target) for body in bodies]
         for combiner, totals, output, map in zip(folds, zip(*by_block, strict=True), op.outputs, maps, strict=True):
             folded, place = _fold_each(combiner, list(totals)), values(indices_at(map, [*outer, group.index]))
             vector.store(type(combiner)(vector.load(folded.type, output, place), folded).result, output, place)
@@ -153,7 +123,7 @@ def _fold_short_blocks(
 
 
 def _fold_each(combiner: ir.OpView, totals: list[ir.Value]) -> ir.Value:
-    """A vector with one lane for each of `totals`. Each round combines neighbouring lanes."""
+    """Folds each of `totals` to one lane of a vector. Each round combines neighbouring lanes."""
     count = len(totals)
 
     def halved(*pair: ir.Value) -> ir.Value:
@@ -167,7 +137,7 @@ def _fold_each(combiner: ir.OpView, totals: list[ir.Value]) -> ir.Value:
 
 
 def _is_long(op: ir.OpView) -> bool:
-    """A core looks too little way ahead to overlap such bodies, so LLVM is given two vectors to interleave."""
+    """Whether the body is too long for a core to overlap, so that LLVM is given two vectors to interleave."""
     return any(isinstance(inner, _LONG) for inner in body_of(op).operations)
 
 
@@ -177,7 +147,7 @@ def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:
     return constant(ir.VectorType.get([lanes], element), lowest)
 
 
-def _emit_span(body: "_Body", size: Index, totals: list[ir.Value], target: Target) -> list[ir.Value]:
+def _emit_span(body: "_Lanes", size: Index, totals: list[ir.Value], target: Target) -> list[ir.Value]:
     op, lanes, whole = body.op, body.lanes, size.round_down(body.lanes)
     if whole.static is not None and whole.static <= _UNROLLED * lanes and blocks_in(*indexing_maps(op)):
         for column in range(0, whole.static, lanes):
@@ -188,31 +158,29 @@ def _emit_span(body: "_Body", size: Index, totals: list[ir.Value], target: Targe
         totals = columns.carried
     if size.is_multiple_of(lanes):
         return totals
-    tail = scf.IfOp((whole + 1).at_most(size), [total.type for total in totals], has_else=bool(totals))
-    with ir.InsertionPoint(tail.then_block):
+
+    def tail() -> list[ir.Value]:
         count = (size - whole).value
         if "avx512f" in target.features and any(bytes_of(element_of(output)) < 4 for output in op.outputs):
             count = _hidden(count)
         mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), [count])
-        scf.YieldOp(body.emit(whole, totals, mask))
-    if totals:
-        with ir.InsertionPoint(tail.else_block):
-            scf.YieldOp(totals)
-    return list(tail.results)
+        return body.emit(whole, totals, mask)
+
+    return when((whole + 1).at_most(size), tail, totals)
 
 
 def _hidden(count: ir.Value) -> ir.Value:
-    """If LLVM 22 sees that a narrowing masked store has one lane, it stores that lane at its full width."""
-    return arith.index_cast(count.type, opaque(arith.index_cast(integer_type(64), count)))
+    """Hides the count. If LLVM 22 sees that a narrowing masked store has one lane, it stores its full width."""
+    return arith.index_cast(count.type, mlir.opaque(arith.index_cast(integer_type(64), count)))
 
 
 def _is_about_indices(op: ir.OpView) -> bool:
-    """It gives one, or a condition on some."""
+    """Whether it gives an index, or a condition on some."""
     types = {str(value.type) for value in (op.result, *op.operands)}
     return isinstance(op.result.type, ir.IndexType) or types <= {"index", "i1"}
 
 
-class _Body:
+class _Lanes:
     """One vector's worth of iterations. Each scalar of the body is the same in all lanes, counts up, or varies."""
 
     def __init__(self, op: ir.OpView, lanes: int, first: list[Index]) -> None:
@@ -223,7 +191,7 @@ class _Body:
         for scalar, operand, map in zip(body_of(op).arguments, op.operands, indexing_maps(op), strict=True):
             if _runs_along(map):
                 self.rows[scalar] = operand, indices_at(map, first)
-            elif users(scalar) and scalar.arg_number < len(op.inputs):
+            elif mlir.users(scalar) and scalar.arg_number < len(op.inputs):
                 is_buffer = isinstance(operand.type, ir.MemRefType)
                 self.uniform[scalar] = memref.load(operand, values(indices_at(map, first))) if is_buffer else operand
         self.by_element = [inner for inner in list(body_of(op).operations)[:-1] if not self._hoisted(inner)]
@@ -246,11 +214,9 @@ class _Body:
         self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
         self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
         self.counting: set[ir.Value] = set()
-        places = {
-            scalar: (buffer, values([*start[:-1], start[-1] + column])) for scalar, (buffer, start) in self.rows.items()
-        }
+        places = {x: (buffer, values([*at[:-1], at[-1] + column])) for x, (buffer, at) in self.rows.items()}
         outputs = list(body_of(self.op).arguments)[len(self.op.inputs) :]
-        self.vectors = {scalar: self._load(*place) for scalar, place in places.items() if users(scalar)}
+        self.vectors = {scalar: self._load(*place) for scalar, place in places.items() if mlir.users(scalar)}
         self.vectors.update(zip(outputs, totals, strict=False))
         for inner in self.by_element:
             self._translate(inner)
@@ -273,7 +239,7 @@ class _Body:
         if isinstance(op, scf.ForOp):
             self._translate_loop(op)
             return
-        changing = [value for value in op.operands if value in self.counting or not self._has_scalar(value)]
+        changing = [value for value in op.operands if self._varies(value)]
         counts_up = len(changing) == 1 and changing[0] in self.counting
         stays_scalar = not changing or (counts_up and isinstance(op, arith.AddIOp))
         if isinstance(op, memref.LoadOp) and changing:
@@ -290,7 +256,7 @@ class _Body:
 
     def _translate_loop(self, op: scf.ForOp) -> None:
         bounds = op.lowerBound, op.upperBound, op.step
-        if any(each in self.counting or not self._has_scalar(each) for each in bounds):
+        if any(map(self._varies, bounds)):
             raise refuse(op, "must have the same bounds all along a row to be vectorized")
         starts, outside = list(map(self._vector, op.initArgs)), dict(self.vectors)
         first, stop, step = (self.scalars.get(each, each) for each in bounds)
@@ -302,8 +268,8 @@ class _Body:
             inner.carried = list(map(self._vector, terminator(op).operands))
         self.vectors = outside | dict(zip(op.results, inner.carried, strict=True))
 
-    def _has_scalar(self, value: ir.Value) -> bool:
-        return value in self.scalars or value not in self.vectors
+    def _varies(self, value: ir.Value) -> bool:
+        return value in self.counting or (value in self.vectors and value not in self.scalars)
 
     def _vector(self, value: ir.Value) -> ir.Value:
         if value not in self.vectors:
@@ -323,7 +289,7 @@ class _Body:
 
     def _load_indexed(self, op: memref.LoadOp, is_contiguous: bool) -> ir.Value:
         *outer, last = op.indices
-        if any(index in self.counting or not self._has_scalar(index) for index in outer):
+        if any(map(self._varies, outer)):
             raise refuse(op, "must stay within one row of its buffer to be vectorized")
         row = [self.scalars.get(index, index) for index in outer]
         if is_contiguous:

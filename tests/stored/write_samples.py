@@ -9,11 +9,13 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 import torch
 import transformers
 
 import gemmc
 from gemmc import ops
+from gemmc.files.saved import store_codes
 from gemmc.passes.machine.blocking import Grid
 from gemmc.passes.machine.choices import Choice, Schedule
 from gemmc.storage.stored import FORMAT
@@ -100,6 +102,17 @@ def write_transformers_samples(folder):
     torch.save({"tokens": tokens, "logits": results}, folder / "logits.pt")
 
 
+def write_encoding_samples(folder):
+    """Codes that index a table and a stack of 2-bit codes: by themselves, in a graph, and as a state dict has them."""
+    table = gemmc.QuantizedWeight(np.arange(15, dtype=np.uint8).reshape(3, 5), 2, offset=0.25, bits="nf4")
+    codes, scale = np.arange(24, dtype=np.uint8).reshape(2, 4, 3) % 4, np.array([1, 10]).reshape(2, 1, 1)
+    stack, graph = gemmc.QuantizedWeight(codes, scale, 1, bits=2), gemmc.Graph()
+    graph.output(ops.linear(ops.linear(graph.input("x", (2, "M", 5)), table), stack))
+    (folder / "encodings.pickle").write_bytes(pickle.dumps((table, stack, graph), 5))
+    parts = {f"weight_{part}": array for part, array in store_codes(table).items()}
+    safetensors.numpy.save_file(parts, folder / "nf4.safetensors")
+
+
 def gpu_layer():
     instance = "f16_rc_8x64x128_1x4x1_8x16x32_padmnk_v8x8x8_mem3_streamed_direct_split1"
     graph, w = gemmc.Graph(), gemmc.QuantizedWeight(np.full((8, 64), 3, np.uint8), np.ones((8, 2)), 2, bits=4)
@@ -143,6 +156,7 @@ def main():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample, 5))
     np.savez(folder / "numbers.npz", *inputs, *gemmc.reference(graph, *inputs))
     (folder / record.subject.path.name).write_text(json.dumps(record.to_state(), indent=1) + "\n")
+    write_encoding_samples(folder)
     write_torch_samples(folder)
     write_convolution_samples(folder)
     write_transformers_samples(folder)

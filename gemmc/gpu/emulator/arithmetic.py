@@ -9,10 +9,11 @@ import numpy as np
 
 from ...arrays.conversion import Array
 from ...arrays.dtypes import numpy_dtype
-from ...passes.ir.mlir import arith, integers, ir, name_of
+from ...passes.ir.attributes import integers
+from ...passes.ir.mlir import arith, ir, name_of
 from ...passes.machine.formats import format_of_type
 
-Function = Callable[..., Any]
+ArrayFunction = Callable[..., Any]
 
 
 def dtype_of(type: ir.Type) -> np.dtype[Any]:
@@ -42,11 +43,11 @@ def _signed(x: Array) -> Array:
     return -x.astype(np.int8) if x.dtype == bool else x
 
 
-def _as_unsigned(function: Function) -> Function:
+def _as_unsigned(function: ArrayFunction) -> ArrayFunction:
     return lambda *operands: function(*map(_unsigned, operands))
 
 
-def _as_signed(function: Function) -> Function:
+def _as_signed(function: ArrayFunction) -> ArrayFunction:
     return lambda *operands: function(*map(_signed, operands))
 
 
@@ -54,7 +55,7 @@ def _same(x: Array) -> Array:
     return x
 
 
-def _table(dialect: str, **functions: Function) -> dict[str, Function]:
+def _table(dialect: str, **functions: ArrayFunction) -> dict[str, ArrayFunction]:
     return {f"{dialect}.{name}": function for name, function in functions.items()}
 
 
@@ -90,7 +91,7 @@ _ORDERS = {
 }
 
 
-def _compare_integers(predicate: str) -> Function:
+def _compare_integers(predicate: str) -> ArrayFunction:
     return (_as_unsigned if predicate[0] == "u" else _as_signed)(_ORDERS[predicate[-2:]])
 
 
@@ -117,7 +118,7 @@ def _joined(*parts: Array) -> Array:
 
 
 def _picking(op: ir.OpView) -> Array | None:
-    """If the op only picks elements, their numbers among those of all its operands."""
+    """Returns the indices that an op picks among all its operands' elements, or None if it does more than pick."""
     types = [operand.type for operand in op.operands]
     first = np.arange(length_of(types[0])).reshape(getattr(types[0], "shape", ())) if types else np.zeros(0, int)
     match name_of(op):
@@ -136,8 +137,8 @@ def _picking(op: ir.OpView) -> Array | None:
     return None
 
 
-def function_of(op: ir.OpView) -> Function | None:
-    """It takes the operands, and gives a list of the results."""
+def function_of(op: ir.OpView) -> ArrayFunction | None:
+    """Returns a NumPy function for an arithmetic op. It takes the operands, and gives a list of the results."""
     name = name_of(op)
     if name in ("arith.constant", "index.constant"):
         value = _constant(op)

@@ -8,10 +8,12 @@ import numpy as np
 
 from ...arrays.conversion import Array
 from ...passes.gpu.machine.machines import Gpu
-from ...passes.ir.mlir import DYNAMIC, bytes_of, integers, ir, name_of, read_attribute
+from ...passes.ir.attributes import integers, read_attribute
+from ...passes.ir.mlir import DYNAMIC, ir, name_of
+from ...passes.ir.scalars import bytes_of
 from . import matrix_units
 from .arithmetic import dtype_of, length_of, uniform
-from .memory import SharedMemory, View
+from .memory import MemRef, SharedMemory
 from .threads import Threads
 
 _ROW_OF_A_MATRIX = 8  # elements, for `ldmatrix`
@@ -23,15 +25,15 @@ class Machine:
     shared: SharedMemory
 
 
-Instruction = Callable[..., Sequence[Any] | None]  # takes the machine and the operands, and gives any results
+Action = Callable[..., Sequence[Any] | None]  # takes the machine and the operands, and gives any results
 
 
 def filled_in(static: Sequence[int], dynamic: list[Any]) -> list[Array]:
-    """It takes what it uses from the front of `dynamic`."""
+    """Replaces each dynamic entry of `static` with a value that it pops from the front of `dynamic`."""
     return [dynamic.pop(0) if each == DYNAMIC else uniform(each) for each in static]
 
 
-def instruction_of(op: ir.OpView, gpu: Gpu) -> Instruction | None:
+def instruction_of(op: ir.OpView, gpu: Gpu) -> Action | None:
     alignment = read_attribute(op, "alignment", 1)
     match name_of(op):
         case "gpu.thread_id":
@@ -73,19 +75,21 @@ def instruction_of(op: ir.OpView, gpu: Gpu) -> Instruction | None:
     return None
 
 
-def _view(type: ir.MemRefType) -> Instruction:
+def _view(type: ir.MemRefType) -> Action:
     dtype, size = dtype_of(type), int(np.prod(type.shape)) * bytes_of(type.element_type)
     sizes, strides = (list(map(uniform, each)) for each in (type.shape, type.get_strides_and_offset()[0]))
 
-    def view(machine: Machine, shared: SharedMemory, start: Array) -> list[View]:
+    def view(machine: Machine, shared: SharedMemory, start: Array) -> list[MemRef]:
         machine.threads.require(start + size <= shared.size, "takes a view out of bounds of shared memory")
         block = machine.threads.block - machine.threads.block.min()
-        return [View(shared.bytes.view(dtype), (block * shared.size + start) // dtype.itemsize, sizes, strides, shared)]
+        return [
+            MemRef(shared.bytes.view(dtype), (block * shared.size + start) // dtype.itemsize, sizes, strides, shared)
+        ]
 
     return view
 
 
-def _subview(op: ir.OpView) -> Instruction:
+def _subview(op: ir.OpView) -> Action:
     offsets, sizes = integers(op.static_offsets), integers(op.static_sizes)
     # The axes that it drops have size 1. The rest are those that match the result's sizes and strides.
     whole, part = (each.type.get_strides_and_offset()[0] for each in (op.source, op.result))
@@ -95,33 +99,33 @@ def _subview(op: ir.OpView) -> Instruction:
             kept.insert(0, axis)
             wanted.pop()
 
-    def subview(machine: Machine, view: View, *operands: Array) -> list[View]:
+    def subview(machine: Machine, view: MemRef, *operands: Array) -> list[MemRef]:
         dynamic = list(operands)
         return [view.part(filled_in(offsets, dynamic), filled_in(sizes, dynamic), kept, machine.threads)]
 
     return subview
 
 
-def _multiply(layouts: matrix_units.Layouts, seen: Callable[[Array], Array]) -> Instruction:
+def _multiply(layouts: matrix_units.LaneLayouts, seen: Callable[[Array], Array]) -> Action:
     def multiply(machine: Machine, a: Array, b: Array, sums: Array) -> list[Array]:
         return [seen(matrix_units.multiply(layouts, seen(a), seen(b), seen(sums), machine.threads))]
 
     return multiply
 
 
-def _ldmatrix(count: int, transpose: bool) -> Instruction:
-    def ldmatrix(machine: Machine, view: View, *at: Array) -> list[Array]:
+def _ldmatrix(count: int, transpose: bool) -> Action:
+    def ldmatrix(machine: Machine, view: MemRef, *at: Array) -> list[Array]:
         rows = view.load(at, _ROW_OF_A_MATRIX, 16, machine.threads)
         return [matrix_units.ldmatrix(rows, count, transpose, machine.threads)]
 
     return ldmatrix
 
 
-def _copy(op: ir.OpView) -> Instruction:
-    """The bytes land at once. Whoever looks at them before a wait is reported, so none can tell."""
+def _copy(op: ir.OpView) -> Action:
+    """Emulates an asynchronous copy. The bytes land at once, but reading them before a wait is reported as a fault."""
     length, rank = read_attribute(op, "dstElements"), op.operands[0].type.rank
 
-    def copy(machine: Machine, tile: View, *operands: Any) -> list[None]:
+    def copy(machine: Machine, tile: MemRef, *operands: Any) -> list[None]:
         place, source, size = operands[:rank], operands[rank], length * tile.elements.itemsize
         at, present = operands[rank + 1 :][: len(source.sizes)], operands[rank + 1 + len(source.sizes) :]
         value = source.load(at, length, size, machine.threads)

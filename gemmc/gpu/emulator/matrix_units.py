@@ -13,14 +13,14 @@ import numpy as np
 from ...arrays.conversion import Array
 from .threads import Threads
 
-Layout = tuple[Array, Array]
+LaneMap = tuple[Array, Array]
 
 
-class Layouts(NamedTuple):
+class LaneLayouts(NamedTuple):
     shape: tuple[int, int, int]
-    a: Layout  # M x K
-    b: Layout  # K x N
-    sums: Layout
+    a: LaneMap  # M x K
+    b: LaneMap  # K x N
+    sums: LaneMap
 
 
 def _grid(lanes: int, elements: int) -> tuple[Array, Array]:
@@ -28,22 +28,22 @@ def _grid(lanes: int, elements: int) -> tuple[Array, Array]:
     return lane, element
 
 
-def mfma(side: int, depth: int) -> Layouts:
-    """32x32x8 or 16x16x16, on f16 or bf16."""
+def mfma(side: int, depth: int) -> LaneLayouts:
+    """Returns the lane layouts of AMD's 32x32x8 or 16x16x16 instruction, on f16 or bf16."""
     lane, element = _grid(64, 4)
     outer, k = lane % side, 4 * (lane // side) + element
     lane, register = _grid(64, side * side // 64)
     row = 8 * (register // 4) + 4 * (lane // side) + register % 4
-    return Layouts((side, side, depth), (outer, k), (k, outer), (row, lane % side))
+    return LaneLayouts((side, side, depth), (outer, k), (k, outer), (row, lane % side))
 
 
-def mma() -> Layouts:
-    """m16n8k16, on f16 or bf16."""
+def mma() -> LaneLayouts:
+    """Returns the lane layouts of NVIDIA's m16n8k16 instruction, on f16 or bf16."""
     lane, i = _grid(32, 8)
     a = lane // 4 + 8 * (i // 2 % 2), 2 * (lane % 4) + i % 2 + 8 * (i // 4)
     lane, i = _grid(32, 4)
     b = 2 * (lane % 4) + i % 2 + 8 * (i // 2), lane // 4
-    return Layouts((16, 8, 16), a, b, (lane // 4 + 8 * (i // 2), 2 * (lane % 4) + i % 2))
+    return LaneLayouts((16, 8, 16), a, b, (lane // 4 + 8 * (i // 2), 2 * (lane % 4) + i % 2))
 
 
 def _by_warp(registers: Array, threads: Threads) -> Array:
@@ -55,10 +55,10 @@ def flushed(registers: Array) -> Array:
     return np.where(is_normal, registers, np.zeros((), registers.dtype))
 
 
-def multiply(layouts: Layouts, a: Array, b: Array, sums: Array, threads: Threads) -> Array:
+def multiply(layouts: LaneLayouts, a: Array, b: Array, sums: Array, threads: Threads) -> Array:
     threads.together(threads.lanes, "a matrix instruction")
 
-    def matrices(registers: Array, layout: Layout, *shape: int) -> Array:
+    def matrices(registers: Array, layout: LaneMap, *shape: int) -> Array:
         warps = _by_warp(registers.astype(np.float32), threads)
         filled = np.empty((len(warps), *shape), np.float32)
         filled[:, *layout] = warps
@@ -70,7 +70,7 @@ def multiply(layouts: Layouts, a: Array, b: Array, sums: Array, threads: Threads
 
 
 def ldmatrix(rows: Array, count: int, transpose: bool, threads: Threads) -> Array:
-    """Lane `8 i + r` has read row r of the 8x8 matrix i. Of each matrix, every lane gets two neighbours."""
+    """Gives each lane two neighbouring elements of each 8x8 matrix. Lane `8 i + r` has read row r of matrix i."""
     threads.together(threads.lanes, "ldmatrix")
     lane, i = _grid(32, 2 * count)
     row, column = (lane // 4, 2 * (lane % 4) + i % 2)[:: -1 if transpose else 1]

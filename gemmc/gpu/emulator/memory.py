@@ -17,7 +17,7 @@ _CELL = 2  # bytes; the narrowest element in shared memory
 
 
 class SharedMemory:
-    """Of each block, end to end. It remembers who has used each cell since the last barrier."""
+    """The shared memory of all blocks, end to end. It remembers who has used each cell since the last barrier."""
 
     def __init__(self, threads: Threads, size: int) -> None:
         self.threads, self.size = threads, size
@@ -38,13 +38,13 @@ class SharedMemory:
         self.groups_closed[self._whole_blocks("the end of a group of copies")] += 1
 
     def wait(self, but: int) -> None:
-        """What lands now is still only its copier's to see, until a barrier."""
+        """Completes all but the last `but` groups of copies. Until a barrier, only its copier may read what landed."""
         blocks = self._whole_blocks("a wait for copies")[:, None]
         landed = blocks & (self.copier != _NOBODY) & (self.group < self.groups_closed - but)
         self.writer[landed], self.copier[landed] = self.copier[landed], _NOBODY
 
     def note(self, start: Array, size: int, verb: str) -> None:
-        """Of an access to `size` bytes, that `reads`, `writes` or `copies to` them."""
+        """Records an access to `size` bytes, and reports a race. `verb` is `reads`, `writes` or `copies to`."""
         threads = self.threads
         cells, me = threads.spread(start // _CELL + np.arange(size // _CELL)), threads.thread
         cells, byte = np.where(threads.active, cells, 0), cells * _CELL % self.size
@@ -83,8 +83,8 @@ def scatter(array: Array, places: Array, values: Array, where: Array) -> None:
         array[places[spread]] = values[spread]
 
 
-class View(NamedTuple):
-    """A memref."""
+class MemRef(NamedTuple):
+    """A strided view of a buffer, as an MLIR memref is."""
 
     elements: Array
     offset: Array
@@ -108,7 +108,10 @@ class View(NamedTuple):
         return place
 
     def places(self, indices: Sequence[Array], length: int, alignment: int, verb: str, threads: Threads) -> Array:
-        """In `elements`, of an access to `length` of them. An idle thread gets the first."""
+        """Checks an access to `length` elements, and returns their indices in `elements`.
+
+        An idle thread gets the first.
+        """
         start, itemsize = (
             self._locate(indices, [*[1] * len(indices), length][1:], verb, threads),
             self.elements.itemsize,

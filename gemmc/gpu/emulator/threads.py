@@ -23,7 +23,10 @@ class Threads:
         return np.broadcast_to(value, (*self.shape, value.shape[-1]))
 
     def require(self, holds: Array, fault: str, *details: Array) -> None:
-        """Of each active thread. `fault` has a `{}` for each of the details."""
+        """Raises a `Fault` unless `holds` is true for each active thread.
+
+        `fault` has a `{}` for each of the details.
+        """
         if holds.all() or not (fails := ~holds & self.active).any():
             return
         block, thread, element = np.argwhere(self.spread(fails))[0]
@@ -31,7 +34,7 @@ class Threads:
         raise Fault(f"thread {thread} of block {self.block.flat[block]} {fault.format(*shown)}")
 
     def together(self, count: int, what: str) -> Array:
-        """Requires each `count` threads to be all active or all not, and says which."""
+        """Requires each group of `count` threads to be all active or all inactive. Returns which groups are active."""
         groups = self.spread(self.active).reshape(self.shape[0], -1, count)
         self.require(np.repeat(groups.all(2), count, 1)[..., None], f"reaches {what} without the others")
         return groups[..., 0]

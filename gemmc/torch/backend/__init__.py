@@ -19,7 +19,7 @@ from ...passes.core.errors import Error
 from . import dynamo, recurrences
 from .accounts import Account, lines_about
 from .rewriting import with_kernels
-from .settings import Settings
+from .settings import BackendSettings
 
 __all__ = ["backend", "lines_about"]
 
@@ -30,7 +30,7 @@ def backend(
     module: GraphModule, example_inputs: Sequence[Any], mode: Any = None, options: Any = None
 ) -> Callable[..., Any]:
     try:
-        settings = Settings.checked(mode, options)
+        settings = BackendSettings.checked(mode, options)
     except Error as error:
         return _raising(str(error))
 
@@ -55,15 +55,15 @@ def backend(
     return _as_it_is(module, example_inputs, settings, reason)
 
 
-def _new_account(example_inputs: Sequence[Any], settings: Settings) -> Account:
+def _new_account(example_inputs: Sequence[Any], settings: BackendSettings) -> Account:
     tensors = (each for each in example_inputs if isinstance(each, torch.Tensor))
     return Account(dynamo.traced_function(), settings, [*dynamo.traced_modules(), *tensors])
 
 
 def _as_it_is(
-    module: GraphModule, example_inputs: Sequence[Any], settings: Settings, reason: str
+    module: GraphModule, example_inputs: Sequence[Any], settings: BackendSettings, reason: str
 ) -> Callable[..., Any]:
-    """Dynamo's graph, which runs as in eager mode."""
+    """Returns Dynamo's graph unchanged, to run as in eager mode, and notes the reason for the report."""
     (account := _new_account(example_inputs, settings)).leave("all of it", reason)
     first = next((at for at, each in enumerate(example_inputs) if isinstance(each, torch.nn.Parameter)), None)
 
@@ -76,7 +76,7 @@ def _as_it_is(
 
 
 def _raising(message: str) -> Callable[..., NoReturn]:
-    """Dynamo would wrap an error of the backend's in one of its own, or hide it. So the compiled graph raises it."""
+    """Returns a graph that raises when called, since Dynamo would wrap or hide an error raised by the backend."""
 
     def refuse(*_: Any) -> NoReturn:
         raise Error(message)

@@ -12,16 +12,16 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .dynamo import untraced_recurrent_modules
 from .packings import Packings
-from .settings import Settings
+from .settings import BackendSettings
 
 _numbers = itertools.count()
 _accounts: WeakValueDictionary[int, "Account"] = WeakValueDictionary()  # each lives as long as its compiled graph
 
 
 class Account:
-    """Of one traced graph, which may run on the weights of many modules."""
+    """What gemmc took of one traced graph, and what it left. The graph may run on the weights of many modules."""
 
-    def __init__(self, function: str, settings: Settings, traced_with: Iterable[Any]) -> None:
+    def __init__(self, function: str, settings: BackendSettings, traced_with: Iterable[Any]) -> None:
         self.settings, self._title = settings, f"The graph of {function}"
         self._kernels, self._left = list[Packings[Any]](), list[str]()
         self.packs_weights = False
@@ -30,7 +30,7 @@ class Account:
         self._say(f"tracing {function}")
 
     def take(self, products: Sequence[str], fused: Sequence[str], packs_weights: bool) -> Packings[Any]:
-        """Gives the place for the kernels that will compute them."""
+        """Records that gemmc takes these ops, and returns the `Packings` that will hold their kernels."""
         self.packs_weights |= packs_weights
         self._kernels.append(packings := Packings[Any](products, fused, self.settings, self._say))
         return packings
@@ -40,12 +40,15 @@ class Account:
         self._say(line)
 
     def runs_on(self, parameter: torch.Tensor) -> None:
-        """For a graph that packs no weights, by which it would know the models that it serves."""
+        """Notes a parameter that the graph ran on.
+
+        A graph that packs no weights has no other way to know its models.
+        """
         if id(parameter) not in self._users:
             self._users[id(parameter)] = parameter
 
     def lines_for(self, parts: Collection[int]) -> list[str]:
-        """`parts` are the ids of a model's modules and tensors. Empty if the graph has not run on that model."""
+        """Describes the graph if it has run on a model. `parts` are the ids of that model's modules and tensors."""
         weights = (weight for each in self._kernels for weight in each.weights())
         if not any(each in parts for each in (*self._users, *weights)):
             return []
@@ -58,7 +61,7 @@ class Account:
 
 
 def lines_about(model: nn.Module) -> list[str]:
-    """For each graph that has run on the model: what gemmc took and how, and what it left to PyTorch and why."""
+    """Describes each graph that has run on the model: what gemmc took and how, and what it left to PyTorch and why."""
     parts = {id(part) for module in model.modules() for part in _parts_of(module)}
     lines = [line for account in list(_accounts.values()) for line in account.lines_for(parts)]
     return lines + [
@@ -69,7 +72,7 @@ def lines_about(model: nn.Module) -> list[str]:
 
 
 def _parts_of(whole: Any) -> Iterator[Any]:
-    """A module or a tensor, and the tensors in it. A graph takes a tensor subclass as those that it holds."""
+    """Yields a module or a tensor, and the tensors in it. A graph takes a tensor subclass as those that it holds."""
     yield whole
     is_module = isinstance(whole, nn.Module)
     held = [*vars(whole).values(), *((*whole._parameters.values(), *whole._buffers.values()) if is_module else ())]

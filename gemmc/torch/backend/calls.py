@@ -9,9 +9,12 @@ from torch.fx import Node, map_arg
 
 from ... import ops
 from ...driver.layer import Layer
-from ...graph.values import Graph, Value
+from ...graph.graph import Graph
+from ...graph.values import Value
 from ...passes.core.errors import Error
-from ..embedding import address_of, compile_for_torch
+from .. import changes
+from ..embedding import addresses_of, compile_for_torch
+from ..operators import announces_changes, stamp_of_operand
 from ..tensors import NAMES
 from .accounts import Account
 from .constants import evaluate
@@ -20,7 +23,7 @@ from .nodes import behind_views, inverse, order_in_memory, shape_of, static, ten
 from .packings import Packings
 from .quantization import READERS
 from .regions import Region
-from .steps import COLUMN, MATRIX, ROW, Operand, Step
+from .steps import COLUMN, MATRIX, ROW, Step, StepInput
 
 
 class _Input(NamedTuple):
@@ -43,6 +46,7 @@ class RegionCall:
         self._results = [(self._width(node), tensor_of(node).dtype) for node in region.outputs]
         weights = [step.weights for step in region.steps.values() if step.weights]
         self._stamps = {root: each.stamp for each in weights for root in each.roots}
+        self._takes_only_layers = all(each is stamp_of_operand for each in self._stamps.values())
         self.arguments = [*(each.node for each in self._inputs.values()), *self._stamps]
         products = [label_of(node) for node in region.members if region.steps[node].factors]
         fused = names_of(node for node in sorted(region.steps) if not region.steps[node].factors)
@@ -50,13 +54,18 @@ class RegionCall:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         weights = tensors[len(self._inputs) :]
-        stamps = [stamp(each) for stamp, each in zip(self._stamps.values(), weights, strict=True)]
-        if layer := self._layers.get(weights, stamps, lambda: self._compile(weights)):
+        if layer := self._layers.unchanged(weights) or self._layer_for(weights):
             try:
                 return self._by_gemmc(layer, tensors)
             except Error as error:
                 self._layers.note_refused_call(weights, error)
         return self._by_pytorch(tensors)
+
+    def _layer_for(self, weights: Sequence[torch.Tensor]) -> Layer | None:
+        epoch = changes.epoch
+        stamps = [stamp(each) for stamp, each in zip(self._stamps.values(), weights, strict=True)]
+        is_lasting = self._takes_only_layers and all(map(announces_changes, weights))
+        return self._layers.get(weights, stamps, lambda: self._compile(weights), epoch if is_lasting else None)
 
     def _by_gemmc(self, layer: Layer, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = []
@@ -73,7 +82,7 @@ class RegionCall:
             sizes = [inputs[position].shape[axis] for position, axis, _ in layer._program.layer.sizes.values()]
             shape = *tensors[0].shape[:-1], tensors[1].shape[-1]
             results = [torch.empty(size=shape, dtype=dtype, device="cpu") for _, dtype in self._results]
-        layer._enter(*map(address_of, inputs), *map(address_of, results), *sizes)
+        layer._enter(*addresses_of(inputs + results), *sizes)
         return results
 
     def _by_pytorch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -82,7 +91,7 @@ class RegionCall:
         given = dict(zip(self._stamps, tensors[len(self._inputs) :], strict=True))
         rows = [tensors[self._counted[0]].numel() // self._counted[1]] if self._is_packed else tensors[0].shape[:-1]
 
-        def shaped(operand: Operand, key: Any) -> torch.Tensor:
+        def shaped(operand: StepInput, key: Any) -> torch.Tensor:
             tensor, rank = value_of(key), tensor_of(operand.node).ndim
             if operand.layout in (MATRIX, COLUMN) and rank > 1:
                 return tensor.reshape(*rows, tensor.shape[-1])
@@ -129,10 +138,10 @@ class RegionCall:
             self._inputs[name] = _Input(node, tuple(shape[axis] for axis in order), tensor_of(node).dtype, read)
 
     def _resolve(self, step: Step) -> list[Any]:
-        """What a step reads: for each, a node that the region computes, or the key of an input."""
+        """Returns the source of each of a step's operands: a node that the region computes, or the key of an input."""
         return list(map(self._source, _operands_of(step)))
 
-    def _source(self, operand: Operand) -> Any:
+    def _source(self, operand: StepInput) -> Any:
         node, layout = behind_views(operand.node), operand.layout
         if node in self._steps and layout in (MATRIX, COLUMN):
             return node
@@ -175,6 +184,6 @@ class RegionCall:
         return result if result.dtype == dtype else ops.cast(result, dtype)
 
 
-def _operands_of(step: Step) -> list[Operand]:
-    """With the activations of a product whose weights are packed."""
-    return [Operand(step.factors[0], MATRIX), *step.operands] if step.weights else step.operands
+def _operands_of(step: Step) -> list[StepInput]:
+    """Returns a step's operands, starting with the activations if it is a product whose weights are packed."""
+    return [StepInput(step.factors[0], MATRIX), *step.operands] if step.weights else step.operands

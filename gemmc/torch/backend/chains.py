@@ -11,7 +11,7 @@ from ...passes.core.errors import Error
 from ..tensors import FLOAT_DTYPES, NAMES
 from .constants import is_constant
 from .nodes import arguments_of, name_of, require_floats, shape_of, short_name, static, tensor_of
-from .steps import MATRIX, PROLOGUES, ROW, SCALAR, Operand, Step, elementwise_step
+from .steps import MATRIX, PROLOGUES, ROW, SCALAR, Step, StepInput, elementwise_step
 
 CONVOLUTIONS = "convolution", "gemmc.conv"
 _NORM = "aten._native_batch_norm_legit_no_training.default"
@@ -19,20 +19,20 @@ _MOST_LINKS = 30
 
 
 class Norm(NamedTuple):
-    """Batch norm with running statistics."""
+    """A batch norm with running statistics."""
 
     image: Node
     constants: list[Any]  # the weight, the bias, the mean and the variance; the first two may be None
     epsilon: float
 
 
-class Chain(NamedTuple):
+class FusedConvolution(NamedTuple):
     convolution: Node
     links: dict[Node, Step | Norm]  # with the prologues that it computes again
     last: Node
 
 
-def chains_of(graph: Graph, parameters: Collection[Node]) -> list[Chain]:
+def chains_of(graph: Graph, parameters: Collection[Node]) -> list[FusedConvolution]:
     chains, claimed = [], set[Node]()
     # Of two convolutions that are added, the later takes the sum.
     for convolution in (node for node in reversed(graph.nodes) if _is_taken(node, parameters)):
@@ -40,7 +40,7 @@ def chains_of(graph: Graph, parameters: Collection[Node]) -> list[Chain]:
         while len(links) < _MOST_LINKS and (link := _after(last, parameters)) and link[0] not in claimed:
             last, links[link[0]] = link[0], link[1]
         claimed.update(links)
-        chains.append(Chain(convolution, links, last))
+        chains.append(FusedConvolution(convolution, links, last))
     for chain in chains:
         operands = (each for step in chain.links.values() if isinstance(step, Step) for each in step.operands)
         pending = [chain.convolution.args[0], *(each.node for each in operands if each.layout == MATRIX)]
@@ -77,15 +77,18 @@ def require_convolution(node: Node, parameters: Collection[Node]) -> None:
 
 
 def _after(node: Node, parameters: Collection[Node]) -> tuple[Node, Step | Norm] | None:
-    """Codes end a chain, so that whatever dequantizes them can multiply them as they are."""
+    """Returns the next node of a chain and what it computes, or None where the chain ends.
+
+    Codes end a chain, so that whatever dequantizes them can multiply them as they are.
+    """
     if len(node.users) != 1 or tensor_of(node).dtype not in FLOAT_DTYPES:
         return None
     [user] = node.users
     if name_of(user) == "aten.clone.default":
-        return user, Step([Operand(node, MATRIX)], lambda x: x)
+        return user, Step([StepInput(node, MATRIX)], lambda x: x)
     if name_of(user) != _NORM:
         step = _step_of(user)
-        return (user, step) if step and Operand(node, MATRIX) in step.operands else None
+        return (user, step) if step and StepInput(node, MATRIX) in step.operands else None
     image, *constants, _, epsilon = arguments_of(user)
     picked = [each for each in user.users if each.target is operator.getitem and each.args[1] == 0]
     is_fixed = isinstance(epsilon, float) and all(each is None or is_constant(each, parameters) for each in constants)
@@ -93,7 +96,7 @@ def _after(node: Node, parameters: Collection[Node]) -> tuple[Node, Step | Norm]
 
 
 def _step_of(node: Node) -> Step | None:
-    """With the channels last, one value for each is a row."""
+    """Returns an elementwise op on an image as a step, if it can be one. A value for each channel counts as a row."""
     result: torch.Tensor | None = tensor_of(node)
     if result is None or result.dtype not in NAMES or result.ndim < 3:
         return None

@@ -20,8 +20,11 @@ _PURE_LIBRARIES = "aten.", "prims.", "quantized_decomposed.", "torchao."
 _DEEPEST = 8  # ops between a parameter and its product
 
 
-class Weights(NamedTuple):
-    """`make` takes the values of `operands`, and gives `[N, K]` weights with the way to quantize the activations."""
+class WeightSource(NamedTuple):
+    """How to get a product's weights from a model's tensors.
+
+    `make` takes the values of `operands`, and gives `[N, K]` weights with the way to quantize the activations.
+    """
 
     operands: tuple[Node, ...]
     make: Callable[..., tuple[Any, str | None]]
@@ -43,7 +46,7 @@ def roots_of(node: Node) -> Iterator[Node]:
 
 
 def evaluate(node: Node, given: Mapping[Node, torch.Tensor]) -> torch.Tensor:
-    """By PyTorch's own ops."""
+    """Computes a node from the given tensors, with PyTorch's own ops."""
     return _evaluate(node, {each: tensor.detach() for each, tensor in given.items()})
 
 
@@ -55,7 +58,7 @@ def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
 
 
 def require_same_weights(ours: torch.Tensor, theirs: torch.Tensor) -> None:
-    """Codes stand for weights only if they give PyTorch's, but for its rounding. Its integers may wrap round."""
+    """Raises unless the codes give PyTorch's weights, but for its rounding. PyTorch's integers may wrap round."""
     limits = torch.finfo(theirs.dtype)
     if not torch.allclose(ours, theirs.float(), rtol=2 * limits.eps, atol=limits.tiny * limits.eps):
         raise Error("PyTorch overflows or rounds as it dequantizes the weights, so the codes do not stand for them")
@@ -73,28 +76,28 @@ def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST)
     return bool(is_pure and depth and operands) and all(is_constant(each, parameters, depth - 1) for each in operands)
 
 
-def of_converted_layer(layer: Node, weight: Node) -> Weights:
+def of_converted_layer(layer: Node, weight: Node) -> WeightSource:
     def make(layer: torch.Tensor, weight: torch.Tensor) -> tuple[Any, str | None]:
         kernels = kernels_for(layer, weight)
         return kernels.matrix.read(), kernels.activations
 
-    return Weights((layer, weight), make, stamp_of_operand)
+    return WeightSource((layer, weight), make, stamp_of_operand)
 
 
-def of_matrix(node: Node) -> Weights:
-    """`node` is `[K, N]`. Codes that it was dequantized from are kept as codes."""
+def of_matrix(node: Node) -> WeightSource:
+    """Returns the source of the weights in a `[K, N]` node. Codes that it was dequantized from are kept as codes."""
     source, is_by_rows = node, False
     while name_of(source) == "aten.t.default" or _swaps_axes(source):
         source, is_by_rows = source.args[0], not is_by_rows
     if (of_codes := _of_codes(source, is_by_rows)) is None:
-        return Weights((node,), lambda floats: (to_array(floats.T), None))
+        return WeightSource((node,), lambda floats: (to_array(floats.T), None))
 
     def make(floats: torch.Tensor, *tensors: torch.Tensor) -> tuple[QuantizedWeight, None]:
         quantized, _ = of_codes.make(*tensors)
         require_same_weights(to_tensor(quantized.dequantize()), floats.T)
         return quantized, None
 
-    return Weights((node, *of_codes.operands), make)
+    return WeightSource((node, *of_codes.operands), make)
 
 
 def _swaps_axes(node: Node) -> bool:
@@ -103,8 +106,8 @@ def _swaps_axes(node: Node) -> bool:
     return name_of(node) == "aten.transpose.int" and (node.args[1] - node.args[2]) % 2 == 1
 
 
-def _of_codes(node: Node, is_by_rows: bool) -> Weights | None:
-    """`is_by_rows` if `node` is `[N, K]`."""
+def _of_codes(node: Node, is_by_rows: bool) -> WeightSource | None:
+    """Returns the source of the codes if `node` dequantizes some. `is_by_rows` says that it is `[N, K]`."""
     group_size, zero_point, low, high = None, None, -128, 255
     match name_of(node).removeprefix("quantized_decomposed."), arguments_of(node) if name_of(node) else []:
         case (
@@ -144,7 +147,7 @@ def _of_codes(node: Node, is_by_rows: bool) -> Weights | None:
         is_narrow = all(least <= each < least + 16 for each in (low, high, codes.min(), codes.max()))
         return QuantizedWeight(codes, scale, zero_point, bits=4 if is_narrow else 8, group_size=group_size), None
 
-    return Weights(tuple(each for each in given if isinstance(each, Node)), make)
+    return WeightSource(tuple(each for each in given if isinstance(each, Node)), make)
 
 
 def _is_for_each_channel(scale: Node, is_by_rows: bool) -> bool:
@@ -153,7 +156,7 @@ def _is_for_each_channel(scale: Node, is_by_rows: bool) -> bool:
 
 
 def by_channel(parameter: Any, n: int) -> Any:
-    """A scale or a zero point, as `QuantizedWeight` takes it."""
+    """Converts a scale or a zero point to the form that `QuantizedWeight` takes."""
     if not isinstance(parameter, torch.Tensor):
         return parameter
     return to_array(parameter.float().reshape(n, -1) if parameter.numel() > 1 else parameter.float().reshape(()))

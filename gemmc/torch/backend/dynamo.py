@@ -17,7 +17,7 @@ untraced_recurrent_modules: WeakValueDictionary[int, nn.Module] = WeakValueDicti
 
 
 def trace_recurrent_modules() -> None:
-    """Has Dynamo trace recurrent modules for this backend, when gradients are off.
+    """Makes Dynamo trace recurrent modules for this backend, when gradients are off.
 
     Its one switch, `allow_rnn`, is for all backends, and is hashed and saved with its config. So it is turned on only
     round the one call that reads it, and only in the thread that traces for gemmc.
@@ -54,14 +54,14 @@ def may_have_tangents() -> bool:
 
 
 def traced_modules() -> list[nn.Module]:
-    """Those that the frame being traced names, such as `self`."""
+    """Returns the modules that the frame being traced names, such as `self`."""
     variables = tracer.f_locals if (tracer := _tracer()) else {}
     first = arguments[:1] if type(arguments := variables.get("args")) is tuple else ()  # `self`, in a decorator
     return [each for each in (*variables.values(), *first) if isinstance(each, nn.Module)]
 
 
 def traced_function() -> str:
-    """Such as "forward (model.py:12)"."""
+    """Returns a name for the function being traced, such as "forward (model.py:12)"."""
     if (tracer := _tracer()) is None:
         return "a graph module"
     code = tracer.f_code
@@ -71,7 +71,7 @@ def traced_function() -> str:
 
 
 def _tracer() -> Any:
-    """None if something other than Dynamo has called the backend."""
+    """Returns Dynamo's tracer, or None if something other than Dynamo has called the backend."""
     try:
         return InstructionTranslator.current_tx()
     except AttributeError:

@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from ... import ops
 from ...driver.layer import Layer
-from ...graph.values import Graph, Value
+from ...graph.graph import Graph
+from ...graph.values import Value
 from ...ops.convolutions import convolution, in_groups, slides_of
 from ...ops.operands import as_value
 from ...passes.core.errors import Error
@@ -19,27 +20,27 @@ from ..stamps import stamp_of
 from ..tensor_layer import TensorLayer
 from ..tensors import NAMES, to_array
 from .accounts import Account
-from .chains import Chain, Norm
+from .chains import FusedConvolution, Norm
 from .constants import evaluate, require_same_weights, roots_of
 from .labels import label_of, names_of
 from .nodes import arguments_of, name_of, shape_of, static, tensor_of
 from .packings import Packings
 from .quantization import READERS
-from .steps import MATRIX, ROW, SCALAR, Operand, Step
+from .steps import MATRIX, ROW, SCALAR, Step, StepInput
 
 Given = Mapping[Node, torch.Tensor]
-_Compiled = tuple[TensorLayer, list[int]]  # with the order in which it takes the inputs
+_OrderedLayer = tuple[TensorLayer, list[int]]  # with the order in which it takes the inputs
 
 
 class ChainCall:
-    def __init__(self, chain: Chain, account: Account) -> None:
+    def __init__(self, chain: FusedConvolution, account: Account) -> None:
         fused = (node.args[0] if isinstance(link, Norm) else node for node, link in sorted(chain.links.items()))
         self._chain = chain
-        self._layers: Packings[_Compiled] = account.take(
+        self._layers: Packings[_OrderedLayer] = account.take(
             [label_of(chain.convolution)], names_of(fused), packs_weights=True
         )
         image, weights, bias, *self._settings = arguments_of(chain.convolution)
-        self._image, self._weights, self._bias = Operand(image, MATRIX), weights, bias and Operand(bias, ROW)
+        self._image, self._weights, self._bias = StepInput(image, MATRIX), weights, bias and StepInput(bias, ROW)
         self._is_converted = name_of(chain.convolution) == "gemmc.conv.default"
         steps = (link for link in chain.links.values() if isinstance(link, Step))
         reads = self._image, self._bias, *(each for step in steps for each in step.operands)
@@ -53,7 +54,7 @@ class ChainCall:
         }
         self.arguments = [*(each.node for each in self._inputs), *self._stamps]
 
-    def _computes(self, operand: Operand) -> bool:
+    def _computes(self, operand: StepInput) -> bool:
         return operand.layout == MATRIX and operand.node in (self._chain.convolution, *self._chain.links)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -68,12 +69,12 @@ class ChainCall:
                 self._layers.note_refused_call(weights, error)
         return evaluate(self._chain.last, dict(zip(self.arguments, tensors, strict=True)))
 
-    def _compile(self, weights: Sequence[torch.Tensor]) -> tuple[_Compiled, list[Layer]]:
+    def _compile(self, weights: Sequence[torch.Tensor]) -> tuple[_OrderedLayer, list[Layer]]:
         given = dict(zip(self._stamps, weights, strict=True))
-        graph, chain, inputs = Graph(), self._chain, dict[Operand, Value]()
+        graph, chain, inputs = Graph(), self._chain, dict[StepInput, Value]()
 
-        def value_of(operand: Operand, image: tuple[Any, ...]) -> Value:
-            """`image` is the shape that it broadcasts to."""
+        def value_of(operand: StepInput, image: tuple[Any, ...]) -> Value:
+            """Returns the graph value for an operand that broadcasts to the shape `image`."""
             node, layout = operand
             if self._computes(operand):
                 return computed(node, image)
@@ -111,7 +112,7 @@ class ChainCall:
         return convolution(op, x, in_groups(op, w, groups), None, slides)
 
 
-def _as_input(tensor: torch.Tensor, operand: Operand) -> torch.Tensor:
+def _as_input(tensor: torch.Tensor, operand: StepInput) -> torch.Tensor:
     if operand.layout == MATRIX:
         return with_channels_last(tensor)
     if operand.layout == ROW:
@@ -120,7 +121,7 @@ def _as_input(tensor: torch.Tensor, operand: Operand) -> torch.Tensor:
 
 
 def _weights(node: Node, given: Given) -> Value:
-    """Codes that they were dequantized from are kept as codes."""
+    """Returns a convolution's weights as a graph value. If they were dequantized from codes, the codes are kept."""
     shape = [1] * tensor_of(node).ndim
     match name_of(node).removeprefix("quantized_decomposed."), arguments_of(node) if name_of(node) else []:
         case (("dequantize_per_tensor.default" | "dequantize_per_tensor.tensor"), [codes, *parameters]):

@@ -12,7 +12,7 @@ _PLAINER = {"_to_copy": "cast", "_native_batch_norm_legit_no_training": "batch n
 
 
 def label_of(node: Node) -> str:
-    """Such as "layers.0.mlp.up (mm, float32 [s0, 48])": the module that it came from, the op and its result."""
+    """Names a node by its module, its op and its result, as in "layers.0.mlp.up (mm, float32 [s0, 48])"."""
     value = node.meta.get("val")
     result = value[0] if isinstance(value, list | tuple) and value else value
     details = [node.args[0] if short_name(node) == "gemmc.recurrent" else _name_of(node)]
@@ -31,7 +31,10 @@ def _name_of(node: Node) -> str:
 
 
 def _module_of(node: Node) -> str:
-    """Dynamo gives an expression, such as `L['self']._modules['layers']._modules['0'].up`."""
+    """Returns the dotted name of the module that a node came from.
+
+    Dynamo gives an expression, such as `L['self']._modules['layers']._modules['0'].up`.
+    """
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     path = stack[-1][0] if stack else ""
     names = (each for each in re.findall(r"\w+", path) if each not in ("L", "G", "getattr", "_modules", "_orig_mod"))

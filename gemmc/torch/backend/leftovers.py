@@ -24,7 +24,7 @@ _OTHER_PRODUCTS = re.compile(
 
 
 def leftovers_of(graph: Graph, parameters: Collection[Node]) -> Iterator[tuple[Node, str]]:
-    """`graph` has been rewritten."""
+    """Yields the ops of a rewritten graph that gemmc might have run but left to PyTorch, each with the reason."""
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             if any(each.op == "get_attr" for each in node.all_input_nodes):

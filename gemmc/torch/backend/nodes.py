@@ -18,13 +18,13 @@ _IDENTITIES = aten.clone.default, aten.alias.default, aten.detach.default, aten.
 
 
 def tensor_of(node: Any) -> Any:
-    """Its fake value, or None unless that is an ordinary tensor on the CPU."""
+    """Returns a node's fake tensor, or None unless that is an ordinary tensor on the CPU."""
     value = node.meta.get("val") if isinstance(node, Node) else None
     return value if isinstance(value, torch.Tensor) and not _oddity_of(value) else None
 
 
 def _oddity_of(tensor: torch.Tensor) -> str | None:
-    """Why its memory does not simply hold its values."""
+    """Says why a tensor's memory does not simply hold its values, or returns None if it does."""
     if not tensor.is_cpu:
         return f"is on {tensor.device}"
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -60,29 +60,29 @@ def static(size: Any) -> int | None:
 
 
 def are_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    """For every call, which adds no guard."""
+    """Whether two lists of sizes are known to be equal in every call. It adds no guard."""
     return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right, strict=True))
 
 
 def name_of(node: Node) -> str:
-    """Such as "aten.add.Tensor". By name, operators need not be registered before they are looked for."""
+    """Returns the op's full name, such as "aten.add.Tensor". Matching by name works before an op is registered."""
     return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else ""
 
 
 def short_name(node: Node) -> str:
-    """Such as "add", or "gemmc.linear"."""
+    """Returns the op's name without its overload, such as "add" or "gemmc.linear"."""
     namespace, name, _ = (name_of(node) or "..").split(".")
     return name if namespace in ("aten", "quantized_decomposed") else f"{namespace}.{name}"
 
 
 def arguments_of(node: Node) -> list[Any]:
-    """All of them, in the schema's order, with the defaults filled in."""
+    """Returns all of a node's arguments, in the schema's order, with the defaults filled in."""
     rest = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
 
 
 def keeps_rows(node: Node) -> bool:
-    """Whether, taken as a matrix with the last axis for its columns, it is the same as its operand."""
+    """Whether the node equals its operand, when both are taken as matrices with the last axis for the columns."""
     if node.target not in (*_RESHAPES, *_IDENTITIES) or tensor_of(node) is None or tensor_of(node.args[0]) is None:
         return False
     before, after = shape_of(node.args[0]), shape_of(node)
@@ -100,7 +100,7 @@ def viewed_sizes(node: Node) -> Any:
 
 
 def order_in_memory(tensor: torch.Tensor) -> tuple[int, ...]:
-    """In the call that was traced. Should another differ, it is copied into this order."""
+    """Returns the axes from outermost to innermost, as traced. A call that differs is copied into this order."""
     strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.stride()]
     walked = [axis for axis in range(tensor.ndim) if static(tensor.shape[axis]) != 1 and strides[axis]]
     order = iter(sorted(walked, key=lambda axis: -strides[axis]))
@@ -108,7 +108,10 @@ def order_in_memory(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def order_of_image(tensor: torch.Tensor) -> tuple[int, ...]:
-    """As `order_in_memory`. Where axes of size 1 leave a choice, their strides still say if the channels are last."""
+    """Returns the order of an image's axes in memory.
+
+    Where axes of size 1 leave `order_in_memory` a choice, their strides still say if the channels are last.
+    """
     first, last = tuple(range(tensor.ndim)), (0, *range(2, tensor.ndim), 1)
     for order in first, last:
         sizes = [tensor.shape[axis] for axis in order]

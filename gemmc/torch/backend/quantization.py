@@ -17,7 +17,7 @@ _F32 = torch.finfo(torch.float32)
 _BYTES = torch.uint8, torch.int8
 
 
-class Reader(NamedTuple):
+class ParameterCheck(NamedTuple):
     """Checks a scale or a zero point that is a tensor, and gives it as a kernel takes it. Kernels check nothing."""
 
     dtype: torch.dtype
@@ -25,15 +25,16 @@ class Reader(NamedTuple):
 
 
 def rounded(x: Value, dtype: str) -> Value:
-    """A cast. A narrow float is held in f32 inside a kernel, so it is first rounded to what PyTorch would hold."""
+    """Casts x. A narrow float is held in f32 inside a kernel, so it is first rounded to what PyTorch would hold."""
     is_unrounded = x.dtype in ("bf16", "f16") and x._op not in ("input", "cast")
     return ops.cast(ops.cast(x, x.dtype) if is_unrounded else x, dtype)
 
 
 def quantize(x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Value:
-    """PyTorch multiplies by the scale's reciprocal, which rounds some ties the other way than a division would.
+    """Quantizes x as PyTorch does, by multiplying by the scale's reciprocal.
 
-    A scale that is a value has been through its reader, and is that reciprocal.
+    That rounds some ties the other way than a division would. A scale that is a value has been through its reader, and
+    is that reciprocal.
     """
     if dtype not in _BYTES:
         raise Error("PyTorch rounds to whole numbers before it converts them to fp8, and gemmc does not")
@@ -47,14 +48,17 @@ def quantize(x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: 
 
 
 def dequantize(x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: Any, out_dtype: Any) -> Value:
-    """PyTorch converts the codes to `out_dtype` before it shifts them. Only 8 bits come through that unchanged."""
+    """Builds PyTorch's dequantize op, or refuses it if the results would differ.
+
+    PyTorch converts the codes to `out_dtype` before it shifts them. Only 8 bits come through that unchanged.
+    """
     if x.dtype == "s32" and (out_dtype not in (None, torch.float32) or isinstance(zero_point, Value) or zero_point):
         raise Error("PyTorch would round the codes")
     return ops.dequantize(x, scale, zero_point)
 
 
 def parameter_layouts(op: str, arguments: list[Any]) -> list[str | None]:
-    """For each argument of the op after the first, the key of its reader, or None if it must not be a tensor."""
+    """Returns the key of the reader for each argument after the first, or None where it must not be a tensor."""
     codes = arguments[5]
     scale = "reciprocal" if op == "quantize_per_tensor" else "scale"
     return [scale, f"zero point of {codes}" if codes in _BYTES else None, *[None] * (len(arguments) - 3)]
@@ -72,7 +76,7 @@ def _scale(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _reciprocal(tensor: torch.Tensor) -> torch.Tensor:
-    """Taken before it is rounded to f32, as PyTorch does."""
+    """Returns 1 / scale, computed before it is rounded to f32, as PyTorch does."""
     return torch.scalar_tensor(1 / _checked_scale(tensor.item()), dtype=torch.float32, device="cpu")
 
 
@@ -83,10 +87,10 @@ def _zero_point(low: float, high: float, tensor: torch.Tensor) -> torch.Tensor:
 
 
 READERS = {
-    "scale": Reader(torch.float32, _scale),
-    "reciprocal": Reader(torch.float32, _reciprocal),
+    "scale": ParameterCheck(torch.float32, _scale),
+    "reciprocal": ParameterCheck(torch.float32, _reciprocal),
     **{
-        f"zero point of {dtype}": Reader(
+        f"zero point of {dtype}": ParameterCheck(
             torch.int32, partial(_zero_point, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         )
         for dtype in _BYTES

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wr
 
 from ...driver.layer import Layer
 from ...passes.core.errors import Error
+from ..precision import Weights
 from ..recurrent import PackedLSTM, run_stack
-from ..scheme import Weights
 from ..stamps import stamp_of
 from ..tensors import to_array
 from .nodes import require_floats
@@ -22,7 +22,10 @@ _KINDS = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rn
 
 
 def keep_whole(module: GraphModule) -> None:
-    """In the graph that Dynamo gives. The operator that stands for them has no derivatives, in either mode."""
+    """Replaces each recurrent op in Dynamo's graph, so that tracing does not unroll it.
+
+    The operator that stands for it has no derivatives, in either mode.
+    """
     if any(getattr(node.target, "__name__", None) == "_enter_dual_level" for node in module.graph.nodes):
         return
     for node in (node for node in module.graph.nodes if node.op == "call_function" and node.target in _KINDS):
@@ -32,7 +35,10 @@ def keep_whole(module: GraphModule) -> None:
 
 
 def _whole_if_plain(kind: str, x: Tensor, state: Any, parameters: Sequence[Tensor], *settings: Any) -> Any:
-    """AOTAutograd traces this, under the autocast and the transforms that the op is under."""
+    """Calls gemmc's recurrent operator, or PyTorch's op if gradients or transforms need that.
+
+    AOTAutograd traces this, under the autocast and the transforms that the op is under.
+    """
     states = [state] if isinstance(state, Tensor) else list(state)
     tensors = x, *states, *parameters
     needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
@@ -62,7 +68,7 @@ def require_lstm(node: Node, _: Collection[Node]) -> None:
 
 
 class LSTMCall:
-    """Takes the arguments of `gemmc.recurrent`."""
+    """The call that replaces `gemmc.recurrent` for an LSTM, and takes the same arguments."""
 
     def __init__(self, stacks: Packings[PackedLSTM]) -> None:
         self._stacks = stacks
@@ -108,7 +114,10 @@ def _by_pytorch(
     batch_first: bool,
     autocast: torch.dtype | None,
 ) -> list[Tensor]:
-    """With `batch_first`, y's memory has time first. A compiled graph runs with autocast off, so it is put back."""
+    """Runs a recurrent op with PyTorch's own kernel.
+
+    With `batch_first`, y's memory has time first. A compiled graph runs with autocast off, so it is put back.
+    """
     settings = has_biases, len(states[0]) // (1 + is_bidirectional), dropout, dropout > 0, is_bidirectional, False
     with torch.autocast(x.device.type if autocast else "cpu", autocast, autocast is not None, cache_enabled=False):
         results = getattr(torch, kind)(
@@ -128,7 +137,7 @@ def _shapes(kind: str, x: Tensor, states: list[Tensor], parameters: list[Tensor]
 
 
 def _under_autocast(kind: str, x: Tensor, states: list[Tensor], parameters: list[Tensor], *settings: Any) -> list[Any]:
-    """The dtypes of the results. They depend on the kernel that PyTorch picks, so one step is run on zeros."""
+    """Returns the dtypes of the results. They depend on the kernel that PyTorch picks, so one step is run on zeros."""
     has_biases, _, *rest = settings
 
     def zeros(like: Tensor, *ones: int) -> Tensor:

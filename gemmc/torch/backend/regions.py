@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from .nodes import behind_views, keeps_rows, short_name, viewed_sizes
-from .steps import COLUMN, MATRIX, PROLOGUES, Operand, Step, step_of
+from .steps import COLUMN, MATRIX, PROLOGUES, Step, StepInput, step_of
 
 # A compile's time grows with a region, and blocks of a model share a kernel only if their regions are alike.
 _MOST_PRODUCTS, _MOST_MEMBERS = 6, 100
@@ -37,17 +37,17 @@ class Region:
 
 
 def regions_of(graph: Graph, parameters: Collection[Node]) -> list[Region]:
-    finder = _Finder()
+    finder = _RegionFinder()
     for node in graph.nodes:
         finder.visit(node, step_of(node, parameters))
     return finder.finish(graph)
 
 
-def _reads(step: Step) -> list[Operand]:
-    return [*(Operand(factor, MATRIX) for factor in step.factors), *step.operands]
+def _reads(step: Step) -> list[StepInput]:
+    return [*(StepInput(factor, MATRIX) for factor in step.factors), *step.operands]
 
 
-class _Finder:
+class _RegionFinder:
     def __init__(self) -> None:
         self.regions: list[Region] = []
         self.steps: dict[Node, Step] = {}
@@ -71,7 +71,7 @@ class _Finder:
 
     def _candidates(self, node: Node, step: Step) -> Iterator[Region]:
         if step.weights:
-            [source, *_] = self._sources(Operand(step.factors[0], MATRIX), {})
+            [source, *_] = self._sources(StepInput(step.factors[0], MATRIX), {})
             for region in self.home.get(source.node), self.reading.get(source.node):
                 if region and region.has_constant_weights:
                     yield region
@@ -79,11 +79,11 @@ class _Finder:
             matrices = (behind_views(each.node) for each in step.operands if each.layout == MATRIX)
             yield from sorted({self.home[each] for each in matrices if each in self.home}, key=lambda each: -each.bit)
 
-    def _sources(self, operand: Operand, prologues: dict[Node, Step]) -> list[Operand]:
-        """What lies behind its views and prologues. It adds those to `prologues`."""
+    def _sources(self, operand: StepInput, prologues: dict[Node, Step]) -> list[StepInput]:
+        """Returns the inputs behind an operand's views and prologues, and adds those prologues to `prologues`."""
         node = behind_views(operand.node)
         if operand.layout != MATRIX or node in self.home or node not in self.steps or short_name(node) not in PROLOGUES:
-            return [Operand(node, operand.layout)]
+            return [StepInput(node, operand.layout)]
         prologues[node] = self.steps[node]
         return [source for each in self.steps[node].operands for source in self._sources(each, prologues)]
 
@@ -98,7 +98,7 @@ class _Finder:
         return True
 
     def _closure(self, needs: int) -> int:
-        """A region runs as one, so to need any of it is to need all that it needs."""
+        """Adds to a bit set of regions all that they need in turn, since each region runs as a whole."""
         before = None
         while needs != before:
             before = needs
@@ -122,7 +122,7 @@ class _Finder:
         self.needs[node] |= region.bit
 
     def _sizes(self, step: Step, region: Region) -> Any:
-        """Those of its operand in the region."""
+        """Returns the sizes of the step's operand that the region computes."""
         matrices = (each.node for each in step.operands if each.layout == MATRIX)
         node = next(each for each in matrices if self.home.get(behind_views(each)) is region)
         while keeps_rows(node) and viewed_sizes(node) is None:
@@ -130,7 +130,7 @@ class _Finder:
         return viewed_sizes(node) if keeps_rows(node) else region.sizes[node]
 
     def finish(self, graph: Graph) -> list[Region]:
-        """A member is an output if another region takes it, or if PyTorch still has a use for it."""
+        """Returns the regions, with their outputs: the members that another region or PyTorch still uses."""
         needed = set(self.inputs)
         for sizes in (each for region in self.regions for each in region.sizes.values()):
             needed.update(size for size in sizes or () if isinstance(size, Node))

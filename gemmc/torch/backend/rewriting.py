@@ -12,7 +12,7 @@ from ...passes.core.errors import Error
 from ..layouts import row_major, with_channels_first
 from .accounts import Account
 from .calls import RegionCall
-from .chains import Chain, chains_of
+from .chains import FusedConvolution, chains_of
 from .images import ChainCall
 from .labels import label_of
 from .leftovers import leftovers_of
@@ -27,6 +27,11 @@ _METHODS = {
     *(f"aten.{name}.default" for name in ("view", "unsqueeze", "neg", "rsqrt")),
     *("aten.transpose.int", "aten.mean.dim", "aten.add.Tensor", "aten.mul.Tensor"),
 }
+_FUNCTIONS = {
+    f"aten.{name}.default": getattr(torch, name)
+    for name in ("native_layer_norm", "embedding", "_scaled_dot_product_flash_attention_for_cpu")
+}
+_IS_RESULT = "gemmc_is_result"  # in the meta of a region's result
 
 
 def with_kernels(module: GraphModule, account: Account) -> GraphModule:
@@ -40,7 +45,7 @@ def with_kernels(module: GraphModule, account: Account) -> GraphModule:
 
 
 def _parameters_of(graph: Graph) -> list[Node]:
-    """The model's tensors, less those that the graph itself writes to, which would be packed again in every call."""
+    """Returns the model's tensors, less those that the graph writes to, which would be packed again in every call."""
     inputs, known = graph.find_nodes(op="placeholder"), torch._guards.TracingContext.get().fw_metadata
     positions = set(known.static_input_indices)
     if len(known.input_info) == len(inputs):  # otherwise tensor subclasses have been taken apart since
@@ -49,7 +54,7 @@ def _parameters_of(graph: Graph) -> list[Node]:
 
 
 def _keep_account(module: GraphModule, parameters: Sequence[Node], account: Account) -> None:
-    """Has the graph hold its account, and tell it of each model that it serves unless a kernel does."""
+    """Makes the graph hold its account, and tell it of each model that it serves unless a kernel does."""
     module.meta["gemmc"] = account
     tensors = [
         each for each in parameters if each.op == "placeholder" and isinstance(each.meta.get("val"), torch.Tensor)
@@ -64,16 +69,29 @@ def _keep_account(module: GraphModule, parameters: Sequence[Node], account: Acco
 
 
 def _with_methods(module: GraphModule) -> GraphModule:
-    """A tensor's method starts an op sooner than `torch.ops` does, and a token takes a thousand small ones."""
+    """Turns small ops into calls of tensor methods, which start sooner than `torch.ops`. A token takes a thousand."""
     for node in module.graph.nodes:
         if name_of(node) in _METHODS and isinstance(node.args[0], Node) and tensor_of(node.args[0]) is not None:
             node.op, node.target = "call_method", short_name(node)
+        elif name_of(node) in _FUNCTIONS and tensor_of(node.args[0]) is not None:
+            node.target = _FUNCTIONS[name_of(node)]
+    _skip_views_between(module.graph)
     module.recompile()
     return module
 
 
+def _skip_views_between(graph: Graph) -> None:
+    """Merges two views in a row of a region's result. That is contiguous, so any shape is one view away from it."""
+    views = dict.fromkeys(node for node in graph.nodes if (node.op, node.target) == ("call_method", "view"))
+    for view in views:
+        if (source := view.args[0]) in views and _IS_RESULT in source.args[0].meta:
+            view.update_arg(0, source.args[0])
+            if not source.users:
+                graph.erase_node(source)
+
+
 def _rewritten(module: GraphModule, rewrite: Rewrite, account: Account) -> GraphModule:
-    """A copy is rewritten, since the calls go on reading the original."""
+    """Returns a rewritten copy of the module. The original stays, since the calls go on reading it."""
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, copies))
     for old, new in rewrite(module.graph, set(_parameters_of(module.graph)), graph, copies, account).items():
@@ -85,7 +103,10 @@ def _rewritten(module: GraphModule, rewrite: Rewrite, account: Account) -> Graph
 
 
 def _call_chains(original: Graph, parameters: Collection[Node], graph: Graph, copies: Nodes, account: Account) -> Nodes:
-    """One chain takes another's result as it lies. PyTorch's ops get the strides that they were traced with."""
+    """Inserts a call for each fused convolution, and returns the nodes that replace their results.
+
+    One chain takes another's result as it lies. PyTorch's ops get the strides that they were traced with.
+    """
     images, replacements = dict[Node, Node](), {}
     for chain in sorted(chains_of(original, parameters), key=lambda chain: chain.last):
         with graph.inserting_before(copies[chain.last]):
@@ -97,7 +118,7 @@ def _call_chains(original: Graph, parameters: Collection[Node], graph: Graph, co
     return replacements
 
 
-def _call_chain(chain: Chain, graph: Graph, copies: Nodes, account: Account) -> Node:
+def _call_chain(chain: FusedConvolution, graph: Graph, copies: Nodes, account: Account) -> Node:
     call = ChainCall(chain, account)
 
     def gemmc_convolution(*tensors: torch.Tensor) -> torch.Tensor:
@@ -113,7 +134,7 @@ def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 def _as_no_view(view: Node, traced: Node) -> Node:
-    """Autograd forbids writing into a view that a compiled graph returns, and what was traced was no view."""
+    """Hides that a returned tensor is a view. The traced one was not, and autograd would forbid writing into it."""
     is_returned = any(user.op == "output" for user in traced.users)
     return view.graph.call_function(getattr, (view, "data")) if is_returned else view
 
@@ -129,7 +150,7 @@ def _call_regions(
 
 
 def _call_region(region: Region, graph: Graph, copies: Nodes, account: Account) -> Nodes:
-    """What stands for each of the region's outputs."""
+    """Inserts a call of the region, and returns the node that replaces each of its outputs."""
     call, replacements = RegionCall(region, account), {}
 
     def gemmc_region(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -138,6 +159,7 @@ def _call_region(region: Region, graph: Graph, copies: Nodes, account: Account) 
     results = graph.call_function(gemmc_region, tuple(map(copies.__getitem__, call.arguments)))
     for position, output in enumerate(region.outputs):
         result = graph.call_function(operator.getitem, (results, position))
+        result.meta[_IS_RESULT] = True
         if (sizes := region.sizes[output]) is not None:
             result = graph.call_method("view", (result, map_arg(sizes, copies.__getitem__)))
             result = _as_no_view(result, output)

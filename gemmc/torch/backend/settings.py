@@ -14,7 +14,7 @@ _OPTIONS_OF_OPTIMIZE = "weights", "activations", "group_size", "skip"
 
 
 @dataclass
-class Settings:
+class BackendSettings:
     budget: Budget | None  # for tuning each kernel
     is_verbose: bool
 

@@ -9,12 +9,13 @@ import torch
 from torch.fx import Node
 
 from ... import ops
-from ...graph.values import Graph, Value
+from ...graph.graph import Graph
+from ...graph.values import Value
 from ...passes.core.errors import Error
 from ...weights.quantized import QuantizedWeight
 from ..tensors import FLOAT_DTYPES, NAMES, to_array
 from . import constants, quantization
-from .constants import Weights
+from .constants import WeightSource
 from .nodes import are_equal, arguments_of, name_of, require_tensors, shape_of, short_name, static, tensor_of
 from .quantization import READERS
 
@@ -27,23 +28,23 @@ PRODUCTS = {
 Layouts = dict[str, tuple[Any, ...]]  # the shapes that an op's operands may have, with all the result's axes
 
 
-class Operand(NamedTuple):
+class StepInput(NamedTuple):
     node: Node
     layout: str  # how it is broadcast to the result or, for a scale or a zero point, the key of its reader
 
     @property
     def dtype(self) -> torch.dtype:
-        """As a kernel takes it."""
+        """The dtype in which a kernel takes this input."""
         return READERS[self.layout].dtype if self.layout in READERS else tensor_of(self.node).dtype
 
 
 class Step(NamedTuple):
-    """`build` takes the product, if the op has one, and then the operands."""
+    """One op, as gemmc computes it. `build` takes the product, if the op has one, and then the operands."""
 
-    operands: list[Operand]
+    operands: list[StepInput]
     build: Callable[..., Value]
     factors: tuple[Node, ...] = ()  # the activations, and the weights unless they are constant
-    weights: Weights | None = None
+    weights: WeightSource | None = None
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -112,18 +113,18 @@ def _layouts(result: Node) -> Layouts:
     return {MATRIX: whole, SCALAR: (1,) * len(whole), ROW: (*[1] * len(rows), columns), COLUMN: (*rows, 1)}
 
 
-def _operand(node: Any, result: Node, layouts: Layouts) -> Operand | None:
+def _operand(node: Any, result: Node, layouts: Layouts) -> StepInput | None:
     if (tensor := tensor_of(node)) is None or tensor.dtype not in NAMES:
         return None
     shape = (1,) * (tensor_of(result).ndim - tensor.ndim) + shape_of(node)
     layout = next((layout for layout, wanted in layouts.items() if are_equal(shape, wanted)), None)
-    return Operand(node, layout) if layout else None
+    return StepInput(node, layout) if layout else None
 
 
-def _parameter(node: Node, reader: str | None) -> Operand | None:
+def _parameter(node: Node, reader: str | None) -> StepInput | None:
     tensor = tensor_of(node)
     is_one_number = tensor is not None and not tensor.is_complex() and static(tensor.numel()) == 1
-    return Operand(node, reader) if reader and is_one_number else None
+    return StepInput(node, reader) if reader and is_one_number else None
 
 
 def elementwise_step(node: Node, layouts: Layouts) -> Step | None:
@@ -152,7 +153,7 @@ def elementwise_step(node: Node, layouts: Layouts) -> Step | None:
 
 
 def product_step(node: Node, parameters: Collection[Node]) -> Step:
-    """Raises an error that says why, unless gemmc takes it."""
+    """Returns the step for a matrix product, or raises an error that says why gemmc does not take it."""
     _require_matrix(node)
     weights, b, addend, alpha, beta = None, None, None, 1.0, 1.0
     match short_name(node), arguments_of(node):
@@ -163,9 +164,9 @@ def product_step(node: Node, parameters: Collection[Node]) -> Step:
         case "gemmc.linear", [a, weight, addend, layer, *_]:
             weights = constants.of_converted_layer(layer, weight)
         case "_weight_int8pack_mm", [a, codes, scales]:
-            weights = Weights((codes, scales), _int8_weights)
+            weights = WeightSource((codes, scales), _int8_weights)
         case "_weight_int4pack_mm_for_cpu", [a, packed, int(group_size), scales_and_zeros]:
-            weights = Weights((packed, scales_and_zeros), partial(_int4_weights, group_size=group_size))
+            weights = WeightSource((packed, scales_and_zeros), partial(_int4_weights, group_size=group_size))
         case _:
             raise Error("it has an out_dtype, or a number that is complex or not known until it is called")
     require_tensors((*FLOAT_DTYPES, torch.int8, torch.uint8), *(each for each in (a, b) if each is not None))
@@ -192,7 +193,7 @@ def product_step(node: Node, parameters: Collection[Node]) -> Step:
 
 
 def _sums_fit(node: Node, a: Node) -> bool:
-    """PyTorch lets integer sums wrap round, where gemmc would refuse them."""
+    """Whether an integer product's sums always fit s32. PyTorch lets them wrap round, where gemmc would refuse."""
     return bool(tensor_of(node).dtype == torch.int32 and (static(shape_of(a)[-1]) or math.inf) * 255 * 255 < 2**31)
 
 

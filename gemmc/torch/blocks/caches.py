@@ -10,7 +10,7 @@ _LEAST_ROOM, _SHARE_OF_ROOM = 64, 8  # tokens; and one for each so many that are
 
 
 class _Room:
-    """It moves a layer's keys and values to the start of longer buffers, which only the layer keeps alive."""
+    """Longer buffers that start with a layer's keys and values, and that only the layer keeps alive."""
 
     def __init__(self, layer: Any, count: int) -> None:
         batch, heads, self.length, size = layer.keys.shape
@@ -32,7 +32,10 @@ _rooms: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
 
 
 def extend(layer: Any, keys: Tensor, values: Tensor) -> bool:
-    """Whoever holds the layer's earlier tensors sees no change. False if `update` must start it, or refuse these."""
+    """Appends keys and values to a cache layer in place, with no change to the tensors that it held before.
+
+    Returns False if the cache's own `update` must start the layer, or refuse these tensors.
+    """
     if layer.keys is None:
         return False
     room, (batch, heads, count, size) = _rooms.get(layer), (shape := keys.shape)

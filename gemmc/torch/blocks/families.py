@@ -9,7 +9,7 @@ from ...ops.transformer import rotate
 from .stage import Builder
 
 
-class Family(NamedTuple):
+class BlockFamily(NamedTuple):
     attention: str  # the name of that module
     head_size: str  # the name of its attribute
     before: Callable[..., Sequence[Value]]  # gives Q, K and V as `[M, heads, D]`
@@ -62,15 +62,15 @@ def _after_gpt2(graph: Builder, block: Any, x: Value, attended: Value) -> Value:
     return x + graph.linear(block.mlp.c_proj, graph.activation(block.attn.config.activation_function, hidden))
 
 
-_LLAMA = Family("self_attn", "head_dim", _before_llama, _after_llama, angles=("cos", "sin"))
-_BERT = Family("attention.self", "attention_head_size", _before_bert, _after_bert)
+_LLAMA = BlockFamily("self_attn", "head_dim", _before_llama, _after_llama, angles=("cos", "sin"))
+_BERT = BlockFamily("attention.self", "attention_head_size", _before_bert, _after_bert)
 _FAMILIES = {
     **dict.fromkeys(["LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"], _LLAMA),
     **dict.fromkeys(["BertLayer", "RobertaLayer", "XLMRobertaLayer"], _BERT),
-    "GPT2Block": Family("attn", "head_dim", _before_gpt2, _after_gpt2, is_joined=True),
+    "GPT2Block": BlockFamily("attn", "head_dim", _before_gpt2, _after_gpt2, is_joined=True),
 }
 
 
-def family_of(kind: type) -> Family | None:
-    """Known without importing Transformers."""
+def family_of(kind: type) -> BlockFamily | None:
+    """Returns the family of a block's class, or None. It does not import Transformers."""
     return _FAMILIES.get(kind.__name__) if kind.__module__.startswith("transformers.models.") else None

@@ -4,28 +4,27 @@ import functools
 import inspect
 from typing import Any, ClassVar
 
-import torch
 from torch import get_num_threads, nn
 from torch.compiler import is_compiling
 
 from ...passes.core.errors import Error, InternalError
-from ..calls import is_traced, needs_pytorch
+from ..calls import is_intercepted
 from ..linear import Linear
 from ..parameter import PackedWeight
 from . import probe
-from .families import Family, family_of
+from .families import BlockFamily, family_of
 from .recipe import Recipe
 from .watch import Code, Watch
 
 
 class Fused:
     _original: ClassVar[type]
-    _family: ClassVar[Family]
-    _plan: "_Plan | None" = None
+    _family: ClassVar[BlockFamily]
+    _plan: "_Prepared | None" = None
 
-    def _current_plan(self) -> "_Plan":
-        if (plan := self._plan) is None or plan.is_outdated():
-            plan = vars(self)["_plan"] = _Plan(self)
+    def _current_plan(self) -> "_Prepared":
+        if (plan := self._plan) is None or plan.threads < get_num_threads() or plan.watch.has_changed():
+            plan = vars(self)["_plan"] = _Prepared(self)
         return plan
 
     def _load_from_state_dict(self, state: dict[str, Any], *rest: Any) -> None:
@@ -38,24 +37,21 @@ class Fused:
         return new_block, (self._original,), {name: each for name, each in state.items() if name != "_plan"}
 
 
-class _Plan:
+class _Prepared:
     def __init__(self, block: Any) -> None:
         config = getattr(dict(block.named_modules()).get(block._family.attention), "config", None)
         code = Code(block, block._original)
-        self._threads, self.recipe, self._unfit = get_num_threads(), None, None
+        self.threads, self.recipe, self._unfit = get_num_threads(), None, None
         try:
             self.recipe = _recipe_for(block, config, code)
         except InternalError:
             raise
         except Error as error:
             self._unfit = str(error)
-        self._watch = Watch(block, config, code)
-
-    def is_outdated(self) -> bool:
-        return self._threads < get_num_threads() or self._watch.has_changed()
+        self.watch = Watch(block, config, code)
 
     def why_not(self) -> str | None:
-        return self._unfit or self._watch.obstacle()
+        return self._unfit or self.watch.obstacle()
 
 
 def _recipe_for(block: Any, config: Any, code: Code) -> Recipe:
@@ -75,13 +71,11 @@ def _fused_class(original: Any) -> Any:
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and len(args) <= len(positional):
-            arguments = dict(zip(positional, args, strict=False), **kwargs)
+        if not (is_compiling() or is_intercepted()) and len(args) <= len(positional):
+            plan, arguments = self._current_plan(), dict(zip(positional, args, strict=False), **kwargs)
             x = arguments.get("hidden_states")
-            if not (is_traced() or needs_pytorch(x) or torch.is_autocast_enabled("cpu")):
-                plan = self._current_plan()
-                if not plan.why_not() and (y := plan.recipe(x, arguments)) is not None:
-                    return y
+            if plan.recipe and not plan.watch.obstacle() and (y := plan.recipe(x, arguments)) is not None:
+                return y
         return original.forward(self, *args, **kwargs)
 
     # Transformers finds its blocks by their class's name.
@@ -91,7 +85,7 @@ def _fused_class(original: Any) -> Any:
 
 
 def new_block(original: Any) -> Any:
-    """What a pickle calls."""
+    """Creates an empty block for a pickle to fill, of the fused class if `original` has one."""
     return object.__new__(_fused_class(original) if family_of(original) else original)
 
 
@@ -99,7 +93,7 @@ new_block.__module__, new_block.__qualname__ = "gemmc.torch", "_new_block"
 
 
 def is_block(module: nn.Module) -> bool:
-    """Of a kind that can be fused."""
+    """Whether the module is a block of a kind that can be fused."""
     return isinstance(module, Fused) or family_of(type(module)) is not None
 
 

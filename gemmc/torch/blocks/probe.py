@@ -11,9 +11,9 @@ from torch import nn
 from ...passes.core.errors import Error
 from ..converted import Converted
 from ..kinds import is_layer, layers_of
-from ..scheme import Scheme
+from ..precision import Precision
 from ..takeover import convert
-from .families import Family
+from .families import BlockFamily
 from .recipe import ARGUMENTS, CACHES, Recipe
 from .watch import Code
 
@@ -33,8 +33,8 @@ _Makeup = dict[str, object]  # what each module in a block is, and each function
 _passed: dict[object, _Makeup] = {}
 
 
-def check(block: nn.Module, kind: type, config: Any, code: Code, family: Family) -> None:
-    """Raises unless it is made of the same modules as a small twin, and the twin gives the same results fused."""
+def check(block: nn.Module, kind: type, config: Any, code: Code, family: BlockFamily) -> None:
+    """Raises unless the block has the same modules as a small twin, and the twin gives the same results fused."""
     if (key := (repr(vars(config)), code())) not in _passed:
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
@@ -64,7 +64,7 @@ def _is_unconverted(block: nn.Module, name: str) -> bool:
     return module is not None and is_layer(module) and not isinstance(module, Converted)
 
 
-def _try_twin(kind: Any, config: Any, family: Family) -> _Makeup:
+def _try_twin(kind: Any, config: Any, family: BlockFamily) -> _Makeup:
     from transformers import DynamicCache
 
     names = set(list(inspect.signature(kind.forward).parameters)[1:])
@@ -82,13 +82,13 @@ def _try_twin(kind: Any, config: Any, family: Family) -> _Makeup:
     ]
 
     def results(call: Any) -> torch.Tensor:
-        """Of a prompt, and of a token after it."""
+        """Runs a prompt and then one more token through `call`, and joins the results."""
         cache = dict.fromkeys(names.intersection(CACHES), DynamicCache()) | {"attention_mask": None}
         return torch.cat([call(x, cache | {"position_embeddings": angles}) for x, *angles in steps], 1)
 
     wanted = results(lambda x, arguments: twin.forward(x, **arguments))
     for _, layer in layers_of(twin):
-        convert(layer, Scheme(), (), {})
+        convert(layer, Precision(), (), {})
     if not (results(Recipe(twin, family)) - wanted).norm() < _TOLERANCE * wanted.norm():
         raise ValueError("it computes something else")
     return _makeup_of(twin)

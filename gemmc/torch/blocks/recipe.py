@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...graph.values import Value
@@ -12,7 +12,7 @@ from ...passes.core.errors import Error
 from ...passes.core.sizes import factors, spell
 from ..linear import Linear
 from .caches import extend
-from .families import Family
+from .families import BlockFamily
 from .stage import Builder, Stage
 
 CACHES = "cache", "past_key_values"  # one argument, as versions of Transformers name it
@@ -25,9 +25,9 @@ ARGUMENTS = {
 
 
 class Recipe:
-    """It does not follow changes to the block."""
+    """A block compiled as two graphs with the attention between them. It does not follow changes to the block."""
 
-    def __init__(self, block: nn.Module, family: Family) -> None:
+    def __init__(self, block: nn.Module, family: BlockFamily) -> None:
         from transformers import DynamicCache, DynamicLayer
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -52,18 +52,19 @@ class Recipe:
         self.after = Stage(self._dtype, after)
 
     def __call__(self, x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
-        """None if they are not arguments that it knows what to do with."""
+        """Computes the block's output, or returns None for arguments that it cannot handle."""
         cache = arguments.get("cache", arguments.get("past_key_values"))
         is_known = cache is None or type(cache) is self._cache_type
-        if not is_known or arguments.get("encoder_hidden_states") is not None or not self._fits(x, self._width):
+        shape = self._shape_of(x, self._width)
+        if not is_known or arguments.get("encoder_hidden_states") is not None or not shape:
             return None
-        (batch, tokens, _), size = x.shape, self._head_size
+        (batch, tokens, _), size = shape, self._head_size
         inputs = [x := x.contiguous()]
         angles = arguments.get("position_embeddings") if self._family.angles else ()
         if not isinstance(angles, tuple | list) or len(angles) != len(self._family.angles):
             return None
         for angle in angles:
-            if not self._fits(angle, size) or angle.shape[:2] not in ((batch, tokens), (1, tokens)):
+            if self._shape_of(angle, size) not in ((batch, tokens, size), (1, tokens, size)):
                 return None
             inputs.append((angle if batch == 1 else angle.expand(batch, -1, -1)).contiguous())
 
@@ -81,9 +82,12 @@ class Recipe:
         self.after([x, attended], [y := torch.empty_like(x)], batch * tokens)
         return y
 
-    def _fits(self, x: Any, width: int) -> bool:
-        is_plain = type(x) is Tensor and x.dtype is self._dtype and x.is_cpu and not x.is_neg() and not x.is_nested
-        return is_plain and x.ndim == 3 and x.shape[2] == width and bool(x.numel())
+    def _shape_of(self, x: Any, width: int) -> torch.Size | None:
+        """Returns x's shape, or None unless the graphs can take x."""
+        is_plain = type(x) is Tensor and x.dtype is self._dtype and x.is_cpu and x.layout is strided
+        if not is_plain or x.is_nested or x.is_neg():
+            return None
+        return shape if len(shape := x.shape) == 3 and shape[2] == width and 0 not in shape else None
 
     def _with_earlier(self, cache: Any, k: Tensor, v: Tensor) -> Any:
         layers, index = cache.layers, self._attention.layer_idx
@@ -97,5 +101,5 @@ class Recipe:
         if tokens == 1 and mask is None and attend is self._usual_sdpa:
             # The heads that share their keys become the rows of one query, so that the keys are read once.
             return scaled_dot_product_attention(q.view(batch, k.shape[1], -1, size), k, v, scale=scale)
-        rest = {name: value for name, value in arguments.items() if name not in ARGUMENTS}
+        rest = {name: arguments[name] for name in arguments.keys() - ARGUMENTS}
         return attend(self._attention, q, k, v, mask, scaling=scale, **rest)[0]

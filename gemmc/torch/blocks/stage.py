@@ -8,15 +8,16 @@ import torch
 from torch import nn
 
 from ... import ops
-from ...graph.outline import Outline, outline_of
-from ...graph.values import Graph, Value
+from ...graph.graph import Graph
+from ...graph.outline import Outline
+from ...graph.values import Value
 from ...ops.transformer import layer_norm, rms_norm
 from ...passes.core.errors import Error
 from ...passes.core.sizes import Shape, spell
-from ..embedding import address_of, compile_for_torch
+from ..embedding import addresses_of, compile_for_torch
 from ..linear import Linear, PackedLinear
 from ..packed import PackedWeights
-from ..scheme import Weights
+from ..precision import Weights
 from ..tensors import NAMES
 
 _gelu_tanh = partial(ops.gelu, approximate="tanh")
@@ -32,9 +33,10 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 
 class Builder:
-    """Biases and the weights of norms are inputs of the graph, so that they stay the modules' own parameters.
+    """Builds a stage's graph from a block's modules.
 
-    A sketch reads no weights. It cannot be compiled, but it tells whether a graph would be one that has been.
+    Biases and the weights of norms are inputs of the graph, so that they stay the modules' own parameters. A sketch
+    reads no weights. It cannot be compiled, but it tells whether a graph would be one that has been.
     """
 
     def __init__(self, dtype: torch.dtype, is_sketch: bool) -> None:
@@ -44,7 +46,7 @@ class Builder:
         self.matrices: dict[str, Weights] = {}  # by their number in `linears`
 
     def input(self, name: str, width: Any) -> Value:
-        """All of these come before any module."""
+        """Declares an `[M, width]` input. Declare all inputs before adding any module."""
         return self.graph.input(name, ("M", width), NAMES[self.dtype])
 
     def linear(self, module: Linear, x: Value) -> Value:
@@ -81,7 +83,7 @@ class Builder:
         return self.graph.input(f"parameter{len(self.parameters)}", shape, NAMES[self.dtype])
 
 
-class _Compiled(PackedWeights):
+class _CompiledStage(PackedWeights):
     def __init__(self, builder: Builder, sketch: Outline) -> None:
         super().__init__(builder.matrices, [compile_for_torch(builder.graph)])
         self.sketch = sketch
@@ -93,7 +95,10 @@ class _Compiled(PackedWeights):
 
 
 class Stage:
-    """It takes the weights over from its linear layers, so that there is still one copy, which twins share."""
+    """Some of a block's modules, compiled as one graph.
+
+    It takes the weights over from its linear layers, so that there is still one copy, which twins share.
+    """
 
     def __init__(self, dtype: torch.dtype, define: Callable[[Builder], Sequence[Value]]) -> None:
         def built(is_sketch: bool) -> Builder:
@@ -102,15 +107,15 @@ class Stage:
             return builder
 
         sketch = built(is_sketch=True)
-        outline, places = outline_of(sketch.graph), [each.matrix.place or (None, "") for each in sketch.linears]
+        outline, places = sketch.graph._outline(), [each.matrix.place or (None, "") for each in sketch.linears]
         held, _ = places[0]
         is_whole = all(holder is held and name == str(number) for number, (holder, name) in enumerate(places))
-        if not (is_whole and isinstance(held, _Compiled) and held.serves(outline)):
-            held = _Compiled(built(is_sketch=False), outline)
+        if not (is_whole and isinstance(held, _CompiledStage) and held.serves(outline)):
+            held = _CompiledStage(built(is_sketch=False), outline)
         self.shapes = [each.shape for each in sketch.graph._outputs]
         self._enter, self._kept = held.layers[0]._enter, sketch.parameters
-        self._parameters = list(map(address_of, sketch.parameters))
+        self._parameters = addresses_of(sketch.parameters)
 
     def __call__(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], rows: int) -> None:
-        """It checks nothing."""
-        self._enter(*map(address_of, inputs), *self._parameters, *map(torch.Tensor.data_ptr, outputs), rows)
+        """Runs the graph on the tensors' addresses, with no checks."""
+        self._enter(*addresses_of(inputs), *self._parameters, *map(torch.Tensor.data_ptr, outputs), rows)

@@ -1,6 +1,6 @@
-// RUN: not gemmc-opt %s --gemmc-pipeline="target=amx threads=1 until=tile-threads" --tile-registers --bufferize \
-// RUN:   --lower-amx 2>&1 | FileCheck %s --check-prefix=UNPADDED
-// RUN: not gemmc-opt %s --gemmc-pipeline="target=amx threads=1 until=bufferize" --lower-contraction 2>&1 \
+// RUN: not gemmc-opt %s --gemmc-pipeline="target=amx threads=1 until=tile-threads" --tile-registers --lower-amx 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=UNPADDED
+// RUN: not gemmc-opt %s --gemmc-pipeline="target=amx threads=1 until=tile-registers" --lower-contraction 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=VECTORS
 // RUN: not gemmc-opt %s --gemmc-pipeline="target=amx threads=1" --set-target="target=avx2" --emit=asm 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=ABSENT

@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=amx threads=1 emulate=true until=lower-amx" --run --split-input-file \
 // RUN:   | FileCheck %s
 
-// CHECK-LABEL:   func.func @layer(
+// CHECK-LABEL:   func.func private @gemm_
 // CHECK:           scf.execute_region no_inline
 // CHECK-COUNT-4:     x86.amx.tile_zero : !x86.amx.tile<16x16xf32>
 // CHECK:             scf.for
@@ -22,7 +22,7 @@ func.func @f(%a: tensor<32x69xbf16>, %b: tensor<69x32xbf16> {gemmc.role = "const
 // -----
 
 // Up to 16 rows take two tiles.
-// CHECK-LABEL:   func.func @layer(
+// CHECK-LABEL:   func.func private @gemm_
 // CHECK-COUNT-2:   x86.amx.tile_muli {{.*}} !x86.amx.tile<16x64xi8>, !x86.amx.tile<16x64xi8>
 // CHECK-NOT:       x86.amx.tile_muli
 func.func @f(%a: tensor<9x128xi8>, %b: tensor<128x20xi8> {gemmc.role = "constant"}, %c: tensor<9x20xi32>)
@@ -35,7 +35,7 @@ func.func @f(%a: tensor<9x128xi8>, %b: tensor<128x20xi8> {gemmc.role = "constant
 // -----
 
 // Codes that are given with each call are packed, then decoded.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK:         x86.amx.tile_mulf
 func.func @f(%a: tensor<?x70xbf16>, %b: tensor<70x40xi8>, %c: tensor<?x40xf32>)
     -> tensor<?x40xf32> {

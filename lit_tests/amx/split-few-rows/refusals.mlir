@@ -1,4 +1,5 @@
-// RUN: not gemmc-opt %s --split-few-rows 2>&1 | FileCheck %s
+// RUN: not gemmc-opt %s --gemmc-pipeline="target=amx threads=1 until=fuse" --bufferize --split-few-rows 2>&1 \
+// RUN:   | FileCheck %s
 
 // CHECK: error: 'linalg.matmul' has no instruction yet; run select-instruction first
 func.func @f(%a: tensor<8x40xbf16>, %b: tensor<40x32xbf16> {gemmc.role = "constant"}, %c: tensor<8x32xf32>)

@@ -1,13 +1,13 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=amx threads=1 emulate=true until=split-few-rows" --run --split-input-file \
 // RUN:   | FileCheck %s
 
-// CHECK-LABEL: func.func @layer(
+// Only the matrix unit's branch copies its activations.
+// CHECK-LABEL: func.func private @gemm_
 // CHECK:         scf.if
-// CHECK-NOT:       gemmc.decode
-// CHECK:           instruction = "vdpbf16ps.512", tile = [4, 32]
+// CHECK:           plan = {instruction = "vdpbf16ps.512", tile = [4, 32]}
+// CHECK-NOT:       staged
 // CHECK:         } else {
-// CHECK:           %[[COPY:.*]] = linalg.generic {{.*}}gemmc.decode
-// CHECK:           ins(%[[COPY]], {{.*}}instruction = "tdpbf16ps", tile = [32, 32]
+// CHECK:           plan = {instruction = "tdpbf16ps", tile = [32, 32]}, staged = "bf16"
 func.func @f(%a: tensor<?x40xbf16>, %b: tensor<40x32xbf16> {gemmc.role = "constant"}, %c: tensor<?x32xf32>)
     -> tensor<?x32xf32> {
   %y = linalg.matmul ins(%a, %b : tensor<?x40xbf16>, tensor<40x32xbf16>)
@@ -18,7 +18,7 @@ func.func @f(%a: tensor<?x40xbf16>, %b: tensor<40x32xbf16> {gemmc.role = "consta
 // -----
 
 // Rows that are known to be few need no branch. Both operands are signed, as the weights were packed for tdpbssd.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK-NOT:     scf.if
 // CHECK:         instruction = "vpdpbusd.512.signed"
 // CHECK-NOT:     tile = [32, 32]

@@ -3,11 +3,12 @@
 
 // The start value, a scale and an activation share one store. The sum is an output too, so it is a second result.
 // CHECK-LABEL: func.func @layer
-// CHECK:         %[[SUMS:.*]] = linalg.generic {{.*}}gemmc.id
-// CHECK:         %[[Y:.*]]:2 = linalg.generic {{.*}} ins(%[[SUMS]], %arg2 {{.*}}gemmc.epilogue
-// CHECK:           arith.addf
+// CHECK-NOT:     linalg.generic
+// CHECK:         %[[Y:.*]]:2 = "gemmc.gemm"(%arg0, %arg1, %arg2,
+// CHECK:           %[[SUM:.*]] = arith.addf
 // CHECK:           arith.mulf
-// CHECK:           math.tanh
+// CHECK:           %[[TANH:.*]] = math.tanh
+// CHECK-NEXT:      "gemmc.yield"(%[[SUM]], %[[TANH]])
 // CHECK-NOT:     linalg.generic
 // CHECK:         return %[[Y]]#0, %[[Y]]#1
 !t = tensor<5x4xf32>
@@ -21,12 +22,14 @@ func.func @f(%a: tensor<5x8xf32>, %b: tensor<8x4xf32>, %c: !t) -> (!t, !t) {
 
 // -----
 
-// [S, N] against rows of B * S has no indexing map: the body finds it by `row mod S`.
+// [S, N] against rows of B * S has no indexing map: the epilogue finds it by `row mod S`.
 // CHECK-LABEL: func.func @layer
-// CHECK:         linalg.generic {{.*}}gemmc.epilogue
-// CHECK:           linalg.index 0
-// CHECK:           arith.remui
+// CHECK-NOT:     linalg.generic
+// CHECK:         "gemmc.gemm"
+// CHECK:         ^bb0(%[[ROW:[a-z0-9]+]]: index,
+// CHECK:           arith.remui %[[ROW]],
 // CHECK:           tensor.extract
+// CHECK:           "gemmc.yield"
 // CHECK-NOT:     linalg.generic
 // CHECK:         return
 !t = tensor<?x?x4xf32>
@@ -42,7 +45,7 @@ func.func @f(%x: tensor<?x?x8xf32>, %w: tensor<4x8xf32>, %c: !t, %position: tens
 
 // A transpose needs elements of other tiles, so it and what follows it are a second kernel.
 // CHECK-LABEL: func.func @layer
-// CHECK:         linalg.generic {{.*}}gemmc.epilogue
+// CHECK:         "gemmc.gemm"
 // CHECK-NOT:       math.tanh
 // CHECK:         linalg.generic
 // CHECK:           tensor.extract

@@ -1,4 +1,4 @@
-// RUN: gemmc-opt %s --group-gemms --verify-diagnostics
+// RUN: gemmc-opt %s --normalize-contractions --group-gemms --verify-diagnostics
 
 !t = tensor<8x8xf32>
 func.func @f(%x: !t, %w: !t, %c: !t) -> !t {

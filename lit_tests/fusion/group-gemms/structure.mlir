@@ -2,19 +2,31 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=tile-cache" --split-input-file --run \
 // RUN:   | FileCheck %s --check-prefix=TILED
 
-// Gate and up, and a third of another width.
+// Gate and up, and a third of another width. Only up reads the gate's result, so that is transient.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         ins(%arg0, %arg1 {{.*}}gemmc.group = 0
-// CHECK:         %[[GATE:.*]] = linalg.generic {{.*}}gemmc.epilogue
-// CHECK:         ins(%arg0, %arg2 {{.*}}gemmc.group = 0
-// CHECK:         linalg.generic {{.*}} %[[GATE]]{{.*}}gemmc.epilogue
-// CHECK:         ins(%arg0, %arg3 {{.*}}gemmc.group = 0
+// CHECK:         %[[GATE:.*]] = "gemmc.gemm"(%arg0, %arg1,
+// CHECK:         }) {{.*}} gemmc.group = 0 {{.*}} transient = [0]
+// CHECK-NEXT:    "gemmc.gemm"(%arg0, %arg2, %[[GATE]],
+// CHECK:         }) {{.*}} gemmc.group = 0
+// CHECK-NOT:     transient
+// CHECK:         "gemmc.gemm"(%arg0, %arg3,
+// CHECK:         }) {{.*}} gemmc.group = 0
+// CHECK-NOT:     transient
 
-// One parallel loop, with two results: the gate's is a block that never leaves its thread.
-// TILED-LABEL:   func.func @layer(
-// TILED:           %{{.*}}:2 = scf.forall
-// TILED-COUNT-3:     gemmc.group = 0
-// TILED-NOT:       scf.forall (
+// One parallel loop. The gate's result is a block that never leaves its thread.
+// TILED-LABEL: func.func private @gemm_
+// TILED-NOT:     memref.alloc
+// TILED:         scf.forall
+// TILED:           %[[GATE:.*]] = memref.alloc() : memref<16x16xf32>
+// TILED:           "gemmc.gemm"({{.*}}, %[[GATE]]) (
+// TILED-NOT:       scf.forall
+// TILED:           "gemmc.gemm"(%{{[^,]*}}, %{{[^,]*}}, %[[GATE]],
+// TILED-NOT:       scf.forall
+// TILED:           "gemmc.gemm"
+// TILED-NOT:     scf.forall
+// TILED:       func.func @layer(
+// TILED-NEXT:    call @gemm_{{.*}} {gemmc.gemms = [0, 1, 2]}
+// TILED-NEXT:    return
 !x = tensor<16x256xf32>
 !w = tensor<256x64xf32>
 !y = tensor<16x64xf32>

@@ -1,16 +1,16 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=sm_80 until=branch-on-rows" --run | FileCheck %s
 
-// Each branch has the whole GEMM, with sums of its own and one instance.
-// CHECK-LABEL: func.func @layer(
-// CHECK-NOT:     linalg
-// CHECK:         %[[FEW:.*]] = arith.cmpi ule, %{{.*}}, %c{{[0-9]+}}
+// Each branch has the whole GEMM, with its epilogue and one instance.
+// CHECK-LABEL: func.func private @gemm_
+// CHECK-NOT:     gemmc.gemm
+// CHECK:         %[[FEW:.*]] = arith.cmpi ule, %[[M:.*]], %c[[MOST:[0-9]+]]
 // CHECK:         scf.if %[[FEW]] {
-// CHECK:           %[[SUMS:.*]] = memref.alloc
-// CHECK:           linalg.fill {{.*}} outs(%[[SUMS]]
-// CHECK:           gemmc.instances = [{most = {{[0-9]+}} : i64, name = "{{[^"]*}}"}]}
-// CHECK:           ins(%[[SUMS]], {{.*}}gemmc.epilogue
-// CHECK:         } else {
-// CHECK:           gemmc.instances = [{name = "{{[^"]*}}"}]}
+// CHECK-NEXT:      "gemmc.gemm"(%arg0, %arg1, %arg2, %[[M]], %c512, %c256,
+// CHECK:             arith.addf
+// CHECK:           instances = [{most = [[MOST]] : i64, name = "{{[^"]*}}"}]
+// CHECK-NEXT:    } else {
+// CHECK:           instances = [{name = "{{[^"]*}}"}]
+// CHECK-NOT:     "gemmc.gemm"
 !a = tensor<?x256xf16>
 !b = tensor<512x256xf16>
 !c = tensor<?x512xf32>

@@ -3,10 +3,13 @@
 // With groups, the weights are decoded to f16 from words of eight codes, within a range that the epilogue restores.
 // CHECK-LABEL: func.func @layer(
 // CHECK:         %[[WORDS:.*]] = linalg.generic {{.*}} outs(%{{.*}} : tensor<8x8xi32>)
-// CHECK:         %[[W:.*]] = linalg.generic {{.*}} ins(%[[WORDS]], {{.*}} outs(%{{.*}} : tensor<8x64xf16>) attrs = {gemmc.codes
+// CHECK:         %[[W:.*]] = tensor.expand_shape %[[WORDS]]
+// CHECK:         %[[SUMS:.*]] = "gemmc.gemm"(%arg0, %[[W]],
 // CHECK-NOT:       arith.sitofp
-// CHECK:           arith.truncf
-// CHECK:         %[[SUMS:.*]] = linalg.generic {{.*}} ins(%arg0, %[[W]] : tensor<3x64xf16>, tensor<8x64xf16>)
+// CHECK:           %[[WEIGHT:.*]] = arith.truncf %{{.*}} : f32 to f16
+// CHECK-NEXT:      "gemmc.yield"(%[[WEIGHT]])
+// CHECK:         encoding = {codes = "s4", layout = [1, 8, 1]}
+// CHECK-SAME:      (tensor<3x64xf16>, tensor<8x8x1x1xi32>, tensor<8x2xf32>, tensor<8x1xf32>, index,
 // CHECK:         linalg.generic {{.*}} ins(%[[SUMS]], %{{.*}} : tensor<3x8xf32>, tensor<8x1xf32>)
 #same = affine_map<(n, k) -> (n, k)>
 func.func @f(%x: tensor<3x64xf16>, %q: tensor<64x8xi8> {gemmc.role = "constant"},
@@ -29,10 +32,12 @@ func.func @f(%x: tensor<3x64xf16>, %q: tensor<64x8xi8> {gemmc.role = "constant"}
 
 // A scale for each channel is not in the decode at all.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         linalg.generic {{.*}} ins(%{{[0-9]+}} : tensor<8x8xi32>) outs(%{{.*}} : tensor<8x64xf16>) attrs = {gemmc.codes
+// CHECK:         %[[SUMS:.*]] = "gemmc.gemm"(
 // CHECK-NOT:       arith.mulf
-// CHECK:           linalg.yield
-// CHECK:         linalg.generic {{.*}} ins(%{{.*}} : tensor<3x8xf32>, tensor<8x1xf32>)
+// CHECK:           "gemmc.yield"(%{{.*}}) : (f16)
+// CHECK:         encoding = {codes = "s4", layout = [1, 8, 1]}
+// CHECK-SAME:      (tensor<3x64xf16>, tensor<8x8x1x1xi32>, index,
+// CHECK:         linalg.generic {{.*}} ins(%[[SUMS]], %{{.*}} : tensor<3x8xf32>, tensor<8x1xf32>)
 #same = affine_map<(n, k) -> (n, k)>
 func.func @f(%x: tensor<3x64xf16>, %q: tensor<64x8xi8> {gemmc.role = "constant"},
              %s: tensor<1x8xf32> {gemmc.role = "constant"}) -> tensor<3x8xf32> {

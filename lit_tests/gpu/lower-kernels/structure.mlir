@@ -5,26 +5,26 @@
 
 // AMD: llvm.func @layer(
 // AMD: module @kernels
-// AMD: llvm.mlir.global internal @gemm0_0_shared() {{.*}}addr_space = 3
-// AMD: llvm.func amdgpu_kernelcc @gemm0_0(%arg0: !llvm.ptr<1>, %arg1: i64, %arg2: !llvm.ptr<1>, %arg3: i64,
+// AMD: llvm.mlir.global internal @[[KERNEL:gemm_[0-9a-f]+_0]]_shared() {{.*}}addr_space = 3
+// AMD: llvm.func amdgpu_kernelcc @[[KERNEL]](%arg0: !llvm.ptr<1>, %arg1: i64, %arg2: !llvm.ptr<1>, %arg3: i64,
 // AMD: rocdl.workitem.id.x range <i32, 0, 256>
 // AMD: rocdl.s.barrier
 // AMD: rocdl.mfma.f32.16x16x16f16
 
 // PTX: .target sm_80
 // PTX: .extern .shared .align 16 .b8 shared_memory[];
-// PTX: .visible .entry gemm0_0(
+// PTX: .visible .entry gemm_{{[0-9a-f]+}}_0(
 // PTX: .reqntid 128
 // PTX: mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
 
 // Shared memory is the last argument, and f16 is only bits.
 // OPENCL-NOT: half
-// OPENCL:     define spir_kernel void @gemm0_0({{.*}}, ptr addrspace(3) %{{[0-9]+}})
+// OPENCL:     define spir_kernel void @gemm_{{[0-9a-f]+}}_0({{.*}}, ptr addrspace(3) %{{[0-9]+}})
 // OPENCL:     call spir_func void @_Z7barrierj(i32 1)
 // OPENCL-NOT: half
 
 // EMULATED: llvm.func @layer(
-// EMULATED: func.func @gemm0_0(
+// EMULATED: func.func @gemm_{{[0-9a-f]+}}_0(
 // EMULATED: nvgpu.mma.sync
 !a = tensor<2x128xf16>
 !b = tensor<64x128xf16>

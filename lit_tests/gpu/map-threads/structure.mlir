@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=opencl until=map-threads" --split-input-file --run | FileCheck %s
 
 // A thread takes 16 bytes of the result. The count of blocks has a bound, so it may take several.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         index.minu %{{.*}}, %c65536
 // CHECK:         gpu.launch
 // CHECK:           scf.for
@@ -20,7 +20,7 @@ func.func @f(%x: !t) -> !t {
 // CHECK-LABEL: func.func @layer_prepare(
 // CHECK:         memref.get_global
 // CHECK:         memref.copy
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         gpu.launch
 // CHECK:           scf.for {{.*}} iter_args
 // CHECK:             arith.addf

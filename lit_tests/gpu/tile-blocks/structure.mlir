@@ -1,15 +1,15 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=sm_80 until=tile-blocks" --split-input-file --run | FileCheck %s
 
 // 16 rows of blocks by 2, taken 8 rows at a time. Nothing is padded, so every size is static.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK:         scf.forall (%{{.*}}) in (32) {
 // CHECK:           arith.remui %{{.*}}, %c8
 // CHECK:           %[[A:.*]] = memref.subview %arg0[%[[ROW:.*]], 0] [64, 32]
 // CHECK:           %[[B:.*]] = memref.subview %arg1[%[[COLUMN:.*]], 0] [64, 32]
-// CHECK:           %[[SUMS:.*]] = memref.alloc() : memref<64x64xf32>
-// CHECK:           ins(%[[A]], %[[B]] {{.*}} outs(%[[SUMS]]
-// CHECK:           memref.subview %arg3[%[[ROW]], %[[COLUMN]]] [64, 64]
-// CHECK:           ins(%[[SUMS]], {{.*}}gemmc.epilogue
+// CHECK:           %[[Y:.*]] = memref.subview %arg3[%[[ROW]], %[[COLUMN]]] [64, 64]
+// CHECK:           %[[C:.*]] = memref.subview %arg2[%[[ROW]], %[[COLUMN]]] [64, 64]
+// CHECK:           "gemmc.gemm"(%[[A]], %[[B]], %[[C]], %c64, %c64, %c32, %c64, %[[ROW]], %[[COLUMN]], %c0, %[[Y]])
+// CHECK:             arith.addf
 !a = tensor<1024x32xf16>
 !b = tensor<128x32xf16>
 !c = tensor<1024x128xf32>
@@ -25,10 +25,14 @@ func.func @f(%a: !a, %b: !b, %c: !c) -> !c {
 // -----
 
 // Each slice of K has blocks of its own. Those at the edges are smaller.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK:         scf.forall (%{{.*}}) in (8) {
-// CHECK:           index.minu
-// CHECK:           ins(%{{.*}} : memref<?x?xf16, {{.*}}>, memref<?x?xf16, {{.*}}>) outs(%{{.*}} : memref<?x?xf32>)
+// CHECK:           %[[ROWS:.*]] = index.minu %{{.*}}, %c64
+// CHECK:           %[[COLUMNS:.*]] = index.minu %{{.*}}, %c64
+// CHECK:           %[[A:.*]] = memref.subview %arg0[%{{.*}}, 0] [%[[ROWS]], 88]
+// CHECK:           %[[B:.*]] = memref.subview %arg1[%{{.*}}, 0] [%[[COLUMNS]], 88]
+// CHECK:           %[[SUMS:.*]] = memref.subview %{{.*}} [%[[ROWS]], %[[COLUMNS]]] [1, 1]
+// CHECK:           "gemmc.gemm"(%[[A]], %[[B]], %[[ROWS]], %[[COLUMNS]], {{.*}}, %[[SUMS]])
 !a = tensor<70x88xf16>
 !b = tensor<72x88xf16>
 !c = tensor<70x72xf32>

@@ -28,7 +28,7 @@
 // AMD-COUNT-4:   vector.store {{.*}} vector<4xf32>
 // AMD:           gpu.barrier
 // AMD:           vector.store {{.*}}strided{{.*}} vector<8xf32>
-// AMD:         gemmc.kernel = {shared = 16384 : i64, threads = 256 : i64}
+// AMD:         gemmc.frame = {shared = 16384 : i64, threads = 256 : i64}
 
 // NVIDIA:         memref<2x64x32xf16, #gpu.address_space<workgroup>>
 // NVIDIA-COUNT-4: nvgpu.device_async_copy {{.*}}, 8, %{{.*}}bypassL1

@@ -1,13 +1,13 @@
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=normalize-contractions" --split-input-file --mlir-print-local-scope --run \
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=normalize-contractions" --split-input-file --run \
 // RUN:   | FileCheck %s
 
 // Leading loops fold into M. The start value and the rounding become an op of their own.
 // CHECK-LABEL: func.func @layer
 // CHECK:         %[[ROWS:.*]] = tensor.collapse_shape %arg0 {{.*}} into tensor<?x8xbf16>
-// CHECK:         %[[ZEROS:.*]] = linalg.fill
-// CHECK:         linalg.generic {{.*}} ins(%[[ROWS]], %arg1 : {{.*}}) outs(%[[ZEROS]] : tensor<?x4xf32>) attrs = {gemmc.id = 0
-// CHECK:         tensor.expand_shape
-// CHECK:         linalg.generic {{.*}} %arg2
+// CHECK:         %[[SUMS:.*]] = "gemmc.gemm"(%[[ROWS]], %arg1,
+// CHECK:         }) {accumulator = "f32", activations = "bf16", {{.*}} id = 0 {{.*}} -> tensor<?x4xf32>
+// CHECK:         %[[WHOLE:.*]] = tensor.expand_shape %[[SUMS]]
+// CHECK:         linalg.generic {{.*}} ins(%[[WHOLE]], %arg2 :
 // CHECK:           arith.addf {{.*}} : f32
 // CHECK:           arith.truncf
 func.func @f(%x: tensor<?x?x8xbf16>, %w: tensor<4x8xbf16>, %c: tensor<?x?x4xbf16>) -> tensor<?x?x4xbf16> {
@@ -21,7 +21,8 @@ func.func @f(%x: tensor<?x?x8xbf16>, %w: tensor<4x8xbf16>, %c: tensor<?x?x4xbf16
 
 // Transposed weights are read in place.
 // CHECK-LABEL: func.func @layer
-// CHECK:         linalg.generic {{.*}} -> (d1, d2)>{{.*}} ins(%arg0, %arg1 :
+// CHECK:         "gemmc.gemm"(%arg0, %arg1,
+// CHECK:         }) {{.*}} loops = "mk,nk->mn"
 func.func @f(%x: tensor<3x8xf32>, %w: tensor<4x8xf32>, %c: tensor<3x4xf32>) -> tensor<3x4xf32> {
   %empty = tensor.empty() : tensor<8x4xf32>
   %t = linalg.transpose ins(%w : tensor<4x8xf32>) outs(%empty : tensor<8x4xf32>) permutation = [1, 0]
@@ -34,11 +35,10 @@ func.func @f(%x: tensor<3x8xf32>, %w: tensor<4x8xf32>, %c: tensor<3x4xf32>) -> t
 // Attention's second product: V is read, and the result written, with the heads between the rows and the columns.
 // CHECK-LABEL: func.func @layer
 // CHECK-NOT:     linalg.generic
-// CHECK:         linalg.fill
-// CHECK-NEXT:    %[[SUMS:.*]] = linalg.generic {indexing_maps = [{{.*}} -> (d0, d1, d3)>, {{.*}} -> (d3, d0, d2)>, {{.*}} -> (d1, d0, d2)>]
-// CHECK-SAME:      ins(%arg0, %arg1 :
-// CHECK-NOT:     linalg.generic
-// CHECK:         return %[[SUMS]]
+// CHECK:         %[[SUMS:.*]] = "gemmc.gemm"(%arg0, %arg1,
+// CHECK:         }) {{.*}} loops = "amk,kan->man"{{.*}} -> tensor<5x12xf32>
+// CHECK-NEXT:    %[[BY_ROW:.*]] = tensor.expand_shape %[[SUMS]]
+// CHECK-NEXT:    return %[[BY_ROW]]
 func.func @f(%p: tensor<3x5x7xf32>, %v: tensor<7x3x4xf32>) -> tensor<5x3x4xf32> {
   %by_head = tensor.empty() : tensor<3x7x4xf32>
   %heads = linalg.transpose ins(%v : tensor<7x3x4xf32>) outs(%by_head : tensor<3x7x4xf32>) permutation = [1, 0, 2]

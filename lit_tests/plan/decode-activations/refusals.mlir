@@ -1,4 +1,4 @@
-// RUN: gemmc-opt %s --decode-activations --verify-diagnostics
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=fuse" --decode-activations --verify-diagnostics
 
 func.func @unplanned(%a: tensor<4x8xf16>, %b: tensor<8x16xf16>, %c: tensor<4x16xf32>)
     -> tensor<4x16xf32> {

@@ -4,12 +4,12 @@
 // The weights are packed ahead of a loop over time, and the product in it keeps its epilogue. A step ends by copying
 // the new state over the old.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         linalg.generic {{.*}} outs(%{{.*}} : tensor<1x16x16x1xf32>)
+// CHECK:         %[[PACKED:.*]] = linalg.generic {{.*}} outs(%{{.*}} : tensor<1x16x16x1xf32>)
 // CHECK:         scf.for {{.*}} iter_args(%[[STATE:.*]] = %{{.*}}) -> (tensor<3x16xf32>)
-// CHECK-NOT:       gemmc.decode
-// CHECK:           ins(%[[STATE]], %{{.*}} : tensor<3x16xf32>, tensor<1x16x16x1xf32>)
-// CHECK:           %[[NEXT:.*]] = linalg.generic {{.*}}gemmc.epilogue
+// CHECK-NOT:       linalg.generic
+// CHECK:           %[[NEXT:.*]] = "gemmc.gemm"(%[[STATE]], %[[PACKED]],
 // CHECK:             math.tanh
+// CHECK-NEXT:        "gemmc.yield"
 // CHECK:           tensor.insert_slice %[[NEXT]] into %[[STATE]]
 func.func @f(%x: tensor<?x3x16xf32>, %h0: tensor<3x16xf32>, %w: tensor<16x16xf32>) -> tensor<3x16xf32> {
   %c0 = arith.constant 0 : index

@@ -5,10 +5,9 @@
 // CHECK: %[[WORDS:.*]] = linalg.generic {{.*}} outs(%{{.*}} : tensor<16x8xi32>)
 // CHECK:   arith.shli
 // CHECK: %[[PACKED:.*]] = linalg.generic {{.*}} ins(%[[WORDS]] {{.*}} tensor<1x8x16x1xi32>
-// CHECK: linalg.generic {{.*}} ins(%arg0, %[[PACKED]]
-// CHECK:   arith.shrui
 // CHECK: %[[SCALES:.*]] = linalg.generic {{.*}} ins(%arg2 {{.*}} tensor<1x2x16x1xf32>
-// CHECK: %[[SCALES]] {{.*}}gemmc.rescale
+// CHECK: "gemmc.gemm"(%arg0, %[[PACKED]], %[[SCALES]],
+// CHECK: }) {{.*}} encoding = {codes = "s4", layout = [16, 8, 1]}
 func.func @f(%x: tensor<?x64xf32>, %q: tensor<16x64xi8> {gemmc.role = "constant"},
              %sw: tensor<16x2xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {
   %w_empty = tensor.empty() : tensor<16x64xf32>

@@ -1,4 +1,4 @@
-// RUN: gemmc-opt %s --pack-weights --verify-diagnostics
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=fuse" --pack-weights --verify-diagnostics
 
 func.func @unplanned(%a: tensor<4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<4x16xf32>)
     -> tensor<4x16xf32> {

@@ -1,27 +1,19 @@
-// RUN: gemmc-opt %s --set-target="target=avx2" --select-instruction --split-input-file --verify-diagnostics
+// RUN: gemmc-opt %s --set-target="target=avx512-vnni" --normalize-contractions --select-instruction \
+// RUN:   --split-input-file --verify-diagnostics
 
-func.func @doubles(%a: tensor<4x8xf64>, %b: tensor<8x16xf64>, %c: tensor<4x16xf64>)
-    -> tensor<4x16xf64> {
-  // expected-error @below {{multiplies f64 x f64, for which there is no instruction}}
-  %y = linalg.matmul ins(%a, %b : tensor<4x8xf64>, tensor<8x16xf64>) outs(%c : tensor<4x16xf64>) -> tensor<4x16xf64>
-  return %y : tensor<4x16xf64>
-}
-
-// -----
-
-module attributes {gemmc.tuned = {"0" = {instruction = "vfmadd231ps.512", tile = [6, 64]}}} {
-func.func @tuned_elsewhere(%a: tensor<4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<4x16xf32>) -> tensor<4x16xf32> {
-  // expected-error @below {{is tuned to 'vfmadd231ps.512' in (6, 64), which avx2 cannot run on it}}
-  %y = linalg.matmul {gemmc.id = 0} ins(%a, %b : tensor<4x8xf32>, tensor<8x16xf32>) outs(%c : tensor<4x16xf32>)
-      -> tensor<4x16xf32>
+// A dot of integers has integer sums.
+func.func @float_sums(%a: tensor<4x8xi8>, %b: tensor<8x16xi8>, %c: tensor<4x16xf32>) -> tensor<4x16xf32> {
+  // expected-error @below {{sums s8 x s8 in f32; avx512-vnni has no instruction for that; run factor-scales first}}
+  %y = linalg.matmul ins(%a, %b : tensor<4x8xi8>, tensor<8x16xi8>) outs(%c : tensor<4x16xf32>) -> tensor<4x16xf32>
   return %y : tensor<4x16xf32>
 }
-}
 
 // -----
 
-func.func @buffers(%a: memref<4x8xf32>, %b: memref<8x16xf32>, %c: memref<4x16xf32>) {
-  // expected-error @below {{is on memrefs}}
-  linalg.matmul ins(%a, %b : memref<4x8xf32>, memref<8x16xf32>) outs(%c : memref<4x16xf32>)
-  return
+module attributes {gemmc.tuned = {"0" = {instruction = "tdpbf16ps", tile = [32, 32]}}} {
+func.func @tuned_elsewhere(%a: tensor<4x8xbf16>, %b: tensor<8x16xbf16>, %c: tensor<4x16xf32>) -> tensor<4x16xf32> {
+  // expected-error @below {{is tuned to 'tdpbf16ps' in (32, 32), which avx512-vnni cannot run on it}}
+  %y = linalg.matmul ins(%a, %b : tensor<4x8xbf16>, tensor<8x16xbf16>) outs(%c : tensor<4x16xf32>) -> tensor<4x16xf32>
+  return %y : tensor<4x16xf32>
+}
 }

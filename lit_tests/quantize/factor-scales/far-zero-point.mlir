@@ -2,7 +2,8 @@
 // RUN:   | FileCheck %s
 
 // The bound on an s32 sum assumes a zero point among the codes, so these activations stay dequantized.
-// CHECK: ins(%{{.*}}, %arg2 : tensor<?x24xf32>, tensor<5x24xi8>) {{.*}}gemmc.id
+// CHECK: "gemmc.gemm"(%{{[0-9]+}}, %arg2,
+// CHECK: }) {accumulator = "f32", activations = "f32", encoding = {codes = "s8"}, {{.*}} : (tensor<?x24xf32>, tensor<5x24xi8>,
 func.func @f(%p: tensor<?x24xi8>, %sa: f32, %q: tensor<5x24xi8> {gemmc.role = "constant"},
              %sw: tensor<5x1xf32> {gemmc.role = "constant"}, %c: tensor<?x5xf32>) -> tensor<?x5xf32> {
   %za = arith.constant 1000 : i32

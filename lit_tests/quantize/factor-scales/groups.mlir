@@ -3,10 +3,11 @@
 
 // Each group is summed apart, the last one short, and the rescale adds them.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         %[[PARTS:.*]] = linalg.generic {{.*}} (d2 floordiv 16, d0, d1){{.*}} : tensor<3x?x5xf32>
-// CHECK:           arith.trunci {{.*}} to i4
-// CHECK:         linalg.generic {{.*}} ins(%[[PARTS]], %arg2 {{.*}}gemmc.rescale
-// CHECK:           math.fma
+// CHECK:         "gemmc.gemm"(%arg0, %arg1, %arg2, %{{.*}}, %c5, %c40,
+// CHECK-NEXT:    }, {
+// CHECK-NEXT:    ^bb0(%[[SUM:.*]]: f32, %[[SCALE:.*]]: f32, %[[TOTAL:.*]]: f32):
+// CHECK-NEXT:      math.fma %[[SUM]], %[[SCALE]], %[[TOTAL]]
+// CHECK:         }) {{.*}} block = 16 : i64, encoding = {codes = "s4"}, {{.*}} maps = [affine_map<(d0, d1, d2) -> (d1, d2)>]
 func.func @f(%x: tensor<?x40xf32>, %q: tensor<5x40xi8> {gemmc.role = "constant"},
              %sw: tensor<5x3xf32> {gemmc.role = "constant"}, %c: tensor<?x5xf32>) -> tensor<?x5xf32> {
   %w_empty = tensor.empty() : tensor<5x40xf32>
@@ -29,8 +30,10 @@ func.func @f(%x: tensor<?x40xf32>, %q: tensor<5x40xi8> {gemmc.role = "constant"}
 
 // Groups of 20 do not fill whole words, so both operands are padded to 24.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         (d0, d1 + (d1 floordiv 20) * 4){{.*}} outs(%{{.*}} : tensor<?x48xf32>)
-// CHECK:         (d2 floordiv 24, d0, d1)
+// CHECK:         %[[X:.*]] = linalg.generic {{.*}} (d0, d1 + (d1 floordiv 20) * 4){{.*}} outs(%{{.*}} : tensor<?x48xf32>)
+// CHECK:         %[[CODES:.*]] = linalg.generic {{.*}} (d0, d1 + (d1 floordiv 20) * 4){{.*}} outs(%{{.*}} : tensor<5x48xi8>)
+// CHECK:         "gemmc.gemm"(%[[X]], %[[CODES]], %arg2,
+// CHECK:         }) {{.*}} block = 24
 func.func @f(%x: tensor<?x40xf32>, %q: tensor<5x40xi8> {gemmc.role = "constant"},
              %sw: tensor<5x2xf32> {gemmc.role = "constant"}, %c: tensor<?x5xf32>) -> tensor<?x5xf32> {
   %w_empty = tensor.empty() : tensor<5x40xf32>
@@ -53,12 +56,15 @@ func.func @f(%x: tensor<?x40xf32>, %q: tensor<5x40xi8> {gemmc.role = "constant"}
 
 // Signed nibbles become unsigned, and each block starts from -8 times the sum of its activations.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         arith.xori
-// CHECK:         arith.extui {{.*}} : i4 to i32
-// CHECK:         arith.constant -8 : i32
-// CHECK:         gemmc.rescale
+// CHECK:         linalg.generic {{.*}} ins(%arg0 : tensor<?x64xi8>) outs(%{{.*}} : tensor<?x2xi32>)
+// CHECK:         %[[STARTS:.*]] = linalg.generic
+// CHECK:           arith.muli %{{.*}}, %c-8_i32
+// CHECK:         %[[CODES:.*]] = linalg.generic {{.*}} ins(%arg2 :
+// CHECK:           arith.xori
+// CHECK:         "gemmc.gemm"(%arg0, %[[CODES]], %[[STARTS]], %arg3,
 // CHECK:           arith.addi
 // CHECK-NEXT:      arith.sitofp
+// CHECK:         }) {accumulator = "s32", activations = "s8", block = 32 : i64, encoding = {codes = "u4"}
 func.func @f(%p: tensor<?x64xi8>, %sa: f32, %q: tensor<5x64xi8> {gemmc.role = "constant"},
              %sw: tensor<5x2xf32> {gemmc.role = "constant"}, %c: tensor<?x5xf32>) -> tensor<?x5xf32> {
   %c0 = arith.constant 0 : index
@@ -90,7 +96,9 @@ func.func @f(%p: tensor<?x64xi8>, %sa: f32, %q: tensor<5x64xi8> {gemmc.role = "c
 
 // A scale for every weight cannot leave the sum.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         ins(%arg0, %{{.*}} : tensor<?x8xf32>, tensor<5x8xf32>) {{.*}}gemmc.id
+// CHECK:         %[[WEIGHTS:.*]] = linalg.generic {{.*}} ins(%arg1, %arg2 :
+// CHECK:         "gemmc.gemm"(%arg0, %[[WEIGHTS]],
+// CHECK:         }) {accumulator = "f32", activations = "f32", encoding = {codes = "f32"}
 func.func @f(%x: tensor<?x8xf32>, %q: tensor<5x8xi8> {gemmc.role = "constant"},
              %sw: tensor<5x8xf32> {gemmc.role = "constant"}, %c: tensor<?x5xf32>) -> tensor<?x5xf32> {
   %w_empty = tensor.empty() : tensor<5x8xf32>

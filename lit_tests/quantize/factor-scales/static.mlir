@@ -3,8 +3,8 @@
 
 // The zero point comes out through the weights' sums, and the two scales become one.
 // CHECK-LABEL: func.func @layer(
-// CHECK:         %[[SUMS:.*]] = linalg.generic {{.*}} ins(%arg0, %arg3 : tensor<?x24xi8>, tensor<5x24xi8>) {{.*}}gemmc.id
-// CHECK:           arith.muli {{.*}} : i32
+// CHECK:         %[[SUMS:.*]] = "gemmc.gemm"(%arg0, %arg3,
+// CHECK:         }) {accumulator = "s32", activations = "u8", encoding = {codes = "s8"}
 // CHECK:         linalg.generic {{.*}} ins(%arg3 : tensor<5x24xi8>) outs(%{{.*}} : tensor<5x1xi32>)
 // CHECK:         linalg.generic {{.*}} ins(%[[SUMS]]
 // CHECK:           arith.subi

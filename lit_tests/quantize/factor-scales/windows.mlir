@@ -3,7 +3,8 @@
 // The windows are of the image's codes. Their padding, the last input of the gather, is the zero point.
 // CHECK-LABEL: func.func @layer(
 // CHECK:         %[[ROWS:.*]] = linalg.generic {{.*}} : tensor<?x6x4xi8>, index, index, index, tensor<1x1xi8>) {{.*}}gemmc.windows
-// CHECK:         ins(%[[ROWS]], %{{.*}} : tensor<?x12xi8>, tensor<8x12xi8>) outs(%{{.*}} : tensor<?x8xi32>)
+// CHECK:         "gemmc.gemm"(%[[ROWS]],
+// CHECK:         }) {{.*}} : (tensor<?x12xi8>, tensor<8x12xi8>, {{.*}}) -> tensor<?x8xi32>
 func.func @f(%p: tensor<?x6x4xi8>, %q: tensor<8x3x4xi8>, %c: tensor<?x6x8xf32>) -> tensor<?x6x8xf32> {
   %c0 = arith.constant 0 : index
   %n = tensor.dim %p, %c0 : tensor<?x6x4xi8>

@@ -1,4 +1,4 @@
-// RUN: gemmc-opt %s --decode-panels --verify-diagnostics
+// RUN: gemmc-opt %s --normalize-contractions --bufferize --decode-panels --verify-diagnostics
 
 func.func @f(%a: tensor<4x8xi8>, %b: tensor<8x16xi8>, %c: tensor<4x16xi32>) -> tensor<4x16xi32> {
   // expected-error @below {{has no instruction yet; run select-instruction first}}

@@ -1,15 +1,30 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=decode-panels" --run --split-input-file \
 // RUN:   | FileCheck %s
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=tile-registers" --run --split-input-file \
+// RUN:   | FileCheck %s --check-prefix=TILED
 
 // A panel of f32 takes in the scales.
-// CHECK-LABEL: func.func @layer(
-// CHECK:         scf.if
-// CHECK-NOT:       gemmc.decode
-// CHECK:           gemmc.rescale
-// CHECK:         } else {
-// CHECK:           %[[WIDE:.*]] = linalg.generic {{.*}} tensor<1x8x16x1xi32>, tensor<1x2x16x1xf32>) outs(%{{.*}} : tensor<1x64x16x1xf32>) {{.*}}gemmc.decode
-// CHECK:           linalg.generic {{.*}} ins(%{{.*}}, %[[WIDE]]
-// CHECK-NOT:       gemmc.rescale
+// CHECK-LABEL: func.func private @gemm_
+// CHECK:         index.minu %{{.*}}, %c9
+// CHECK:         "gemmc.gemm"
+// CHECK-NOT:     panels
+// CHECK:         scales_weights
+// CHECK-NEXT:  } else {
+// CHECK-NEXT:    "gemmc.gemm"
+// CHECK:         panels = {codes = "f32", layout = [16, 1, 0]}
+// CHECK-NOT:     scales_weights
+
+// TILED-LABEL: func.func private @gemm_
+// TILED-NOT:     "gemmc.decode"
+// TILED:         "gemmc.micro_kernel"
+// TILED:           math.fma
+// TILED:       } else {
+// TILED:         %[[WIDE:.*]] = memref.alloc() : memref<1x64x16x1xf32>
+// TILED-NEXT:    "gemmc.decode"(%arg1, %arg2, %[[WIDE]])
+// TILED:           math.fma
+// TILED:         (memref<1x8x16x1xi32>, memref<1x2x16x1xf32>, memref<1x64x16x1xf32>) -> ()
+// TILED:         "gemmc.micro_kernel"(%{{[^,]*}}, %[[WIDE]],
+// TILED-NEXT:    }) {activations = "f32", cached, encoding = {codes = "f32"
 module attributes {"gemmc.decode-panels" = {"from-rows" = 10}} {
 func.func @f(%x: tensor<?x64xf32>, %q: tensor<16x64xi8> {gemmc.role = "constant"},
              %sw: tensor<16x2xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {
@@ -33,8 +48,10 @@ func.func @f(%x: tensor<?x64xf32>, %q: tensor<16x64xi8> {gemmc.role = "constant"
 // -----
 
 // Weights that are packed in the call already pass through a buffer.
-// CHECK-LABEL: func.func @layer(
-// CHECK-NOT:     tensor<1x4x16x2xi16>
+// CHECK-LABEL: func.func private @gemm_
+// CHECK-NOT:     panels
+// TILED-LABEL: func.func private @gemm_
+// TILED-NOT:     memref<1x4x16x2xi16>
 module attributes {"gemmc.decode-panels" = {"from-rows" = 10}} {
 func.func @f(%a: tensor<12x8xi8>, %b: tensor<8x16xi8>, %c: tensor<12x16xi32>) -> tensor<12x16xi32> {
   %y = linalg.matmul ins(%a, %b : tensor<12x8xi8>, tensor<8x16xi8>) outs(%c : tensor<12x16xi32>) -> tensor<12x16xi32>

@@ -1,13 +1,15 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=tile-cache" --run \
 // RUN:   | FileCheck %s
 
-// Kc is rounded up to whole groups, and the rescale goes with its contraction.
-// CHECK-LABEL: func.func @layer(
-// CHECK:         scf.for %{{.*}} = %c0 to %c96 step %c32
-// CHECK:           gemmc.plan
-// CHECK:           gemmc.rescale
-// CHECK:           scf.yield
-// CHECK:         gemmc.epilogue
+// Kc is rounded up to whole groups, and the rescale goes with its GEMM.
+// CHECK-LABEL: func.func private @gemm_
+// CHECK:         linalg.fill {{.*}} outs(%[[SUMS:[^ ]*]] :
+// CHECK-NEXT:    scf.for %{{.*}} = %c0 to %c96 step %c32
+// CHECK:           "gemmc.gemm"({{.*}}, %[[SUMS]]) (
+// CHECK:             math.fma
+// CHECK:           }) {accumulates, {{.*}} block = 32
+// CHECK-NEXT:    }
+// CHECK-NEXT:    linalg.generic {{.*}} ins(%[[SUMS]],
 module attributes {"gemmc.tile-cache" = {kc = 20}} {
 func.func @f(%x: tensor<?x96xf32>, %q: tensor<16x96xi8> {gemmc.role = "constant"},
              %sw: tensor<16x3xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {

@@ -2,7 +2,7 @@
 // RUN:   | FileCheck %s
 
 // A reduction and its reader share one parallel loop, and go four rows at a time.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         scf.forall
 // CHECK:           scf.for {{.*}} step %c4
 // CHECK:             linalg.fill
@@ -32,7 +32,7 @@ func.func @f(%x: tensor<?x1000xf32>, %empty: tensor<?x32xf32>) -> tensor<?x1000x
 // -----
 
 // Too little work for a second thread.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK-NOT:     scf.forall
 #each = affine_map<(m, k) -> (m, k)>
 #block = affine_map<(m, k) -> (m, k floordiv 32)>

@@ -1,18 +1,13 @@
-// RUN: gemmc-opt %s --tile-threads --split-input-file --verify-diagnostics
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=pass-destinations" --tile-threads --verify-diagnostics
+// RUN: not gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=bufferize" --tile-threads="k=2" --tile-threads="k=2" \
+// RUN:   2>&1 | FileCheck %s --check-prefix=TWICE
+// RUN: not gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=bufferize" --tile-threads="m=200 n=200" 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=MANY
 
-!t = tensor<2x4x4xf32>
-func.func @batch(%a: !t, %b: !t, %c: !t) -> !t {
-  // expected-error @below {{has a batch loop but no epilogue; run fuse first}}
-  %y = linalg.batch_matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
-  return %y : !t
-}
-
-// -----
-
-func.func @f(%a: tensor<4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<16x4xf32>) -> tensor<16x4xf32> {
-  // expected-error @below {{is not a plain M x N x K product; run normalize-contractions first}}
-  %y = linalg.contract indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (k, n)>,
-                                        affine_map<(m, n, k) -> (n, m)>]
-      ins(%a, %b : tensor<4x8xf32>, tensor<8x16xf32>) outs(%c : tensor<16x4xf32>) -> tensor<16x4xf32>
-  return %y : tensor<16x4xf32>
+// TWICE: error: 'linalg.matmul' has no epilogue, so it is a part of another GEMM, and its K cannot be sliced again
+// MANY:  error: a grid of 200x200x1 threads is past the limit
+func.func @f(%a: tensor<4x8xf32>, %b: tensor<8x16xf32>, %c: tensor<4x16xf32>) -> tensor<4x16xf32> {
+  // expected-error @below {{is on tensors; run bufferize first}}
+  %y = linalg.matmul ins(%a, %b : tensor<4x8xf32>, tensor<8x16xf32>) outs(%c : tensor<4x16xf32>) -> tensor<4x16xf32>
+  return %y : tensor<4x16xf32>
 }

@@ -2,11 +2,11 @@
 // RUN:   | FileCheck %s
 
 // Each thread takes half of N.
-// CHECK-LABEL: func.func @layer(
-// CHECK:         scf.forall (%[[THREAD:.*]]) in (2) shared_outs(%{{.*}} = %arg3)
-// CHECK:           linalg.generic {{.*}} outs(%{{.*}} : tensor<8x256xf32>) {{.*}}gemmc.plan
-// CHECK:           gemmc.epilogue
-// CHECK:           tensor.parallel_insert_slice {{.*}} [8, 256]
+// CHECK-LABEL: func.func private @gemm_
+// CHECK:         scf.forall (%{{.*}}) in (2)
+// CHECK:           %[[HALF:.*]] = memref.subview %arg3[0, %{{.*}}] [8, 256]
+// CHECK:           "gemmc.gemm"(%arg0, {{.*}}, %[[HALF]]) (
+// CHECK:             arith.addf
 func.func @f(%a: tensor<8x256xf32>, %b: tensor<256x512xf32> {gemmc.role = "constant"}, %c: tensor<8x512xf32>)
     -> tensor<8x512xf32> {
   %y = linalg.matmul ins(%a, %b : tensor<8x256xf32>, tensor<256x512xf32>) outs(%c : tensor<8x512xf32>) -> tensor<8x512xf32>
@@ -16,18 +16,22 @@ func.func @f(%a: tensor<8x256xf32>, %b: tensor<256x512xf32> {gemmc.role = "const
 // -----
 
 // One panel cannot occupy two threads unless there are rows enough, so few rows slice K.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK:         scf.if
 // CHECK:           scf.forall
-// CHECK:             gemmc.epilogue
-// CHECK:         } else {
-// CHECK:           %[[SLICES:.*]] = scf.forall
-// CHECK:             gemmc.plan
-// CHECK-NOT:         gemmc.epilogue
+// CHECK:             "gemmc.gemm"
+// CHECK:               arith.addf
+// CHECK:           %[[SLICES:.*]] = memref.alloc(%{{.*}}) : memref<?x16xf32>
 // CHECK:           scf.forall
-// CHECK:             scf.for
-// CHECK:               tensor.extract_slice %[[SLICES]]
-// CHECK:             gemmc.epilogue
+// CHECK:             %[[SLICE:.*]] = memref.subview %[[SLICES]][
+// CHECK-NEXT:        "gemmc.gemm"({{.*}}, %[[SLICE]]) (
+// CHECK-NOT:           arith.addf
+// CHECK:           scf.forall
+// CHECK:             %[[OUT:.*]] = memref.subview %arg4[
+// CHECK:             linalg.fill {{.*}} outs(%[[SUMS:[^ ]*]] :
+// CHECK-NEXT:        scf.for
+// CHECK:               memref.subview %[[SLICES]][
+// CHECK:             linalg.generic {{.*}} ins(%[[SUMS]], {{.*}} outs(%[[OUT]] :
 func.func @f(%a: tensor<?x16384xf32>, %b: tensor<16384x16xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>)
     -> tensor<?x16xf32> {
   %y = linalg.matmul ins(%a, %b : tensor<?x16384xf32>, tensor<16384x16xf32>) outs(%c : tensor<?x16xf32>) -> tensor<?x16xf32>
@@ -37,7 +41,7 @@ func.func @f(%a: tensor<?x16384xf32>, %b: tensor<16384x16xf32> {gemmc.role = "co
 // -----
 
 // Too little work for a second thread.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK-NOT:     scf.forall
 func.func @f(%a: tensor<1x64xf32>, %b: tensor<64x64xf32>, %c: tensor<1x64xf32>)
     -> tensor<1x64xf32> {
@@ -48,10 +52,13 @@ func.func @f(%a: tensor<1x64xf32>, %b: tensor<64x64xf32>, %c: tensor<1x64xf32>)
 // -----
 
 // Each thread takes three whole products of the batch.
-// CHECK-LABEL: func.func @layer(
-// CHECK:         scf.forall (%{{.*}}, %{{.*}}) in (2, 3)
-// CHECK:           linalg.generic {{.*}} outs(%{{.*}} : tensor<48x64xf32>) {{.*}}gemmc.plan
-// CHECK:           tensor.parallel_insert_slice {{.*}} [48, 64] [1, 1] : tensor<48x64xf32> into tensor<288x64xf32>
+// CHECK-LABEL: func.func private @gemm_
+// CHECK:         scf.forall (%{{.*}}) in (2)
+// CHECK:           %[[OWNER:.*]] = arith.remui
+// CHECK:           arith.muli %[[OWNER]], %c3
+// CHECK:           scf.while
+// CHECK:             %[[OUT:.*]] = memref.subview %arg3[%{{.*}}, 0] [48, 64] [1, 1] : memref<288x64xf32
+// CHECK:             "gemmc.gemm"({{.*}}, %c48, %c64, %c32, {{.*}}, %[[OUT]]) (
 !a = tensor<6x48x32xf32>
 !b = tensor<6x32x64xf32>
 !c = tensor<6x48x64xf32>

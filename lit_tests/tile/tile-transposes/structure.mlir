@@ -1,13 +1,13 @@
-// RUN: gemmc-opt %s --gemmc-pipeline="target=host threads=2 until=tile-transposes" --run | FileCheck %s
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=tile-transposes" --run | FileCheck %s
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 emulate=true until=vectorize" --run \
 // RUN:   | FileCheck %s --check-prefix=VECTORS
 
 // The two spatial axes move as one, and the rounding goes with them. Threads share the pixels, 64 at a time.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         scf.forall
 // CHECK:           scf.for
 // CHECK:             scf.for {{.*}} step %c64
-// CHECK:               linalg.generic {{.*}} ins(%{{.*}} : tensor<1x?x20xf32>) outs(%{{.*}} : tensor<1x20x?xf16>)
+// CHECK:               linalg.generic {{.*}} ins(%{{.*}} : memref<1x?x20xf32, {{.*}}) outs(%{{.*}} : memref<1x20x?xf16,
 // CHECK:                 arith.truncf
 
 // VECTORS-NOT: vector.gather

@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=expand-fp8" --run \
 // RUN:   | FileCheck %s
 
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         arith.bitcast {{.*}} : vector<8xf8E4M3FN> to vector<8xi8>
 // CHECK:         arith.extf {{.*}} : vector<8xf16> to vector<8xf32>
 // CHECK-NOT:     arith.truncf

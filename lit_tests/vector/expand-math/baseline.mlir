@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=x86-64 threads=1 emulate=true until=expand-math" --run | FileCheck %s
 
 // SSE2 has no FMA and no conversion to or from f16.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK-NOT:     {{vector.fma|arith.extf|arith.truncf}}
 // CHECK:         arith.mulf {{.*}} vector<4xf32>
 // CHECK-NOT:     {{vector.fma|arith.extf|arith.truncf}}

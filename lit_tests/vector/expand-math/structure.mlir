@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=expand-math" --split-input-file --run \
 // RUN:   | FileCheck %s
 
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK-NOT:     math.exp
 // CHECK:         math.fma {{.*}} : vector<16xf32>
 // CHECK-NOT:     math.exp
@@ -12,7 +12,7 @@ func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
 
 // -----
 
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK-NOT:     math.erf
 // CHECK:         math.fma {{.*}} : vector<16xf32>
 // CHECK-NOT:     math.erf
@@ -23,7 +23,7 @@ func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
 
 // -----
 
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK-NOT:     math.tanh
 // CHECK:         math.fma {{.*}} : vector<16xf32>
 // CHECK-NOT:     math.tanh
@@ -35,7 +35,7 @@ func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
 // -----
 
 // AVX2 has no bf16: it is widened by a shift, computed in f32, and rounded by integers.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         arith.shli
 // CHECK:         math.absf {{.*}} : vector<8xf32>
 // CHECK-NOT:     arith.truncf

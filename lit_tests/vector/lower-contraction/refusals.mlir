@@ -1,13 +1,23 @@
-// RUN: not gemmc-opt %s --lower-contraction 2>&1 | FileCheck %s --check-prefix=TENSORS
-// RUN: not gemmc-opt %s --bufferize --lower-contraction 2>&1 | FileCheck %s --check-prefix=UNPACKED
-// RUN: not gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=pack-weights" --bufferize --lower-contraction 2>&1 \
-// RUN:   | FileCheck %s --check-prefix=UNTILED
+// RUN: gemmc-opt %s --set-target="target=avx2" --lower-contraction --split-input-file --verify-diagnostics
 
-// TENSORS:  error: 'linalg.matmul' is on tensors; run bufferize first
-// UNPACKED: error: 'linalg.matmul' has no packed weights
-// UNTILED:  error: 'linalg.matmul' is larger than its register tile; run tile-registers first
-func.func @f(%a: tensor<40x8xf32>, %b: tensor<8x16xf32>, %c: tensor<40x16xf32>)
-    -> tensor<40x16xf32> {
-  %y = linalg.matmul ins(%a, %b : tensor<40x8xf32>, tensor<8x16xf32>) outs(%c : tensor<40x16xf32>) -> tensor<40x16xf32>
-  return %y : tensor<40x16xf32>
+func.func @unpacked(%a: memref<6x8xf32>, %b: memref<8x16xf32>, %c: memref<6x16xf32>, %k: index) {
+  %m = arith.constant 6 : index
+  // expected-error @below {{needs weights that are packed for vfmadd231ps.256, in panels of 16}}
+  "gemmc.micro_kernel"(%a, %b, %c, %m, %k) ({}) {
+    activations = "f32", encoding = {codes = "f32"},
+    plan = {instruction = "vfmadd231ps.256", tile = [6, 16]}, operandSegmentSizes = array<i32: 1, 1, 0, 1, 1, 1, 0>
+  } : (memref<6x8xf32>, memref<8x16xf32>, memref<6x16xf32>, index, index) -> ()
+  return
+}
+
+// -----
+
+func.func @untiled(%a: memref<40x8xf32>, %b: memref<1x8x16x1xf32>, %c: memref<40x16xf32>, %k: index) {
+  %m = arith.constant 40 : index
+  // expected-error @below {{must be known to have at most the 6 rows of its register tile}}
+  "gemmc.micro_kernel"(%a, %b, %c, %m, %k) ({}) {
+    activations = "f32", encoding = {codes = "f32", layout = [16, 1, 0]},
+    plan = {instruction = "vfmadd231ps.256", tile = [6, 16]}, operandSegmentSizes = array<i32: 1, 1, 0, 1, 1, 1, 0>
+  } : (memref<40x8xf32>, memref<1x8x16x1xf32>, memref<40x16xf32>, index, index) -> ()
+  return
 }

@@ -2,17 +2,22 @@
 // RUN:   | FileCheck %s
 
 // The blocks' own sums never reach memory: a loop over the blocks carries the totals.
-// CHECK-LABEL: func.func @layer(
-// CHECK-NOT:     gemmc.rescale
-// CHECK:         scf.for %{{.*}} = %c0 to %c2 step %c1 iter_args
-// CHECK:           scf.for
-// CHECK:             arith.andi {{.*}} : vector<32xi8>
-// CHECK:             llvm.call_intrinsic "llvm.x86.avx2.pmadd.ub.sw"
+// CHECK-LABEL: func.func private @gemm_
+// CHECK-NOT:     gemmc.micro_kernel
+// CHECK:         case 1 {
+// CHECK:           memref.prefetch
+// CHECK:           %[[STOP:.*]] = index.minu %{{.*}}, %c2
+// CHECK-NEXT:      scf.for %{{.*}} to %[[STOP]] step %c1 iter_args{{.*}} -> (vector<8xf32>, vector<8xf32>)
+// CHECK:             scf.for {{.*}} -> (vector<16xi16>, vector<16xi16>)
+// CHECK:               arith.andi {{.*}} : vector<32xi8>
+// CHECK:               llvm.call_intrinsic "llvm.x86.avx2.pmadd.ub.sw"
 // A block of 32 is summed in 16 bits, and widened once.
-// CHECK-NEXT:        arith.addi {{.*}} : vector<16xi16>
-// CHECK:           llvm.call_intrinsic "llvm.x86.avx2.pmadd.wd"
-// CHECK:           arith.sitofp {{.*}} : vector<8xi32> to vector<8xf32>
-// CHECK:           math.fma
+// CHECK-NEXT:          arith.addi {{.*}} : vector<16xi16>
+// CHECK-NOT:         vector.store
+// CHECK:             llvm.call_intrinsic "llvm.x86.avx2.pmadd.wd"
+// CHECK-NOT:         vector.store
+// CHECK:             arith.sitofp {{.*}} : vector<8xi32> to vector<8xf32>
+// CHECK:             math.fma
 func.func @f(%p: tensor<?x64xi8>, %sa: f32, %q: tensor<16x64xi8> {gemmc.role = "constant"},
              %sw: tensor<16x2xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {
   %c0 = arith.constant 0 : index

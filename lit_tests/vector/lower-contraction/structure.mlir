@@ -2,7 +2,7 @@
 // RUN:   | FileCheck %s
 
 // There is a loop for each height. The sums start at zero in registers, so the fill is gone.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK-NOT:     linalg.fill
 // CHECK:         scf.index_switch
 // CHECK-NEXT:    case 1 {

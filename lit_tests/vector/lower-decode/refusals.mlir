@@ -1,22 +1,10 @@
-// RUN: not gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=decode-panels" --lower-decode 2>&1 \
-// RUN:   | FileCheck %s
+// RUN: gemmc-opt %s --set-target="target=avx2" --lower-decode --verify-diagnostics
 
-// CHECK: error: 'linalg.contract' is on tensors; run bufferize first
-module attributes {"gemmc.decode-panels" = {"from-rows" = 10}} {
-func.func @f(%x: tensor<?x16xf32>, %q: tensor<16x16xi8> {gemmc.role = "constant"},
-             %sw: tensor<16x1xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {
-  %w_empty = tensor.empty() : tensor<16x16xf32>
-  %w = linalg.generic {indexing_maps = [affine_map<(n, k) -> (n, k)>, affine_map<(n, k) -> (n, 0)>,
-                                        affine_map<(n, k) -> (n, k)>], iterator_types = ["parallel", "parallel"]}
-      ins(%q, %sw : tensor<16x16xi8>, tensor<16x1xf32>) outs(%w_empty : tensor<16x16xf32>) {
-  ^bb0(%code: i8, %scale: f32, %out: f32):
-    %real = arith.sitofp %code : i8 to f32
-    %weight = arith.mulf %real, %scale : f32
-    linalg.yield %weight : f32
-  } -> tensor<16x16xf32>
-  %y = linalg.contract indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>,
-                                        affine_map<(m, n, k) -> (m, n)>]
-      ins(%x, %w : tensor<?x16xf32>, tensor<16x16xf32>) outs(%c : tensor<?x16xf32>) -> tensor<?x16xf32>
-  return %y : tensor<?x16xf32>
-}
+func.func @unpacked(%codes: memref<16x16xi8>, %wide: memref<1x16x16x1xf32>) {
+  // expected-error @below {{needs weights that are packed for vfmadd231ps.256, in panels of 16}}
+  "gemmc.decode"(%codes, %wide) ({}) {
+    encoding = {codes = "s8"}, plan = {instruction = "vfmadd231ps.256", tile = [6, 16]},
+    operandSegmentSizes = array<i32: 1, 0, 1>
+  } : (memref<16x16xi8>, memref<1x16x16x1xf32>) -> ()
+  return
 }

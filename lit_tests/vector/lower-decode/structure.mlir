@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=lower-decode" --run \
 // RUN:   | FileCheck %s
 
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK-NOT:     gemmc.decode
 // CHECK:         %[[WORDS:.*]] = vector.load {{.*}} vector<8xi32>
 // CHECK:         arith.shli %[[WORDS]]

@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 emulate=true until=lower-windows" --run | FileCheck %s
 
 // A block of rows is the only copy. Three taps of three channels are one run of 8 + 1, widened as it is copied.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @gemm_
 // CHECK-NOT:     gemmc.windows
 // CHECK:         %[[BLOCK:.*]] = memref.alloc(%{{.*}}) {{.*}}: memref<?x25xf32>
 // CHECK:         scf.if

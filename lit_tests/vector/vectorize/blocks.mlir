@@ -2,7 +2,7 @@
 // RUN:   | FileCheck %s
 
 // The lanes are folded once for each block, and a block's one value is loaded once.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         scf.for %{{.*}} = %c0 to %c1000 step %c32
 // CHECK:           arith.addf {{.*}} : vector<8xf32>
 // CHECK:           vector.reduction <add>

@@ -2,7 +2,7 @@
 // RUN: sed 's/constant 19/constant 20/' %s | not gemmc-opt --check-input 2>&1 | FileCheck %s --check-prefix=UNCLAMPED
 
 // Columns in another order are gathered from within a row. An order that could lead outside the row is refused.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         arith.minui {{.*}} : vector<8xi32>
 // CHECK:         vector.gather
 // UNCLAMPED:   error: 'linalg.index'

@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 until=vectorize" --run | FileCheck %s
 
 // Four blocks are folded into one vector of four totals. The two and a half that are left go one by one.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         scf.for %{{.*}} = %c0 to %c128 step %c64
 // CHECK-NOT:       vector.reduction
 // CHECK:           vector.shuffle {{.*}} [0, 2, 4, 6, 8, 10, 12, 14]

@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=vectorize" --split-input-file --run \
 // RUN:   | FileCheck %s
 
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         scf.for %{{.*}} = %c0 to %c16 step %c8
 // CHECK:           vector.load
 // CHECK:           math.tanh {{.*}} : vector<8xf32>
@@ -17,7 +17,7 @@ func.func @f(%x: tensor<?x19xf32>) -> tensor<?x19xf32> {
 // -----
 
 // Whole vectors need no tail.
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK-NOT:     vector.masked
 func.func @f(%x: tensor<?x24xf32>) -> tensor<?x24xf32> {
   %y = math.tanh %x : tensor<?x24xf32>
@@ -26,7 +26,7 @@ func.func @f(%x: tensor<?x24xf32>) -> tensor<?x24xf32> {
 
 // -----
 
-// CHECK-LABEL: func.func @layer(
+// CHECK-LABEL: func.func private @rows_
 // CHECK:         vector.gather
 !t = tensor<9x9xf32>
 func.func @f(%x: !t) -> !t {

@@ -1,7 +1,7 @@
 """How the GPU and the instances are written in the IR.
 
 module attributes {gemmc.gpu = {name = "gfx942", emulated = 0}} {
-  linalg.generic {gemmc.id = 0, gemmc.instances = [{most = 8, name = "f16_rc_16x64x128_..."}, {name = "..."}]}
+  gemmc.gemm {instances = [{most = 8, name = "f16_rc_16x64x128_..."}, {name = "..."}]}
 """
 
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...core.errors import Error
-from ...ir.mlir import ir, read_attribute, refuse, to_attribute
+from ...ir.attributes import read_attribute, to_attribute
+from ...ir.mlir import ir, refuse
 from ...machine.target import GPU_ATTRIBUTE
 from ..machine.instances import Instance
 from ..machine.machines import GPUS, Gpu
 
-CODES = "gemmc.codes"  # on the op that decodes a GEMM's weights
-_INSTANCES = "gemmc.instances"
+_INSTANCES = "instances"
 
 
 def gpu_of(module: ir.Module) -> Gpu:
@@ -33,7 +33,7 @@ def is_emulated(module: ir.Module) -> bool:
 
 
 def set_gpu(module: ir.Module, gpu: Gpu, emulated: bool) -> None:
-    """`shared` is written only for a device that has fewer bytes of shared memory than its target."""
+    """Writes the GPU on the module, with `shared` only if the device has less than its target."""
     limit = {"shared": gpu.shared_bytes} if gpu != GPUS[gpu.name] else {}
     module.operation.attributes[GPU_ATTRIBUTE] = to_attribute({"name": gpu.name, "emulated": emulated, **limit})
 

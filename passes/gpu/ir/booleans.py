@@ -3,7 +3,8 @@
 This leaves booleans only to be made by comparisons, combined by logic, and tested for a scalar or a branch.
 """
 
-from ...ir.mlir import before, clone, find_all, integer_type, ir, llvm, name_of, replace
+from ...ir.mlir import before, clone, find_all, ir, llvm, name_of, replace
+from ...ir.scalars import integer_type
 
 _LOGIC = {f"llvm.{name}" for name in ("and", "or", "xor", "fcmp", "cond_br", "br", "mlir.constant", "mlir.poison")}
 _CONVERSIONS = {"llvm.zext": 1, "llvm.uitofp": 1, "llvm.sext": -1, "llvm.sitofp": -1}  # what each makes of true
@@ -23,7 +24,7 @@ def _as_number(boolean: ir.Value, type: ir.Type, true: int) -> ir.Value:
 
 
 def _select_each(condition: ir.Value, if_true: ir.Value, if_false: ir.Value) -> ir.Value:
-    """Before SPIR-V 1.4, one boolean cannot choose between vectors."""
+    """Selects lane by lane. Before SPIR-V 1.4, one boolean cannot choose between vectors."""
     result = if_true
     for position in (_literal(integer_type(32), at) for at in range(if_true.type.shape[0])):
         chosen = llvm.select(condition, *(llvm.extractelement(each, position) for each in (if_true, if_false)))
@@ -39,9 +40,7 @@ def legalize_booleans(kernel: ir.OpView) -> None:
                 replace(op, [_select_each(*op.operands)])
     for op in find_all(kernel):
         name = name_of(op)
-        numbers = [
-            at for at, value in enumerate(op.operands) if _is_boolean(value) and (name, at) != ("llvm.select", 0)
-        ]
+        numbers = [at for at, each in enumerate(op.operands) if _is_boolean(each) and (name, at) != ("llvm.select", 0)]
         gives_one = name != "llvm.icmp" and any(map(_is_boolean, op.results))
         if name in _LOGIC or not (numbers or gives_one):
             continue

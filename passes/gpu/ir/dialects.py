@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from ...ir.mlir import arith, builtin, constant, func, integer_type, ir, llvm, to_attribute
+from ...ir.attributes import to_attribute
+from ...ir.mlir import arith, builtin, func, ir, llvm
+from ...ir.scalars import constant, integer_type
 from ..machine.frames import Frame
 from ..machine.machines import Family, Gpu
 from .booleans import legalize_booleans
@@ -29,16 +31,14 @@ class Dialect(ABC):
 
     @abstractmethod
     def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
-        """Once it is in the LLVM dialect: adds what the back end has to know of the launch, or cannot do without."""
+        """Adds to a kernel in the LLVM dialect what the back end must know of its launch."""
 
     @abstractmethod
     def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value: ...
 
     def _array(self, name: str, size: int, linkage: str) -> ir.Value:
-        self._declare(
-            name,
-            f"llvm.mlir.global {linkage} @{name}() {{addr_space = 3 : i32, alignment = 16}} : !llvm.array<{size} x i8>",
-        )
+        attributes = "{addr_space = 3 : i32, alignment = 16}"
+        self._declare(name, f"llvm.mlir.global {linkage} @{name}() {attributes} : !llvm.array<{size} x i8>")
         return llvm.mlir_addressof(llvm.PointerType.get(3), name)
 
     def _declare(self, name: str, text: str) -> None:
@@ -92,7 +92,7 @@ class Nvidia(Dialect):
         create("nvvm.barrier", operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
 
     def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value:
-        """The launch gives its size. That is the only way to have more than 48 KiB."""
+        """Declares it with no size, which the launch gives. That is the only way to have more than 48 KiB."""
         return self._array("shared_memory", 0, "external")
 
     def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
@@ -100,7 +100,7 @@ class Nvidia(Dialect):
 
 
 class OpenCl(Dialect):
-    """LLVM's SPIR-V back end knows OpenCL's built-in functions by their mangled names."""
+    """Calls OpenCL's built-in functions, which LLVM's SPIR-V back end knows by their mangled names."""
 
     convention = "spir_kernelcc"
     conversions = ("arith-expand{include-min-max-f}",)  # SPIR-V's `fmax` would drop a NaN
@@ -116,7 +116,7 @@ class OpenCl(Dialect):
         self._call("barrier", 1)  # CLK_LOCAL_MEM_FENCE
 
     def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value:
-        """A last argument. Of a variable, PoCL would make one copy for all the blocks."""
+        """Takes it as a last argument. Of a variable, PoCL would make one copy for all the blocks."""
         return kernel.entry_block.add_argument(llvm.PointerType.get(3), kernel.location)
 
     def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:

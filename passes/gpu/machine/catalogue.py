@@ -49,14 +49,14 @@ _TILINGS: dict[Family, list[Tiling]] = {
 
 
 def catalogue(gpu: Gpu, workload: Workload) -> Iterator[Instance]:
-    """Fitting or not. Each comes with the widest vectors, and with those that the workload's rows allow."""
+    """Yields every instance, fitting or not, with the widest vectors and with those that the rows allow."""
     for dtype, layout, tiling, padded in itertools.product(gpu.dtypes, ("rc", "rr"), _TILINGS[gpu.family], _PADDINGS):
         for vectors in dict.fromkeys([_vectors(dtype, (0, 0, 0)), _vectors(dtype, workload.alignments)]):
             yield from _variants(gpu, dtype, layout, tiling, padded, vectors)
 
 
 def contenders(gpu: Gpu, workload: Workload) -> list[Instance]:
-    """Those of the catalogue that fit, less any that pad more, or load less at once, than they have to."""
+    """Lists the instances that fit, less any that pad more, or load less at once, than they have to."""
     dtype = workload.dtype_on(gpu) or gpu.dtypes[0]
     listed: list[Instance] = []
     for tiling in _TILINGS[gpu.family]:

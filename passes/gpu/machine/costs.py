@@ -15,6 +15,7 @@ TYPICAL_SIZE, TYPICAL_BATCH = 1024, 8  # for any other that is dynamic
 _LATENCY, _LAUNCH, _BARRIER = 800, 4000, 40
 # What one unit does in a cycle.
 _SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 48, 28
+_INTERWAVE = 1.05  # how much slower that scheduling is on a tall block
 _MOST_BLOCKS = 8  # at once on a unit
 _UNHIDDEN = 0.15  # the share of the lesser costs of a tile that the greatest does not cover
 # Past this share of a thread's registers, the compilers begin to shuffle them in the hot loop, or to spill.
@@ -22,7 +23,7 @@ _ROOMY, _CROWDED = {"amd": 0.6, "nvidia": 0.97, "opencl": 1}, 2
 
 
 def ranked(gpu: Gpu, workload: Workload, rows: int) -> list[Instance]:
-    """The best first, for that value of M. The last class never splits K, since its workspace would have no bound."""
+    """Lists the instances for that M, best first. The last class never splits K: its workspace has no bound."""
     is_unbounded = workload.sizes[0] is None and rows >= ROW_CLASSES[-1][1]
     usable = (each for each in contenders(gpu, workload) if each.split == 1 or not is_unbounded)
     return sorted(usable, key=lambda each: cycles(each, gpu, workload, rows))
@@ -59,32 +60,26 @@ def _resident(instance: Instance, gpu: Gpu, workload: Workload) -> int:
 
 
 def _tile_cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float:
-    """For one block, and one tile of K."""
+    """Estimates one block's time on one tile of K."""
     (m, n, k), (warps_m, warps_n, _) = instance.block, instance.warps
     through_shared = m * (1 + warps_n) + n * (1 + warps_m) * (not instance.is_streamed)
-    loaded = (
-        count * FORMATS[format].bits / 8 * (instance.chunk / vector) ** 0.5  # narrow loads share cache lines
-        for count, format, vector in zip(
-            (min(m, rows), n), (workload.activations, workload.weights), instance.vectors, strict=False
-        )
-    )
-    return _overlapped(
-        m * n * k / gpu.unit_macs,
-        through_shared * k * instance.itemsize / _SHARED_BYTES,
-        sum(loaded) * k / _CACHE_BYTES,
-        n * k / _DECODES * workload.is_decoded,
-    ) * (1.05 if instance.scheduler == "interwave" and m > 32 else 1)
+    sides = zip((min(m, rows), n), (workload.activations, workload.weights), instance.vectors, strict=False)
+    # Narrow loads share cache lines.
+    loaded = (count * FORMATS[format].bits / 8 * (instance.chunk / vector) ** 0.5 for count, format, vector in sides)
+    moving = through_shared * k * instance.itemsize / _SHARED_BYTES, sum(loaded) * k / _CACHE_BYTES
+    cycles = _overlapped(m * n * k / gpu.unit_macs, *moving, n * k / _DECODES * workload.is_decoded)
+    return cycles * (_INTERWAVE if instance.scheduler == "interwave" and m > 32 else 1)
 
 
 def _waiting_cycles(instance: Instance, gpu: Gpu) -> float:
-    """With one buffer, and no operands in hand, a block multiplies nothing while it writes the next tile."""
+    """Estimates a tile's idle time. With one buffer and no operands in hand, that includes writing the next."""
     if instance.buffers(gpu) > 1:
         return _BARRIER
     return 2 * _BARRIER + (0 if instance.reads_ahead(gpu) else instance.tile_bytes / _SHARED_BYTES)
 
 
 def _epilogue_cycles(instance: Instance, gpu: Gpu, rows: int) -> float:
-    """Direct stores of 16-bit results write half sectors. The shuffle pays for barriers and shared memory."""
+    """Estimates the stores. Direct ones of 16 bits write half sectors; the shuffle pays for barriers."""
     count = rows * instance.block[1]
     if instance.epilogue == "direct":
         return count * 4 / _CACHE_BYTES

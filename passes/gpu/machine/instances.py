@@ -15,7 +15,6 @@ from ...machine.formats import FORMATS
 from .machines import Gpu, Sizes
 
 VECTOR_BYTES = 16  # the widest access, to any memory
-WORD_BITS = 32  # codes are packed into words along K
 
 _SIZES = r"([1-9]\d{0,3}x[1-9]\d{0,3}x[1-9]\d{0,3})"
 _NAME = re.compile(
@@ -55,13 +54,11 @@ class Instance:
     def named(cls, name: object) -> Self:
         if not isinstance(name, str) or not (found := _NAME.fullmatch(name)):
             raise Error(f"{name!r:.120} is not the name of an instance; `gemmc instances` lists them")
-        dtype, layout, block, warps, tile, padded, vectors, pipeline, scheduler, streamed, epilogue, split = (
-            found.groups("")
-        )
+        dtype, layout, block, warps, tile, padded, vectors, *running = found.groups("")
+        pipeline, scheduler, streamed, epilogue, split = running
         shapes = _sizes(block), _sizes(warps), _sizes(tile)
-        return cls(
-            dtype, layout, *shapes, padded, _sizes(vectors), pipeline, scheduler, bool(streamed), epilogue, int(split)
-        )
+        loads = padded, _sizes(vectors)
+        return cls(dtype, layout, *shapes, *loads, pipeline, scheduler, bool(streamed), epilogue, int(split))
 
     @property
     def itemsize(self) -> int:
@@ -85,7 +82,7 @@ class Instance:
 
     @property
     def tile_bytes(self) -> int:
-        """In shared memory, for one tile of K."""
+        """The shared memory that one tile of K takes."""
         m, n, k = self.block
         return (m + n * (not self.is_streamed)) * k * self.itemsize
 
@@ -97,7 +94,7 @@ class Instance:
         return gpu.copies_asynchronously and self.pipeline != "compv3"
 
     def operand_registers(self, gpu: Gpu, depth: int) -> int:
-        """That a lane needs for so much of K."""
+        """Counts the registers that a lane needs for so much of K."""
         rows = sum(size // count for size, count in zip(self.block[:2], self.warps, strict=False))
         return rows * depth * self.itemsize // 4 // gpu.lanes
 
@@ -110,7 +107,7 @@ class Instance:
         return self.stages if self.pipeline == "compv4" or self.is_asynchronous(gpu) else 1
 
     def shared_bytes(self, gpu: Gpu) -> int:
-        """The epilogue's rows of sums take the place of the tiles."""
+        """Counts the shared memory of a block. The epilogue's rows of sums take the place of the tiles."""
         band = 4 * self.warps[0] * self.warp_tile[0] * self.block[1]
         return max(self.buffers(gpu) * self.tile_bytes, band * (self.epilogue == "shuffle"))
 
@@ -121,7 +118,7 @@ def _sizes(text: str) -> Sizes:
 
 
 def alignment(*multiples: int) -> int:
-    """In elements, of rows whose lengths and places are multiples of those. More than a vector's worth is of no use."""
+    """Returns the alignment, in elements and up to a vector's, of rows that are multiples of those."""
     return math.gcd(VECTOR_BYTES, *multiples)
 
 
@@ -139,14 +136,14 @@ class Workload:
     alignments: Sizes  # in elements, of the rows of A, of B and of the epilogue's tensors
 
     def dtype_on(self, gpu: Gpu) -> str | None:
-        """Widening to f32 is exact, and decoding gives the activations' type. Nothing else is converted."""
+        """Returns the type that `gpu` would multiply: f32 if it can, or else that of the activations."""
         if "f32" in gpu.dtypes:
             return "f32"
         is_one_type = self.is_decoded or self.weights == self.activations
         return self.activations if is_one_type and self.activations in gpu.dtypes else None
 
     def __str__(self) -> str:
-        """Tuning results are found by this text, so it is part of their format."""
+        """Spells the workload. Tuning results are found by this text, so it is part of their format."""
         sizes = zip("MNK", self.sizes, self.multiples, strict=True)
         shape = "x".join(str(size or (name if by == 1 else f"({by}*{name})")) for name, size, by in sizes)
         batch = f"{self.batch or 'B'} of " * (self.batch != 1)

@@ -32,12 +32,12 @@ class Gpu:
 
     @property
     def parameter_bytes(self) -> int:
-        """Of a kernel. For OpenCL it is what Intel's drivers allow."""
+        """The most that a kernel may take. For OpenCL it is what Intel's drivers allow."""
         return 2 * KIB if self.family == "opencl" else 4 * KIB
 
     @property
     def flushes_subnormals(self) -> bool:
-        """In its matrix instruction."""
+        """Whether its matrix instruction does."""
         return self.name == "gfx90a"
 
     @property

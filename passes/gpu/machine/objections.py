@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.integers import ceildiv
+from ...machine.encodings import WORD_BITS
 from ...machine.formats import FORMATS
-from .instances import WORD_BITS, Instance, Workload, spell
+from .instances import Instance, Workload, spell
 from .machines import KIB, Gpu
 
 SPLITS = 1, 2, 4, 8, 16, 32
@@ -23,7 +24,7 @@ class Objection(NamedTuple):
 
 
 def objection(instance: Instance, gpu: Gpu, workload: Workload) -> Objection | None:
-    """The first, if there is any."""
+    """Returns the first reason that the instance does not fit, if there is any."""
     for kind, check in _CHECKS.items():
         if reason := next(check(instance, gpu, workload), None):
             return Objection(kind, reason)
@@ -31,7 +32,7 @@ def objection(instance: Instance, gpu: Gpu, workload: Workload) -> Objection | N
 
 
 def registers(instance: Instance, gpu: Gpu, workload: Workload) -> int:
-    """An estimate, for each thread: its sums, its operands, and the tiles on their way."""
+    """Estimates a thread's registers: its sums, its operands, and the tiles on their way."""
     (m, n, k), threads, size = instance.block, instance.threads(gpu), instance.itemsize
     depth = k if instance.reads_ahead(gpu) else instance.warp_tile[2] * (1 if gpu.family == "opencl" else 2)
     operands = instance.operand_registers(gpu, min(depth, k))

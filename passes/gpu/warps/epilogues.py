@@ -10,9 +10,9 @@ from ..ir.bodies import compute_run
 from ..ir.launches import barrier, only_if
 from ..machine.instances import Instance
 from .shared_tiles import SharedTile
-from .warp_tiles import Run
+from .warp_tiles import Strip
 
-Bands = Sequence[Sequence[Run]]  # a thread's sums, by the row of warp tiles; rows count from the top of that band
+Bands = Sequence[Sequence[Strip]]  # a thread's sums, by the row of warp tiles; rows count from the top of that band
 
 
 def store_directly(epilogue: ir.OpView, instance: Instance, bands: Bands) -> None:
@@ -21,13 +21,13 @@ def store_directly(epilogue: ir.OpView, instance: Instance, bands: Bands) -> Non
         for row, column, sums in runs:
             length = min(len(sums), instance.vectors[2])
             for at in range(0, len(sums), length):
-                _finish(epilogue, instance, Run(row + number * height, column + at, sums[at : at + length]))
+                _finish(epilogue, instance, Strip(row + number * height, column + at, sums[at : at + length]))
 
 
 def store_shuffled(
     epilogue: ir.OpView, instance: Instance, bands: Bands, memory: ir.Value, thread: Index, threads: int
 ) -> None:
-    """A band at a time goes through shared memory, from which neighbouring threads take neighbouring vectors."""
+    """Stores a band at a time through shared memory, so that neighbouring threads take neighbouring vectors."""
     height, width, only = instance.block[0] // len(bands), instance.block[1], Index(0)
     tile = SharedTile(memory, 0, (1, height, width), ir.F32Type.get())
     length = min(instance.vectors[2], height * width // threads)
@@ -40,10 +40,10 @@ def store_shuffled(
             patch = turn.index + thread
             row, column = patch // (width // length), patch % (width // length) * length
             sums = scalars_of(*tile.read(only, row, column, length))
-            _finish(epilogue, instance, Run(row + number * height, column, sums))
+            _finish(epilogue, instance, Strip(row + number * height, column, sums))
 
 
-def _finish(epilogue: ir.OpView, instance: Instance, run: Run) -> None:
+def _finish(epilogue: ir.OpView, instance: Instance, run: Strip) -> None:
     position, result = run[:2], epilogue.outputs[0]
     edges = [is_below(at, dim(result, axis)) for axis, at in enumerate(position) if "mn"[axis] in instance.padded]
     with only_if(edges):

@@ -7,7 +7,8 @@ permuted, so that the same chunk of any 8 neighbouring rows lies in 8 different 
 from collections.abc import Sequence
 
 from ...ir.index import Index
-from ...ir.mlir import arith, bytes_of, ir, memref
+from ...ir.mlir import arith, ir, memref
+from ...ir.scalars import bytes_of
 from ..ir.accesses import joined, load, split_constant, store
 from ..ir.launches import WORKGROUP
 from ..machine.instances import VECTOR_BYTES
@@ -32,7 +33,7 @@ class SharedTile:
         return [buffer, row, Index(arith.xori((left + right).value, flipped.value)) + periods * chunks * self.chunk]
 
     def read(self, buffer: Index, row: Index, column: Index, length: int) -> list[ir.Value]:
-        """In pieces of up to a chunk."""
+        """Loads in pieces of up to a chunk."""
         starts = range(0, length, self.chunk)
         return [load(self.view, self.place(buffer, row, column + at), min(length, self.chunk)) for at in starts]
 

@@ -8,19 +8,25 @@ since those sums are never stored. Along K the elements are then replaced by zer
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
+from ...dialect.base import K, N, Operand
+from ...dialect.gemm import Gemm
+from ...ir.buffers import subview
 from ...ir.index import Index, dim, select, values
 from ...ir.lookups import is_below
-from ...ir.mlir import arith, bytes_of, constant, integer_type, ir, refuse
-from ...ir.scalars import element_of, like, widen
-from ...ir.structured import axes_of, blocked, indexing_maps, results_of
+from ...ir.mlir import arith, clone, ir, refuse
+from ...ir.packing import value_of
+from ...ir.scalars import bytes_of, constant, element_of, integer_type, like, type_of, widen
+from ...ir.structured import axes_of, blocked, results_of
+from ...machine.encodings import WORD_BITS, Encoding
 from ...machine.formats import Format
 from ..ir.accesses import alignment_of, clamped, load, scalars_of
-from ..ir.bodies import inline_body
 from ..ir.launches import create
 from ..machine.instances import VECTOR_BYTES
 
 _LEAST_ASYNCHRONOUS_BYTES = 4
+_MANTISSA, _EXPONENT_BIAS = 23, 127
 
 
 class Source(ABC):
@@ -33,7 +39,7 @@ class Source(ABC):
 
     @abstractmethod
     def finish(self, fetched: Sequence[ir.Value], row: Index, column: Index, span: int) -> list[ir.Value]:
-        """The span's elements, in the type that is multiplied."""
+        """Returns the span's elements, in the type that is multiplied."""
 
     def before_loop(self, row: Index) -> None:  # noqa: B027  (most have nothing to do)
         """Loads what a row needs for all of K."""
@@ -52,10 +58,7 @@ class Matrix(Source):
 
     def finish(self, fetched: Sequence[ir.Value], row: Index, column: Index, span: int) -> list[ir.Value]:
         if self.padded[self.k_axis]:
-            fetched = [
-                _or_zeros(self._is_within_k(row, column + number * self.vector), piece)
-                for number, piece in enumerate(fetched)
-            ]
+            fetched = [_or_zeros(self._is_within_k(row, column + i * self.vector), x) for i, x in enumerate(fetched)]
         return [widen(each, self.format, self.element) for each in scalars_of(*fetched)]
 
     def copy(self, row: Index, column: Index, tile: ir.Value, place: Sequence[Index]) -> None:
@@ -80,22 +83,25 @@ class Matrix(Source):
 
 
 def _or_zeros(condition: ir.Value, piece: ir.Value) -> ir.Value:
-    """On its bits, since 16-bit floats would be widened for it."""
+    """Selects the piece or zeros, on its bits, since 16-bit floats would be widened for it."""
     bits = like(piece, integer_type(element_of(piece).width))
     return arith.bitcast(piece.type, arith.select(condition, arith.bitcast(bits, piece), constant(bits, 0)))
 
 
 class Decoded(Source):
-    """The result of an elementwise op on packed codes and their scales, which is never stored.
+    """A GEMM's weights as its decode gives them, from words of codes and their scales. They are never stored.
 
     It needs no zeros past the end of K. It gives finite numbers there, and the activations' zeros cancel them.
     """
 
-    def __init__(self, op: ir.OpView, first: Index, padded: Sequence[bool]) -> None:
-        """`first` is where its part of K starts."""
-        self.op, self.first, self.padded = op, first, padded
-        self.operands = [_Operand(op, *each) for each in zip(op.inputs, indexing_maps(op), strict=False)]
-        self.span = (self.operands[0].block or 1) * VECTOR_BYTES // bytes_of(element_of(op.inputs[0]))
+    def __init__(self, gemm: Gemm, first: Index, padded: Sequence[bool]) -> None:
+        layout = gemm.encoding.layout
+        if not layout or (layout.columns, layout.fields, gemm.block) != (1, 1, 1):
+            raise refuse(gemm.op, "is not as decode-weights leaves it")
+        self.gemm, self.first, self.padded = gemm, first, padded  # `first` is where its part of K starts
+        words = _Stored(subview(gemm.rhs, [None, None, Index(0), Index(0)]), has_rows=True, block=layout.group)
+        self.operands = [words, *map(_Stored.of, gemm.parameters)]
+        self.span = layout.group * VECTOR_BYTES // bytes_of(element_of(gemm.rhs))
         self.steady: dict[tuple[Index, int], ir.Value] = {}
 
     def before_loop(self, row: Index) -> None:
@@ -120,23 +126,56 @@ class Decoded(Source):
             else:
                 distinct = [self.steady[row, number]]
             spread.append([each for each in distinct for _ in range(span // len(distinct))])
-        # The body uses K only to find a code in its word, and a span starts on a word.
-        return [inline_body(self.op, each, [row, Index(at)])[0] for at, each in enumerate(zip(*spread, strict=True))]
+        # K only finds a code in its word, and a span starts on a word.
+        return [self._weight(k, *each) for k, each in enumerate(zip(*spread, strict=True))]
+
+    def _weight(self, k: int, word: ir.Value, *parameters: ir.Value) -> ir.Value:
+        """Emits the decode for one weight. A zero point is added to the code's bias, which saves an op."""
+        [block] = self.gemm.op.decode.blocks
+        (code, *scalars), (*ops, end) = block.arguments, block.operations
+        known, (biased, bias) = dict(zip(scalars, parameters, strict=True)), _with_bias(word, k, self.gemm.encoding)
+        known[code] = biased if bias is None else arith.subf(biased, bias)
+        for op in ops:
+            if bias is not None and isinstance(op, arith.SubFOp) and op.lhs == code:
+                known[op.result] = arith.subf(biased, arith.addf(bias, known.get(op.rhs, op.rhs)))
+            else:
+                clone(op, known)
+        return known.get(end.operands[0], end.operands[0])
 
 
-class _Operand:
-    def __init__(self, op: ir.OpView, view: ir.Value, map: ir.AffineMap) -> None:
-        self.view, (rows, columns), block = view, axes_of(map), blocked(results_of(map)[1])
-        if rows not in (0, None) or columns not in (1, None):
-            raise refuse(op, "is not as decode-weights leaves it")
-        self.has_rows = rows == 0
-        self.block = block.size if block else columns  # how much of K each element serves, if not all
+def _with_bias(word: ir.Value, k: int, encoding: Encoding) -> tuple[ir.Value, ir.Value | None]:
+    """Emits a code as an f32 plus a bias, and that bias. On a GPU, setting a float's low bits beats converting."""
+    format, f32 = encoding.codes, type_of("f32")
+    if not encoding.is_integer:
+        return value_of(word, Index(k), encoding, f32), None
+
+    def number(value: int) -> ir.Value:
+        return constant(word.type, value - (value >> 31 << 32))
+
+    if not format.is_unsigned:  # flipping each top bit adds half of the range
+        word = arith.xori(word, number(sum(-format.low << at for at in range(0, WORD_BITS, format.bits))))
+    # A half of the word fits the mantissa as it lies, so only the upper half takes a shift.
+    half, within = divmod(k * format.bits % WORD_BITS, 16)
+    code = arith.andi(arith.shrui(word, number(16 * half)), number((1 << format.bits) - 1 << within))
+    high_bits = number(_EXPONENT_BIAS + _MANTISSA - within << _MANTISSA)
+    return arith.bitcast(f32, arith.ori(code, high_bits)), constant(f32, 2 ** (_MANTISSA - within) - format.low)
+
+
+class _Stored(NamedTuple):
+    view: ir.Value
+    has_rows: bool
+    block: int | None  # how much of K each element serves, if not all
+
+    @classmethod
+    def of(cls, parameter: Operand) -> Self:
+        (rows, depth), block = axes_of(parameter.map), blocked(results_of(parameter.map)[1])
+        return cls(parameter.value, rows == N, block.size if block else 1 if depth == K else None)
 
     def row(self, row: Index, is_padded: bool) -> Index:
         return (clamped(row, self.view, 0) if is_padded else row) if self.has_rows else Index(0)
 
     def pieces(self, span: int) -> Iterator[tuple[int, int]]:
-        """The loads for a span: where in the span each starts, and its length."""
+        """Yields the loads for a span: where in the span each starts, and its length."""
         step = math.gcd(self.block or span, span)
         most = VECTOR_BYTES // bytes_of(element_of(self.view))
         length = math.gcd(span // step, alignment_of(self.view), most) if step == self.block else 1

@@ -11,7 +11,7 @@ Fetched = list[list[ir.Value]]  # for each of a thread's spans
 
 
 class Staging:
-    """Neighbouring threads take neighbouring spans of a row, so that a warp reads whole cache lines."""
+    """Brings a tile to shared memory. Neighbouring threads take neighbouring spans, and so whole lines."""
 
     def __init__(self, source: Source, tile: SharedTile, thread: Index, threads: int) -> None:
         self.source, self.tile, self.can_copy = source, tile, source.is_plain
@@ -28,7 +28,7 @@ class Staging:
             self.tile.write(buffer, *place, self.source.finish(registers, *self._moved(place, k), self.span))
 
     def copy(self, k: Index, buffer: Index) -> None:
-        """In place of those two."""
+        """Starts asynchronous copies, in place of `fetch` and `commit`."""
         assert isinstance(self.source, Matrix)
         for row, column in self.places:
             for at in range(0, self.span, self.source.vector):
@@ -41,7 +41,7 @@ class Staging:
 
 
 class TurnedStaging(Staging):
-    """From K x N to N x K. A thread reads the same span of a few rows, and writes their columns."""
+    """Turns K x N to N x K on the way. A thread reads the same span of a few rows, and writes their columns."""
 
     def __init__(self, source: Source, tile: SharedTile, thread: Index, threads: int) -> None:
         self.source, self.tile, self.can_copy, self.span = source, tile, False, source.span
@@ -60,7 +60,7 @@ class TurnedStaging(Staging):
 def spread(
     rows: int, columns: int, height: int, width: int, thread: Index, threads: int
 ) -> Iterator[tuple[Index, Index]]:
-    """The corners of this thread's patches. All are powers of two, so they differ from its first by constants."""
+    """Yields the corners of this thread's patches. Sizes are powers of two, so they differ by constants."""
     across = columns // width
     row, column = thread // across * height, thread % across * width
     for first in range(0, rows // height * across, threads):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from ...ir.buffers import halves
 from ...ir.index import Index, values
-from ...ir.mlir import constant, ir, math
+from ...ir.mlir import ir, math
+from ...ir.scalars import constant
 from ..ir.accesses import joined, scalars_of
 from ..ir.launches import create
 from ..machine.machines import Gpu, Sizes
@@ -20,7 +21,7 @@ from .shared_tiles import SharedTile
 Registers = list[ir.Value]
 
 
-class Run(NamedTuple):
+class Strip(NamedTuple):
     """Sums of neighbouring columns."""
 
     row: Index
@@ -29,7 +30,7 @@ class Run(NamedTuple):
 
 
 class WarpTile(ABC):
-    """As one lane sees it."""
+    """What a warp multiplies at once, as one lane sees it."""
 
     instruction: str
     rows: list[Index]  # of A, that it reads
@@ -44,7 +45,7 @@ class WarpTile(ABC):
     def multiply(self, a: Registers, b: Registers, sums: Registers) -> Registers: ...
 
     @abstractmethod
-    def runs(self, sums: Registers) -> Iterator[Run]: ...
+    def runs(self, sums: Registers) -> Iterator[Strip]: ...
 
     def read_a(self, tile: SharedTile, buffer: Index, row: Index, k: Index, depth: int) -> Registers:
         return [tile.read(buffer, row + each, k, depth)[0] for each in self.rows]
@@ -75,10 +76,10 @@ class Mfma(WarpTile):
             total = create("amdgpu.mfma", [total.type], [w, x, total], **sizes).result
         return [total]
 
-    def runs(self, sums: Registers) -> Iterator[Run]:
+    def runs(self, sums: Registers) -> Iterator[Strip]:
         scalars = scalars_of(*sums)
         for at in range(0, len(scalars), 4):
-            yield Run(self.rows[0], self.group * 4 + at * self.groups, scalars[at : at + 4])
+            yield Strip(self.rows[0], self.group * 4 + at * self.groups, scalars[at : at + 4])
 
 
 def _mma(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -116,10 +117,10 @@ class Mma(WarpTile):
     def multiply(self, a: Registers, b: Registers, sums: Registers) -> Registers:
         return [_mma(a[0], half, total) for half, total in zip(b, sums, strict=True)]
 
-    def runs(self, sums: Registers) -> Iterator[Run]:
+    def runs(self, sums: Registers) -> Iterator[Strip]:
         for half, scalars in enumerate(map(scalars_of, sums)):
             for at in 0, 2:
-                yield Run(self.lane // 4 + 4 * at, self.lane % 4 * 2 + 8 * half, scalars[at : at + 2])
+                yield Strip(self.lane // 4 + 4 * at, self.lane % 4 * 2 + 8 * half, scalars[at : at + 2])
 
 
 class MmaOfFewRows(WarpTile):
@@ -141,9 +142,9 @@ class MmaOfFewRows(WarpTile):
             total = _mma(joined(w, [4, 2]), joined(x[at : at + 4], [2, 2]), total)
         return [total]
 
-    def runs(self, sums: Registers) -> Iterator[Run]:
+    def runs(self, sums: Registers) -> Iterator[Strip]:
         for at, scalar in enumerate(scalars_of(*sums)):
-            yield Run(self.group * 2 + at % 2, self.columns[at // 2], [scalar])
+            yield Strip(self.group * 2 + at % 2, self.columns[at // 2], [scalar])
 
 
 class Fma(WarpTile):
@@ -167,9 +168,9 @@ class Fma(WarpTile):
             sums = [math.fma(row[k], column[k], total) for (row, column), total in zip(pairs, sums, strict=True)]
         return sums
 
-    def runs(self, sums: Registers) -> Iterator[Run]:
+    def runs(self, sums: Registers) -> Iterator[Strip]:
         for number, row in enumerate(self.rows):
-            yield Run(row, self.columns[0], sums[number * self.width :][: self.width])
+            yield Strip(row, self.columns[0], sums[number * self.width :][: self.width])
 
 
 def warp_tile(gpu: Gpu, shape: Sizes, lane: Index, layout: str) -> WarpTile:

@@ -1,0 +1,74 @@
+"""Builds the parts of a layer: tunes it, takes its code from the cache or from the passes, and loads that."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..graph.graph import Graph, constants_of, key_of
+from ..graph.outline import Outline
+from ..graph.values import Value, constant_array
+from ..machine.options import Options
+from ..machine.targets import is_gpu
+from ..runtime.executable import Embedding, Executable
+from ..runtime.program import Compiled, Loaded, Program
+from ..storage.cache import cached
+from ..storage.stored import State
+from ..tuning.cpu_space import CpuSpace
+from ..tuning.lookup import Budget, Tuning, results_for
+from ..tuning.records import Record
+
+if TYPE_CHECKING:
+    from ..gpu.options import GpuOptions
+
+
+class Build(NamedTuple):
+    """What a `Layer` is made from."""
+
+    compiled: Compiled[Any]
+    executable: Loaded
+    outline: Outline | str
+    constants: list[Value]
+    options: "Options | GpuOptions"
+    tuning: Tuning
+
+
+def build_for_cpu(
+    graph: Graph | str,
+    options: Options,
+    budget: Budget | None = None,
+    carried: Sequence[Record] = (),
+    embedding: Embedding | None = None,
+) -> Build:
+    """Builds a layer's parts for a CPU. `carried` are tuning results that came in a pickle."""
+    outline, constants = key_of(graph), constants_of(graph)
+    tuning = results_for(graph, outline, CpuSpace(options), budget, carried)
+    schedules = tuning.schedules
+
+    def build() -> Compiled[Program]:
+        from ..lowering import stages as lowering
+
+        return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
+
+    compiled = cached(("layer", outline, options.target, options.settings, schedules), build)
+    executable = Executable(compiled.program, compiled.code, list(map(constant_array, constants)), embedding)
+    return Build(compiled, executable, outline, constants, options, tuning)
+
+
+def build_for_gpu(
+    graph: Graph | str, options: "GpuOptions", budget: Budget | None = None, carried: Sequence[Record] = ()
+) -> Build:
+    from ..gpu.compiler import executable_for
+    from ..gpu.tuning import GpuSpace
+
+    outline = key_of(graph)
+    tuning = results_for(graph, outline, GpuSpace(options), budget, carried)
+    executable = executable_for(graph, options, tuning)
+    return Build(executable.compiled, executable, outline, constants_of(graph), options, tuning)
+
+
+def rebuild(graph: Graph | str, stored: State, carried: Sequence[Record]) -> Build:
+    """Builds a pickled layer with its stored options. One for a GPU stays so, whether or not there is a GPU here."""
+    if not is_gpu(stored["target"]):
+        return build_for_cpu(graph, Options.for_this_cpu(stored), carried=carried)
+    from ..gpu.options import GpuOptions
+
+    return build_for_gpu(graph, GpuOptions.for_this_device(stored), carried=carried)

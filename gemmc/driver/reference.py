@@ -1,0 +1,185 @@
+"""A graph evaluated by plain NumPy in float64. It shares no arithmetic with the compiler."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..arrays.conversion import Array
+from ..arrays.dtypes import numpy_dtype
+from ..graph.graph import Graph
+from ..graph.paths import refuse_path
+from ..graph.values import Value, constant_array
+from ..ops.convolutions import require_room
+from ..passes.core.errors import Error
+from ..passes.core.geometry import Slide
+from ..passes.core.signature import Argument
+from ..passes.machine.encodings import ENCODINGS
+from ..passes.machine.formats import FORMATS, FP8_MAX
+from ..runtime.arguments import bind_inputs, concrete_shape
+from ..weights.parameters import by_element
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _dequantize(codes: Array, scale: Array, zero_point: Any = 0, offset: Any = 0) -> Any:
+    return (codes - zero_point) * scale + offset
+
+
+def _quantize(dtype: str, y: Array, scale: Array, zero_point: Any = 0) -> Any:
+    """Rounds y to codes of that dtype. It divides in f32, since that decides which way a near tie goes."""
+    if dtype == "fp8":
+        return np.clip(y / scale, -FP8_MAX, FP8_MAX).astype(numpy_dtype(dtype))
+    return np.clip(np.rint(np.nan_to_num(y / scale)) + zero_point, FORMATS[dtype].low, FORMATS[dtype].high)
+
+
+def _on_the_fly(x: Array, mode: str) -> Any:
+    """Quantizes x to int8 and back, as the integer product sees it. The codes are chosen in f32."""
+    most, zero_point, k = np.float32(2.0**126), np.zeros(()), x.shape[-1]
+    if mode == "int8-block":
+        reach = np.maximum.reduceat(np.abs(x), np.arange(0, k, 32), axis=-1).repeat(32, axis=-1)[..., :k]
+        multiplier = np.minimum(127 / reach, most)
+    else:
+        above, below = (np.abs(each.max(axis=-1, keepdims=True, initial=0)) for each in (x, -x))
+        multiplier = np.minimum(127.5 / (above / 2 + below / 2), most)
+        up, down = above * multiplier, below * multiplier
+        zero_point = np.where(multiplier == most, 0, np.rint(np.where(up - down > 1, down - 128, 127 - up)))
+    steps = (x * multiplier).astype(np.float64)
+    codes = np.clip(np.trunc(steps + np.copysign(0.5, steps)) + zero_point, -128, 127)
+    return _dequantize(codes, 1 / multiplier, zero_point)
+
+
+def _convolve(op: str, x: Array, w: Array, slides: list[Slide]) -> Array:
+    """Computes a convolution tap by tap. The image is padded, or the result of a transposed one is cut."""
+    (batch, *sizes, _), (groups, filters, *taps, channels) = x.shape, w.shape
+    result: list[Any] = [
+        (s.windows if op == "conv" else s.covered)(size) for s, size in zip(slides, sizes, strict=True)
+    ]
+    require_room(op, sizes, result, slides)
+    inner, counts = (sizes, result) if op == "conv" else (result, sizes)
+    x, whole = (
+        x.reshape(batch, *sizes, groups, channels),
+        [s.before + n + max(s.after, 0) for s, n in zip(slides, inner, strict=True)],
+    )
+    middle = slice(None), *(slice(each.before, each.before + size) for each, size in zip(slides, inner, strict=True))
+    if op == "conv":
+        padded, y = np.zeros((batch, *whole, groups, channels)), np.zeros((batch, *result, groups, filters))
+        padded[middle] = x
+    else:
+        y = (padded := np.zeros((batch, *whole, groups, filters)))[middle]
+    for tap in np.ndindex(*taps):
+        reached = padded[:, *(slice(t * s.dilation, None, s.stride) for t, s in zip(tap, slides, strict=True))]
+        reached = reached[:, *map(slice, counts)]
+        source, sums = (reached, y) if op == "conv" else (x, reached)
+        sums += np.einsum("...gc,gfc->...gf", source, w[:, :, *tap], optimize=True)
+    return y.reshape(batch, *result, groups * filters)
+
+
+def _lstm(projected: Array, h: Array, c: Array, w_hh: Array, dtype: str, reverse: bool) -> tuple[Array, Array, Array]:
+    def rounded(x: Array) -> Array:
+        return x.astype(np.float32).astype(numpy_dtype(dtype)).astype(np.float64)
+
+    y, h = np.empty((len(projected), *h.shape)), rounded(h)
+    for time in range(len(y))[:: -1 if reverse else 1]:
+        entering, forgetting, cell, leaving = np.split(projected[time] + h @ w_hh.T, 4, axis=1)
+        c = _sigmoid(forgetting) * c + _sigmoid(entering) * np.tanh(cell)
+        y[time] = h = rounded(_sigmoid(leaving) * np.tanh(c))
+    return y, h, c
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "bias": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "silu": lambda x: x * _sigmoid(x),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "hardsigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "clamp": np.clip,
+    "dequantize": _dequantize,
+    "transpose": np.transpose,
+    "channels_first": np.transpose,
+    "row_sums": lambda x, of_squares: (x * x if of_squares else x).sum(axis=1, keepdims=True),
+    "gather": lambda x, order: x[..., order.astype(np.intp)],
+}
+
+
+def reference(graph: Graph, /, *inputs: Any, **named: Any) -> Any:
+    """Returns what `compile(graph)(*inputs)` should give, up to the order of summation."""
+    refuse_path(graph, "reference takes a gemmc.Graph", "build the graph, since there is no reference for MLIR")
+    if not isinstance(graph, Graph):
+        raise Error(f"reference takes a gemmc.Graph, not {type(graph).__name__}")
+    try:
+        return _evaluate(graph, inputs, named)
+    except MemoryError as error:
+        raise Error(f"there is not enough memory for the reference: {error}") from None
+
+
+def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    schedule = graph._schedule()
+    expected = [Argument(name, "input", value.dtype, value.shape) for name, value in graph._inputs.items()]
+    arrays, sizes = bind_inputs(expected, inputs, named)
+    exact: dict[Value, Array] = dict(zip(graph._inputs.values(), (a.astype(np.float64) for a in arrays), strict=True))
+    last: dict[Value, list[Array]] = {}  # the h and c of each LSTM
+
+    def rounded(value: Value, dtype: str | None = None) -> Array:
+        dtype = dtype or value.dtype
+        return exact[value].astype(np.float64 if dtype == "s32" else np.float32).astype(numpy_dtype(dtype), order="C")
+
+    with np.errstate(all="ignore"):
+        for value in schedule:
+            match value._op, value._operands:
+                case "input", _:
+                    continue
+                case "number", _:
+                    result = value._parameters[0]
+                case (("constant" | "codes"), _):
+                    result = constant_array(value)
+                case "weight", (codes, *operands):
+                    encoding, group_size, *names = value._parameters
+                    table = ENCODINGS[encoding].table
+                    numbers = np.array(table)[exact[codes].astype(np.intp)] if table else exact[codes]
+                    parameters = (by_element(exact[each], group_size, numbers.shape[-1]) for each in operands)
+                    result = _dequantize(numbers, **dict(zip(names, parameters, strict=True)))
+                case "quantize", operands:
+                    result = _quantize(value.dtype, *(exact[each].astype(np.float32) for each in operands))
+                case "on_the_fly", (x,):
+                    result = _on_the_fly(rounded(x).astype(np.float32), *value._parameters)
+                case "linear", (x, w):
+                    result = rounded(x).astype(np.float64) @ rounded(w).astype(np.float64).mT
+                case "matmul", (a, b):
+                    result = rounded(a).astype(np.float64) @ rounded(b).astype(np.float64)
+                case (("conv" | "conv_transpose"), operands):
+                    image, kernel = (rounded(each).astype(np.float64) for each in operands)
+                    result = _convolve(value._op, image, kernel, [Slide(*each) for each in value._parameters])
+                case "lstm", (projected, h0, c0, *weights):
+                    w_hh = np.concatenate([rounded(each) for each in weights[:4]]).astype(np.float64)
+                    w_hh = w_hh[:, np.argsort(exact[weights[4]])] if weights[4:] else w_hh
+                    result, *last[value] = _lstm(
+                        exact[projected], exact[h0], exact[c0], w_hh, value.dtype, *value._parameters
+                    )
+                case (("last_h" | "last_c"), (lstm,)):
+                    result = last[lstm][value._op == "last_c"]
+                case "rows", (matrices,):
+                    [start], count = value._parameters, concrete_shape(value.shape, sizes)[-2]
+                    result = exact[matrices][..., start : start + count, :]
+                case "cast", (x,):
+                    result = rounded(x, value.dtype)
+                case "reshape", (x,):
+                    result = exact[x].reshape(concrete_shape(value.shape, sizes))
+                case op, operands:
+                    result = _ELEMENTWISE[op](*(exact[operand] for operand in operands), *value._parameters)
+            exact[value] = np.asarray(result).astype(np.float64)
+        outputs = tuple(rounded(value) for value in graph._outputs)
+    return outputs if len(outputs) > 1 else outputs[0]

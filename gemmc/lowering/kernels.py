@@ -1,0 +1,87 @@
+"""Finishes a module whose kernels are functions: each is compiled by itself, side by side, or found in the cache."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..machine.host import default_threads
+from ..passes.core.errors import InternalError
+from ..passes.core.remarks import Remark
+from ..passes.core.signature import GEMMS, KERNEL, LAYER
+from ..passes.ir.annotations import target_of
+from ..passes.ir.attributes import is_marked, mark, read_attribute
+from ..passes.ir.base import collect_remarks
+from ..passes.ir.mlir import before, find_all, func, functions, ir
+from ..passes.ir.outlining import text_of
+from ..passes.machine.choices import TUNED
+from ..passes.pipeline import FOR_EACH_KERNEL, internal_error, run_passes
+from ..process.background import Background
+from ..runtime import jit
+from ..runtime.program import Program
+from ..storage.cache import look_up, store
+from .translating import program_of, translate
+
+_MOST_THREADS = 8  # the passes feed LLVM from one thread, so more would only wait
+
+
+class MachineCode(NamedTuple):
+    program: Program
+    code: tuple[bytes, ...]
+    remarks: list[Remark]
+
+
+class _Kernel(NamedTuple):
+    llvm_ir: str
+    code: bytes
+    remarks: list[Remark]  # with its GEMMs numbered from 0
+
+
+def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
+    """Compiles what `extract-kernels` leaves. While LLVM works on one kernel, the passes lower the next."""
+    calls = [op for op in find_all(module, func.CallOp) if is_marked(op, GEMMS)]
+    numbers = [(op.callee.value, read_attribute(op, GEMMS)) for op in calls]
+    pieces = _take_out_kernels(module)
+    texts = {name: text_of(piece) for name, piece in pieces.items()}
+    kernels: dict[str, _Kernel] = {name: found for name in texts if (found := look_up(("kernel", texts[name])))}
+    with Background(min(default_threads() + 1, _MOST_THREADS)) as background:
+        # The longest first, so that the last to finish is short.
+        missing = sorted(texts.keys() - kernels, key=lambda name: (name.startswith("gemm"), len(texts[name]), name))
+        pending = {name: background.start(_lower(pieces.pop(name), texts[name])) for name in reversed(missing)}
+        run_passes(module, FOR_EACH_KERNEL)
+        program = program_of(module, entry)
+        code = jit.object_code(program.llvm_ir[0], program.target.features)
+        kernels = {name: kernels.get(name) or pending[name].result() for name in texts}
+    remarks = [each._replace(gemm=gemms[each.gemm or 0]) for name, gemms in numbers for each in kernels[name].remarks]
+    llvm_ir = *program.llvm_ir, *(each.llvm_ir for each in kernels.values())
+    whole = Program(llvm_ir, program.target, program.layer, program.prepare)
+    return MachineCode(whole, (code, *(each.code for each in kernels.values())), remarks)
+
+
+def _take_out_kernels(module: ir.Module) -> dict[str, ir.Module]:
+    """Moves each kernel to a module of its own, and leaves its declaration."""
+    pieces = {}
+    for function in (each for each in functions(module) if is_marked(each, KERNEL)):
+        with before(function):
+            mark(func.FuncOp(function.sym_name.value, function.type, visibility="private"), KERNEL)
+        piece = pieces[function.sym_name.value] = ir.Module.create()
+        for name in set(module.operation.attributes) - {TUNED}:
+            piece.operation.attributes[name] = module.operation.attributes[name]
+        piece.body.append(function)
+    return pieces
+
+
+def _lower(piece: ir.Module, text: str) -> Callable[[], _Kernel]:
+    """Runs the passes on a kernel. Returns the rest of its compile, which needs no MLIR and may run in any thread."""
+    with collect_remarks() as remarks:
+        run_passes(piece, FOR_EACH_KERNEL)
+    llvm_ir, features = translate(piece), target_of(piece).features
+
+    def finish() -> _Kernel:
+        try:
+            kernel = _Kernel(llvm_ir, jit.object_code(llvm_ir, features), remarks)
+        except InternalError as fault:
+            flags = *(f"--{step}" for step in FOR_EACH_KERNEL), "--emit=asm"
+            raise internal_error("LLVM", fault, text, flags) from fault
+        store(("kernel", text), kernel)
+        return kernel
+
+    return finish

@@ -1,0 +1,124 @@
+"""Writes gemmc's ops as the linalg that they mean, so that upstream's passes can lower the IR from any stage.
+
+    gemmc.gemm(%x, %words, %scales, %bias) outs(%y)
+
+    %blocks = linalg.generic ins(%x, %words)            a sum for each block of K, of the codes as they are packed
+    %sums   = linalg.generic ins(%blocks, %scales)      the rescale
+    %y      = linalg.generic ins(%sums, %bias)          the epilogue
+
+It follows no plan, so it is the definition that the passes which tile and lower are tested against.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..ir import mlir
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.buffers import allocate
+from ..ir.index import Index, Span
+from ..ir.lookups import is_below, less
+from ..ir.mlir import arith, before, instead_of, ir
+from ..ir.packing import packed_map, value_of
+from ..ir.reshapes import collapse
+from ..ir.scalars import add, convert, element_of, multiply, type_of, widen
+from ..ir.structured import Blocked, Body, counters, empty, extract, generic, projection, written_by, zeros
+from ..machine.formats import FORMATS
+from .base import M, Operand
+from .gemm import Gemm, Place
+from .micro_kernel import MicroKernel, PanelDecode
+from .ops import Loops
+
+
+class Decompose(Pass):
+    """Replace gemmc's own ops by linalg. The pipeline never runs it; `--run` does."""
+
+    def run(self, module: ir.Module) -> None:
+        for gemm in Gemm.all_in(module):
+            with before(gemm.op):
+                mlir.replace(gemm.op, _linalg_of(gemm).results)
+        for kernel in MicroKernel.all_in(module):
+            with instead_of(kernel.op):
+                _linalg_of(_as_gemm(kernel))
+        for decode in PanelDecode.all_in(module):
+            with instead_of(decode.op):
+                _decode(decode)
+        erase_dead_ops(module)
+
+
+def _as_gemm(kernel: MicroKernel) -> Gemm:
+    width, is_float = Index(kernel.plan.tile[1]), kernel.plan.instruction.accumulator == "f32"
+    sizes, place = (kernel.height, width, kernel.depth), Place(width, *[Index(0)] * 3)
+    formats = kernel.activations, kernel.encoding, FORMATS["f32" if is_float else "s32"]
+    same = {name: getattr(kernel, name) for name in ("block", "parameters", "rescale", "accumulates")}
+    return Gemm(kernel.lhs, kernel.panel, (kernel.sums,), sizes, place, Loops(), *formats, **same)
+
+
+def _linalg_of(gemm: Gemm) -> ir.OpView:
+    *batch, m, _, k = gemm.sizes
+    sizes, rank = [*batch, m, gemm.place.columns, k], len(gemm.sizes)
+    new = empty if isinstance(gemm.lhs.type, ir.RankedTensorType) else allocate
+    of_lhs, of_rhs, of_sums = ([axis + len(batch) for axis in axes] for axes in gemm.loops)
+    shape, layout = [sizes[axis] for axis in of_sums], gemm.encoding.layout
+
+    lhs = gemm.windows.gather(new([sizes[axis] for axis in of_lhs], element_of(gemm.lhs))) if gemm.windows else gemm.lhs
+    to_weights = packed_map(layout, rank, of_rhs[:-2]) if layout else projection(rank, of_rhs)
+    operands = [Operand(lhs, projection(rank, of_lhs)), Operand(gemm.rhs, to_weights)]
+    in_blocks = projection(rank, [*range(rank - 1), Blocked(rank - 1, gemm.block or 1)])
+    operands += [_through(each, in_blocks) for each in gemm.parameters if gemm.decode]
+
+    def body(a: ir.Value, stored: ir.Value, *rest: ir.Value) -> list[ir.Value]:
+        *parameters, total = rest
+        weight = value_of(stored, counters(rank)[-1], gemm.encoding, total.type)
+        weight = convert(gemm.decode(weight, *parameters)[0], total.type) if gemm.decode else weight
+        added = add(total, multiply(widen(a, gemm.activations, total.type), weight))
+        if span := gemm.slice_of_k:
+            return [arith.select(is_below(less(counters(rank)[-1], span.offset), span.size), added, total)]
+        return [added]
+
+    if gemm.rescale and gemm.block:
+        start = new([k.ceildiv(gemm.block), *shape], type_of(gemm.accumulator))
+        blocks = _reduce(operands, Operand(start, projection(rank, [Blocked(rank - 1, gemm.block), *of_sums])), body)
+        operands = [Operand(blocks, projection(rank, [rank - 1, *of_sums])), *gemm.parameters]
+    sums = _reduce(operands, Operand(new(shape, gemm.total), projection(rank, of_sums)), gemm.rescale or body)
+    rows = gemm.loops.sums.index(M) + 1
+    sums = collapse(sums, [range(rows), range(rows, len(shape))])
+    if gemm.epilogue:
+        return gemm.finish(sums)
+    matrix = gemm.loops.matrix(sizes, Index.product)
+    is_whole = gemm.is_batched or new is empty
+    output = gemm.outputs[0] if is_whole else extract(gemm.outputs[0], list(map(Span.whole, matrix)))
+    stores: Body = lambda _, __, total, old: [add(old, total) if gemm.accumulates else total]  # noqa: E731
+    return replace(gemm, outputs=(output,), epilogue=stores).finish(sums)
+
+
+def _reduce(operands: Sequence[Operand], sums: Operand, body: Body) -> ir.Value:
+    """Emits a reduction over the last loop, from zero."""
+    maps = [each.map for each in (*operands, sums)]
+    inputs = [each.value for each in operands]
+    return written_by(generic(inputs, [zeros(sums.value)], maps, body, [sums.map.n_dims - 1]))
+
+
+def _through(operand: Operand, loops: ir.AffineMap) -> Operand:
+    """Restates the operand's map for other loops, which `loops` takes to its own."""
+    composed = [each.compose(loops) for each in operand.map.results]
+    return Operand(operand.value, ir.AffineMap.get(loops.n_dims, 0, composed))
+
+
+def _decode(op: PanelDecode) -> None:
+    """Emits a generic whose loops are the axes of the wide panel: panel, step, column, and place in the group."""
+    layout, group = op.encoding.layout, op.plan.instruction.group
+    assert layout is not None
+    _, step, column, place = map(ir.AffineDimExpr.get, range(4))
+    k, zero = step * group + place, ir.AffineConstantExpr.get(0)
+    of_codes = _through(Operand(op.panel, packed_map(layout, 2)), ir.AffineMap.get(4, 0, [column, k]))
+    in_blocks = ir.AffineMap.get(4, 0, [zero, column, ir.AffineExpr.get_floor_div(k, op.block or 1)])
+    operands = [of_codes, *(_through(each, in_blocks) for each in op.parameters)]
+
+    def body(stored: ir.Value, *rest: ir.Value) -> Sequence[ir.Value]:
+        *parameters, wide = rest
+        _, step, _, place = counters(4)
+        weight = value_of(stored, step * group + place, op.encoding, wide.type)
+        return op.decode(weight, *parameters) if op.decode else [weight]
+
+    maps = [*(each.map for each in operands), ir.AffineMap.get_identity(4)]
+    generic([each.value for each in operands], [op.wide], maps, body)

@@ -1,0 +1,53 @@
+"""Copies a block of a GEMM's operand to a buffer, in the form that the micro-kernel reads."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..dialect.base import K, M
+from ..dialect.gemm import Gemm
+from ..dialect.micro_kernel import PanelDecode
+from ..ir.index import Index
+from ..ir.mlir import ir
+from ..ir.packing import into_panels, packed_shape
+from ..ir.scalars import type_of, widen
+from ..ir.structured import generic, projection, scratch
+from ..machine.encodings import Encoding
+
+
+def stage_activations(gemm: Gemm, copies: dict[Any, ir.Value]) -> Gemm:
+    """Copies the activations, if the GEMM asks for that. GEMMs that stage them alike share `copies`."""
+    if gemm.staged is None:
+        return gemm
+    staging, windows = gemm.require_plan().instruction.staging, gemm.windows
+    key = gemm.lhs, gemm.activations, gemm.staged, staging, windows and replace(windows, corner=())
+    if key not in copies:
+        (m, _, k), (rows, columns, padding) = gemm.extents, staging
+        buffer = scratch([m, k], type_of(gemm.staged), [m.round_up(rows), k.at_its_bound().round_up(columns) + padding])
+        maps = [projection(2, [int(axis == K) for axis in gemm.loops.lhs]), ir.AffineMap.get_identity(2)]
+        if windows:
+            windows.gather(buffer)
+        else:
+            generic([gemm.lhs], [buffer], maps, lambda item, wide: [widen(item, gemm.activations, wide.type)])
+        copies[key] = buffer
+    loops = gemm.loops._replace(lhs=(M, K))
+    return replace(gemm, lhs=copies[key], loops=loops, activations=gemm.staged, staged=None, windows=None)
+
+
+def stage_panel(gemm: Gemm) -> tuple[ir.Value, Encoding]:
+    """Returns the one panel of a GEMM's weights, packed and decoded if it needs that."""
+    panel, packed = gemm.rhs, gemm.packed
+    if not gemm.encoding.layout:
+        assert packed.layout is not None
+        into_panels(panel, [int(axis == K) for axis in gemm.loops.rhs], packed.layout, panel := _buffer(gemm, packed))
+    if gemm.panels is None:
+        return panel, packed
+    block, parameters = (gemm.block, gemm.parameters) if gemm.decode else (None, ())
+    wide = _buffer(gemm, gemm.panels)
+    PanelDecode(panel, wide, parameters, gemm.decode, gemm.require_plan(), packed, block).emit()
+    return wide, gemm.panels
+
+
+def _buffer(gemm: Gemm, encoding: Encoding) -> ir.Value:
+    assert encoding.layout is not None
+    shape = packed_shape(encoding.layout, Index(encoding.layout.columns), gemm.extents[K])
+    return scratch(shape, type_of(encoding.codes))

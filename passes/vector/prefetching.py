@@ -1,0 +1,80 @@
+"""How a micro-kernel's loop over K fetches weights before they are needed.
+
+    scf.for %stretch, by %tiles {
+      memref.prefetch a few lines of the weights that come next
+      scf.for %k in the stretch { vector.load %panel[%k] }
+    }
+
+Otherwise the first row tile waits for memory and the others leave it idle, and a few dozen rows
+cost the sum of the two times, not the greater. Each line is asked for once, since a redundant
+prefetch costs as much as a load.
+
+A single tile leaves its streams to the hardware. But in a loop that decodes, so few instructions are
+loads that too few misses are in flight, so each line also asks for one a little way ahead.
+
+A prefetch past the end of the weights is harmless.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ..core.integers import ceildiv
+from ..dialect.micro_kernel import Ahead
+from ..ir.buffers import INTO_L1, INTO_L2, LINE_BYTES
+from ..ir.index import Index, Loop, loop, select, values
+from ..ir.mlir import arith, before, find_all, ir, memref, scf, vector
+from ..ir.scalars import bytes_of, element_of
+
+# With more row tiles than this only the last ones prefetch, so that the lines are not evicted before their use.
+_MOST_TILES = 16
+_MOST_UNROLLED = 16
+_LEAST_BURST = 8  # lines; with fewer, a stretch is so short that starting it is much of its time
+_STREAMS = 2  # that a tile's share of the block is fetched as
+
+
+@contextmanager
+def fetching_loop(
+    stop: Index, step: int, carried: Sequence[ir.Value], ahead: Ahead | None, per_trip: int
+) -> Iterator[Loop]:
+    """Emits a loop that reads `per_trip` elements of a panel in each trip, and fetches its share of `ahead`."""
+    trips = stop // step
+    if ahead is None or trips.static == 1:
+        with loop(0, stop, step, carried) as plain:
+            yield plain
+        return
+    weights, tile, tiles = ahead
+    together = ceildiv(_LEAST_BURST * LINE_BYTES // bytes_of(element_of(weights)), per_trip)
+    burst, sharers = together * per_trip, tiles.min(_MOST_TILES)
+    takes_part = arith.andi(Index(2).at_most(tiles), tiles.at_most(tile + sharers))
+    length = select(takes_part, sharers * together, trips.max(1))
+    stretches = trips.ceildiv(length)
+    start = select(takes_part, (tile + sharers - tiles) * stretches * burst, 0)
+    with loop(0, stretches, carried=carried) as stretch:
+        for stream in range(_STREAMS):
+            _ask_for(weights, start + (stretch.index + stretches * stream) * (burst // _STREAMS), burst // _STREAMS)
+        first = stretch.index * length
+        with loop(first * step, (first + length).min(trips) * step, step, stretch.carried) as inner:
+            yield inner
+        stretch.carried = inner.carried
+    inner.carried = stretch.carried
+
+
+def run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: int) -> None:
+    """Makes the loop ask, for each line of `panel` that it loads, for the one `distance` bytes further on."""
+    size = bytes_of(element_of(panel))
+    loaded: Counter[ir.Block] = Counter()  # bytes, in one trip of each loop
+    for load in (load for load in find_all(k_loop, vector.LoadOp) if load.base == panel):
+        *outer, column = map(Index, load.indices)
+        if loaded[load.operation.block] % LINE_BYTES < (length := load.result.type.shape[0] * size):
+            with before(load):
+                memref.prefetch(panel, values([*outer, column + distance // size]), False, INTO_L1, True)
+        loaded[load.operation.block] += length
+
+
+def _ask_for(weights: ir.Value, first: Index, elements: int) -> None:
+    line = LINE_BYTES // bytes_of(element_of(weights))
+    burst = min(elements, _MOST_UNROLLED * line)
+    with loop(0, elements, burst) as bursts:
+        for offset in range(0, burst, line):
+            memref.prefetch(weights, values([first + bursts.index + offset]), False, INTO_L2, True)

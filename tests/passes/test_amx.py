@@ -1,0 +1,116 @@
+"""The real AMX instructions: in the assembly, and run. A CPU without them traps each one into `trap_tiles.c`."""
+
+import re
+
+import numpy as np
+import pytest
+from exported import ExportedLayer
+from helpers import DTYPES, assert_close, linear_graph, random
+from machines import NATIVE
+from quantized import random_codes, random_weights
+
+import gemmc
+from gemmc import Blocking, ops
+
+needs_its_vector_code = pytest.mark.skipif("avx512-bf16" not in NATIVE, reason="this CPU lacks AVX-512 with bf16")
+
+
+def functions_of(asm):
+    return dict(re.findall(r"^(\w+):\n(.*?)^\.Lfunc_end", asm, re.MULTILINE | re.DOTALL))
+
+
+def two_layers(rng):
+    """Their tiles differ in shape."""
+    graph = gemmc.Graph()
+    hidden = ops.linear(graph.input("x", ("M", 200), "bf16"), random(rng, (96, 200), "bf16", 0.1))
+    graph.output(ops.linear(hidden, random_weights(rng, 70, 96, 4, 24).quantized))
+    return graph
+
+
+def test_each_threads_work_configures_its_tiles_once_and_releases_them(rng):
+    asm = gemmc.compile(two_layers(rng), "amx", blocking=Blocking(threads=(1, 2, 1))).asm()
+    tiled = [body for body in functions_of(asm).values() if re.search(r"tile(load|zero|release)|ldtilecfg|%tmm", body)]
+    assert len(tiled) == 2
+    for body in tiled:
+        assert re.findall(r"\t(ldtilecfg|tilerelease|call)", body) == ["ldtilecfg", "tilerelease"]
+        assert body.index("ldtilecfg") < body.index("%tmm") and "tdpbf16ps" in body
+    # The configuration: a width in bytes and a height for each of the eight tiles.
+    for body, depth in zip(tiled, (32, 24), strict=True):
+        start = int(re.search(r"ldtilecfg\t(-?\d+)\(%r[sb]p\)", body)[1])
+        stored = {int(at) - start: int(n) for n, at in re.findall(r"mov[bw]\t\$(\d+), (-?\d+)\(%r[sb]p\)", body)}
+        shapes = [(stored[48 + tile], stored[16 + 2 * tile]) for tile in range(8) if 48 + tile in stored]
+        assert stored[0] == 1 and set(shapes) == {(16, 64), (16, 2 * depth), (depth // 2, 64)}
+
+
+def test_few_rows_take_the_vector_kernel_on_the_same_weights():
+    w = np.ones((64, 64), DTYPES["bf16"])
+    few, many, either = (gemmc.compile(linear_graph(w, dtype="bf16", rows=m), "amx", 1) for m in (4, 5, "M"))
+    assert [("vdpbf16ps" in each.asm(), "tmm" in each.asm()) for each in (few, many, either)] == [
+        (True, False),
+        (False, True),
+        (True, True),
+    ]
+    assert "constants    8 KiB" in either.explain()
+
+
+def test_emulation_replaces_only_the_last_step(rng):
+    real, emulated = (gemmc.compile(two_layers(rng), "amx", emulate=flag) for flag in (False, True))
+    assert "emulated" not in real.explain() and re.search(r"emulated +tdpbf16ps", emulated.explain())
+    assert "tmm" not in emulated.asm() and "x86.amx.tile_mulf" in emulated.ir(after="outline-tiles")
+    if "avx512-bf16" in NATIVE:
+        one, other = (each.ir(after="outline-tiles").partition("\n  func.func")[2] for each in (real, emulated))
+        assert one == other
+
+
+def test_emulation_reads_denormals_as_zero_and_sums_even_and_odd_apart():
+    x = np.zeros((5, 32), np.float32)
+    x[0, 0], x[1, :4] = 2.0**-130, (2.0**30, 1, -(2.0**30), 1)
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", (5, 32), "bf16"), np.full((1, 32), 1024, DTYPES["bf16"])))
+    assert gemmc.compile(graph, "amx", emulate=True)(x.astype(DTYPES["bf16"]))[:2, 0].tolist() == [0, 2048]
+
+
+def graph_and_input(scheme, k, rng):
+    graph, (dtype, bits, group, activations) = gemmc.Graph(), scheme
+    x = graph.input("x", ("M", k), dtype)
+    w = random_weights(rng, 70, k, bits, group, zero_point=True).quantized if bits else random(rng, (70, k), dtype)
+    graph.output(ops.linear(x if dtype in DTYPES else ops.dequantize(x, 0.5, 3), w, activations=activations))
+    return graph, (random if dtype in DTYPES else random_codes)(rng, (70, k), dtype)
+
+
+@needs_its_vector_code
+@pytest.mark.parametrize(
+    ("scheme", "k", "blocking"),
+    [
+        (("bf16", None, None, None), 203, Blocking((2, 1, 2), (32, 64, 64))),
+        (("u8", 8, None, None), 203, Blocking((1, 2, 1), (64, 32, 128))),
+        (("s8", 8, None, None), 7, None),
+        (("bf16", 8, None, None), 1300, None),
+        (("bf16", 4, 24, None), 100, None),
+        (("f32", 4, 32, "int8-block"), 203, Blocking(register=(16, 48))),
+    ],
+)
+def test_the_real_instructions_give_what_emulation_does(scheme, k, blocking, rng):
+    graph, x = graph_and_input(scheme, k, rng)
+    real = ExportedLayer(graph, "amx", blocking=blocking, trap_tiles="amx" not in NATIVE)
+    emulated = gemmc.compile(graph, "amx", blocking=blocking, emulate=True)
+    for m in 1, 9, 32, 49, 70:
+        y = real(x[:m])
+        assert_close(y, gemmc.reference(graph, x[:m]))
+        assert y.tobytes() == emulated(x[:m]).tobytes()
+
+
+@needs_its_vector_code
+@pytest.mark.skipif("amx" in NATIVE, reason="only traps can count instructions")
+def test_a_call_configures_once_for_each_thread_and_multiplies_no_more_than_it_must():
+    graph = linear_graph(np.ones((128, 1024), DTYPES["bf16"]), dtype="bf16")
+    layer = ExportedLayer(graph, "amx", blocking=Blocking(threads=(1, 2, 1)), trap_tiles=True)
+    assert (layer(np.ones((48, 1024), DTYPES["bf16"])) == 1024).all()
+    assert layer.stderr == f"2 2 {48 * 128 * 1024 // (16 * 16 * 32)}"
+
+
+@pytest.mark.parametrize(("tile", "message"), [((8, 32), "a multiple of 16"), ((32, 64), "needs 14 tile registers")])
+def test_a_register_tile_that_is_not_whole_tiles_is_refused(tile, message):
+    graph = linear_graph(np.ones((64, 64), DTYPES["bf16"]), dtype="bf16")
+    with pytest.raises(gemmc.Error, match=message):
+        gemmc.compile(graph, "amx", blocking=Blocking(register=tile))

@@ -1,0 +1,88 @@
+"""The rules that choose blocks."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gemmc.passes.machine.blocking import Budgets, Grid, cache_blocks, in_pieces, register_tile, thread_grid
+from gemmc.passes.machine.costs import step_slots
+from gemmc.passes.machine.instructions import INSTRUCTIONS
+
+FMA = INSTRUCTIONS["vfmadd231ps.512"]
+BUDGETS = Budgets(weights=256 << 10, rows=512 << 10, square=2 << 20, tiles=32 << 10)
+
+
+def best_tile(n, for_each_column=0, has_slow_loads=False):
+    def slots(tile):
+        return step_slots(FMA, tile, has_slow_loads) + tile[1] * for_each_column
+
+    return register_tile(FMA.tiles, None, n, 1, slots)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "threads", "grid"),
+    [
+        (1024, 1024, 1024, 4, (2, 2, 1)),  # the squarest
+        (4096, 256, 1024, 4, (4, 1, 1)),
+        (1, 4096, 4096, 8, (1, 8, 1)),
+        (1, 128, 8192, 8, (1, 2, 4)),  # K is sliced as little as possible
+        (1, 64, 1 << 20, 64, (1, 1, 16)),  # and only up to the limit
+        (1, 64, 64, 8, (1, 1, 1)),  # too little work
+        (12, 192, 400, 7, (1, 3, 1)),  # threads idle
+    ],
+)
+def test_thread_grids(m, n, k, threads, grid):
+    assert thread_grid(m, n, k, (6, 64), threads, max_k_slices=16) == grid
+
+
+@settings(max_examples=200)
+@given(*[st.integers(1, 10_000)] * 3, st.integers(1, 128), st.integers(1, 8))
+def test_a_grid_never_has_more_threads_than_allowed_or_than_tiles(m, n, k, threads, slices):
+    grid = thread_grid(m, n, k, (6, 64), threads, slices)
+    assert grid.threads <= threads and grid.k <= slices
+    assert (grid.m - 1) * 6 < m and (grid.n - 1) * 64 < n
+
+
+@pytest.mark.parametrize(
+    ("n", "tile"), [(4096, (6, 64)), (1280, (6, 64)), (96, (8, 48)), (80, (5, 80)), (32, (12, 32)), (10, (8, 16))]
+)
+def test_the_register_tile_avoids_padding(n, tile):
+    assert best_tile(n) == tile
+
+
+def test_a_taller_tile_is_chosen_where_decoding_takes_slots():
+    assert best_tile(4096, for_each_column=1 / 16) == (12, 32)
+
+
+def test_where_loads_are_slow_a_tile_stays_three_vectors_wide():
+    assert best_tile(4096, for_each_column=1 / 16, has_slow_loads=True) == (8, 48)
+
+
+def test_rows_stay_in_cache_if_enough_fit_and_a_square_does_otherwise():
+    assert cache_blocks(768, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (168, 64, 768)
+    assert cache_blocks(4096, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (372, 320, 1024)
+
+
+def test_a_shallow_and_wide_product_goes_row_by_row_unless_its_weights_would_not_stay():
+    def rows(n, repacks=False):
+        return cache_blocks(64, (6, 64, 1), 32, 32, BUDGETS, repacks, n=n).mc
+
+    assert rows(256) == 12 and rows(64) == rows(4096) == rows(256, repacks=True) == 2046
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 10**7), st.sampled_from([2, 4]), st.sampled_from([1, 2]), st.booleans())
+def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repacks):
+    mc, nc, kc, _ = cache_blocks(k, (6, 64, group), 8 * size, 8 * size, BUDGETS, repacks)
+    assert (mc % 6, nc % 64, kc % group) == (0, 0, 0) and min(mc, nc, kc) > 0
+    assert kc * 64 * size <= BUDGETS.weights
+    assert mc * k * size <= BUDGETS.rows or 4 * mc * mc + mc * kc * size <= BUDGETS.square
+
+
+@pytest.mark.parametrize(
+    ("shape", "pieces"),
+    [((1, 1536, 576), "1x2x1"), ((1, 28672, 4096), "1x8x1"), ((1024, 768, 3072), "3x2x1"), ((64, 640, 4096), "1x2x1")],
+    ids=["too little work", "wide", "tall", "uneven panels"],
+)
+def test_a_thread_is_given_pieces_only_where_they_cost_little(shape, pieces):
+    assert str(in_pieces(Grid(1, 2, 1), *shape, tile=(6, 64))) == pieces

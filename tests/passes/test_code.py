@@ -1,0 +1,90 @@
+"""What the machine code is made of. None of this runs it, so any target can be checked on any CPU."""
+
+import re
+
+import numpy as np
+import pytest
+from helpers import DTYPES, linear_graph
+from machines import assert_instruction, assert_integer_instruction
+from matrix import IS_WHOLE_MATRIX, also_on
+
+import gemmc
+from benchmarks.inner_loops import SCHEMES, assembly_and_loops, graph_of
+from gemmc import ops
+
+# Each instruction on a CPU that has it. The whole matrix has both vendors', where that changes how weights are decoded.
+AVX2_CPUS = ("znver3", "haswell") if IS_WHOLE_MATRIX else ("znver3",)
+KERNELS = [
+    *(("avx2", cpu, scheme) for cpu in AVX2_CPUS for scheme in ("f32", "bf16", "s8 x s8", "w4", "w4a8")),
+    *(("avx-vnni", "alderlake", scheme) for scheme in ("u8 x s8", "w4a8")),
+    *(("avx512", "skylake-avx512", scheme) for scheme in ("f32", "f16", "s8 x s8", "w4", "w4a8")),
+    *(("avx512-bf16", "znver4", scheme) for scheme in ("bf16", "u8 x s8", "w8", "w4", "w4a8")),
+    *(("amx", "sapphirerapids", scheme) for scheme in ("bf16", "u8 x s8", "s8 x s8", "w8", "w4", "w4a8")),
+    *(("neon", "cortex-a72", scheme) for scheme in ("f32", "f16", "s8 x s8", "w4", "w4a8")),
+    *(("neon-dot", "neoverse-n1", scheme) for scheme in ("u8 x s8", "w4a8")),
+    *(("neon-i8mm", "neoverse-v2", scheme) for scheme in ("bf16", "u8 x s8", "s8 x s8", "w8", "w4", "w4a8")),
+]
+
+
+def calls(asm):
+    """Those to functions that the layer does not define."""
+    called = set(re.findall(r"\t(?:callq?|bl)\t_?([a-z_]\w*)", asm))
+    return called - set(re.findall(r"^(\w+):", asm, re.MULTILINE)) - {"memcpy", "memset"}
+
+
+@pytest.mark.parametrize(("target", "cpu", "scheme"), KERNELS)
+def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme, monkeypatch):
+    monkeypatch.setenv("GEMMC_CACHE", "0")
+    monkeypatch.setattr("gemmc.runtime.jit.object_code", lambda *_: b"")  # only the assembly is read
+    asm, loops = assembly_and_loops(graph_of(SCHEMES[scheme], 192, 4096), target, cpu)
+    assert loops and not any(loop.spills for loop in loops)
+    assert not calls(asm)
+
+
+def test_an_epilogues_constants_do_not_crowd_out_the_sums():
+    graph = gemmc.Graph()
+    x = ops.dequantize(graph.input("x", ("N", 56, 56, 256), "u8"), 0.5)
+    w = ops.dequantize(np.ones((128, 256, 1, 1), np.int8), np.ones((128, 1, 1, 1), np.float32))
+    y = ops.conv(x, w, np.ones(128, np.float32), channels_last=True)
+    graph.output(ops.quantize(ops.relu(y), 0.5, 0, "u8"))
+    _, loops = assembly_and_loops(graph, "avx2", "znver3")
+    assert loops and not any(loop.spills for loop in loops)
+
+
+def test_each_target_has_its_instructions(any_target):
+    for dtype in "f32", "bf16":
+        graph = linear_graph(np.ones((32, 64), DTYPES[dtype]), dtype=dtype, rows=8)
+        assert_instruction(gemmc.compile(graph, any_target), any_target, dtype)
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", (8, 64), "u8"), np.ones((32, 64), np.int8)))
+    assert_integer_instruction(gemmc.compile(graph, any_target), any_target, "u8")
+
+
+@also_on("x86-64", "avx2", "neon", dtype="bf16")
+@also_on("x86-64", dtype="f16")
+def test_epilogues_are_vectorized_and_call_no_library(target, dtype):
+    graph = gemmc.Graph()
+    y = ops.linear(graph.input("x", (2, 33), dtype), np.ones((67, 33), DTYPES[dtype]), np.ones(67, DTYPES[dtype]))
+    y = ops.tanh(ops.silu(ops.gelu(y))) * graph.input("scalar", (), dtype) * graph.input("column", (2, 1), dtype)
+    y = y + graph.input("r", (2, 67), dtype) + ops.transpose(graph.input("t", (67, 2), dtype))
+    graph.output(y, ops.quantize(y, 0.1, 0, "s8"))
+    asm = gemmc.compile(graph, target, threads=1).asm()
+    assert not calls(asm)
+    assert re.search(r"divps|fdiv\tv", asm) and not re.search(r"divss|fdiv\ts", asm)
+
+
+def test_one_row_streams_several_steps_into_separate_sums():
+    [loop] = assembly_and_loops(linear_graph(np.ones((64, 512), np.float32), rows=1), "avx512", "znver4")[1]
+    assert len({line.split()[-1] for line in loop.lines if "vfmadd231ps" in line}) == 8
+
+
+@pytest.mark.parametrize(("target", "cpu", "heights"), [("avx2", "znver3", 6), ("avx512", "skylake-avx512", 8)])
+def test_a_thread_does_no_address_arithmetic_in_its_inner_loops(target, cpu, heights):
+    asm, loops = assembly_and_loops(graph_of(SCHEMES["f32"], 1536, 576), target, cpu, threads=2)
+    assert len(loops) == heights and ".p2align\t6" in asm
+    assert all(sum("mm" not in line for line in loop.lines) <= 5 for loop in loops)
+
+
+def test_layers_of_one_shape_have_the_same_code(rng):
+    one, other = (gemmc.compile(linear_graph(rng.random((20, 30), np.float32))) for _ in range(2))
+    assert one.asm() == other.asm()

@@ -1,0 +1,81 @@
+"""What only large layers get: weights read as streams, pieces that threads take from each other, and huge pages."""
+
+import ctypes
+import gc
+import mmap
+
+import numpy as np
+import pytest
+from helpers import against_guard_page, assert_is_product, linear_graph, random
+
+import gemmc
+from gemmc import ops
+from gemmc.driver.building import build_for_cpu
+from gemmc.machine.options import Options
+from gemmc.runtime.executable import Embedding
+from gemmc.runtime.pages import empty_on_huge_pages
+
+TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+
+
+def test_low_tiles_cover_a_k_that_their_streams_do_not_divide(target, dtype, rng):
+    w = random(rng, (70, 3003), dtype)
+    layer = gemmc.compile(linear_graph(w, dtype=dtype), target, threads=1, emulate=True)
+    for m in range(1, 8):
+        x = against_guard_page(random(rng, (m, 3003), dtype), "end")
+        assert_is_product(layer(x), x, w, dtype)
+
+
+def test_one_tile_of_rows_takes_k_whole_unless_told_otherwise(rng):
+    w, x = random(rng, (40, 9001)), random(rng, (3, 9001))
+    static, dynamic, forced = (
+        gemmc.compile(linear_graph(w, rows=rows), threads=1, blocking=gemmc.Blocking(cache=cache))
+        for rows, cache in ((3, None), ("M", None), (3, (6, 16, 500)))
+    )
+    assert "x9001 (Mc" in static.explain() and "rows take K whole" in dynamic.explain()
+    assert "x500 (Mc" in forced.explain() and "take K whole" not in forced.explain()
+    for layer in static, dynamic, forced:
+        assert_is_product(layer(x), x, w, "f32")
+
+
+def test_streams_of_bytes_are_exact(integer_target, rng):
+    graph, w = gemmc.Graph(), rng.integers(-128, 128, (70, 4001), np.int8)
+    graph.output(ops.linear(graph.input("x", ("M", 4001), "u8"), w))
+    layer = gemmc.compile(graph, integer_target, threads=1, emulate=True)
+    for m in range(1, 8):
+        x = against_guard_page(rng.integers(0, 256, (m, 4001), np.uint8), "end")
+        np.testing.assert_array_equal(layer(x), x.astype(np.int64) @ w.T)
+
+
+def test_a_thread_that_starts_late_is_left_one_piece_and_the_result_is_the_same(rng):
+    w, x, y, left = random(rng, (4602, 1024)), random(rng, (20, 1024)), np.full((20, 4602), np.nan, np.float32), []
+
+    @ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, ctypes.c_int64)
+    def last_first(task, closure, count):
+        for thread in reversed(range(count)):
+            left.append(np.isnan(y).mean())
+            task(closure, thread)
+
+    embedding = Embedding(ctypes.cast(last_first, ctypes.c_void_p).value, lambda constant: constant)
+    layer = gemmc.Layer(build_for_cpu(linear_graph(w), Options.checked("host", 2, None), embedding=embedding))
+    left.clear()
+    layer._enter(x.ctypes.data, y.ctypes.data, len(x))
+    assert left[0] == 1 and 0 < left[1] < 0.2 and "pieces" in layer.explain()
+    assert_is_product(y, x, w, "f32")
+    np.testing.assert_array_equal(gemmc.compile(linear_graph(w), threads=2)(x), y)
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="only Linux has huge pages on request")
+def test_weights_that_share_a_region_give_back_only_their_own_pages():
+    arrays = [empty_on_huge_pages((100_001,), np.dtype(np.uint8)) for _ in range(3)]
+    for array in arrays:
+        array.fill(7)
+    region, view = arrays[1].base.base.obj, arrays[1][5:]
+    start = arrays[1].ctypes.data - np.frombuffer(region, np.uint8).ctypes.data
+    del arrays[1]
+    gc.collect()
+    assert region[start] == 7
+    del view
+    assert not any(region[start : start + 100_001]) and all((array == 7).all() for array in arrays)
+    with pytest.raises(MemoryError):
+        empty_on_huge_pages((1 << 60,), np.dtype(np.uint8))

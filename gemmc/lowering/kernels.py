@@ -1,6 +1,8 @@
 """Finishes a module whose kernels are functions: each is compiled by itself, side by side, or found in the cache."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 from ..machine.host import default_threads
@@ -43,13 +45,19 @@ def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
     texts = {name: text_of(piece) for name, piece in pieces.items()}
     kernels: dict[str, _Kernel] = {name: found for name in texts if (found := look_up(("kernel", texts[name])))}
     with Background(min(default_threads() + 1, _MOST_THREADS)) as background:
+
+        def start(kind: str) -> dict[str, Future[_Kernel]]:
+            missing = [name for name in texts if name.startswith(kind) and name not in kernels]
+            missing.sort(key=lambda name: -len(texts[name]))
+            return {name: background.start(_lower(pieces.pop(name), texts[name])) for name in missing}
+
         # The longest first, so that the last to finish is short.
-        missing = sorted(texts.keys() - kernels, key=lambda name: (name.startswith("gemm"), len(texts[name]), name))
-        pending = {name: background.start(_lower(pieces.pop(name), texts[name])) for name in reversed(missing)}
+        pending = start("gemm")
         run_passes(module, FOR_EACH_KERNEL)
         program = program_of(module, entry)
-        code = jit.object_code(program.llvm_ir[0], program.target.features)
-        kernels = {name: kernels.get(name) or pending[name].result() for name in texts}
+        caller = background.start(partial(jit.object_code, program.llvm_ir[0], program.target.features))
+        pending |= start("rows")
+        kernels, code = {name: kernels.get(name) or pending[name].result() for name in texts}, caller.result()
     remarks = [each._replace(gemm=gemms[each.gemm or 0]) for name, gemms in numbers for each in kernels[name].remarks]
     llvm_ir = *program.llvm_ir, *(each.llvm_ir for each in kernels.values())
     whole = Program(llvm_ir, program.target, program.layer, program.prepare)

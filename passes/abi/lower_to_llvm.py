@@ -95,7 +95,7 @@ def spell_floats_as_bits(ops: list[ir.Operation]) -> None:
     literals = (op for op in ops if op.name in ("llvm.mlir.constant", "llvm.mlir.global") and "value" in op.attributes)
     floats = ir.FloatAttr | ir.DenseFPElementsAttr
     holders = [op.opview for op in literals if isinstance(op.attributes["value"], floats)]
-    for op, bits in zip(holders, bits_of([op.value for op in holders]), strict=True):
+    for op, bits in zip(holders, holders and bits_of([op.value for op in holders]), strict=True):
         if isinstance(op, llvm.GlobalOp):
             op.attributes["value"] = bits
             op.attributes["global_type"] = ir.TypeAttr.get(_integers_like(op.global_type.value))

@@ -32,7 +32,8 @@ Labels = list[int | None]  # the loop that walks each axis; for a sliding one, t
 
 
 def is_convolution(op: ir.OpView) -> bool:
-    return structured.is_structured(op) and any(sliding(each) for map in indexing_maps(op) for each in results_of(map))
+    maps = indexing_maps(op) if structured.is_structured(op) else []
+    return any(sliding(each) for map in maps if not map.is_projected_permutation for each in results_of(map))
 
 
 def convolutions(root: ir.OpView) -> list[ir.OpView]:

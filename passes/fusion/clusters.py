@@ -95,9 +95,7 @@ def clusters_in(block: ir.Block, shapes: Shapes) -> list[Cluster]:
         clusters[node.cluster] = None
         node.cluster.members.append(node)
         for result in node.op.results:
-            if any(
-                not (reader and in_order and reader.cluster is node.cluster) for reader, in_order in readers[result]
-            ):
+            if not all(reader and in_order and reader.cluster is node.cluster for reader, in_order in readers[result]):
                 node.cluster.outputs.append(result)
     return [cluster for cluster in clusters if cluster.outputs]
 

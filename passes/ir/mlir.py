@@ -36,17 +36,18 @@ def context() -> Iterator[ir.Context]:
         yield fresh
 
 
-def walk(root: Any) -> list[ir.Operation]:
+def walk(root: Any, kind: type | None = None) -> list[ir.Operation]:
     """Lists `root` and the ops in it, inner before outer and otherwise in program order. They have no class yet."""
     found: list[ir.Operation] = []
-    root.operation.walk(partial(_append, found))
+    root.operation.walk(partial(_append, found), op_class=kind)
     return found
 
 
 def find_all(root: Any, *kinds: Any) -> list[Any]:
     """Lists, in that order, the ops of those classes or names, or all of them."""
     names = {getattr(kind, "OPERATION_NAME", kind) for kind in kinds}
-    return [op.opview for op in walk(root) if not names or op.name in names]
+    only = kinds[0] if len(kinds) == 1 and isinstance(kinds[0], type) else None
+    return [op.opview for op in walk(root, only) if not names or op.name in names]
 
 
 def functions(module: ir.Module) -> list[func.FuncOp]:

@@ -6,6 +6,7 @@ from the ops which names are one and the same.
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from ..core import sizes
 from ..core.errors import Error
@@ -16,7 +17,7 @@ from . import structured
 from .annotations import argument_notes, noted_shape
 from .attributes import integers
 from .index import Index, dim
-from .mlir import DYNAMIC, arith, func, ir, name_of, refuse, scf, tensor, terminator
+from .mlir import DYNAMIC, arith, func, ir, linalg, name_of, refuse, scf, tensor, terminator
 from .reshapes import cast_tensor, collapse, expand, grouping, is_reshape, tensor_type
 from .scalars import element_of
 from .structured import axes_of, blocked, copy, empty, indexing_maps, is_structured, projection, results_of
@@ -30,6 +31,7 @@ class Shapes:
         self._shapes: dict[ir.Value, Shape] = {}
         self._indices: dict[ir.Value, Size] = {}
         self._counters: dict[ir.Value, tuple[int, Size]] = {}  # the least value of each, and how many it takes
+        self._seen: dict[object, Any] = {}  # a model repeats its layers, so most questions have been asked before
         self.facts, self._visited = SizeFacts(), function
         try:
             self._name_arguments(function)
@@ -40,19 +42,20 @@ class Shapes:
             raise refuse(self._visited, f"cannot be compiled: {error}") from None
 
     def of(self, value: ir.Value) -> Shape:
-        if not isinstance(value.type, ir.ShapedType):
+        if (shape := self._shapes.get(value)) is None and not isinstance(value.type, ir.ShapedType):
             return ()
-        return tuple(map(self.facts.simplest, self._shapes[value]))
+        return tuple(map(self.facts.simplest, self._shapes[value] if shape is None else shape))
 
     def loops(self, op: ir.OpView) -> Shape:
         """Returns the extent of each loop of a structured op."""
-        maps = indexing_maps(op)
-        extents: dict[int, Size] = {}
+        if (key := (linalg.get_indexing_maps(op.operation), *(self.of(each) for each in op.operands))) in self._seen:
+            return tuple(self.facts.simplest(each) for each in self._seen[key])
+        maps, extents = indexing_maps(op), dict[int, Size]()
         for operand, map in zip(op.operands, maps, strict=True):
             for axis, size in zip(axes_of(map), self.of(operand), strict=True):
                 if axis is not None:
                     self.facts.equate(extents.setdefault(axis, size), size)
-        loops = tuple(self.facts.simplest(extents[axis]) for axis in range(maps[0].n_dims))
+        loops = self._seen[key] = tuple(self.facts.simplest(extents[axis]) for axis in range(maps[0].n_dims))
         for operand, map in zip(op.operands, maps, strict=True):
             for block, size in zip([blocked(each) for each in results_of(map)], self.of(operand), strict=True):
                 if block is not None:
@@ -67,6 +70,8 @@ class Shapes:
 
     def index(self, size: Size) -> Index:
         """Emits the computation of `size` from the function's arguments."""
+        if isinstance(size, int):
+            return Index(size)
         places = {name: self._sources[name] for name in names_in(size)}
         given = {name: dim(self._arguments[position], axis) // by for name, (position, axis, by) in places.items()}
         return sizes.evaluate(size, given, Index)
@@ -129,21 +134,21 @@ class Shapes:
 
     def _define(self, value: ir.Value, shape: Sequence[Size]) -> None:
         self._shapes[value] = tuple(shape)
-        for size, declared in zip(shape, value.type.shape, strict=True):
-            self.facts.require_defined(size)
-            if declared != DYNAMIC:
-                self.facts.equate(size, declared)
-        check_shape(self.of(value))
+        if self._seen.setdefault((value.type, *shape), value) is value:
+            for size, declared in zip(shape, value.type.shape, strict=True):
+                self.facts.require_defined(size)
+                self.facts.equate(size, size if declared == DYNAMIC else declared)
+            check_shape(self.of(value))
 
     def _visit_all(self, block: ir.Block) -> None:
         for self._visited in block.operations:
             self._visit(self._visited)
 
     def _visit(self, op: ir.OpView) -> None:
-        if is_structured(op) or name_of(op).startswith("gemmc."):  # both write into their last operands
-            if is_structured(op):
+        if (has_loops := is_structured(op)) or name_of(op).startswith("gemmc."):  # both write into their last operands
+            if has_loops:
                 self.loops(op)
-            for result, destination in zip(reversed(list(op.results)), reversed(list(op.operands)), strict=False):
+            for result, destination in zip(op.results, op.operands[-len(op.results) :], strict=False):
                 self._define(result, self.of(destination))
         elif isinstance(op, tensor.EmptyOp | tensor.SplatOp):
             self._define(op.result, self._mixed(op.result.type.shape, op.dynamicSizes))

@@ -83,7 +83,7 @@ def sliding(result: ir.AffineExpr) -> Sliding | None:
 
 def blocks_in(*maps: ir.AffineMap) -> list[Blocked]:
     """Lists every `loop floordiv size` in the maps, however deep in an expression."""
-    pending, found = [result for map in maps for result in results_of(map)], []
+    pending, found = [each for map in maps if not map.is_projected_permutation for each in results_of(map)], []
     while pending:
         if block := blocked(result := pending.pop()):
             found.append(block)
@@ -163,7 +163,7 @@ def iterators(count: int, reduced: Container[int] = ()) -> ir.ArrayAttr:
 
 
 def is_elementwise(op: object) -> bool:
-    return isinstance(op, linalg.GenericOp) and all("parallel" in str(kind) for kind in op.iterator_types)
+    return isinstance(op, linalg.GenericOp) and "reduction" not in str(op.attributes["iterator_types"])
 
 
 def is_blockwise(op: object) -> bool:

@@ -112,11 +112,7 @@ def _check_op(op: ir.OpView) -> None:
 
 def _check_loop(op: scf.ForOp) -> None:
     is_outermost = isinstance(op.operation.parent.opview, func.FuncOp)
-    if (
-        not is_outermost
-        or not isinstance(op.step.type, ir.IndexType)
-        or not all(_is_tensor(r.type) for r in op.results)
-    ):
+    if not (is_outermost and isinstance(op.step.type, ir.IndexType) and all(_is_tensor(r.type) for r in op.results)):
         raise refuse(op, "must count an index and carry only tensors, inside no other loop")
     for old, new in zip(op.inner_iter_args, terminator(op).operands, strict=True):
         if new != old and new in list(op.inner_iter_args):
@@ -137,12 +133,12 @@ def _check_types(op: ir.OpView, written: ir.OpView) -> None:
     if isinstance(op, arith.ConstantOp) and not isinstance(op.result.type, ir.ShapedType):
         return
     is_literal = isinstance(op, arith.TruncFOp) and isinstance(op.operands[0].owner, arith.ConstantOp)
-    for value in op.results if is_literal and isinstance(op.result.type, ir.F32Type) else (*op.operands, *op.results):
-        type = value.type
+    values = op.results if is_literal and isinstance(op.result.type, ir.F32Type) else (*op.operands, *op.results)
+    for type, value in {value.type: value for value in values}.items():
         is_size = name_of(op) in _SHAPE_OPS and isinstance(type, ir.IndexType)
         element = str(type.element_type if _is_tensor(type) else type)
         is_mask = element == "i1" and not isinstance(op, arith.ConstantOp | arith.DivUIOp | arith.DivSIOp)
-        is_code = not _is_tensor(type) and is_sub_byte(value) and isinstance(op, arith.TruncIOp | WIDENINGS)
+        is_code = isinstance(op, WIDENINGS | arith.TruncIOp) and not _is_tensor(type) and is_sub_byte(value)
         if isinstance(op, arith.DivUIOp | arith.DivSIOp) and not is_size:
             raise refuse(op, "is supported only on sizes")
         if not (is_size or is_mask or is_code or element in _STORED):
@@ -157,7 +153,8 @@ def _loops_in(result: ir.AffineExpr) -> tuple[int, ...]:
 
 
 def _check_structured(op: ir.OpView) -> None:
-    for operand, map in zip(op.operands, indexing_maps(op), strict=True):
+    mapped = zip(op.operands, indexing_maps(op), strict=True)
+    for operand, map in ((operand, map) for operand, map in mapped if not map.is_projected_permutation):
         results = zip(axes_of(map), results_of(map), strict=True)
         walked = [_loops_in(result) if axis is None else (axis,) for axis, result in results]
         loops = [loop for each in walked for loop in each]

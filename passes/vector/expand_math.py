@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..ir.annotations import target_of
-from ..ir.base import Pass, run_upstream
+from ..ir.base import Pass
 from ..ir.mlir import arith, before, clone, find_all, ir, math, name_of, replace, walk
 from ..ir.scalars import constant, element_of, integer_type, like
 from ..ir.structured import is_structured
@@ -42,7 +42,6 @@ class ExpandMath(Pass, needs_target=True):
 
     def run(self, module: ir.Module) -> None:
         expand_math(module, partial(missing_instruction, set(target_of(module).features)))
-        run_upstream(module, "canonicalize")
 
 
 def expand_math(module: ir.Module, missing: Callable[[str, str, str], Expansion | None]) -> None:

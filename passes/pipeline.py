@@ -163,7 +163,7 @@ def run_passes(
             try:
                 step.configured_by(module).run(module)
                 if verify_each or count == len(passes):
-                    _verify(module)
+                    _verify(module, step)
             except Error:
                 raise
             except Exception as fault:
@@ -173,10 +173,11 @@ def run_passes(
                 raise internal_error(f"the pass {step}", fault, str(original), [flag]) from fault
 
 
-def _verify(module: ir.Module) -> None:
+def _verify(module: ir.Module, last: Pass) -> None:
     module.operation.verify()
     try:
-        verify_dialect(module)
+        if not isinstance(last, LowerToLLVM):
+            verify_dialect(module)
     except Error as fault:  # the pass's own, since its input was sound
         raise ValueError(str(fault)) from None
 

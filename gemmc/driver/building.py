@@ -8,7 +8,10 @@ from ..graph.outline import Outline
 from ..graph.values import Value, constant_array
 from ..machine.options import Options
 from ..machine.targets import is_gpu
+from ..passes.ir.collector import collector_paused
+from ..process.background import Background
 from ..runtime.executable import Embedding, Executable
+from ..runtime.native import native_symbols
 from ..runtime.program import Compiled, Loaded, Program
 from ..storage.cache import cached
 from ..storage.stored import State
@@ -44,9 +47,11 @@ def build_for_cpu(
     schedules = tuning.schedules
 
     def build() -> Compiled[Program]:
-        from ..lowering import stages as lowering
+        with collector_paused(), Background(1) as background:
+            background.start(native_symbols)  # LLVM compiles the thread pool while Python imports MLIR
+            from ..lowering import stages as lowering
 
-        return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
+            return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
 
     compiled = cached(("layer", outline, options.target, options.settings, schedules), build)
     executable = Executable(compiled.program, compiled.code, list(map(constant_array, constants)), embedding)

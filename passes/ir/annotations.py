@@ -17,7 +17,7 @@ from ..machine import target
 from ..machine.choices import TUNED, Schedule
 from ..machine.formats import format_of_type
 from .attributes import from_attribute, read_attribute, to_attribute
-from .mlir import DYNAMIC, func, ir, refuse
+from .mlir import DYNAMIC, func, ir, once, refuse
 
 Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
 TENSORS = "gemmc.tensors"  # on a function that takes its tensors in tables: the notes that each had
@@ -25,7 +25,8 @@ _PREFIX = "gemmc."
 
 
 def target_of(module: ir.Module) -> target.Target:
-    return target.Target.from_fields(read_attribute(module.operation, target.ATTRIBUTE))
+    written = module.operation.attributes.get(target.ATTRIBUTE)
+    return once(written, lambda: target.Target.from_fields(from_attribute(written)))
 
 
 def set_target(module: ir.Module, chosen: target.Target) -> None:

@@ -12,7 +12,7 @@ from ..core.errors import Error, require_count
 from ..core.limits import MAX_DIMENSION
 from ..core.remarks import Remark
 from .attributes import read_attribute
-from .mlir import PassManager, ir
+from .mlir import PassManager, ir, once
 
 
 def option(help: str, most: int = MAX_DIMENSION) -> Any:
@@ -29,7 +29,8 @@ class Pass:
     needs_target: ClassVar[bool]  # whether `gemmc-opt` must give the module a target first
 
     def __init_subclass__(cls, needs_target: bool = False) -> None:
-        dataclass(frozen=True)(cls)
+        if cls.__annotations__:  # each takes a millisecond of the import
+            dataclass(frozen=True)(cls)
         cls.needs_target = needs_target
         cls.name = "-".join(re.findall("LLVM|[A-Z][a-z0-9]*", cls.__name__)).lower()
 
@@ -92,7 +93,7 @@ def run_upstream(module: ir.Module, *passes: str, verify: bool = True) -> None:
     """Runs upstream's passes. It verifies the IR first, since most of them crash on IR that is invalid."""
     if verify:
         module.operation.verify()
-    manager = PassManager.parse(f"builtin.module({','.join(passes)})")
+    manager = once(passes, lambda: PassManager.parse(f"builtin.module({','.join(passes)})"))
     manager.enable_verifier(False)
     manager.run(module.operation)
 

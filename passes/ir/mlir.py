@@ -1,10 +1,11 @@
 """The one module that imports MLIR's bindings, and the few idioms that they lack."""
 
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.errors import Diagnostic, Refusal
 from .collector import collector_paused
@@ -21,6 +22,9 @@ with collector_paused():
 
 __all__ = ["arith", "builtin", "func", "index", "llvm", "math", "memref", "scf", "tensor", "vector", "x86"]
 
+T = TypeVar("T")
+_answers: ContextVar[dict[Hashable, Any]] = ContextVar("answers")
+
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 
 # It returns 0, for "advance". In a callback that ran Python code, MLIR would turn a Ctrl-C into a RuntimeError.
@@ -33,7 +37,17 @@ def context() -> Iterator[ir.Context]:
     with collector_paused(), ir.Context() as fresh, ir.Location.unknown():
         fresh.enable_multithreading(False)
         fresh.allow_unregistered_dialects = True  # as gemmc's own is; see `dialect/base.py`
-        yield fresh
+        token = _answers.set({})
+        try:
+            yield fresh
+        finally:
+            _answers.reset(token)
+
+
+def once(key: Hashable, compute: Callable[[], T]) -> T:
+    """Remembers an answer for as long as the context lasts. A cache that lasted longer would keep that alive."""
+    answers = _answers.get({})
+    return answers[key] if key in answers else answers.setdefault(key, compute())
 
 
 def walk(root: Any, kind: type | None = None) -> list[ir.Operation]:

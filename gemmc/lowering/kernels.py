@@ -46,17 +46,17 @@ def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
     kernels: dict[str, _Kernel] = {name: found for name in texts if (found := look_up(("kernel", texts[name])))}
     with Background(min(default_threads() + 1, _MOST_THREADS)) as background:
 
-        def start(kind: str) -> dict[str, Future[_Kernel]]:
+        def start(kind: str, longest_first: bool) -> dict[str, Future[_Kernel]]:
             missing = [name for name in texts if name.startswith(kind) and name not in kernels]
-            missing.sort(key=lambda name: -len(texts[name]))
+            missing.sort(key=lambda name: len(texts[name]), reverse=longest_first)
             return {name: background.start(_lower(pieces.pop(name), texts[name])) for name in missing}
 
-        # The longest first, so that the last to finish is short.
-        pending = start("gemm")
+        # The long ones in the middle, so that LLVM starts soon and the last to finish is short.
+        pending = start("gemm", longest_first=False)
         run_passes(module, FOR_EACH_KERNEL)
         program = program_of(module, entry)
         caller = background.start(partial(jit.object_code, program.llvm_ir[0], program.target.features))
-        pending |= start("rows")
+        pending |= start("rows", longest_first=True)
         kernels, code = {name: kernels.get(name) or pending[name].result() for name in texts}, caller.result()
     remarks = [each._replace(gemm=gemms[each.gemm or 0]) for name, gemms in numbers for each in kernels[name].remarks]
     llvm_ir = *program.llvm_ir, *(each.llvm_ir for each in kernels.values())
@@ -81,7 +81,7 @@ def _lower(piece: ir.Module, text: str) -> Callable[[], _Kernel]:
     """Runs the passes on a kernel. Returns the rest of its compile, which needs no MLIR and may run in any thread."""
     with collect_remarks() as remarks:
         run_passes(piece, FOR_EACH_KERNEL)
-    llvm_ir, features = translate(piece), target_of(piece).features
+    llvm_ir, features = translate(piece, is_lowered=True), target_of(piece).features
 
     def finish() -> _Kernel:
         try:

@@ -4,7 +4,7 @@ from ..passes.abi.lower_to_llvm import llvm_ops
 from ..passes.core.signature import KERNEL, LAYER, PREPARE, WORKSPACE_SUFFIX
 from ..passes.ir.annotations import set_target, signature_of, target_of
 from ..passes.ir.attributes import is_marked, read_attribute
-from ..passes.ir.mlir import before, ir, llvm, refuse
+from ..passes.ir.mlir import before, find_all, ir, llvm, refuse
 from ..passes.machine.instructions import INSTRUCTIONS
 from ..runtime.program import Program
 from .llvm_ir import llvm_ir_of
@@ -15,17 +15,19 @@ _TILE_INTRINSICS = {
 }
 
 
-def translate(module: ir.Module) -> str:
-    """Translates a module to LLVM IR, after checking its ops.
+def translate(module: ir.Module, is_lowered: bool = False) -> str:
+    """Translates a module to LLVM IR. It checks the ops first, unless `lower-to-llvm` has just done so.
 
     Upstream crashes on an op that it cannot translate, and LLVM on an instruction that the target lacks.
     """
+    if not is_lowered:
+        llvm_ops(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
     features = set(target_of(module).features)
     usable = {name for each in INSTRUCTIONS.values() if features.issuperset(each.features) for name in each.intrinsics}
     usable |= _TILE_INTRINSICS if "amx-tile" in features else set()
-    for op in llvm_ops(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first"):
-        if op.name == "llvm.call_intrinsic" and (name := op.attributes["intrin"].value) not in usable:
-            raise refuse(op, f"calls {name}, which the target does not have")
+    for op in find_all(module, llvm.CallIntrinsicOp):
+        if op.intrin.value not in usable:
+            raise refuse(op, f"calls {op.intrin.value}, which the target does not have")
     return llvm_ir_of(module)
 
 

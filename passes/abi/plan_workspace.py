@@ -82,7 +82,7 @@ def _assign_slots(function: func.FuncOp) -> list[_Slot]:
     times = {op: time for time, op in enumerate(function.entry_block.operations)}
     lifetimes = []
     for op in find_all(function, memref.AllocOp):
-        nests = ([user, *ancestors(user)] for user in _users_of_views(op.result) or [op])
+        nests = ([user, *ancestors(user)] for user in (op in times and _users_of_views(op.result)) or [op])
         touched = [times[nest[nest.index(function) - 1]] for nest in nests]
         lifetimes.append((min(touched), max(touched), op))
     slots: list[_Slot] = []

@@ -24,6 +24,7 @@ from ..passes.ir.mlir import context, ir, walk
 from ..passes.ir.parsing import flatten, parse
 from ..passes.machine.target import GPU_ATTRIBUTE
 from ..passes.pipeline import run_passes
+from ..process.haste import in_haste
 from ..runtime import jit
 from .console import read_mlir, report, run_command
 from .execute import Comparison
@@ -37,7 +38,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _run(words: Sequence[str]) -> int:
-    with context() as current:
+    with in_haste(), context() as current:
         arguments, passes = parse_command_line(words)
         text = read_mlir(arguments.input)
         expected = resolved(passes, GPU_ATTRIBUTE in text)

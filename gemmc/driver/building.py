@@ -8,8 +8,8 @@ from ..graph.outline import Outline
 from ..graph.values import Value, constant_array
 from ..machine.options import Options
 from ..machine.targets import is_gpu
-from ..passes.ir.collector import collector_paused
 from ..process.background import Background
+from ..process.haste import in_haste
 from ..runtime.executable import Embedding, Executable
 from ..runtime.native import native_symbols
 from ..runtime.program import Compiled, Loaded, Program
@@ -47,7 +47,7 @@ def build_for_cpu(
     schedules = tuning.schedules
 
     def build() -> Compiled[Program]:
-        with collector_paused(), Background(1) as background:
+        with in_haste(), Background(1) as background:
             background.start(native_symbols)  # LLVM compiles the thread pool while Python imports MLIR
             from ..lowering import stages as lowering
 

@@ -2,6 +2,7 @@
 
 from ..graph.graph import Graph, constants_of, key_of
 from ..graph.values import constant_array
+from ..process.haste import in_haste
 from ..runtime.program import Compiled
 from ..storage.cache import cached
 from ..tuning.lookup import Tuning
@@ -11,6 +12,7 @@ from .program import GpuProgram
 
 
 def executable_for(graph: Graph | str, options: GpuOptions, tuning: Tuning) -> GpuExecutable:
+    @in_haste()
     def build() -> Compiled[GpuProgram]:
         from . import lowering
 

@@ -18,6 +18,7 @@ from ..passes.machine.choices import TUNED, Schedule
 from ..passes.machine.target import GPU_ATTRIBUTE, Target
 from ..passes.pipeline import FOR_THE_GRAPH, PIPELINE, internal_error, passes_until, run_passes
 from ..passes.plan.hoist_constants import HoistConstants
+from ..process.haste import in_haste
 from ..runtime.program import Compiled, Program
 from ..runtime.unpacking import Unpacking
 from .kernels import MachineCode, compile_kernels
@@ -92,6 +93,7 @@ def build(source: str) -> Compiled[Program]:
     return Compiled(source, program, code, remarks + of_kernels, unpackings)
 
 
+@in_haste()
 def lower_apart(source: str, preparing: Target) -> tuple[Program, MachineCode | None, list[Remark]]:
     """`@layer` for the module's own target, and `@layer_prepare`, if there is one, for `preparing`."""
     shared = passes_until(HoistConstants.name)
@@ -124,6 +126,7 @@ def pipeline_for(gpu: bool) -> tuple[Pass, ...]:
     return GPU_PIPELINE
 
 
+@in_haste()
 def print_after(source: str, name: str | None) -> str:
     with context():
         module = ir.Module.parse(source)

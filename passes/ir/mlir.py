@@ -1,4 +1,5 @@
 """The one module that imports MLIR's bindings, and the few idioms that they lack."""
+# ruff: noqa: E402
 
 import ctypes
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -8,17 +9,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..core.errors import Diagnostic, Refusal
-from .collector import collector_paused
 from .loading import load_apart_from_other_llvms, load_linalg
 
-with collector_paused():
-    load_apart_from_other_llvms()
-    from torch_mlir import ir as ir
-    from torch_mlir._mlir_libs._mlir import register_operation as register_operation
-    from torch_mlir.dialects import arith, builtin, func, index, llvm, math, memref, scf, tensor, vector, x86
-    from torch_mlir.passmanager import PassManager as PassManager
+load_apart_from_other_llvms()
 
-    linalg = load_linalg()
+from torch_mlir import ir as ir
+from torch_mlir._mlir_libs._mlir import register_operation as register_operation
+from torch_mlir.dialects import arith, builtin, func, index, llvm, math, memref, scf, tensor, vector, x86
+from torch_mlir.passmanager import PassManager as PassManager
+
+linalg = load_linalg()
 
 __all__ = ["arith", "builtin", "func", "index", "llvm", "math", "memref", "scf", "tensor", "vector", "x86"]
 
@@ -34,7 +34,7 @@ _append = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object)(("
 @contextmanager
 def context() -> Iterator[ir.Context]:
     """Makes a fresh context current. It starts no threads, so the process can fork."""
-    with collector_paused(), ir.Context() as fresh, ir.Location.unknown():
+    with ir.Context() as fresh, ir.Location.unknown():
         fresh.enable_multithreading(False)
         fresh.allow_unregistered_dialects = True  # as gemmc's own is; see `dialect/base.py`
         token = _answers.set({})

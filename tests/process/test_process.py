@@ -114,6 +114,7 @@ def settings():
         "numpy": (np.geterr(), np.get_printoptions(), np.random.get_state()[1].tobytes()),
         "python": (random.getstate(), sys.getrecursionlimit(), sys.getdlopenflags(), sys.path[:], os.getcwd()),
         "messages": (warnings.filters[:], logging.root.handlers[:], locale.setlocale(locale.LC_ALL)),
+        "switch interval": sys.getswitchinterval(),
         "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
         "threads": (threading.active_count(), multiprocessing.get_start_method(allow_none=True)),
         "blas": [each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"],

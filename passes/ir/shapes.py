@@ -70,11 +70,15 @@ class Shapes:
 
     def index(self, size: Size) -> Index:
         """Emits the computation of `size` from the function's arguments."""
-        if isinstance(size, int):
-            return Index(size)
-        places = {name: self._sources[name] for name in names_in(size)}
-        given = {name: dim(self._arguments[position], axis) // by for name, (position, axis, by) in places.items()}
-        return sizes.evaluate(size, given, Index)
+        return sizes.evaluate(size, {name: self._named(name) for name in names_in(size)}, Index)
+
+    def _named(self, name: str) -> Index:
+        """Reads a size once, at the top. Upstream's bufferization is quadratic in the uses of a tensor."""
+        if name not in self._seen:
+            (position, axis, factor), block = self._sources[name], self._arguments[0].owner
+            with ir.InsertionPoint(next((op for op in block if not isinstance(op, arith.ConstantOp)), block)):
+                self._seen[name] = dim(self._arguments[position], axis) // factor
+        return self._seen[name]
 
     def empty(self, shape: Shape, element: ir.Type) -> ir.Value:
         return self.record(empty([self.index(size) for size in shape], element), shape)

@@ -1,5 +1,6 @@
 """Each different kernel is compiled once, whichever graph it is in, and beside the others."""
 
+import itertools
 import re
 import threading
 
@@ -28,7 +29,7 @@ def lowered(monkeypatch):
 
 def chain(rng, widths):
     """A graph of linear layers with a ReLU after each, and the same in float64."""
-    weights = [random(rng, (n, k), scale=(2 / k) ** 0.5) for k, n in zip(widths, widths[1:], strict=False)]
+    weights = [random(rng, (n, k), scale=(2 / k) ** 0.5) for k, n in itertools.pairwise(widths)]
     graph = gemmc.Graph()
     x = graph.input("x", ("M", widths[0]))
     for w in weights:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from helpers import DTYPES
 from hypothesis import HealthCheck, Phase, settings
-from matrix import COLLECTED, FIRST_CHOICE, IS_WHOLE_MATRIX, KEPT, TARGET_FIXTURES, runs_by_default
+from matrix import COLLECTED, FIRST_CHOICE, IS_WHOLE_MATRIX, KEPT, TARGET_FIXTURES, kept_by_default
 
 from gemmc.runtime.native import native_symbols
 
@@ -41,9 +41,9 @@ settings.load_profile("gemmc")
 def pytest_collection_modifyitems(config, items):
     """Applies the rule in `shared/matrix.py`."""
     config.stash[COLLECTED] = list(items)
-    config.stash[KEPT] = list(filter(runs_by_default, items))
+    config.stash[KEPT] = kept_by_default(items)
     if not IS_WHOLE_MATRIX:
-        config.hook.pytest_deselected(items=[item for item in items if not runs_by_default(item)])
+        config.hook.pytest_deselected(items=list(set(items) - set(config.stash[KEPT])))
         items[:] = config.stash[KEPT]
 
 

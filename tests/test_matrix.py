@@ -94,9 +94,12 @@ def variant_of(case):
 
 
 def test_every_variant_is_kept_on_the_hosts_best_target(pytestconfig):
-    """Of the tests that this run collected."""
-    kept_on = {variant_of(case): (target_fixture(case), set()) for case in pytestconfig.stash[COLLECTED]}
-    for case in pytestconfig.stash[KEPT]:
+    """Of the tests that this run collected. One that is sampled keeps at least one."""
+    collected, kept = pytestconfig.stash[COLLECTED], pytestconfig.stash[KEPT]
+    assert {case.function for case in kept} == {case.function for case in collected}
+    whole = [case for case in collected if not case.get_closest_marker("sampled")]
+    kept_on = {variant_of(case): (target_fixture(case), set()) for case in whole}
+    for case in set(kept).intersection(whole):
         fixture, targets = kept_on[variant_of(case)]
         targets.add(fixture and case.callspec.params[fixture])
     features = set(resolve_target("host", 1).features)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from helpers import random
+from matrix import sampled
 from model_files import gptq_tensors, random_blocks, random_layer, write_blocks, write_folder, write_nbits
 from safetensors.numpy import save_file
 
@@ -85,6 +86,7 @@ def test_a_tied_embedding_is_also_a_linear_layer(model):
 
 
 @pytest.mark.parametrize("activations", [[], ["--activations", "int8-block"]])
+@sampled
 def test_bench_takes_quantized_files_as_they_are(activations, tmp_path, rng, capsys):
     blocks = {f"blk.0.{kind}.weight": (kind, random_blocks(rng, kind, 16, 256)) for kind in ("Q4_0", "Q4_K", "Q6_K")}
     gguf = write_blocks(

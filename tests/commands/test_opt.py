@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import random
 from machines import NATIVE
-from matrix import IS_WHOLE_MATRIX
+from matrix import IS_WHOLE_MATRIX, sampled
 
 import gemmc
 from gemmc import Blocking, ops
@@ -46,6 +46,7 @@ def save(tmp_path):
         ("f16", {"target": "avx2", "blocking": Blocking((2, 1, 2), (12, 32, 16), (4, 16))}),
     ],
 )
+@sampled
 def test_a_layers_ir_gives_its_very_assembly(dtype, options, save, rng, capsys):
     layer = gemmc.compile(network(rng, dtype), **options)
     assert main([save(layer.ir()), "--gemmc-pipeline", "--emit=asm"]) == 0

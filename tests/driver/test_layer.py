@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from helpers import DTYPES, assert_close, linear_graph, random, run_python
 from machines import compile_for
+from matrix import sampled
 
 import gemmc
 from gemmc import Blocking, ops
@@ -91,6 +92,7 @@ def test_several_outputs_take_a_tuple_that_must_not_overlap():
 
 
 @pytest.mark.parametrize("blocking", [None, Blocking(threads=(1, 2, 2), cache=(12, 64, 16))])
+@sampled
 def test_a_residual_accumulates_in_place_with_no_copy(native_target, dtype, blocking, rng):
     graph = gemmc.Graph()
     product = ops.linear(graph.input("x", ("B", "S", 70), dtype), random(rng, (131, 70), dtype))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import DTYPES, assert_close, random, run_python
 from machines import compile_for
+from matrix import sampled
 
 import gemmc
 
@@ -46,6 +47,7 @@ def contraction(op, maps, shapes, dtype="f32"):
         ("linalg.generic", "mk,k,m"),
     ],
 )
+@sampled
 def test_contractions_in_any_spelling(op, spec, dtype, rng):
     maps, sizes = spec.split(","), {"b": 2, "h": 3, "j": 4, "k": 9, "m": 7, "n": 19}
     if op == "linalg.matmul":

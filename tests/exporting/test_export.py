@@ -11,6 +11,7 @@ import pytest
 from exported import C_SOURCES, ExportedLayer, build, tool, toolchain
 from helpers import assert_close, linear_graph, random
 from machines import NATIVE, UNDER_QEMU
+from matrix import sampled
 from quantized import random_codes, random_weights
 
 import gemmc
@@ -40,6 +41,7 @@ def run_the_example(target, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["host", *UNDER_QEMU])
+@sampled
 def test_the_example_gives_the_references_numbers(target, tmp_path, monkeypatch, capsys):
     run_the_example(target, tmp_path, monkeypatch)
     expected = capsys.readouterr().out
@@ -69,6 +71,7 @@ def test_layers_share_a_program_with_its_threads_and_forks(target, tmp_path):
 
 
 @pytest.mark.parametrize("target", [name for name in TARGETS if "neon" not in name and "x86-64" in NATIVE])
+@sampled
 def test_the_header_knows_what_this_cpu_lacks(target, tmp_path):
     gemmc.export(linear_graph(ONES), tmp_path, target=target, threads=1)
     said = run(build(tmp_path, target, EXAMPLE / "main.c", "layer.o"), tmp_path)

@@ -8,7 +8,7 @@ from gpus import SEARCHES_LONG, TESTED, compile_on, dtype_on, few_rows, small
 from helpers import DTYPES, assert_close, assert_is_product, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
-from matrix import also_on
+from matrix import also_on, sampled
 
 import gemmc
 from gemmc import ops
@@ -39,6 +39,7 @@ def check(layer, rng, m, n, k, dtype, layout="rc"):
 
 
 @pytest.mark.parametrize(("gpu", "pipeline", "scheduler"), LOOPS)
+@sampled
 def test_every_pipeline_takes_every_tail(gpu, pipeline, scheduler, rng):
     """From no tile of K, through too few for the hot loop, to two rounds of it and each length of tail."""
     is_direct = scheduler == "interwave" if scheduler else pipeline in ("compv4", "mem4")
@@ -50,6 +51,7 @@ def test_every_pipeline_takes_every_tail(gpu, pipeline, scheduler, rng):
 
 
 @pytest.mark.parametrize(("gpu", "pipeline", "scheduler"), [each for each in LOOPS if each[1] != "mem4"])
+@sampled
 def test_every_pipeline_on_a_static_k(gpu, pipeline, scheduler, rng):
     """The passes then know the tail, and leave out what it does not need. These are emulated, to find any race."""
     instance, dtype = small(gpu, pipeline=pipeline, scheduler=scheduler), dtype_on(gpu)
@@ -73,6 +75,7 @@ def test_every_pipeline_on_a_static_k(gpu, pipeline, scheduler, rng):
         ("mnk", "mem3", "direct"),
     ],
 )
+@sampled
 def test_every_padding(gpu, padded, pipeline, epilogue, rng):
     instance = small(gpu, padded=padded, pipeline=pipeline, epilogue=epilogue)
     m, n, k = (2 * size + 8 * (axis in padded) for axis, size in zip("mnk", instance.block, strict=True))

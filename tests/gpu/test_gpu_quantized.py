@@ -6,7 +6,7 @@ from gpus import SEARCHES_LONG, TESTED, assert_is_quantized_product, compile_on,
 from helpers import DTYPES, assert_close, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
-from matrix import also_on
+from matrix import also_on, sampled
 from quantized import random_weights
 
 import gemmc
@@ -38,6 +38,7 @@ def check(gpu, instance, rng, m, n, k, dtype, codes="s8", **scheme):
         (few_rows, {"pipeline": "mem3", "split": 2}, "f16"),
     ],
 )
+@sampled
 def test_int4_with_zero_points(gpu, form, changes, dtype, rng):
     """Through shared memory, and for few rows in registers. The last group is short."""
     instance = form(gpu, dtype=dtype_on(gpu, dtype), **changes)
@@ -55,6 +56,7 @@ def test_int4_with_zero_points(gpu, form, changes, dtype, rng):
         (small, {"codes": "fp8"}),
     ],
 )
+@sampled
 def test_other_schemes_on_an_odd_k(gpu, form, scheme, rng):
     check(gpu, form(gpu, vectors=(1, 1, 1)), rng, 5, 19, 141, "f16", **scheme)
 

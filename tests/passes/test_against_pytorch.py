@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 from helpers import run_python
+from matrix import sampled
 from quantized import random_codes
 
 import gemmc
@@ -69,6 +70,7 @@ def test_weight_only_int8_is_int8pack_mm(dtype, rng):
 
 
 @pytest.mark.parametrize("group", [32, 128])
+@sampled
 def test_weight_only_int4_is_tinygemm(dtype, group):
     element, tolerance = TORCH_FLOATS[dtype]
     x, scales_and_zeros = torch.randn(9, K).to(element), torch.randn(K // group, N, 2).to(element)

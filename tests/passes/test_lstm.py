@@ -9,6 +9,7 @@ from helpers import DTYPES, ROUNDING, against_guard_page, assert_close, optional
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import assert_instruction, compile_for
+from matrix import sampled
 
 import gemmc
 from gemmc import ops
@@ -77,6 +78,7 @@ def test_the_state_can_be_carried_from_call_to_call_in_place(rng):
 
 
 @pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 16), ("fp8", None)])
+@sampled
 def test_quantized_weights_stay_codes_and_pickle(bits, group_size, rng):
     *floats, bias = weights_of(rng, 32, 48)
     weights = [gemmc.quantize_weight(each, bits, group_size) for each in floats]

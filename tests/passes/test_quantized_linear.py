@@ -9,7 +9,7 @@ from helpers import DTYPES, assert_close, kernels_of_a_call, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import NATIVE, assert_instruction, assert_integer_instruction, compile_for
-from matrix import also_on
+from matrix import also_on, sampled
 from quantized import (
     assert_is_quantized_product,
     random_codes,
@@ -204,6 +204,7 @@ def test_a_graphs_ir_compiles_with_the_weights_as_inputs(rng):
 @pytest.mark.parametrize(
     ("bits", "group", "zero_point"), [(4, 32, False), (4, 16, True), (4, None, False), (8, None, True)]
 )
+@sampled
 def test_a_layer_holds_little_more_than_the_compressed_weights(bits, group, zero_point, activations, rng):
     w = random_weights(rng, 1000, 1024, bits, group, zero_point=zero_point).quantized
     size, unit = re.search(r"constants +([\d.]+) (K|M)iB", layer_for(w, activations=activations).explain()).groups()

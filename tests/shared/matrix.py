@@ -6,10 +6,13 @@ A default run keeps less, by one rule. A test that takes one of `TARGET_FIXTURES
 2. on another target only where a mark names it: `@also_on("avx2", "neon")` for all of its variants, and
    `@also_on("amx", dtype="bf16")` for those with these parameters.
 
-Any other test always runs. The few that search further in the whole matrix ask `IS_WHOLE_MATRIX`.
+Any other test always runs. One marked `@sampled` keeps only every third of the variants that no mark names. The few
+that search further in the whole matrix ask `IS_WHOLE_MATRIX`.
 """
 
+import itertools
 import os
+from collections import defaultdict
 
 import pytest
 from gpus import TESTED
@@ -28,7 +31,7 @@ TARGET_FIXTURES = {
 }
 FIRST_CHOICE = {name: "sm_80" if name == "gpu" else best_here(targets) for name, targets in TARGET_FIXTURES.items()}
 
-also_on = pytest.mark.also_on
+also_on, sampled = pytest.mark.also_on, pytest.mark.sampled
 
 COLLECTED, KEPT = pytest.StashKey[list](), pytest.StashKey[list]()
 
@@ -53,3 +56,14 @@ def runs_by_default(case):
     if fixture is None or case.callspec.params[fixture] == FIRST_CHOICE[fixture]:
         return True
     return any(is_named_by(mark, case) for mark in case.iter_markers("also_on"))
+
+
+def kept_by_default(cases):
+    counts = defaultdict(itertools.count)
+
+    def is_in_the_sample(case):
+        if not case.get_closest_marker("sampled") or any(is_named_by(m, case) for m in case.iter_markers("also_on")):
+            return True
+        return next(counts[case.function]) % 3 == 0
+
+    return [case for case in cases if runs_by_default(case) and is_in_the_sample(case)]

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 from helpers import optional
+from matrix import sampled
 from test_torch_optimize import distance, inference, tiny  # noqa: F401  (a fixture)
 
 import gemmc
@@ -29,6 +30,7 @@ def saved_adapter(base, folder, **settings):
 
 
 @pytest.mark.parametrize(("kind", "weights"), [("llama", None), ("gpt2", None), ("llama", "int8")])
+@sampled
 def test_adapters_load_swap_and_merge(kind, weights, tmp_path):
     base, tolerance = tiny(kind), 0.04 if weights else 1e-5
     first, second = (logits(saved_adapter(base, tmp_path / name, use_dora=name == "b")) for name in "ab")

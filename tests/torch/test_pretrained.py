@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_close, optional
+from matrix import sampled
 from model_files import awq_tensors, gptq_tensors, random_layer, write_folder
 
 import gemmc
@@ -68,6 +69,7 @@ def write_model(folder, model, change=dict, quantization=None, **settings):
         ("T5ForConditionalGeneration", {"d_ff": 64, "d_kv": 16, "num_decoder_layers": 1}),
     ],
 )
+@sampled
 def test_floats_in_shards(name, settings, tmp_path):
     expected = tiny(name, **settings)
     expected.save_pretrained(tmp_path, max_shard_size="100KB")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import optional, run_python
+from matrix import sampled
 from test_pretrained import outputs, tiny
 from test_torch_optimize import distance
 
@@ -35,6 +36,7 @@ def assert_reopens(model, folder):
         ("NomicBertModel", {}, ("int8",)),  # whose queries, keys and values Transformers joins as it saves
     ],
 )
+@sampled
 def test_a_folder_describes_itself(name, settings, options, tmp_path):
     model = gemmc.torch.optimize(tiny(name, **settings), *options)
     again = assert_reopens(model, tmp_path / "first")

@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 from helpers import optional
+from matrix import sampled
 
 import gemmc
 
@@ -89,6 +90,7 @@ def test_each_family_runs_fused_and_gives_the_same_results(kind, fused_calls):
         ("bert", ("bf16",), torch.float16, {"hidden_act": "relu"}),
     ],
 )
+@sampled
 def test_a_block_holds_its_layers_only_weights_and_gives_them_back(kind, options, dtype, settings, fused_calls):
     plain, model = pair(kind, *options, dtype=dtype, **settings)
     layers = {name: each for name, each in model.named_modules() if isinstance(each, gemmc.torch.Linear)}

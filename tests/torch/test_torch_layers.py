@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import optional
+from matrix import sampled
 from test_torch_backend import compiled, ops_run_by, quantized
 from test_torch_optimize import distance, inference  # noqa: F401  (a fixture)
 
@@ -112,6 +113,7 @@ class Mixed(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(("weights", "tolerance"), [("int8", 0.02), ("int4", 0.2)])
+@sampled
 def test_quantized_convolutions_and_lstms_save_and_load(weights, tolerance):
     original, x = Mixed(), torch.randn(2, 16, 7)
     model = gemmc.torch.optimize(copy.deepcopy(original), weights, "int8-block")
@@ -130,6 +132,7 @@ def test_quantized_convolutions_and_lstms_save_and_load(weights, tolerance):
 @pytest.mark.parametrize(
     "options", [{"num_layers": 2, "bidirectional": True, "batch_first": True}, {"bias": False}], ids=["deep", "plain"]
 )
+@sampled
 def test_an_lstm_by_both_routes(options):
     original = nn.LSTM(12, 20, **options).eval()
     converted = gemmc.torch.optimize(copy.deepcopy(original))
@@ -156,6 +159,7 @@ def test_an_lstm_by_both_routes(options):
 @pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "gemmc"])
 @pytest.mark.parametrize("has_gradients", [False, True])
+@sampled
 def test_a_converted_lstm_under_any_backend(backend, has_gradients):
     with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
         original, x = nn.LSTM(12, 20, 2, bidirectional=True).eval(), torch.randn(5, 3, 12)

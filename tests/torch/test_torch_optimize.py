@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import optional, run_python
+from matrix import sampled
 
 import gemmc
 
@@ -64,6 +65,7 @@ def tiny(kind):
 
 
 @pytest.mark.parametrize(("weights", "activations"), SCHEMES)
+@sampled
 def test_each_scheme_converts_saves_and_loads(weights, activations):
     model, x = mlp(), torch.randn(2, 5, 64)
     exact, floats, original = (

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_is_product, optional, random
 from machines import NATIVE, compile_for
-from matrix import also_on
+from matrix import also_on, sampled
 from quantized import (
     EVERY_ENCODING,
     Weights,
@@ -88,6 +88,7 @@ def test_activations_in_int8_blocks(integer_target, encoding, rng):
 
 
 @pytest.mark.parametrize(("n", "k", "group"), [(1, 3, None), (70, 257, None), (19, 101, 20), (19, 70, 24), (3, 30, 4)])
+@sampled
 def test_ragged_shapes_and_groups(encoding, n, k, group, rng):
     weights = random_encoded(rng, encoding, (n, k), group, offset=True)
     assert_is_right(gemmc.compile(graph_for(weights.quantized, rows=7)), weights, [7], rng)
@@ -114,6 +115,7 @@ def test_explain_names_the_encoding_and_the_weights_stay_small(encoding, rng):
 
 
 @also_on("avx2", encoding="nf4")
+@sampled
 def test_a_stack(target, encoding, rng):
     weights = random_encoded(rng, encoding, (3, 19, 70), 32, zero_point=True, offset=True)
     assert_is_right(compile_for(graph_for(weights.quantized), target, 2), weights, (1, 5, 70), rng)
@@ -121,6 +123,7 @@ def test_a_stack(target, encoding, rng):
 
 @pytest.mark.parametrize("mode", ROUNDINGS)
 @pytest.mark.parametrize("encoding", ["s8", "s4", "nf4"], indirect=True)
+@sampled
 def test_a_stack_of_two_axes_with_quantized_activations(encoding, mode, rng):
     weights = random_encoded(rng, encoding, (2, 3, 19, 70), 32 if encoding.is_sub_byte else None)
     layer = gemmc.compile(graph_for(weights.quantized, "bf16", mode))
@@ -164,6 +167,7 @@ def test_the_sample_graph_of_a_table_and_a_stack_compiles(pytestconfig, rng):
     assert_close(gemmc.compile(graph)(x), x @ table.dequantize().T @ stack.dequantize().mT)
 
 
+@sampled
 def test_bench_takes_the_scheme(encoding, capsys):
     assert main(["bench", "2x32x64", "--weights", scheme_of(encoding), "--threads", "1", "--json"]) == 0
     [result] = json.loads(capsys.readouterr().out)["results"]
@@ -171,6 +175,7 @@ def test_bench_takes_the_scheme(encoding, capsys):
     assert encoding.bits < result["bits"] <= encoding.bits + 1 and not result["wrong_peers"]
 
 
+@sampled
 def test_optimize_takes_the_scheme_and_a_state_dict_keeps_its_codes(encoding, rng):
     torch = optional("torch")
     torch.manual_seed(0)
@@ -188,6 +193,7 @@ def test_optimize_takes_the_scheme_and_a_state_dict_keeps_its_codes(encoding, rn
 
 
 @pytest.mark.parametrize("encoding", ["s4", "s2", "nf4"], indirect=True)
+@sampled
 def test_convolutions_and_lstms_take_the_scheme(encoding):
     torch = optional("torch")
     nn = torch.nn
@@ -205,6 +211,7 @@ def test_convolutions_and_lstms_take_the_scheme(encoding):
 
 
 @pytest.mark.parametrize("encoding", ["s4", "s2", "nf4"], indirect=True)
+@sampled
 def test_a_saved_folder_reopens_in_the_scheme(encoding, tmp_path):
     torch, transformers = optional("torch"), optional("transformers")
     torch.manual_seed(0)

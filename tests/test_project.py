@@ -74,3 +74,14 @@ graph.output(gemmc.ops.linear(graph.input("x", (1, 3)), np.ones((1, 3), np.float
 print(gemmc.compile(graph)(np.ones((1, 3), np.float32)).item(), gemmc.passes.__file__)
 """
     assert run_python(script, cwd=tmp_path / "site") == f"3.0 {tmp_path}/site/gemmc/passes/__init__.py\n"
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^) ]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link

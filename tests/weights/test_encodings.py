@@ -25,6 +25,7 @@ from quantized import (
 import gemmc
 from gemmc import ops
 from gemmc.commands.main import main
+from gemmc.passes.machine.encodings import ENCODINGS
 from gemmc.runtime.arguments import size_of
 
 ROUNDINGS = {"int8": rounded_by_rows, "int8-block": rounded_by_blocks}
@@ -230,3 +231,7 @@ def test_a_saved_folder_reopens_in_the_scheme(encoding, tmp_path):
         assert torch.equal(loaded(tokens).logits, logits) and repr(loaded) == repr(model)
     head = gemmc.load_weights(tmp_path)["lm_head.weight"]
     assert head.encoding == encoding.name and np.array_equal(head.dequantize(), model.lm_head.weight.detach())
+
+
+def test_no_two_encodings_have_one_table():
+    assert all(encoding.name == name for name, encoding in ENCODINGS.items())

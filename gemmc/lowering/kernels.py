@@ -39,8 +39,7 @@ class _Kernel(NamedTuple):
 
 def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
     """Compiles what `extract-kernels` leaves. While LLVM works on one kernel, the passes lower the next."""
-    calls = [op for op in find_all(module, func.CallOp) if is_marked(op, GEMMS)]
-    numbers = [(op.callee.value, read_attribute(op, GEMMS)) for op in calls]
+    calls = [(op.callee.value, read_attribute(op, GEMMS, ())) for op in find_all(module, func.CallOp)]
     pieces = _take_out_kernels(module)
     texts = {name: text_of(piece) for name, piece in pieces.items()}
     kernels: dict[str, _Kernel] = {name: found for name in texts if (found := look_up(("kernel", texts[name])))}
@@ -58,10 +57,15 @@ def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
         caller = background.start(partial(jit.object_code, program.llvm_ir[0], program.target.features))
         pending |= start("rows", longest_first=True)
         kernels, code = {name: kernels.get(name) or pending[name].result() for name in texts}, caller.result()
-    remarks = [each._replace(gemm=gemms[each.gemm or 0]) for name, gemms in numbers for each in kernels[name].remarks]
+    remarks = [_in_graph(each, gemms) for name, gemms in calls if name in kernels for each in kernels[name].remarks]
     llvm_ir = *program.llvm_ir, *(each.llvm_ir for each in kernels.values())
     whole = Program(llvm_ir, program.target, program.layer, program.prepare)
     return MachineCode(whole, (code, *(each.code for each in kernels.values())), remarks)
+
+
+def _in_graph(remark: Remark, gemms: tuple[int, ...]) -> Remark:
+    """Gives a kernel's remark the graph's number for its GEMM, or none if it is not about one."""
+    return remark._replace(gemm=dict[int | None, int](enumerate(gemms)).get(remark.gemm))
 
 
 def _take_out_kernels(module: ir.Module) -> dict[str, ir.Module]:

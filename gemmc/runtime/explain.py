@@ -18,6 +18,7 @@ _TOPICS = (
     "registers",
     "fused",
     "tuning",
+    "unfused",
 )
 _EXAMPLE_SIZES = (1, 256)
 
@@ -41,19 +42,25 @@ def describe_target(target: Target) -> list[str]:
 
 
 def describe_gemms(remarks: list[Remark]) -> list[str]:
+    """Lists every remark under its GEMM, or as outside them, and then by topic."""
+    # The GEMMs come in the order of their shapes, and topics that are not in `_TOPICS` follow those that are.
+    found: dict[int | None, dict[str, list[str]]] = {each.gemm: {} for each in remarks if each.topic == "shape"}
+    for gemm, topic, text in remarks:
+        texts = found.setdefault(gemm, {}).setdefault(topic, [])
+        if topic == "unfused" or text not in texts:  # a nest with K whole and one with K sliced can say the same
+            texts.append(text)
     lines = []
-    distinct = dict.fromkeys(remarks)  # a nest with K whole and one with K sliced can say the same
-    for gemm, _, shape in (remark for remark in remarks if remark.topic == "shape"):
-        lines.append(f"GEMM {gemm}: {shape}")
-        for topic in _TOPICS:
-            lines += rows(topic, [line for r in distinct if r[:2] == (gemm, topic) for line in r.text.splitlines()])
-    if unfused := [remark.text for remark in remarks if remark.topic == "unfused"]:
-        lines += ["outside the GEMMs", *rows("kernels", unfused)]
+    for gemm, topics in sorted(found.items(), key=lambda item: item[0] is None):
+        shapes = "" if gemm is None else "; ".join(topics.pop("shape", ()))
+        lines.append("outside the GEMMs" if gemm is None else f"GEMM {gemm}" + f": {shapes}" * bool(shapes))
+        for topic in dict.fromkeys((*_TOPICS, *topics)):
+            texts = [line for text in topics.get(topic, ()) for line in text.splitlines() or [""]]
+            lines += rows("kernels" if topic == "unfused" else topic, texts)
     return lines
 
 
 def rows(label: str, texts: list[str]) -> list[str]:
-    return [f"  {'' if number else label:13}{text}" for number, text in enumerate(texts)]
+    return [f"  {'' if number else label:{max(12, len(label))}} {text}" for number, text in enumerate(texts)]
 
 
 def _workspace(layer: Signature, executable: Loaded) -> list[str]:

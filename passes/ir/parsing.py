@@ -4,6 +4,7 @@ import re
 
 from ..core.errors import Diagnostic, Error, Refusal
 from ..core.limits import MAX_NESTING, MAX_TEXT
+from ..core.literals import data_in, without
 from .mlir import diagnostic_at, ir
 
 _STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|//[^\n]*')
@@ -16,18 +17,20 @@ _OPERATORS = {"-", "+", "*", "mod", "floordiv", "ceildiv"}
 
 def parse(text: str, allow_unregistered: bool = False) -> ir.Module:
     """Parses in the current context. gemmc's own ops are unregistered, so text that has any may have others."""
+    encoded = text.removeprefix("\ufeff").encode(errors="replace")
+    text = without(encoded, data_in(encoded))[0].decode()
     if len(text) > MAX_TEXT:
-        raise Error(f"the MLIR is {len(text)} characters long, past the limit of {MAX_TEXT}; pass weights as arguments")
+        advice = 'write weights as dense<"0x..."> or dense_resource, which do not count'
+        raise Error(f"the MLIR is {len(text)} characters long, past the limit of {MAX_TEXT}; {advice}")
     if "\0" in text:
-        raise Error("the MLIR holds a NUL character; is it UTF-16, or bytecode? Expected UTF-8 text")
-    text = text.removeprefix("\ufeff")
+        raise Error("the MLIR holds a NUL character; is it UTF-16? Expected UTF-8 text")
     code = _STRING_OR_COMMENT.sub(_blank, text)
     _check_depth(text, code)
     if found := _EMPTY_PERMUTATION.search(code):  # upstream's verifier never returns from one
         raise _refusal_in(text, found.start(), "a transpose of rank 0 is not supported")
     try:
         ir.Context.current.allow_unregistered_dialects = allow_unregistered or bool(_OWN_OP.search(text))
-        return ir.Module.parse(text.encode(errors="replace"))
+        return ir.Module.parse(encoded)
     except ir.MLIRError as error:
         raise as_refusal(error) from None
     finally:

@@ -28,6 +28,7 @@ from .normalize.check_input import CheckInput
 from .normalize.generalize import Generalize
 from .normalize.infer_signature import InferSignature
 from .normalize.normalize_contractions import NormalizeContractions
+from .normalize.resolve_symbols import ResolveSymbols
 from .plan.bufferize import Bufferize
 from .plan.decode_activations import DecodeActivations
 from .plan.extract_kernels import ExtractKernels
@@ -55,6 +56,7 @@ from .vector.vectorize import Vectorize
 
 FOR_THE_GRAPH: tuple[Pass, ...] = (
     # From any accepted input to matrices: contractions with epilogues, and elementwise kernels.
+    ResolveSymbols(),
     CheckInput(),
     Generalize(),
     InferSignature(),

@@ -18,6 +18,7 @@ from ..passes.ir.scalars import integer_type
 from ..passes.ir.structured import copy
 from ..passes.normalize.generalize import Generalize
 from ..passes.normalize.infer_signature import InferSignature
+from ..passes.normalize.resolve_symbols import ResolveSymbols
 from ..passes.pipeline import Upstream, run_passes
 from ..passes.plan.bufferize import Bufferize
 from ..passes.vector.expand_fp8 import ExpandFp8
@@ -47,7 +48,7 @@ def infer_description(module: ir.Module) -> Description | None:
     """Runs `infer-signature`, unless that has been done."""
     if _is_described(module):
         return None
-    run_passes(module, [Decompose(), Generalize(), InferSignature()])
+    run_passes(module, [ResolveSymbols(), Decompose(), Generalize(), InferSignature()])
     [function] = functions(module)
     return argument_notes(function), result_notes(function)
 
@@ -56,6 +57,7 @@ def apply_description(module: ir.Module, description: Description) -> None:
     """For a module that passes have changed too far for its signature to be inferred."""
     if _is_described(module):
         return
+    run_passes(module, [ResolveSymbols()])
     if len(functions(module)) != 1:
         raise Error("--run cannot tell which function to call; run infer-signature before the other passes")
     run_passes(module, [Decompose(), Generalize()])

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from .. import __version__, export
 from ..arrays.dtypes import FLOATS
+from ..driver.inputs import take_apart
 from ..machine.cpus import TARGETS
 from ..machine.targets import GPU_TARGETS
 from ..passes.core.errors import Refusal
 from ..weights.kinds import schemes
-from .console import read_mlir, report, run_command
+from .console import input_name, read_mlir, report, run_command
 
 _TARGET_HELP = f"host (the default), {', '.join(TARGETS)}, or LLVM's name for a CPU"
 _INSTANCE_WEIGHTS = "int8", "int4", "fp8"
@@ -61,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     clear = cache.add_parser("clear", help="remove the compiled code")
     clear.add_argument("--tuning", action="store_true", help="remove the tuning results too")
     export = commands.add_parser("export", help="compile MLIR to an object file, a C header and packed weights")
-    export.add_argument("file", metavar="FILE.mlir", help="one func.func of linalg on tensors, or - for standard input")
+    export.add_argument("file", metavar="FILE.mlir", help="linalg on tensors, as text or bytecode; - is standard input")
     export.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: the current one")
     export.add_argument("--name", default="layer", help="of the files, and the prefix in C (default: layer)")
     export.add_argument("--threads", type=int, help="the most that a call uses (default: this process's CPUs)")
@@ -98,7 +99,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> int:
     try:
-        export(read_mlir(arguments.file), arguments.output, arguments.name, arguments.target, arguments.threads)
+        source = take_apart(read_mlir(arguments.file)[0], input_name(arguments.file))
+        export(source, arguments.output, arguments.name, arguments.target, arguments.threads)
     except Refusal as refusal:
         for diagnostic in refusal.diagnostics:
             report(diagnostic._replace(file=diagnostic.file or arguments.file), "gemmc")

@@ -1,6 +1,8 @@
 """The command line of `gemmc-opt`."""
 
 import argparse
+import difflib
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -8,13 +10,27 @@ from .. import __version__
 from ..passes.core.errors import Error
 from ..passes.gpu.pipeline import GPU_PIPELINE
 from ..passes.ir.base import Pass
-from .pass_flags import PASSES, PIPELINE_OPTIONS, TARGET_OPTIONS, WHOLE_PIPELINE, SetTarget, parse_pipeline, passes_for
+from .pass_flags import (
+    PASS_NAMES,
+    PASSES,
+    PIPELINE_OPTIONS,
+    TARGET_OPTIONS,
+    WHOLE_PIPELINE,
+    SetTarget,
+    UnknownPass,
+    parse_pipeline,
+    passes_for,
+)
 
 COMMAND = "gemmc-opt"
 SPLIT_MARKER = "// -----"
 
 _SWITCHES = {
     "--run": "execute the result and the input on seeded data, and fail if the numbers differ",
+    "--run-reproducer": "first run the passes that the input names, as a reproducer of mlir-opt's or gemmc's does",
+    "--emit-bytecode": "write MLIR bytecode, not text",
+    "--remarks": "print what gemmc's passes say of their decisions, on standard error",
+    "--show-dialects": "print the dialects that can be read, and exit",
     "--split-input-file": f"treat each piece between '{SPLIT_MARKER}' lines on its own",
     "--verify-diagnostics": "check diagnostics against the input's expected-error comments and the like",
     "--allow-unregistered-dialect": "accept ops from unknown dialects",
@@ -26,9 +42,17 @@ _SWITCHES = {
     "--mlir-print-op-generic": "print ops in the generic form",
     "--mlir-print-debuginfo": "print locations",
     "--mlir-print-local-scope": "print maps in place, not as aliases",
+    "--mlir-print-skip-regions": "leave out the ops' regions",
+    "--mlir-pretty-debuginfo": "print locations in a form that is easier to read, but does not parse",
+    "--mlir-use-nameloc-as-prefix": "name values after their locations",
     "--mlir-timing": "print the time that each pass took, on standard error",
     **dict.fromkeys(["--mlir-disable-threading", "--mlir-print-ir-module-scope", "--verify-each"], "always on"),
 }
+# Other flags of `mlir-opt` and LLVM, by how they start.
+_OF_MLIR_OPT = re.compile(
+    r"(mlir|remarks?|debug|load-(dialect|pass)|(log|profile)-(mlir-)?actions|emit-bytecode|elide-(resource|all)|verify"
+    r"|irdl-file|no-implicit-module|output-split-marker|disable-i2p|color|help|stats|time-passes)(-.*)?"
+)
 
 
 def parse_command_line(words: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
@@ -49,15 +73,40 @@ def parse_command_line(words: Sequence[str]) -> tuple[argparse.Namespace, list[P
             options.append("--" + word.lstrip("-"))
         else:
             flags.append((name, value))
+    passes = [step for name, value in flags for step in _passes_of_flag(name, value, known)]
     arguments = parser.parse_args(options)
+    if arguments.emit_bytecode and (arguments.emit != "mlir" or arguments.split_input_file):
+        raise Error("--emit-bytecode writes one module, so it cannot be used with --emit or --split-input-file")
+    if arguments.emit_bytecode_version is not None and not arguments.emit_bytecode:
+        raise Error("--emit-bytecode-version needs --emit-bytecode")
     if arguments.pass_pipeline is None:
-        return arguments, _with_default_target([step for name, value in flags for step in passes_for(name, value)])
+        return arguments, passes
     if flags:
         raise Error("--pass-pipeline cannot be used with individual pass flags")
-    return arguments, _with_default_target(parse_pipeline(arguments.pass_pipeline))
+    return arguments, parse_pipeline(arguments.pass_pipeline)
 
 
-def _with_default_target(passes: list[Pass]) -> list[Pass]:
+def _passes_of_flag(name: str, value: str, known: set[str]) -> list[Pass]:
+    """Returns the passes that a flag stands for. If there are none, it says whether a flag or a pass seems meant."""
+    try:
+        return passes_for(name, value)
+    except UnknownPass:
+        flags = [flag.removeprefix("--") for flag in known if flag.startswith("--")]
+        closest = next(iter(difflib.get_close_matches(name, [*flags, *PASS_NAMES], 1, cutoff=0.7)), None)
+        hint = f"did you mean --{closest}? " if closest in flags else ""
+        if _OF_MLIR_OPT.fullmatch(name):
+            problem = f"unsupported flag --{name:.80}: {COMMAND} has only some of mlir-opt's"
+        elif hint:
+            problem = f"unknown flag --{name:.80}"
+        elif closest:
+            raise
+        else:
+            problem = f"--{name:.80} is neither a flag nor a pass"
+        raise Error(f"{problem}; {hint}--help lists the flags and gemmc's passes") from None
+
+
+def with_default_target(passes: list[Pass]) -> list[Pass]:
+    """Sets a target ahead of the first pass that needs one, unless one is set by then."""
     for position, step in enumerate(passes):
         if isinstance(step, SetTarget):
             break
@@ -76,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("input", nargs="?", default="-", help="a file, or - for standard input (the default)")
+    add("input", nargs="?", default="-", help="text or bytecode: a file, or - for standard input (the default)")
     add("-o", dest="output", metavar="FILE", default="-", help="write here, not to standard output")
     add("--version", action="version", version=f"{COMMAND} {__version__}")
     add("--list-passes", action="version", version=_describe_passes(), help="show gemmc's passes and exit")
@@ -94,8 +143,25 @@ def _parser() -> argparse.ArgumentParser:
             metavar="A,B",
             help=help,
         )
-    add("--mlir-elide-elementsattrs-if-larger", type=int, metavar="N", help="leave out larger constants")
+    add("--mlir-elide-elementsattrs-if-larger", type=_count, metavar="N", help="leave out larger constants")
+    add("--mlir-elide-resource-strings-if-larger", type=_count, metavar="N", help="leave out larger resources")
+    add("--mlir-timing-display", choices=("tree", "list"), default="tree", help="in order, or the slowest first")
+    add("--emit-bytecode-version", type=_count, metavar="N", help="for an older MLIR to read")
+    add("--remarks-filter", type=_pattern, metavar="REGEX", help="print the remarks whose topic or pass matches")
     return parser
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r:.60}")
+    return int(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r:.60} is not a regular expression: {error}") from None
 
 
 def _describe_passes() -> str:
@@ -103,7 +169,7 @@ def _describe_passes() -> str:
         WHOLE_PIPELINE: ("All the passes for the target's kind, in order.", PIPELINE_OPTIONS),
         SetTarget.name: (SetTarget.__doc__, TARGET_OPTIONS),
     } | {
-        name: (kind.__doc__, {key: field.metadata["help"] for key, field in kind.options().items()})
+        name: (kind.__doc__, {key: field.metadata.get("help", "") for key, field in kind.options().items()})
         for name, kind in PASSES.items()
     }
     lines = ["passes:"]

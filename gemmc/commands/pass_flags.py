@@ -1,5 +1,6 @@
 """Passes as `mlir-opt` spells them: `tile-cache{mc=96}`, flags, and nested pipelines."""
 
+import difflib
 import re
 from dataclasses import replace
 
@@ -26,6 +27,16 @@ TARGET_OPTIONS = {
     "emulate": "true puts plain code in place of AMX, and of what this CPU lacks; or keeps a GPU's kernels emulable",
 }
 PIPELINE_OPTIONS = TARGET_OPTIONS | {"until": "stop after this pass"}
+# For hints. The bindings cannot list upstream's passes.
+_COMMON_UPSTREAM = "canonicalize", "cse", "inline", "symbol-dce", "one-shot-bufferize", "convert-linalg-to-loops"
+PASS_NAMES = *PASSES, WHOLE_PIPELINE, "set-target", *_COMMON_UPSTREAM
+
+_QUOTED = r"""\"[^"]*"|'[^']*'"""
+_OPTION = re.compile(rf"""([\w-]+)(?:=({_QUOTED}|\{{[^{{}}]*\}}|[^\s"'{{]\S*))?(?:\s+|$)""")
+
+
+class UnknownPass(Error):
+    """A name that is neither one of gemmc's passes nor one of upstream's."""
 
 
 class SetTarget(Pass):
@@ -33,11 +44,11 @@ class SetTarget(Pass):
 
     target: str | None = None
     threads: int | None = None
-    emulate: str | None = None
+    emulate: bool | None = None
 
     def __post_init__(self) -> None:
         resolve_target("avx2" if self.target is None or is_gpu(self.target) else self.target, self.threads)
-        if self.emulate not in (None, "true", "false"):
+        if not isinstance(self.emulate, bool | None):
             raise Error(f"the option emulate must be true or false, not {self.emulate!r:.60}")
 
     def run(self, module: ir.Module) -> None:
@@ -50,16 +61,16 @@ class SetTarget(Pass):
         elif self.settings():
             own = target_of(module)
             threads = self.threads or own.threads
-            name = self.target or (own.name if own.emulated and self.emulate == "false" else None)
+            name = self.target or (own.name if own.emulated and self.emulate is False else None)
             chosen = resolve_target(name, threads) if name else replace(own, threads=threads)
         else:
             return
-        set_target(module, emulating(chosen) if self.emulate == "true" else chosen)
+        set_target(module, emulating(chosen) if self.emulate else chosen)
 
     def _set_gpu(self, module: ir.Module) -> None:
         if self.threads:
             raise Error("the option threads is for CPU targets")
-        emulated = self.emulate == "true" if self.emulate or self.target else is_emulated(module)
+        emulated = bool(self.emulate) if self.emulate is not None or self.target else is_emulated(module)
         set_gpu(module, GPUS[self.target] if self.target else gpu_of(module), emulated)
         _drop(module, ATTRIBUTE)
 
@@ -99,21 +110,32 @@ def passes_for(name: str, options: str) -> list[Pass]:
     if name == SetTarget.name:
         return [SetTarget.with_settings(_parse_options(name, options))]
     if name != WHOLE_PIPELINE:
-        return [Upstream(f"{name}{{{options}}}" if options else name)]
+        return [_upstream(f"{name}{{{options}}}" if options else name, name)]
     settings = _parse_options(name, options)
     for key in settings.keys() - PIPELINE_OPTIONS.keys():
         raise Error(f"{name} has no option {key!r}; it has {', '.join(PIPELINE_OPTIONS)}")
     until = settings.pop("until", None)
-    return [SetTarget.with_settings(settings), _WholePipeline(None if until is None else str(until))]
+    return [SetTarget.with_settings(settings), _WholePipeline(until)]
 
 
-def _parse_options(name: str, options: str) -> dict[str, int | str]:
-    settings: dict[str, int | str] = {}
-    for item in options.split():
-        key, _, value = item.partition("=")
-        if not value:
-            raise Error(f'{name}: expected options such as "key=value key=value", not {item!r:.60}')
-        settings[key] = int(value) if re.fullmatch(r"-?[0-9]{1,18}", value) else value
+def _upstream(text: str, name: str) -> Upstream:
+    try:
+        return Upstream(text)
+    except Error as error:
+        if f"'{name}' does not refer to a registered pass" not in str(error):
+            raise
+    hint = "".join(f"did you mean {each}? " for each in difflib.get_close_matches(name, PASS_NAMES, 1))
+    raise UnknownPass(f"unknown pass {name!r:.80}; {hint}--list-passes shows gemmc's")
+
+
+def _parse_options(name: str, options: str) -> dict[str, str]:
+    """Parses `key=value key="a value" key`. As in `mlir-opt`, a key alone is true."""
+    settings, rest = {}, options.strip()
+    while rest:
+        if not (found := _OPTION.match(rest)):
+            raise Error(f'{name}: expected options such as "key=value key=value", not {rest!r:.60}')
+        value = found[2] or "true"
+        settings[found[1]], rest = value[1:-1] if value[0] in "\"'{" else value, rest[found.end() :]
     return settings
 
 
@@ -138,21 +160,21 @@ def _parse_elements(text: str, anchors: list[str]) -> list[Pass]:
         elif name in (*PASSES, SetTarget.name, WHOLE_PIPELINE):
             passes += passes_for(name, options or "")
         else:
-            passes.append(Upstream("".join(f"{anchor}(" for anchor in anchors) + element + ")" * len(anchors)))
+            passes.append(_upstream("".join(f"{anchor}(" for anchor in anchors) + element + ")" * len(anchors), name))
     return passes
 
 
 def _split(text: str) -> list[str]:
-    """Splits the text at the commas that are outside any bracket."""
+    """Splits the text at the commas that are outside any bracket or quotes."""
     elements, depth = [""], 0
-    for character in text:
-        depth += (character in "({") - (character in ")}")
+    for token in re.findall(f"{_QUOTED}|.", text, re.DOTALL):
+        depth += (token in ("(", "{")) - (token in (")", "}"))
         if not 0 <= depth <= MAX_NESTING:
             break
-        if character == "," and depth == 0:
+        if token == "," and depth == 0:
             elements.append("")
         else:
-            elements[-1] += character
+            elements[-1] += token
     if depth:
         raise Error(f"the brackets in the pass pipeline {text!r:.80} do not match, or nest too deeply")
     return [element.strip() for element in elements if element.strip()]

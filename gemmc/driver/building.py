@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..graph.graph import Graph, constants_of, key_of
 from ..graph.outline import Outline
+from ..graph.source import Source, constants_of, key_of
 from ..graph.values import Value, constant_array
 from ..machine.options import Options
 from ..machine.targets import is_gpu
@@ -28,22 +28,22 @@ class Build(NamedTuple):
 
     compiled: Compiled[Any]
     executable: Loaded
-    outline: Outline | str
+    outline: Outline | str  # of a graph, or MLIR's text
     constants: list[Value]
     options: "Options | GpuOptions"
     tuning: Tuning
 
 
 def build_for_cpu(
-    graph: Graph | str,
+    graph: Source,
     options: Options,
     budget: Budget | None = None,
     carried: Sequence[Record] = (),
     embedding: Embedding | None = None,
 ) -> Build:
     """Builds a layer's parts for a CPU. `carried` are tuning results that came in a pickle."""
-    outline, constants = key_of(graph), constants_of(graph)
-    tuning = results_for(graph, outline, CpuSpace(options), budget, carried)
+    key, constants = key_of(graph), constants_of(graph)
+    tuning = results_for(graph, key, CpuSpace(options), budget, carried)
     schedules = tuning.schedules
 
     def build() -> Compiled[Program]:
@@ -53,24 +53,28 @@ def build_for_cpu(
 
             return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
 
-    compiled = cached(("layer", outline, options.target, options.settings, schedules), build)
+    compiled = cached(("layer", key, options.target, options.settings, schedules), build)
     executable = Executable(compiled.program, compiled.code, list(map(constant_array, constants)), embedding)
-    return Build(compiled, executable, outline, constants, options, tuning)
+    return Build(compiled, executable, _outline(key), constants, options, tuning)
 
 
 def build_for_gpu(
-    graph: Graph | str, options: "GpuOptions", budget: Budget | None = None, carried: Sequence[Record] = ()
+    graph: Source, options: "GpuOptions", budget: Budget | None = None, carried: Sequence[Record] = ()
 ) -> Build:
     from ..gpu.compiler import executable_for
     from ..gpu.tuning import GpuSpace
 
-    outline = key_of(graph)
-    tuning = results_for(graph, outline, GpuSpace(options), budget, carried)
+    key = key_of(graph)
+    tuning = results_for(graph, key, GpuSpace(options), budget, carried)
     executable = executable_for(graph, options, tuning)
-    return Build(executable.compiled, executable, outline, constants_of(graph), options, tuning)
+    return Build(executable.compiled, executable, _outline(key), constants_of(graph), options, tuning)
 
 
-def rebuild(graph: Graph | str, stored: State, carried: Sequence[Record]) -> Build:
+def _outline(key: Outline | tuple[str, str]) -> Outline | str:
+    return key if isinstance(key, Outline) else key[0]
+
+
+def rebuild(graph: Source, stored: State, carried: Sequence[Record]) -> Build:
     """Builds a pickled layer with its stored options. One for a GPU stays so, whether or not there is a GPU here."""
     if not is_gpu(stored["target"]):
         return build_for_cpu(graph, Options.for_this_cpu(stored), carried=carried)

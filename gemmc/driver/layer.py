@@ -5,11 +5,12 @@ from typing import Any, Self
 from ..arrays.conversion import Array
 from ..graph.graph import load_graph
 from ..graph.outline import store_graph
+from ..graph.source import Mlir
 from ..graph.values import constant_array
 from ..passes.core.errors import Error
 from ..runtime.arguments import call_with_any_arrays, concrete_shape, in_order
 from ..runtime.explain import explain
-from ..storage.stored import FORMAT, State, reading
+from ..storage.stored import FORMAT, State, load_array, reading, store_array
 from ..tuning.records import Record
 from .building import Build, rebuild
 
@@ -25,9 +26,11 @@ class Layer:
         self._outline, self._options, self._tuning = outline, options, tuning
         self._executable, self._enter = executable, executable.enter
         self._input_names = [argument.name for argument in compiled.program.layer.with_role("input")]
-        is_packed = not self._executable.refusal
+        readable = {} if executable.refusal else compiled.unpackings
+        if isinstance(outline, str):  # packing keeps a few bits of each byte, and MLIR may use the others elsewhere
+            readable = {i: each for i, each in readable.items() if not any(move.shifts for move in each.moves)}
         # For a pickle. What can be read back from its packed form is not kept a second time.
-        self._originals = [None if is_packed and i in compiled.unpackings else each for i, each in enumerate(constants)]
+        self._originals = [None if i in readable else each for i, each in enumerate(constants)]
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """Returns new arrays or, given `out` (a tuple, for several outputs), writes into it and returns it."""
@@ -59,13 +62,17 @@ class Layer:
     def __getstate__(self) -> State:
         """Returns the graph and the options, not machine code, so that any CPU or later release can compile it."""
         outline, constants = self._outline, map(self._original, range(len(self._originals)))
-        graph = outline if isinstance(outline, str) else store_graph(outline, constants)
+        if isinstance(outline, str):
+            source: State = {"graph": outline, "weights": list(map(store_array, constants))}
+        else:
+            source = {"graph": store_graph(outline, constants)}
         tuned = [record.to_state() for record in self._tuning.records]
-        return {"format": FORMAT, "graph": graph, "options": self._options.to_state(), "tuned": tuned}
+        return {"format": FORMAT, **source, "options": self._options.to_state(), "tuned": tuned}
 
     def __setstate__(self, state: State) -> None:
         with reading(state, "the pickled layer"):
-            graph = state["graph"] if isinstance(state["graph"], str) else load_graph(state["graph"])
+            stored, weights = state["graph"], tuple(map(load_array, state.get("weights", ())))
+            graph = Mlir(stored, weights) if isinstance(stored, str) else load_graph(stored)
             carried, stored_options = list(map(Record.from_state, state["tuned"])), state["options"]
         self.__dict__ = Layer(rebuild(graph, stored_options, carried)).__dict__
 

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..driver.compiler import require_graph
-from ..graph.graph import Graph, constants_of, key_of
+from ..driver.inputs import Compilable, opened
+from ..graph.source import constants_of, key_of
 from ..graph.values import constant_array
 from ..machine.options import Blocking, Options
 from ..machine.targets import emulating
@@ -26,7 +26,7 @@ from .weights_file import WeightsFile
 
 
 def export(
-    graph: Graph | str,
+    graph: Compilable,
     directory: str | os.PathLike[str],
     name: str = "layer",
     target: str = "host",
@@ -38,15 +38,15 @@ def export(
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise Error(f"the name {name!r:.80} must be a C identifier: a letter, then up to 63 letters, digits or _")
     folder = _checked_folder(directory)
-    require_graph("export", graph)
     options = Options.checked(target, threads, blocking)
 
-    from ..lowering import stages as lowering
+    with opened("export", graph) as given:
+        from ..lowering import stages as lowering
 
-    tuned = results_for(graph, key_of(graph), CpuSpace(options), None, ()).schedules
-    source = lowering.source_of(graph, options.target, options.settings, tuned)
-    constants = list(map(constant_array, constants_of(graph)))
-    program, preparation, remarks = lowering.lower_apart(source, emulating(options.target))
+        tuned = results_for(given, key_of(given), CpuSpace(options), None, ()).schedules
+        source = lowering.source_of(given, options.target, options.settings, tuned)
+        constants = list(map(constant_array, constants_of(given)))
+        program, preparation, remarks = lowering.lower_apart(source, emulating(options.target))
     packed = (
         prepare(load(preparation.program, preparation.code), preparation.program.layer, constants)
         if preparation

@@ -1,6 +1,6 @@
 """Compiles a graph for a GPU, or takes its code from the cache, and loads it onto the device."""
 
-from ..graph.graph import Graph, constants_of, key_of
+from ..graph.source import Source, constants_of, key_of
 from ..graph.values import constant_array
 from ..process.haste import in_haste
 from ..runtime.program import Compiled
@@ -11,7 +11,7 @@ from .options import GpuOptions
 from .program import GpuProgram
 
 
-def executable_for(graph: Graph | str, options: GpuOptions, tuning: Tuning) -> GpuExecutable:
+def executable_for(graph: Source, options: GpuOptions, tuning: Tuning) -> GpuExecutable:
     @in_haste()
     def build() -> Compiled[GpuProgram]:
         from . import lowering

@@ -1,6 +1,6 @@
 """Drives the GPU passes. It needs MLIR, so it is imported on first use."""
 
-from ..graph.graph import Graph
+from ..graph.source import Source
 from ..lowering import stages as lowering
 from ..lowering.llvm_ir import llvm_ir_of
 from ..passes.abi.lower_to_llvm import llvm_ops
@@ -27,7 +27,7 @@ from .options import GpuOptions
 from .program import GpuProgram
 
 
-def source_of(graph: Graph | str, options: GpuOptions, schedules: lowering.Schedules) -> str:
+def source_of(graph: Source, options: GpuOptions, schedules: lowering.Schedules) -> str:
     with context():
         module = lowering.module_of(graph)
         settings = {SelectInstances.name: {"instance": options.instance}} if options.instance else {}
@@ -71,7 +71,7 @@ def translate(module: ir.Module) -> str:
     return llvm_ir_of(kernels)
 
 
-def workloads_of(graph: Graph | str, options: GpuOptions) -> dict[int, Workload]:
+def workloads_of(graph: Source, options: GpuOptions) -> dict[int, Workload]:
     """Returns the workload of each GEMM in the graph, by the GEMM's number."""
     with context():
         module = ir.Module.parse(source_of(graph, options, {}))

@@ -1,6 +1,6 @@
 """What the tuner needs to know of a GPU: a graph's workloads, and the instances that are worth timing."""
 
-from ..graph.graph import Graph
+from ..graph.source import Source
 from ..passes.core.errors import Error
 from ..passes.gpu.machine.costs import ranked
 from ..passes.gpu.machine.instances import Instance
@@ -30,7 +30,7 @@ class GpuSpace:
             return str(error)
         return None
 
-    def sites(self, graph: Graph | str) -> list[Site[GpuProblem]]:
+    def sites(self, graph: Source) -> list[Site[GpuProblem]]:
         from .lowering import workloads_of
 
         found = workloads_of(graph, self.options).items()

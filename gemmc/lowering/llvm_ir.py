@@ -6,9 +6,9 @@ from ctypes import c_char_p, c_void_p, py_object
 
 from ..passes.ir.mlir import ir, llvm
 
-_library = ctypes.PyDLL(sys.modules[llvm.translate_module_to_llvmir.__module__].__file__)
-_translate = ctypes.PYFUNCTYPE(c_void_p, c_void_p)(("mlirTranslateModuleToLLVMIRToString", _library))
-_free = ctypes.PYFUNCTYPE(None, c_void_p)(("LLVMDisposeMessage", _library))
+C_INTERFACE = ctypes.PyDLL(sys.modules[llvm.translate_module_to_llvmir.__module__].__file__)
+_translate = ctypes.PYFUNCTYPE(c_void_p, c_void_p)(("mlirTranslateModuleToLLVMIRToString", C_INTERFACE))
+_free = ctypes.PYFUNCTYPE(None, c_void_p)(("LLVMDisposeMessage", C_INTERFACE))
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 

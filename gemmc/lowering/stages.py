@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from ..arrays.dtypes import dtype_name
 from ..frontend.emitter import to_mlir
 from ..graph.graph import Graph
+from ..graph.source import Mlir, Source
 from ..machine.options import Settings
-from ..passes.core.errors import InternalError
+from ..passes.core.errors import Error, InternalError
 from ..passes.core.remarks import Remark
 from ..passes.core.signature import PREPARE
 from ..passes.ir.annotations import argument_notes, result_notes, retype, set_target
@@ -16,18 +18,21 @@ from ..passes.ir.mlir import context, functions, ir
 from ..passes.ir.parsing import parse
 from ..passes.machine.choices import TUNED, Schedule
 from ..passes.machine.target import GPU_ATTRIBUTE, Target
+from ..passes.normalize.check_input import CheckInput
+from ..passes.normalize.resolve_symbols import ResolveSymbols
 from ..passes.pipeline import FOR_THE_GRAPH, PIPELINE, internal_error, passes_until, run_passes
 from ..passes.plan.hoist_constants import HoistConstants
 from ..process.haste import in_haste
 from ..runtime.program import Compiled, Program
 from ..runtime.unpacking import Unpacking
 from .kernels import MachineCode, compile_kernels
+from .lifting import dtype_of
 from .packing_trace import unpackings_of
 
 Schedules = Mapping[int, Schedule]  # by the number of each GEMM
 
 
-def source_of(graph: Graph | str, target: Target, settings: Settings, schedules: Schedules | None = None) -> str:
+def source_of(graph: Source, target: Target, settings: Settings, schedules: Schedules | None = None) -> str:
     """The pipeline's input, which holds all that shapes the code."""
     with context():
         module = module_of(graph)
@@ -35,7 +40,7 @@ def source_of(graph: Graph | str, target: Target, settings: Settings, schedules:
         return module.operation.get_asm(enable_debug_info=True)
 
 
-def module_of(graph: Graph | str) -> ir.Module:
+def module_of(graph: Source) -> ir.Module:
     return to_mlir(graph) if isinstance(graph, Graph) else _parse_users(graph)
 
 
@@ -54,16 +59,19 @@ def write_choices(module: ir.Module, settings: Mapping[str, object], schedules: 
         module.operation.attributes[TUNED] = to_attribute(tuned)
 
 
-def _parse_users(text: str) -> ir.Module:
-    """Every argument is an input of the call, even one that was a constant in the graph that printed this text."""
-    module = parse(text)
-    run_passes(module, PIPELINE[:1])
+def _parse_users(source: Mlir) -> ir.Module:
+    """Only its own weights are constants. An argument that was one in the graph that printed the text is an input."""
+    module = parse(source.text)
+    run_passes(module, [ResolveSymbols(), CheckInput()])
     [function] = functions(module)
-    retype(
-        function,
-        [{k: v for k, v in notes.items() if k != "role"} for notes in argument_notes(function)],
-        result_notes(function),
-    )
+    notes = [{k: v for k, v in each.items() if k != "role"} for each in argument_notes(function)]
+    expected = [(dtype_of(type), getattr(type, "shape", None)) for type in function.type.inputs]
+    first = max(len(notes) - len(source.weights), 0)
+    if expected[first:] != [(dtype_name(each.dtype), list(each.shape)) for each in source.weights]:
+        raise Error("the pickled layer is damaged: its weights do not fit its function")
+    for each in notes[first:]:
+        each["role"] = "constant"
+    retype(function, notes, result_notes(function))
     return module
 
 
@@ -97,21 +105,21 @@ def build(source: str) -> Compiled[Program]:
 def lower_apart(source: str, preparing: Target) -> tuple[Program, MachineCode | None, list[Remark]]:
     """`@layer` for the module's own target, and `@layer_prepare`, if there is one, for `preparing`."""
     shared = passes_until(HoistConstants.name)
-    with context():
-        with collect_remarks() as remarks:
-            module = ir.Module.parse(source)
-            run_passes(module, shared)
-            other = ir.Module.create()
-            for function in functions(module):
-                if function.sym_name.value == PREPARE:
-                    other.body.append(function)
-            run_passes(module, FOR_THE_GRAPH[len(shared) :])
+    with context(), collect_remarks() as remarks:
+        module = ir.Module.parse(source)
+        run_passes(module, shared)
+        other = ir.Module.create()
+        for function in functions(module):
+            if function.sym_name.value == PREPARE:
+                other.body.append(function)
+        run_passes(module, FOR_THE_GRAPH[len(shared) :])
         program, _, of_kernels = compile_kernels(module)
         if not functions(other):
             return program, None, remarks + of_kernels
         set_target(other, preparing)
         run_passes(other, FOR_THE_GRAPH[len(shared) :])
-        return program, compile_kernels(other, PREPARE), remarks + of_kernels
+        preparation = compile_kernels(other, PREPARE)
+        return program, preparation, remarks + of_kernels + preparation.remarks
 
 
 def is_for_gpu(module: ir.Module) -> bool:

@@ -1,6 +1,6 @@
 """What there is to tune on a CPU. The parts that need MLIR are imported when they are needed."""
 
-from ..graph.graph import Graph
+from ..graph.source import Source
 from ..machine.options import Options
 from ..machine.targets import why_not_runnable
 from ..passes.machine.choices import Schedule
@@ -15,7 +15,7 @@ class CpuSpace:
         self.options, self.key = options, (options.target, options.settings)
         self.refusal = "emulated code's speed means nothing" if options.emulate else why_not_runnable(options.target)
 
-    def sites(self, graph: Graph | str) -> list[Site[Problem]]:
+    def sites(self, graph: Source) -> list[Site[Problem]]:
         from .extraction import sites_of
 
         return sites_of(graph, self.options)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..graph.graph import Graph
+from ..graph.source import Source
 from ..lowering import stages
 from ..lowering.translating import program_of
 from ..machine.options import Options
@@ -25,7 +25,7 @@ from ..runtime.program import Program
 from .problem import MemberWeights, Problem, Site
 
 
-def sites_of(graph: Graph | str, options: Options) -> list[Site[Problem]]:
+def sites_of(graph: Source, options: Options) -> list[Site[Problem]]:
     source = stages.source_of(graph, options.target, options.settings)
     with context():
         module = ir.Module.parse(source)

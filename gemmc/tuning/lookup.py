@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
-from ..graph.graph import Graph
+from ..graph.source import Source
 from ..passes.core.errors import Error
 from ..passes.core.remarks import Remark
 from ..passes.machine.choices import Schedule
@@ -68,7 +68,7 @@ class Tuning:
 
 
 def results_for(
-    graph: Graph | str, key: object, space: Space[P], budget: Budget | None, carried: Sequence[Record]
+    graph: Source, key: object, space: Space[P], budget: Budget | None, carried: Sequence[Record]
 ) -> Tuning:
     """Looks up a graph's tuning results and, given a budget, tunes it. `key` stands for the graph in the cache."""
     if budget and space.refusal:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..graph.graph import Graph
+from ..graph.source import Source
 from ..passes.machine.choices import Choice, Schedule
 from .problem import P, RowRange, Site
 from .records import Subject
@@ -43,7 +43,7 @@ class Space(Protocol[P]):
     def refusal(self) -> str | None:
         """Why nothing can be timed, if that is so."""
 
-    def sites(self, graph: Graph | str) -> list[Site[P]]: ...
+    def sites(self, graph: Source) -> list[Site[P]]: ...
 
     def subject(self, problem: P) -> Subject: ...
 

@@ -1,5 +1,11 @@
 // RUN: not gemmc-opt %s --tile-cash 2>&1 | FileCheck %s --check-prefix=PASS
-// PASS: gemmc-opt: error: cannot make a pass of 'tile-cash'
+// PASS: gemmc-opt: error: unknown pass 'tile-cash'; did you mean tile-cache?
+// RUN: not gemmc-opt %s --split-input-fil 2>&1 | FileCheck %s --check-prefix=FLAG
+// FLAG: error: unknown flag --split-input-fil; did you mean --split-input-file?
+// RUN: not gemmc-opt %s --mlir-pass-statistics 2>&1 | FileCheck %s --check-prefix=THEIRS
+// THEIRS: error: unsupported flag --mlir-pass-statistics
+// RUN: not gemmc-opt %s --zzz 2>&1 | FileCheck %s --check-prefix=NEITHER
+// NEITHER: error: --zzz is neither a flag nor a pass
 // RUN: not gemmc-opt %s --tile-cache="mc=0" 2>&1 | FileCheck %s --check-prefix=VALUE
 // VALUE: gemmc-opt: error: tile-cache: the option mc must be a whole number from 1
 // RUN: not gemmc-opt %s --gemmc-pipeline="target=z80" 2>&1 | FileCheck %s --check-prefix=TARGET

@@ -27,7 +27,7 @@ _FEW_ROWS = 4
 class SplitFewRows(Pass, needs_target=True):
     """Run few rows on a vector instruction, and only more on the matrix unit."""
 
-    most: int | None = option(f"the most rows of a thread's block that count as few (default {_FEW_ROWS})")
+    most: int | None = option(f"the most rows of a thread's block that count as few (default {_FEW_ROWS})", least=1)
 
     def run(self, module: ir.Module) -> None:
         for group in Group.all_in(module):

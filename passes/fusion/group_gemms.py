@@ -25,7 +25,7 @@ Groups = dict[ir.OpView, list[Gemm]]  # the group of each GEMM
 class GroupGemms(Pass):
     """Group the GEMMs that share their activations, such as Q, K and V, or gate and up."""
 
-    most: int | None = option(f"the most GEMMs in a group (default {_MOST_MEMBERS}); 1 groups none")
+    most: int | None = option(f"the most GEMMs in a group (default {_MOST_MEMBERS}); 1 groups none", least=1)
 
     def run(self, module: ir.Module) -> None:
         for function in functions(module):

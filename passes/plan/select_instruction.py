@@ -26,8 +26,8 @@ from ..machine.target import Target
 class SelectInstruction(Pass, needs_target=True):
     """Choose the multiply-accumulate instruction and the register tile from the target's table."""
 
-    mr: int | None = option("rows of the register tile")
-    nr: int | None = option("columns of the register tile, a multiple of the instruction's lanes")
+    mr: int | None = option("rows of the register tile", least=1)
+    nr: int | None = option("columns of the register tile, a multiple of the instruction's lanes", least=1)
 
     def run(self, module: ir.Module) -> None:
         target = target_of(module)

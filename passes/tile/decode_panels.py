@@ -35,7 +35,7 @@ from ..machine.target import Target
 class DecodePanels(Pass, needs_target=True):
     """Decode quantized weights a panel at a time, where enough rows will reuse the panel."""
 
-    from_rows: int | None = option("the fewest rows of a thread's block for which to do so")
+    from_rows: int | None = option("the fewest rows of a thread's block for which to do so", least=1)
 
     def run(self, module: ir.Module) -> None:
         target = target_of(module)

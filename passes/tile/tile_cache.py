@@ -44,9 +44,9 @@ class _Chosen(NamedTuple):
 class TileCache(Pass, needs_target=True):
     """Block M, N and K so that operands are reused from the caches."""
 
-    mc: int | None = option("rows of a cache block")
-    nc: int | None = option("columns of a cache block, rounded up to whole register tiles")
-    kc: int | None = option("depth of a cache block, rounded up to whole groups of K")
+    mc: int | None = option("rows of a cache block", least=1)
+    nc: int | None = option("columns of a cache block, rounded up to whole register tiles", least=1)
+    kc: int | None = option("depth of a cache block, rounded up to whole groups of K", least=1)
 
     def run(self, module: ir.Module) -> None:
         budgets = Budgets(*target_of(module).budgets)

@@ -41,10 +41,12 @@ from .tasks import part_of, tasks
 class TileThreads(Pass, needs_target=True):
     """Divide a batch, M, N and, if threads would idle, K between the target's threads."""
 
-    m: int | None = option("threads along M; giving any of m, n and k fixes the grid", MAX_THREADS)
-    n: int | None = option("threads along N", MAX_THREADS)
-    k: int | None = option("threads along K", MAX_THREADS)
-    max_k_slices: int | None = option("the most slices of K that the pass may choose (default 16)", MAX_THREADS)
+    m: int | None = option("threads along M; giving any of m, n and k fixes the grid", MAX_THREADS, least=1)
+    n: int | None = option("threads along N", MAX_THREADS, least=1)
+    k: int | None = option("threads along K", MAX_THREADS, least=1)
+    max_k_slices: int | None = option(
+        "the most slices of K that the pass may choose (default 16)", MAX_THREADS, least=1
+    )
 
     def run(self, module: ir.Module) -> None:
         threads = target_of(module).threads

@@ -134,6 +134,10 @@ def test_an_internal_failure_names_the_pass_and_saves_a_reproducer(rng, capsys, 
         command = shlex.split(str(failure.value).rpartition("gemmc-opt ")[2])
         assert Path(command[0]).parent == tmp_path
         assert main(command) == 1
+        shown = capsys.readouterr().err
+        assert "internal failure in the pass tile-cache" in shown
+        assert "Traceback" in shown and f'File "{__file__}"' in shown
+        assert main([command[0], "--run-reproducer"]) == 1
         assert "internal failure in the pass tile-cache" in capsys.readouterr().err
     assert main(command) == 0
 

@@ -147,7 +147,7 @@ REFUSED = {
     "module is empty": "",
     "<mlir>:1:1: custom op 'hello' is unknown": "hello",
     "NUL character": MATMUL + "\0",
-    "<mlir>:5:1: 'func.func' is not supported here": MATMUL + MATMUL.replace("@matmul", "@other"),
+    "<mlir>:5:1: 'func.func' is one of several.*: @matmul, @other": MATMUL + MATMUL.replace("@matmul", "@other"),
     "must have a body": "func.func private @f(tensor<2xf32>) -> tensor<2xf32>",
     "returns nothing": "func.func @f() { return }",
     "<mlir>:2:8: 'linalg.matmul' works on tensor<\\?x8xf64>": MATMUL.replace("f32", "f64"),

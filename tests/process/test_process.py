@@ -68,7 +68,7 @@ def test_every_bar_is_made_in_one_place():
     assert {path.name for path in sources if "from tqdm" in path.read_text()} == {"progress.py"}
 
 
-@pytest.mark.parametrize("path", ["layer.mlir", "my layers/layer", "README.md", "Makefile", Path("layer"), b"a.mlir"])
+@pytest.mark.parametrize("path", ["layer.mlir", "my layers/layer", "README.md", "Makefile", b"a.mlir"])
 def test_a_path_in_place_of_a_graph(path, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     for call in gemmc.compile, gemmc.reference, lambda graph: gemmc.export(graph, tmp_path):

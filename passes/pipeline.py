@@ -9,10 +9,13 @@ from .abi.c_signature import CSignature
 from .abi.lower_to_llvm import LowerToLLVM
 from .abi.outline_threads import OutlineThreads
 from .abi.plan_workspace import PlanWorkspace
+from .abi.return_faults import ReturnFaults
 from .amx.emulate_amx import EmulateAmx
 from .amx.lower_amx import LowerAmx
 from .amx.outline_tiles import OutlineTiles
 from .amx.split_few_rows import SplitFewRows
+from .attention.recognize_attention import RecognizeAttention
+from .attention.tile_attention import TileAttention
 from .conv.expand_depthwise import ExpandDepthwise
 from .conv.gather_windows import GatherWindows
 from .conv.split_transposed import SplitTransposed
@@ -25,10 +28,17 @@ from .ir.base import Pass
 from .ir.mlir import PassManager, ir
 from .ir.parsing import as_refusal
 from .normalize.check_input import CheckInput
+from .normalize.fold_sizes import FoldSizes
 from .normalize.generalize import Generalize
+from .normalize.guard_bodies import GuardBodies
 from .normalize.infer_signature import InferSignature
+from .normalize.isolate_contractions import IsolateContractions
+from .normalize.mark_untuned import MarkUntuned
 from .normalize.normalize_contractions import NormalizeContractions
+from .normalize.normalize_reductions import NormalizeReductions
+from .normalize.normalize_views import NormalizeViews
 from .normalize.resolve_symbols import ResolveSymbols
+from .normalize.widen_storage import WidenStorage
 from .plan.bufferize import Bufferize
 from .plan.decode_activations import DecodeActivations
 from .plan.extract_kernels import ExtractKernels
@@ -49,8 +59,10 @@ from .vector.expand_fp8 import ExpandFp8
 from .vector.expand_math import ExpandMath
 from .vector.lower_contraction import LowerContraction
 from .vector.lower_decode import LowerDecode
+from .vector.lower_dots import LowerDots
 from .vector.lower_pack import LowerPack
 from .vector.lower_transpose import LowerTranspose
+from .vector.lower_untuned import LowerUntuned
 from .vector.lower_windows import LowerWindows
 from .vector.vectorize import Vectorize
 
@@ -59,10 +71,18 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     ResolveSymbols(),
     CheckInput(),
     Generalize(),
+    IsolateContractions(),  # before infer-signature, which reads each convolution's geometry
     InferSignature(),
+    FoldSizes(),
+    GuardBodies(),
+    RecognizeAttention(),
+    WidenStorage(),
+    MarkUntuned(),
     SplitTransposed(),
     ExpandDepthwise(),
     GatherWindows(),
+    NormalizeReductions(),
+    NormalizeViews(),  # after those two, which read a padded image without storing it
     NormalizeContractions(),
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue
     Fuse(),
@@ -87,13 +107,16 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     SplitFewRows(),
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),
+    TileAttention(),  # which does its own threads and cache blocks, and leaves GEMMs
     TileRegisters(),
     # From linalg and micro-kernels to vectors. The micro-kernels go last, since they unroll into most of the code.
     LowerAmx(),
+    LowerDots(),
     LowerPack(),
     LowerTranspose(),
     LowerWindows(),
     Vectorize(),
+    LowerUntuned(),
     ShareMicroKernels(),  # after lower-amx, since tiles are configured for a whole function
     LowerContraction(),
     LowerDecode(),
@@ -104,6 +127,7 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     PlanWorkspace(),  # needs the sizes as arguments, and the parallel loops still in place
     OutlineThreads(),
     OutlineTiles(),
+    ReturnFaults(),
     EmulateAmx(),  # last, so that everything before it is what real AMX runs
     LowerToLLVM(),
 )

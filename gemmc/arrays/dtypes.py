@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..passes.core.errors import Error
+from ..passes.core.signature import SIZE
 
 _NUMPY_NAMES = {
     "f32": "float32",
@@ -15,7 +16,10 @@ _NUMPY_NAMES = {
     "u8": "uint8",
     "s8": "int8",
     "s32": "int32",
+    "s64": "int64",
+    "bool": "bool",
 }
+_NOT_IN_GRAPHS = {"f64": "float64", "s16": "int16", SIZE: "int8"}  # MLIR text may have the first two
 _NAMES = {theirs: ours for ours, theirs in _NUMPY_NAMES.items()}
 DTYPES = tuple(_NUMPY_NAMES)
 FLOATS = ("f32", "bf16", "f16")  # those that arithmetic takes
@@ -28,7 +32,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes  # only now: importing it can take longer than a compile
 
         return np.dtype(getattr(ml_dtypes, _NUMPY_NAMES[name]))
-    return np.dtype(_NUMPY_NAMES[name])
+    return np.dtype((_NUMPY_NAMES | _NOT_IN_GRAPHS)[name])
 
 
 def dtype_name(dtype: Any) -> str:

@@ -14,7 +14,7 @@ from ..arrays.dtypes import DTYPES, dtype_name, numpy_dtype
 from ..gpu.executable import GpuExecutable
 from ..gpu.program import GpuProgram
 from ..passes.core.errors import Error
-from ..passes.core.signature import Argument
+from ..passes.core.signature import SIZE, Argument, Signature
 from ..passes.ir.mlir import find_all, ir, linalg
 from ..passes.ir.scalars import element_of
 from ..passes.ir.structured import axes_of, indexing_maps, is_structured
@@ -28,7 +28,7 @@ from .generic_lowering import apply_description, infer_description, lower_generi
 
 _FIRST_SIZES = (0, 1, 7, 67)  # nothing, a streamed row, a ragged tile, many tiles
 # Integer sums are exact. A quantized result may land on the other side of a tie now and then.
-_BY_DTYPE = {"s32": 0.0, "u8": 5e-3, "s8": 5e-3, "fp8": 2e-2}
+_BY_DTYPE = {**dict.fromkeys(("s64", "s32", "s16", "bool"), 0.0), "u8": 5e-3, "s8": 5e-3, "fp8": 2e-2}
 _MOST_ELEMENTS = 1 << 28
 
 
@@ -78,7 +78,7 @@ def _constants(program: Program | GpuProgram) -> list[Argument]:
 
 def _interface(program: Program | GpuProgram) -> list[list[object]]:
     groups = _constants(program), program.layer.with_role("input"), program.layer.with_role("output")
-    if not groups[-1] or any(argument.dtype not in DTYPES for group in groups for argument in group):
+    if not groups[-1] or any(argument.dtype not in (*DTYPES, SIZE) for group in groups for argument in group):
         raise Error(f"--run needs a function that takes and returns tensors of {', '.join(DTYPES)}")
     return [[(argument.dtype, argument.shape) for argument in group] for group in groups]
 
@@ -100,7 +100,7 @@ def _compare(original: Program, transformed: Program | GpuProgram, tolerance: fl
         inputs = [
             _random(rng, each, sizes, position > 0) for position, each in enumerate(original.layer.with_role("input"))
         ]
-        expected, actual = (_call(each, inputs, original.layer.with_role("output"), sizes) for each in executables)
+        expected, actual = (_call(each, inputs, original.layer, sizes) for each in executables)
         for position, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
             which = ", ".join([f"result {position}", *(f"{name} = {size}" for name, size in sizes.items())])
             if wanted.size > 16 and not np.isfinite(wanted).any():
@@ -117,13 +117,14 @@ def _sizes_to_try(names: list[str]) -> Iterator[SizeValues]:
         yield {name: 2 + position % 2 if position else first for position, name in enumerate(names)}
 
 
-def _call(executable: Loaded, inputs: list[Array], outputs: list[Argument], sizes: SizeValues) -> tuple[Array, ...]:
-    """Calls the layer. Outputs start with every bit set, NaN for a float, to show any element that is not written."""
-    out = tuple(np.empty(_checked_shape(output, sizes), numpy_dtype(output.dtype)) for output in outputs)
+def _call(executable: Loaded, inputs: list[Array], layer: Signature, sizes: SizeValues) -> tuple[Array, ...]:
+    """Returns the outputs and the updated inputs. Outputs start with every bit set, to show any that is not written."""
+    out = tuple(np.empty(_checked_shape(each, sizes), numpy_dtype(each.dtype)) for each in layer.with_role("output"))
     for array in out:
         array.reshape(-1).view(np.uint8).fill(0xFF)
-    executable.enter(out if len(out) > 1 else out[0], *(array.copy() for array in inputs))
-    return out
+    given = [(array.copy(), each) for array, each in zip(inputs, layer.with_role("input"), strict=True)]
+    executable.enter(out if len(out) > 1 else out[0], *(len(x) if each.dtype == SIZE else x for x, each in given))
+    return *out, *(array for array, each in given if each.is_updated)
 
 
 def _checked_shape(argument: Argument, sizes: SizeValues) -> tuple[int, ...]:
@@ -139,6 +140,8 @@ def _random(rng: np.random.Generator, argument: Argument, sizes: SizeValues, may
     Weights are scaled as in a network, so that sums neither overflow nor saturate the activations.
     """
     shape = _checked_shape(argument, sizes)
+    if argument.dtype in ("bool", "s64", SIZE):  # an s64 may be an index
+        return rng.integers(0, 2, shape).astype(np.int64 if argument.dtype == "s64" else bool)
     if FORMATS[argument.dtype].is_integer:  # an s32 may be a zero point, so it keeps to 8 bits too
         return rng.integers(-128, 128, shape).astype(numpy_dtype(argument.dtype))
     scale = max(shape) ** -0.5 if may_be_weights and len(shape) > 1 and shape == argument.shape else 1

@@ -6,6 +6,7 @@ from ..lowering.stages import is_for_gpu
 from ..lowering.translating import program_of
 from ..passes.abi.c_signature import CSignature
 from ..passes.abi.lower_to_llvm import LowerToLLVM
+from ..passes.abi.return_faults import ReturnFaults
 from ..passes.amx.emulate_amx import EmulateAmx
 from ..passes.core.errors import Error
 from ..passes.core.signature import LAYER, PREPARE, WORKSPACE_SUFFIX
@@ -19,6 +20,7 @@ from ..passes.ir.structured import copy
 from ..passes.normalize.generalize import Generalize
 from ..passes.normalize.infer_signature import InferSignature
 from ..passes.normalize.resolve_symbols import ResolveSymbols
+from ..passes.normalize.widen_storage import WidenStorage
 from ..passes.pipeline import Upstream, run_passes
 from ..passes.plan.bufferize import Bufferize
 from ..passes.vector.expand_fp8 import ExpandFp8
@@ -76,10 +78,12 @@ def lower_generically(module: ir.Module) -> Program:
         ending: list[Pass] = [] if is_marked(layer, TENSORS) else [CSignature()]
         _adopt_upstream_bufferization(module)
         if any(isinstance(type, ir.RankedTensorType) for type in (*layer.type.inputs, *layer.type.results)):
-            run_passes(module, [Bufferize()])
+            run_passes(module, [WidenStorage(), Bufferize()])
         run_passes(module, [Upstream("convert-linalg-to-loops"), Upstream("scf-forall-to-for")])
         _free_temporaries(module)
-        run_passes(module, [*ending, EmulateAmx(), ExpandFp8(), *map(Upstream, _SCALAR_MATH), LowerToLLVM()])
+        run_passes(
+            module, [*ending, ReturnFaults(), EmulateAmx(), ExpandFp8(), *map(Upstream, _SCALAR_MATH), LowerToLLVM()]
+        )
     _ask_for_no_workspace(module)
     return program_of(module)
 

@@ -66,7 +66,7 @@ def measure(
     return Measurement(results["gemmc"], errors["gemmc"], seconds, wrong, probed)
 
 
-def race(runs: dict[str, TimedCall], rounds: int) -> dict[str, float]:
+def race(runs: Mapping[str, TimedCall], rounds: int) -> dict[str, float]:
     """Times the contenders in turns, a short burst each. Returns for each the median time of its best burst."""
     best = dict.fromkeys(runs, float("inf"))
     for _ in range(rounds):

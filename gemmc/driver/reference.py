@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 
 from ..arrays.conversion import Array
-from ..arrays.dtypes import numpy_dtype
+from ..arrays.dtypes import FLOATS, numpy_dtype
 from ..graph.graph import Graph
 from ..graph.paths import refuse_path
-from ..graph.values import Value, constant_array
+from ..graph.values import Value, constant_array, sizes_in
 from ..ops.convolutions import require_room
+from ..ops.operators import COMPARISONS
 from ..passes.core.errors import Error
 from ..passes.core.geometry import Slide
-from ..passes.core.signature import Argument
+from ..passes.core.signature import SIZE, Argument
+from ..passes.core.sizes import spell
 from ..passes.machine.encodings import ENCODINGS
 from ..passes.machine.formats import FORMATS, FP8_MAX
 from ..runtime.arguments import bind_inputs, concrete_shape
 from ..weights.parameters import by_element
+from .reference_axes import OVER_AXES, attention, places_of
 
 
 def _sigmoid(x: Array) -> Any:
@@ -90,7 +93,7 @@ def _lstm(projected: Array, h: Array, c: Array, w_hh: Array, dtype: str, reverse
     return y, h, c
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "bias": np.add,
     "subtract": np.subtract,
@@ -110,13 +113,15 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "dequantize": _dequantize,
     "transpose": np.transpose,
     "channels_first": np.transpose,
-    "row_sums": lambda x, of_squares: (x * x if of_squares else x).sum(axis=1, keepdims=True),
+    **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "sin", "cos", "abs", "power", "maximum", "minimum")},
+    **{name: getattr(np, name) for name in ("where", "logical_and", "logical_or", "logical_not")},
+    **OVER_AXES,
     "gather": lambda x, order: x[..., order.astype(np.intp)],
 }
 
 
 def reference(graph: Graph, /, *inputs: Any, **named: Any) -> Any:
-    """Returns what `compile(graph)(*inputs)` should give, up to the order of summation."""
+    """Returns what `compile(graph)(*inputs)` should give, up to the order of summation. It updates any cache."""
     refuse_path(graph, "reference takes a gemmc.Graph", "build the graph, since there is no reference for MLIR")
     if not isinstance(graph, Graph):
         raise Error(f"reference takes a gemmc.Graph, not {type(graph).__name__}")
@@ -126,19 +131,37 @@ def reference(graph: Graph, /, *inputs: Any, **named: Any) -> Any:
         raise Error(f"there is not enough memory for the reference: {error}") from None
 
 
+def _widened(array: Array, value: Value) -> Array:
+    """Returns the array in float64 or, for a value of s64, which that cannot hold, in int64."""
+    return array.astype(np.int64 if value.dtype == "s64" else np.float64, copy=False)
+
+
 def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
     schedule = graph._schedule()
-    expected = [Argument(name, "input", value.dtype, value.shape) for name, value in graph._inputs.items()]
+    expected = [
+        Argument(name, "input", x.dtype, x.shape, is_updated=bool(x._updates)) for name, x in graph._inputs.items()
+    ]
     arrays, sizes = bind_inputs(expected, inputs, named)
-    exact: dict[Value, Array] = dict(zip(graph._inputs.values(), (a.astype(np.float64) for a in arrays), strict=True))
+    given = {value: array for value, array in zip(graph._inputs.values(), arrays, strict=True) if value.dtype != SIZE}
+    exact = {value: _widened(array.copy(), value) for value, array in given.items()}
     last: dict[Value, list[Array]] = {}  # the h and c of each LSTM
 
     def rounded(value: Value, dtype: str | None = None) -> Array:
         dtype = dtype or value.dtype
-        return exact[value].astype(np.float64 if dtype == "s32" else np.float32).astype(numpy_dtype(dtype), order="C")
+        if dtype in ("s32", "s64", "bool"):
+            whole = (
+                exact[value]
+                if dtype == "bool" or value.dtype == "s64"
+                else np.nan_to_num(exact[value]).clip(-(2.0**63), 2.0**63 - 2.0**39)
+            )
+            return whole.astype(numpy_dtype(dtype), order="C")
+        return exact[value].astype(np.float32).astype(numpy_dtype(dtype), order="C")
 
     with np.errstate(all="ignore"):
         for value in schedule:
+            shape, starts = concrete_shape(value.shape, sizes), concrete_shape(sizes_in(value), sizes)
+            if value._op in ("slice", "arange") and min(shape, default=0) < 0:
+                raise Error(f"{value._op} would have the shape {spell(shape)}")
             match value._op, value._operands:
                 case "input", _:
                     continue
@@ -171,15 +194,40 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                     )
                 case (("last_h" | "last_c"), (lstm,)):
                     result = last[lstm][value._op == "last_c"]
-                case "rows", (matrices,):
-                    [start], count = value._parameters, concrete_shape(value.shape, sizes)[-2]
-                    result = exact[matrices][..., start : start + count, :]
+                case "size", _:
+                    [result] = starts
+                case "arange", _:
+                    result = np.arange(*shape) + starts[0]
+                case "slice", (x,):
+                    result = exact[x][places_of(starts, shape, value._parameters[1], exact[x].shape, "a slice")]
+                case "update_cache", (cache, new):
+                    result, what = exact[cache].copy(), f"the write to {cache._parameters[0]!r}"
+                    result[places_of(starts, exact[new].shape, [1] * len(shape), shape, what)] = rounded(
+                        new, cache.dtype
+                    )
+                case "concatenate", pieces:
+                    result = np.concatenate([exact[each] for each in pieces], *value._parameters)
+                case "attention", (q, k, v, *added):
+                    queries, keys, values = (rounded(each).astype(np.float64) for each in (q, k, v))
+                    masks = [
+                        np.where(exact[each], 0, -np.inf) if each.dtype == "bool" else exact[each] for each in added
+                    ]
+                    result = attention(queries, keys, values, masks, *value._parameters)
+                case op, operands if op in COMPARISONS:
+                    are_whole = all(each.dtype not in (*FLOATS, "fp8") for each in operands)
+                    result = getattr(np, op)(*(rounded(each, "s64" if are_whole else "f32") for each in operands))
                 case "cast", (x,):
                     result = rounded(x, value.dtype)
                 case "reshape", (x,):
-                    result = exact[x].reshape(concrete_shape(value.shape, sizes))
+                    result = exact[x].reshape(shape)
                 case op, operands:
-                    result = _ELEMENTWISE[op](*(exact[operand] for operand in operands), *value._parameters)
-            exact[value] = np.asarray(result).astype(np.float64)
+                    result = _FUNCTIONS[op](
+                        *(_widened(exact[each], value if value.dtype == "s64" else each) for each in operands),
+                        *value._parameters,
+                    )
+            exact[value] = _widened(np.asarray(result), value)
         outputs = tuple(rounded(value) for value in graph._outputs)
+        for cache, array in given.items():
+            for update in cache._updates:
+                array[...] = rounded(update)
     return outputs if len(outputs) > 1 else outputs[0]

@@ -8,8 +8,8 @@ from string import Template
 
 from ..machine.features import ARM, TILE_PERMISSION, X86
 from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS
-from ..passes.core.signature import Argument, Role, Signature
-from ..passes.core.sizes import Size, Term, evaluate, factors, names_in, product, spell
+from ..passes.core.signature import SIZE, Argument, Role, Signature
+from ..passes.core.sizes import Size, Sum, Term, evaluate, factors, product, spell
 from ..passes.machine.target import Target
 from ..runtime.program import Program
 from ..version import __version__
@@ -17,20 +17,24 @@ from .weights_file import ALIGNMENT, WeightsFile
 
 _C_TYPES = {
     "f32": "float",
+    "f64": "double",
+    "s64": "int64_t",
     "s32": "int32_t",
+    "s16": "int16_t",
     "s8": "int8_t",
     **dict.fromkeys(("bf16", "f16"), "uint16_t"),
-    **dict.fromkeys(("u8", "fp8"), "uint8_t"),
+    **dict.fromkeys(("u8", "fp8", "bool"), "uint8_t"),
 }
 
 
 def c_header(name: str, program: Program, weights: WeightsFile, explanation: Sequence[str]) -> str:
     signature, target = program.layer, program.target
     sizes = [_identifier("dim", size, position) for position, size in enumerate(signature.sizes)]
-    given, size_parameters = (
+    every, size_parameters = (
         _names(signature, "input") | _names(signature, "output"),
         [f"int64_t {size}" for size in sizes],
     )
+    given = {name: argument for name, argument in every.items() if argument.dtype != SIZE}
     template = Template((resources.files(__package__) / "layer.h.in").read_text("utf-8"))
     return template.substitute(
         name=name,
@@ -47,14 +51,17 @@ def c_header(name: str, program: Program, weights: WeightsFile, explanation: Seq
         tensors=_comment(_describe(given, dict(zip(sizes, signature.sizes, strict=True)))),
         size_parameters=", ".join(size_parameters) or "void",
         size_arguments=", ".join(sizes),
-        size_checks=_code(_size_checks(given, dict(zip(signature.sizes, sizes, strict=True)))),
+        size_checks=_code(_size_checks(every, dict(zip(signature.sizes, sizes, strict=True)))),
         run_parameters=", ".join([*_declarations(given), *size_parameters]),
         run_arguments=", ".join([*given, *sizes]),
         kernel_parameters=", ".join(
             ["const void *const *, const void *const *", *size_parameters, "void *, gemmc_parallel_for_t *"]
         ),
         kernel_arguments=", ".join(["tensors, constants", *sizes, "workspace, parallel_for"]),
-        tensor_table=", ".join(given),
+        tensor_table=", ".join(name if name in given else "NULL" for name in every),
+        kernel_result="int64_t" if signature.faults else "void",
+        faults=", ".join(["NULL", *map(_string, signature.faults)]),
+        keep_fault="fault = " * bool(signature.faults),
         constant_table=", ".join([*(f"packed + {offset}" for offset in weights.offsets), "packed"]),
     )
 
@@ -68,9 +75,9 @@ def _size_checks(tensors: dict[str, Argument], sizes: dict[str, str]) -> Iterato
             yield f'if ({_in_doubles(size, sizes)} > {most}.0) return "{otherwise}";'
 
     for name, argument in tensors.items():
-        for extent, least in argument.floors:
-            named = " * ".join(map(sizes.__getitem__, names_in(extent)))
-            yield f'if ({_in_doubles(extent, sizes)} < {least}.0) return "{named} is too small for a convolution";'
+        for floor in argument.floors:
+            message = _string(f"{floor.purpose} needs {floor.condition}")
+            yield f"if ({_in_doubles(floor.size, sizes)} < {floor.least}.0) return {message};"
         yield from at_most(product(argument.shape), MAX_ELEMENTS, f"{name} is past the limit of 2^40 elements")
         for depth, most in argument.limits:
             yield from at_most(depth, most, f"a sum of over {most} products of 8-bit codes could overflow s32")
@@ -82,6 +89,13 @@ def _in_doubles(size: Size, sizes: dict[str, str]) -> str:
     def spelled(term: Term) -> str:
         if isinstance(term, str):
             return sizes[term]
+        if isinstance(term, Sum):
+            parts = (
+                f" {sign} {_in_doubles(part, sizes)}"
+                for sign, side in (("+", term.added), ("-", term.taken))
+                for part in side
+            )
+            return f"(0{''.join(parts)})"
         return f"floor(({_in_doubles(term.base, sizes)} {term.addend:+}) / {term.divisor})"
 
     factor, terms = factors(size)
@@ -103,7 +117,7 @@ def _names(signature: Signature, role: Role) -> dict[str, Argument]:
 def _declarations(tensors: dict[str, Argument]) -> Iterator[str]:
     for name, argument in tensors.items():
         element = "void" if argument.role == "constant" else _C_TYPES[argument.dtype]
-        yield f"{'' if argument.role == 'output' else 'const '}{element} *{name}"
+        yield f"{'' if argument.role == 'output' or argument.is_updated else 'const '}{element} *{name}"
 
 
 def _describe(tensors: dict[str, Argument], sizes: dict[str, str]) -> list[str]:
@@ -112,7 +126,8 @@ def _describe(tensors: dict[str, Argument], sizes: dict[str, str]) -> list[str]:
     for name, argument in tensors.items():
         aliases = " or ".join(inputs[each] for each in argument.in_place if each in inputs)
         output = "an output that overlaps no other tensor" + f", unless it is exactly {aliases}" * bool(aliases)
-        what = f"the input {argument.name!r}" if argument.role == "input" else output
+        given = f"the input {argument.name!r}" + ", which is updated and overlaps no other" * argument.is_updated
+        what = given if argument.role == "input" else output
         rows[name] = f"{argument.dtype}{spell(argument.shape)}: {what}"
     rows |= {name: f"the size {size}" for name, size in sizes.items()}
     return [f"{name:{max(map(len, rows))}}  {text}" for name, text in rows.items()]
@@ -122,6 +137,12 @@ def _comment(lines: Iterable[str]) -> str:
     """Escapes lines for a C comment, so that a user's names cannot end it, or join its lines with a trigraph."""
     printable = (line.encode("unicode_escape").decode("ascii") for line in lines)
     return "\n".join(" * " + re.sub(r"(?<=[*?])(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", line) for line in printable)
+
+
+def _string(text: str) -> str:
+    """Spells text as a C literal, with all but its plainest characters in octal."""
+    escaped = re.sub(rb"[^\w ,.:;<=>+()'-]", lambda found: b"\\%03o" % found[0][0], text.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
 
 
 def _code(lines: Iterable[str]) -> str:

@@ -3,28 +3,31 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..graph.graph import Graph, reachable
-from ..graph.values import Value
+from ..arrays.dtypes import FLOATS
+from ..graph.graph import Graph
+from ..graph.values import Value, sizes_in
 from ..ops.recurrent import step
 from ..passes.conv.convolution import convolve
 from ..passes.core.geometry import Slide
-from ..passes.core.signature import LAYER
-from ..passes.core.sizes import Dynamic, Shape, product
-from ..passes.ir.annotations import Notes, retype, shape_note
-from ..passes.ir.gather import gather_columns
-from ..passes.ir.generics import Read, elementwise, reduction
-from ..passes.ir.index import Index, Span
-from ..passes.ir.mlir import arith, func, ir
+from ..passes.core.signature import LAYER, SIZE
+from ..passes.core.sizes import Dynamic, Shape, factors, product
+from ..passes.dialect.attention import Band
+from ..passes.ir.annotations import Notes, note_floors, retype, shape_note
+from ..passes.ir.generics import Read, elementwise
+from ..passes.ir.mlir import arith, func, ir, tensor
 from ..passes.ir.reshapes import tensor_type
 from ..passes.ir.scalars import constant, convert, element_of, type_of
 from ..passes.ir.shapes import Shapes
-from ..passes.ir.structured import Blocked, extract, generic, projection, zeros
+from ..passes.ir.structured import Blocked, counters, generic, projection, zeros
 from ..passes.ir.sums import contract
 from ..passes.machine.encodings import ENCODINGS
 from ..passes.machine.formats import FORMATS, format_of_type
 from ..passes.quantize.quantized import dequantize, dequantized
-from .bodies import BODIES
+from .bodies import BODIES, as_type, element_type
+from .composites import COMPOSITES
 from .quantizers import quantize, quantize_on_the_fly
+from .reducers import Reducer, over_axes, over_windows, window_means
+from .selections import banded, from_the_end, slice_of, taken, with_slice
 from .time_steps import over_time, slice_at, with_slice_at
 
 
@@ -39,7 +42,7 @@ def to_mlir(graph: Graph) -> ir.Module:
 
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
-        function = func.FuncOp(LAYER, ([tensor_type(v.shape, type_of(v.dtype)) for v in arguments], []))
+        function = func.FuncOp(LAYER, ([tensor_type(v.shape, element_type(v.dtype)) for v in arguments], []))
     with ir.InsertionPoint(function.add_entry_block()):
         placeholder = func.ReturnOp([])
     retype(function, notes)
@@ -47,14 +50,16 @@ def to_mlir(graph: Graph) -> ir.Module:
         emitter = _Emitter(Shapes(function), dict(zip(arguments, function.arguments, strict=True)))
         for value in schedule:
             emitter.emit(value)
-        func.ReturnOp([emitter.rounded(value) for value in graph._outputs])
+        func.ReturnOp([emitter.rounded(value) for value in graph._results()])
     placeholder.erase()
-    retype(function, notes, [_sign_note(value) for value in graph._outputs])
+    updates = [{"updates": name} | _sign_note(value) for name, value in graph._inputs.items() if value._updates]
+    note_floors(notes, emitter.shapes.facts.floors)
+    retype(function, notes, [*map(_sign_note, graph._outputs), *updates])
     return module
 
 
 def _sign_note(value: Value) -> Notes:
-    return {"dtype": "u8"} if value.dtype == "u8" else {}
+    return {"dtype": value.dtype} if value.dtype in ("u8", SIZE) else {}
 
 
 class _Emitter:
@@ -65,10 +70,14 @@ class _Emitter:
         self._rounded: dict[Value, ir.Value] = {}
         self._quantized: dict[tuple[Value, str], ir.Value] = {}
 
-    def emit(self, value: Value) -> None:
+    def emit(self, value: Value, name: str | None = None) -> ir.Value:
+        """Emits a value, and any that it needs. Their ops are named for it, unless they are parts of `name`."""
         if value not in self.held:
-            with ir.Location.name(value._op):
-                self.held[value] = self._compute(value)
+            for operand in value._operands:
+                self.emit(operand, name)
+            with ir.Location.name(name or value._op):
+                self.held[value] = self.shapes.record(self._compute(value), value.shape)
+        return self.held[value]
 
     def rounded(self, value: Value) -> ir.Value:
         if value not in self._rounded:
@@ -76,10 +85,53 @@ class _Emitter:
         return self._rounded[value]
 
     def _compute(self, value: Value) -> ir.Value:
-        f32 = ir.F32Type.get()
+        shapes = self.shapes
         match value._op, value._operands:
+            case op, operands if op in COMPOSITES:
+                return self.emit(COMPOSITES[op](*operands, *value._parameters), op)
             case "number", _:
-                return constant(f32, *value._parameters)
+                return constant(type_of(value.dtype), *value._parameters)
+            case "size", _ if isinstance(size := sizes_in(value)[0], int):
+                return constant(type_of(value.dtype), size)
+            case "size", _:
+                return convert(
+                    arith.index_cast(type_of("s64"), shapes.index(*sizes_in(value)).value), type_of(value.dtype)
+                )
+            case "arange", _:
+                start = shapes.index(*sizes_in(value))
+                return self._map(
+                    [],
+                    [],
+                    value.shape,
+                    type_of("s64"),
+                    lambda: arith.index_cast(type_of("s64"), (counters(1)[0] + start).value),
+                )
+            case "slice", (x,):
+                return slice_of(shapes, self.held[x], sizes_in(value), value.shape, value._parameters[1])
+            case "update_cache", (cache, new):
+                return with_slice(shapes, self.held[cache], self._cast(new, cache.dtype), sizes_in(value))
+            case "concatenate", pieces:
+                is_mixed = len({element_of(self.held[each]) for each in pieces}) > 1
+                held = [self._cast(each, "f32") if is_mixed else self.held[each] for each in pieces]
+                return tensor.concat(tensor_type(value.shape, element_of(held[0])), *value._parameters, held)
+            case "take", (table, indices):
+                [axis] = value._parameters
+                within = partial(from_the_end, is_unsigned=indices.dtype == "u8", size=shapes.index(table.shape[axis]))
+                return taken(shapes, self.held[table], self.held[indices], axis, within)
+            case "gather", (x, order):  # whose order is a constant, which the clamp saves checking
+                last = constant(type_of("s32"), factors(x.shape[-1])[0] - 1)
+                return taken(shapes, self.held[x], self.held[order], len(x.shape) - 1, lambda at: arith.minui(at, last))
+            case "band", (x,):
+                return banded(shapes, self.held[x], Band(*value._parameters))
+            case (("sum" | "max" | "min" | "peak") as kind, (x,)):
+                axes, *lowest = value._parameters
+                for axis in axes if kind in ("max", "min") else ():
+                    shapes.facts.require(x.shape[axis], 1, f"'{kind}'")
+                return over_axes(
+                    shapes, self.held[x], axes, value.shape, Reducer(kind, _held_type(value), x.dtype == "u8", *lowest)
+                )
+            case (("max_pool" | "avg_pool"), (x,)):
+                return self._pool(x, value)
             case (("linear" | "matmul"), (a, b)):
                 return self._product(a, b, value)
             case (("conv" | "conv_transpose"), (x, w)):
@@ -90,13 +142,6 @@ class _Emitter:
                 return self._lstm(value)
             case (("last_h" | "last_c"), (lstm,)):
                 return self.held[lstm].owner.results[1 if value._op == "last_h" else 2]
-            case "rows", (matrices,):
-                spans = [Span.whole(self.shapes.index(size)) for size in value.shape]
-                spans[-2] = Span(Index(*value._parameters), spans[-2].size)
-                return self.shapes.record(extract(self.held[matrices], spans), value.shape)
-            case "row_sums", (x,):
-                body = _add_square if value._parameters[0] else lambda total, x: arith.addf(total, x)
-                return reduction(self.shapes, value.shape, "f32", [0, None], {"x": self._read(x, x)}, body)
             case "cast", (x,):
                 return self._cast(x, value.dtype)
             case "dequantize", (x, *parameters):
@@ -111,27 +156,46 @@ class _Emitter:
                 return self._weight(value)
             case "on_the_fly", (x,):
                 return self.shapes.reshape(self._on_the_fly(x, *value._parameters), value.shape)
-            case "gather", (x, order):
-                shape = product(x.shape[:-1]), x.shape[-1]
-                matrix = self.shapes.reshape(self.held[x], shape)
-                gathered = gather_columns(matrix, self.held[order], self.shapes.empty(shape, element_of(matrix)))
-                return self.shapes.reshape(self.shapes.record(gathered, shape), x.shape)
             case "reshape", (x,):
                 return self.shapes.reshape(self.held[x], value.shape)
             case (("transpose" | "channels_first"), (x,)):
                 [order] = value._parameters
                 axes = [order.index(axis) for axis in range(len(order))]
                 return self._map([self.held[x]], [axes], value.shape, element_of(self.held[x]), lambda item: item)
-        return self._map(
-            [self.held[operand] for operand in value._operands],
-            [_broadcast_axes(operand.shape, value.shape) for operand in value._operands],
-            value.shape,
-            f32,
-            lambda *items: BODIES[value._op](*(convert(item, f32) for item in items), *value._parameters),
+        return self._elementwise(value)
+
+    def _elementwise(self, value: Value) -> ir.Value:
+        operands, element = value._operands, _held_type(value)
+        masks = 1 if value._op == "where" else len(operands) * value._op.startswith("logical")
+        are_floats = value.dtype in FLOATS or any(each.dtype in (*FLOATS, "fp8") for each in operands)
+        common = element if value._op == "where" else type_of("f32" if are_floats else "s64")
+
+        def body(*items: ir.Value) -> ir.Value:
+            widened = (
+                as_type(item, common, each.dtype == "u8")
+                for item, each in zip(items[masks:], operands[masks:], strict=True)
+            )
+            return BODIES[value._op](*items[:masks], *widened, *value._parameters)
+
+        axes = [_broadcast_axes(each.shape, value.shape) for each in operands]
+        return self._map([self.held[each] for each in operands], axes, value.shape, element, body)
+
+    def _pool(self, x: Value, value: Value) -> ir.Value:
+        (given, first, *counts_padding), shapes = value._parameters, self.shapes
+        slides, kind = [Slide(*each) for each in given], "max" if value._op == "max_pool" else "sum"
+        for slide, size in zip(slides, x.shape[first:], strict=False):
+            shapes.facts.require(size, max(slide.span - slide.before - slide.after, 1), f"'{value._op}'")
+        pooled = over_windows(
+            shapes, self.held[x], slides, first, value.shape, Reducer(kind, _held_type(value), x.dtype == "u8")
+        )
+        return (
+            window_means(shapes, pooled, slides, first, None if counts_padding[0] else x.shape)
+            if counts_padding
+            else pooled
         )
 
     def _cast(self, value: Value, dtype: str) -> ir.Value:
-        source, element = self.held[value], type_of(dtype)
+        source, element = self.held[value], element_type(dtype)
         if element_of(source) == element:
             return source
         with ir.Location.name(f"cast to {dtype}"):
@@ -140,7 +204,7 @@ class _Emitter:
                 [range(len(value.shape))],
                 value.shape,
                 element,
-                lambda x: convert(x, element, value.dtype == "u8"),
+                lambda x: as_type(x, element, value.dtype == "u8"),
             )
 
     def _map(
@@ -206,15 +270,14 @@ class _Emitter:
             parts = (slice_at(shapes, self.held[projected], time, h0.shape, number) for number in range(4))
             inner = _Emitter(shapes, self.held | dict(zip((h, c, *gates), (*state[1:], *parts), strict=True)))
             h, c = step(gates, h, c, weights)
-            for value in reachable((h, c)):
-                inner.emit(value)
+            inner.emit(h)
             state[1:] = inner._cast(h, y.dtype), inner.held[c]
             state[0] = with_slice_at(shapes, state[0], time, state[1])
         return state[0]
 
 
-def _add_square(total: ir.Value, x: ir.Value) -> ir.Value:
-    return arith.addf(total, arith.mulf(x, x))
+def _held_type(value: Value) -> ir.Type:
+    return element_type("f32" if value.dtype in FLOATS else value.dtype)
 
 
 def _broadcast_axes(operand: Shape, result: Shape) -> list[int | None]:

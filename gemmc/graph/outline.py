@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from ..arrays.conversion import Array
 from ..arrays.dtypes import dtype_name
+from ..passes.core.signature import SIZE
 from ..storage.stored import FORMAT, State, load_array, reading, store_array
 from ..weights import subbytes
 from ..weights.kinds import encoding_named
 from ..weights.quantized import QuantizedWeight
-from .values import CONSTANTS, Value, as_shape
+from .values import CONSTANTS, Value, as_shape, spelled
 
 # op, dtype, shape, operands, parameters
 OutlineNode = tuple[str, str, tuple[int | str, ...], tuple[int, ...], tuple[Any, ...]]
@@ -24,7 +25,7 @@ def outline_of(values: Iterable[Value], outputs: Iterable[Value]) -> Outline:
     numbers = {value: number for number, value in enumerate(values)}
 
     def node(value: Value) -> OutlineNode:
-        shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+        shape = tuple(map(spelled, value.shape))
         parameters = value._parameters
         if value._op in CONSTANTS:
             parameters = (parameters[0]._centred_encoding().name,) if value._op == "codes" else ()
@@ -50,11 +51,13 @@ def load_values(state: State, add_input: Callable[..., Value], set_outputs: Call
         constants = state["constants"][::-1]
         for op, dtype, shape, operands, parameters in state["nodes"]:
             if op == "input":
-                values.append(add_input(parameters[0], shape, dtype))
+                values.append(add_input(parameters[0], as_shape(shape), dtype if dtype == SIZE else dtype_name(dtype)))
                 continue
             if state["format"] == 1 and op in ("codes", "weight"):  # it has the bits in place of the encoding's name
                 of_codes = dtype if op == "codes" else values[operands[0]].dtype
                 parameters = "s4" if parameters[0] == 4 else of_codes, *parameters[1:]
+            if op == "rows":  # some rows of each matrix, from before there were slices
+                op, parameters = "slice", ((*[0] * (len(shape) - 2), *parameters, 0), (1,) * len(shape))
             if op in CONSTANTS:
                 parameters = (_constant(load_array(constants.pop()), dtype, shape, *parameters),)
             values.append(Value(as_shape(shape), dtype, op, tuple(map(values.__getitem__, operands)), parameters))

@@ -14,7 +14,7 @@ from ..passes.core.limits import MAX_DIMENSION
 from ..passes.core.sizes import Shape, spell
 from ..weights.quantized import QuantizedWeight
 from . import views
-from .operands import as_value
+from .operands import as_flag, as_value
 from .products import dtype_of_product, with_bias
 
 
@@ -84,8 +84,7 @@ def require_room(op: str, sizes: Sequence[Any], result: Sequence[Any], slides: S
 
 
 def _operands(op: str, x: Any, w: Any, channels_last: Any) -> tuple[Value, Value]:
-    if not isinstance(channels_last, bool | np.bool_):
-        raise Error(f"{op}'s channels_last must be True or False, not {channels_last!r:.60}")
+    as_flag(channels_last, f"{op}'s channels_last")
     if isinstance(w, QuantizedWeight):
         raise Error(f"a QuantizedWeight is a matrix; give {op} codes in its w's shape, by ops.dequantize(codes, scale)")
     x, w = as_value(x, f"{op}'s x"), as_value(w, f"{op}'s w")
@@ -116,29 +115,33 @@ def in_groups(op: str, w: Value, groups: Any) -> Value:
 def slides_of(
     op: str, taps: Sequence[Any], stride: Any, padding: Any, dilation: Any, output_padding: Any = 0
 ) -> list[Slide]:
-    def each_axis(name: str, given: Any, least: int) -> list[int]:
-        numbers = list(itertools.islice(given, len(taps) + 1)) if np.iterable(given) else [given]
-        is_whole = all(isinstance(each, Integral) and not isinstance(each, bool) for each in numbers)
-        if len(numbers) not in (1, len(taps)) or not is_whole or not all(least <= n <= MAX_DIMENSION for n in numbers):
-            raise Error(
-                f"{op}'s {name} must be an int from {least} to {MAX_DIMENSION}, "
-                f"or one for each of the {len(taps)} spatial axes, not {given!r:.60}"
-            )
-        return list(map(int, numbers)) * (len(taps) // len(numbers))
+    def counts(name: str, given: Any, least: int) -> list[int]:
+        return each_axis(op, name, given, len(taps), least)
 
-    slides = list(map(Slide, taps, each_axis("stride", stride, 1), each_axis("dilation", dilation, 1)))
-    if op == "conv" and isinstance(padding, str) and padding in ("same", "valid"):
+    slides = list(map(Slide, taps, counts("stride", stride, 1), counts("dilation", dilation, 1)))
+    if op != "conv_transpose" and isinstance(padding, str) and padding in ("same", "valid"):
         if padding == "same" and any(each.stride > 1 for each in slides):
-            raise Error(f"conv's padding='same' needs a stride of 1, not {stride!r:.60}")
+            raise Error(f"{op}'s padding='same' needs a stride of 1, not {stride!r:.60}")
         return (
             [each._replace(before=(each.span - 1) // 2, after=each.span // 2) for each in slides]
             if padding == "same"
             else slides
         )
-    margins, extras = each_axis("padding", padding, 0), each_axis("output_padding", output_padding, 0)
+    margins, extras = counts("padding", padding, 0), counts("output_padding", output_padding, 0)
     if any(extra >= max(each.stride, each.dilation) for each, extra in zip(slides, extras, strict=True)):
         raise Error(f"{op}'s output_padding, {spell(extras)}, must be less than either the stride or the dilation")
     return [
         each._replace(before=margin, after=margin - extra)
         for each, margin, extra in zip(slides, margins, extras, strict=True)
     ]
+
+
+def each_axis(op: str, name: str, given: Any, count: int, least: int) -> list[int]:
+    numbers = list(itertools.islice(given, count + 1)) if np.iterable(given) else [given]
+    is_whole = all(isinstance(each, Integral) and not isinstance(each, bool) for each in numbers)
+    if len(numbers) not in (1, count) or not is_whole or not all(least <= n <= MAX_DIMENSION for n in numbers):
+        raise Error(
+            f"{op}'s {name} must be an int from {least} to {MAX_DIMENSION}, "
+            f"or one for each of the {count} spatial axes, not {given!r:.60}"
+        )
+    return list(map(int, numbers)) * (count // len(numbers))

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.conversion import as_number, as_reals
-from ..arrays.dtypes import CODES, FLOATS, dtype_name, promote
+from ..arrays.conversion import as_number, as_reals, is_number
+from ..arrays.dtypes import CODES, FLOATS, dtype_name
 from ..graph.values import Value
 from ..passes.core.errors import Error
 from ..passes.core.sizes import Shape, spell
 from ..passes.machine.formats import FORMATS
-from .operands import as_operand, as_real, as_value, broadcast, constant
+from .operands import as_operands, as_real, as_value, broadcast, constant
 from .views import channels_first, channels_last
 
 
@@ -27,10 +27,12 @@ def elementwise(
 
 
 def cast(x: Any, dtype: Any) -> Value:
-    """Rounds to a float `dtype`, to nearest even."""
+    """Rounds to a float `dtype`, to nearest even. To s64 it rounds towards zero, and a bool says that x is not 0."""
     x, dtype = as_value(x, "cast's x"), dtype_name(dtype)
-    if dtype not in FLOATS:
-        raise Error(f"cast gives {', '.join(FLOATS)}, not {dtype}; for codes use ops.quantize(x, 1, 0, dtype)")
+    if dtype not in (*FLOATS, "s64", "bool"):
+        raise Error(
+            f"cast gives {', '.join(FLOATS)}, s64 or bool, not {dtype}; for codes use ops.quantize(x, 1, 0, dtype)"
+        )
     return elementwise(x.shape, dtype, "cast", (x,))
 
 
@@ -40,7 +42,7 @@ def dequantize(x: Any, scale: Any, zero_point: Any = 0) -> Value:
     The scale and the zero point broadcast to x, and each is a number, an array or a graph value.
     """
     x = as_value(x, "dequantize's x")
-    if x.dtype in FLOATS:
+    if x.dtype not in (*CODES, "s32"):
         raise Error(f"dequantize's x must be {', '.join(CODES)} or s32, not {x.dtype}")
     return elementwise(
         x.shape, "f32", "dequantize", (x, *_scale_and_zero_point("dequantize", x, x.dtype, scale, zero_point))
@@ -98,14 +100,91 @@ def clamp(x: Any, low: float | None = None, high: float | None = None) -> Value:
     return _unary("clamp", x, low, high)
 
 
+def exp(x: Any) -> Value:
+    return _unary("exp", x)
+
+
+def log(x: Any) -> Value:
+    return _unary("log", x)
+
+
+def sqrt(x: Any) -> Value:
+    return _unary("sqrt", x)
+
+
+def rsqrt(x: Any) -> Value:
+    return _unary("rsqrt", x)
+
+
+def sin(x: Any) -> Value:
+    return _unary("sin", x)
+
+
+def cos(x: Any) -> Value:
+    return _unary("cos", x)
+
+
+def absolute(x: Any) -> Value:
+    [x], dtype = as_operands("abs", {"x": x})
+    return elementwise(x.shape, dtype, "abs", (x,))
+
+
+def maximum(a: Any, b: Any) -> Value:
+    return binary("maximum", a, b)
+
+
+def minimum(a: Any, b: Any) -> Value:
+    return binary("minimum", a, b)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Value:
+    """Takes each element from one of two operands. All three broadcast."""
+    operands, dtype = as_operands("where", {"if_true": if_true, "if_false": if_false}, of_any_kind=True)
+    return _broadcasting("where", dtype, _as_mask(condition, "where's condition"), *operands)
+
+
 def binary(op: str, left: Any, right: Any) -> Value:
-    operands = as_operand(left, f"{op}'s left operand"), as_operand(right, f"{op}'s right operand")
-    shape = broadcast(operands[0].shape, operands[1].shape)
-    if shape is None:
-        raise Error(
-            f"cannot {op} shapes {spell(operands[0].shape)} and {spell(operands[1].shape)}: they do not broadcast"
+    operands, dtype = as_operands(op, {"left operand": left, "right operand": right})
+    return _broadcasting(op, "f32" if dtype == "s64" and op == "divide" else dtype, *operands)
+
+
+def power(base: Any, exponent: Any) -> Value:
+    operands, dtype = as_operands("power", {"base": base, "exponent": exponent})
+    if dtype == "s64":
+        raise Error("a power of integers is not supported; apply ops.cast first")
+    if is_number(exponent) and exponent in (0.5, 2):  # which NumPy too computes by themselves
+        return (
+            _broadcasting("sqrt", dtype, operands[0])
+            if exponent == 0.5
+            else _broadcasting("multiply", dtype, *[operands[0]] * 2)
         )
-    return elementwise(shape, promote(*(value.dtype for value in operands if value._op != "number")), op, operands)
+    return _broadcasting("power", dtype, *operands)
+
+
+def compare(op: str, left: Any, right: Any) -> Value:
+    operands, _ = as_operands(op, {"left operand": left, "right operand": right}, of_any_kind=True)
+    return _broadcasting(op, "bool", *operands)
+
+
+def logical(op: str, *masks: Any) -> Value:
+    return _broadcasting(op, "bool", *(_as_mask(each, f"an operand of {op}") for each in masks))
+
+
+def _as_mask(x: Any, what: str) -> Value:
+    if (x := as_value(np.array(x) if isinstance(x, bool) else x, what)).dtype != "bool":
+        raise Error(f"{what} is {x.dtype}; expected bool, as a comparison gives")
+    return x
+
+
+def _broadcasting(op: str, dtype: str, *operands: Value) -> Value:
+    shape: Shape | None = ()
+    for each in operands:
+        shape = None if shape is None else broadcast(shape, each.shape)
+    if shape is None:
+        shapes = " and ".join(spell(each.shape) for each in operands)
+        action = op if op in ("add", "subtract", "multiply", "divide") else f"apply {op} to"
+        raise Error(f"cannot {action} shapes {shapes}: they do not broadcast")
+    return elementwise(shape, dtype, op, operands)
 
 
 def _unary(op: str, x: Any, *parameters: float) -> Value:
@@ -122,7 +201,7 @@ def _scale_and_zero_point(op: str, x: Value, dtype: str, scale: Any, zero_point:
         else constant(as_reals(scale, f"{op}'s scale"))
     }
     if isinstance(zero_point, Value):
-        if not FORMATS[zero_point.dtype].is_integer:
+        if zero_point.dtype not in ("u8", "s8", "s32"):
             raise Error(f"{what} must be u8, s8 or s32, not {zero_point.dtype}")
         given["zero_point"] = zero_point
     elif zero_point is not None and (known := as_reals(zero_point, what)).any():

@@ -1,15 +1,17 @@
 """Whatever users pass to an operation, as a graph value."""
 
 import itertools
+from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ..arrays.conversion import Array, as_constant, as_number, is_number
-from ..arrays.dtypes import FLOATS, dtype_name, numpy_dtype
+from ..arrays.dtypes import FLOATS, dtype_name, numpy_dtype, promote
 from ..graph.values import Value, constant_array
 from ..passes.core.errors import Error
-from ..passes.core.sizes import Shape, check_shape, spell
+from ..passes.core.sizes import Dynamic, Shape, check_shape, spell
 from ..weights.kinds import element_type
 from ..weights.quantized import QuantizedWeight
 
@@ -49,7 +51,55 @@ def as_real(x: Any, what: str) -> Value:
 
 def as_operand(x: Any, what: str) -> Value:
     """Returns x as a value. A number takes on the dtype of what it is combined with, and keeps f32's precision."""
+    if isinstance(x, Dynamic):
+        return Value((), "f32", "size", _parameters=((str(x),),))
     return Value((), "f32", "number", _parameters=(as_number(x, what),)) if is_number(x) else as_real(x, what)
+
+
+def as_operands(op: str, given: Mapping[str, Any], of_any_kind: bool = False) -> tuple[list[Value], str]:
+    """Returns the operands of an op, and the dtype that they meet in: a float's, or s64 if one is an index.
+
+    An op `of_any_kind` does no arithmetic, so it takes codes and masks too.
+    """
+    tensors = {name: as_value(x, f"{op}'s {name}") for name, x in given.items() if not _is_weak(x)}
+    dtypes, is_whole = (
+        {each.dtype for each in tensors.values()},
+        all(isinstance(x, Integral | Dynamic | np.bool_) for x in given.values() if _is_weak(x)),
+    )
+    if dtypes.isdisjoint((*FLOATS, "fp8")) and is_whole and ("s64" in dtypes or of_any_kind):
+        kinds = dtypes | {"bool" if isinstance(x, bool | np.bool_) else "s64" for x in given.values() if _is_weak(x)}
+        dtype = kinds.pop() if len(kinds) == 1 else "s64"
+        return [tensors[name] if name in tensors else _whole(x, f"{op}'s {name}") for name, x in given.items()], dtype
+    for name, value in tensors.items():
+        if value.dtype not in ("s64", "bool") and not of_any_kind:
+            as_real(value, f"{op}'s {name}")
+    floats = [each for each in dtypes if each in FLOATS]
+    operands = [tensors[name] if name in tensors else as_operand(x, f"{op}'s {name}") for name, x in given.items()]
+    return operands, promote(*floats) if floats else "f32"
+
+
+def _is_weak(x: Any) -> bool:
+    return is_number(x) or isinstance(x, Dynamic | np.bool_)
+
+
+def _whole(x: Any, what: str) -> Value:
+    if isinstance(x, Dynamic):
+        return Value((), "s64", "size", _parameters=((str(x),),))
+    if not -(2**63) <= int(x) < 2**63:
+        raise Error(f"{what} is past the range of s64")
+    return Value((), "s64", "number", _parameters=(int(x),))
+
+
+def as_axis(axis: Any, shape: Shape, op: str) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, Integral) or not -len(shape) <= int(axis) < len(shape):
+        raise Error(f"{op}'s axis must be one of the {len(shape)} axes of {spell(shape)}, not {axis!r:.60}")
+    return int(axis) % len(shape)
+
+
+def as_flag(flag: Any, what: str) -> bool:
+    if not isinstance(flag, bool | np.bool_):
+        raise Error(f"{what} must be True or False, not {flag!r:.60}")
+    return bool(flag)
 
 
 def constant(array: Array) -> Value:

@@ -27,7 +27,7 @@ def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) 
             f"linear takes x of shape [..., K] and w of shape [N, K], not {spell(x.shape)} and {spell(w.shape)}"
         )
     w, order = as_stored(w)
-    x = gather(x, order) if order else x
+    x = x if order is None else gather(x, order)
     y = _product(x if activations is None else _on_the_fly(x, w, activations), w, x.dtype)
     return with_bias("linear", y, bias)
 

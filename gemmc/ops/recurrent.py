@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..graph.values import Value
 from ..passes.core.errors import Error
 from ..passes.core.sizes import spell
 from .elementwise import sigmoid, tanh
-from .operands import as_real, as_stored, gather
+from .operands import as_flag, as_real, as_stored, gather
 from .products import linear, with_bias
 from .views import rows_of
 
@@ -24,8 +22,7 @@ def lstm(
     """
     given = {"x": x, "h0": h0, "c0": c0, "w_ih": w_ih, "w_hh": w_hh}
     x, h0, c0, w_ih, w_hh = (as_real(value, f"lstm's {name}") for name, value in given.items())
-    if not isinstance(reverse, bool | np.bool_):
-        raise Error(f"lstm's reverse must be True or False, not {reverse!r:.60}")
+    as_flag(reverse, "lstm's reverse")
     if len(x.shape) != 3:
         raise Error(f"lstm's x must be [T, B, I], not {spell(x.shape)}")
     if len(w_hh.shape) != 2 or not isinstance(width := w_hh.shape[1], int) or w_hh.shape[0] != 4 * width:
@@ -43,7 +40,7 @@ def lstm(
             )
     projected = with_bias("lstm", linear(x, w_ih), bias, is_vector=True)
     w_hh, order = as_stored(w_hh)
-    weights = *(rows_of(w_hh, gate * width, width) for gate in range(4)), *([order] if order else [])
+    weights = *(rows_of(w_hh, gate * width, width) for gate in range(4)), *([] if order is None else [order])
     y = Value((steps, batch, width), x.dtype, "lstm", (projected, h0, c0, *weights), (bool(reverse),))
     return y, Value(h0.shape, x.dtype, "last_h", (y,)), Value(h0.shape, x.dtype, "last_c", (y,))
 

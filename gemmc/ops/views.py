@@ -80,4 +80,4 @@ def rows_of(matrix: Value, start: int, count: int) -> Value:
         case "weight" | "dequantize":
             operands = tuple(rows_of(each, start, count) for each in matrix._operands)
             return Value(shape, matrix.dtype, matrix._op, operands, matrix._parameters)
-    return Value(shape, matrix.dtype, "rows", (matrix,), (start,))
+    return Value(shape, matrix.dtype, "slice", (matrix,), ((start, 0), (1, 1)))

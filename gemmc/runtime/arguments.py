@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..arrays.conversion import Array, as_array, as_number
 from ..arrays.dtypes import numpy_dtype
 from ..passes.core.errors import Error, InternalError
 from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS
-from ..passes.core.signature import Argument, Signature
+from ..passes.core.signature import SIZE, Argument, Floor, Signature
 from ..passes.core.sizes import Shape, evaluate, names_in, product, sources, spell
 from ..passes.machine.formats import FORMATS
 
@@ -41,6 +42,11 @@ def bind_inputs(
     """Checks the inputs. Returns them in order, as arrays, and the value of each dynamic size."""
     values = in_order([argument.name for argument in expected], given, named)
     arrays = [_input_array(value, argument) for value, argument in zip(values, expected, strict=True)]
+    for value, array, argument in zip(values, arrays, expected, strict=True):
+        if argument.is_updated:
+            _require_writable(value, array, f"the cache {argument.name!r}", "pass a writable array")
+            if sum(np.shares_memory(array, other) for other in arrays) > 1:
+                raise Error(f"the cache {argument.name!r} overlaps another input; give it memory of its own")
     return arrays, bind_sizes(expected, [array.shape for array in arrays])
 
 
@@ -48,9 +54,8 @@ def bind_sizes(expected: Sequence[Argument], shapes: Sequence[tuple[int, ...]]) 
     """Finds and checks each dynamic size, from the inputs' shapes, which must already have the right ranks."""
     found = sources(argument.shape for argument in expected)
     sizes = {name: shapes[position][axis] // factor for name, (position, axis, factor) in found.items()}
-    for extent, least in (floor for argument in expected for floor in argument.floors):
-        if (count := evaluate(extent, sizes, int)) < least:
-            raise Error(f"the size {extent} = {count} is too small for a convolution; it must be at least {least}")
+    for floor in (floor for argument in expected for floor in argument.floors):
+        require_floor(floor, sizes)
     for shape, argument in zip(shapes, expected, strict=True):
         check_shape_of(shape, argument, sizes, f"the input {argument.name!r}")
     for name, size in sizes.items():
@@ -62,19 +67,33 @@ def bind_sizes(expected: Sequence[Argument], shapes: Sequence[tuple[int, ...]]) 
     return sizes
 
 
+def require_floor(floor: Floor, sizes: SizeValues) -> None:
+    if evaluate(floor.size, sizes, int) < floor.least:
+        given = ", ".join(f"{name} = {sizes[name]}" for name in names_in(floor.size))
+        raise Error(f"{floor.purpose} needs {floor.condition}, but this call has {given}")
+
+
 def _input_array(value: Any, argument: Argument) -> Array:
     what = f"the input {argument.name!r}"
-    if argument.shape == () and type(value) in (int, float):
+    if argument.dtype == SIZE:
+        if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= MAX_DIMENSION:
+            raise Error(f"{what} is a size, so it must be an int from 0 to {MAX_DIMENSION}, not {value!r:.60}")
+        return np.broadcast_to(np.int8(0), int(value))
+    if argument.shape == () and argument.dtype == "bool" and type(value) is bool:
+        value = np.array(value)
+    if argument.shape == () and argument.dtype in FORMATS and type(value) in (int, float):
         format = FORMATS[argument.dtype]
         if format.is_integer and not (type(value) is int and format.low <= value <= format.high):
             raise Error(f"{what} must be an int from {format.low} to {format.high}, since it is {format}")
-        value = np.array(value if format.is_integer else as_number(value, what), numpy_dtype(argument.dtype))
+        value = np.array(
+            value if format.is_integer or format.bits == 64 else as_number(value, what), numpy_dtype(argument.dtype)
+        )
     return _checked(as_array(value, what), argument, what)
 
 
 def _checked(array: Array, argument: Argument, what: str) -> Array:
     dtype = numpy_dtype(argument.dtype)
-    if array.dtype.type is not dtype.type:
+    if array.dtype.type is not dtype.type and array.dtype.name != dtype.name:
         raise Error(
             f"{what} has dtype {array.dtype}; expected {argument.dtype} ({dtype}), so convert it with .astype()"
         )
@@ -114,14 +133,18 @@ def bind_outputs(expected: Sequence[Argument], out: Any, sizes: SizeValues) -> l
     for (what, value), argument in zip(listed_outputs(expected, out).items(), expected, strict=True):
         array = _checked(as_array(value, what), argument, what)
         check_shape_of(array.shape, argument, sizes, what)
-        if isinstance(value, np.generic) or not array.flags.writeable:
-            raise Error(f"{what} is read-only; pass a writable array, or leave out unset")
-        if _overlaps_itself(array):
-            raise Error(f"{what} is a view whose elements share memory; pass an array of its own")
+        _require_writable(value, array, what, "pass a writable array, or leave out unset")
         arrays.append(array)
     if any(np.shares_memory(one, other) for one, other in itertools.combinations(arrays, 2)):
         raise Error("the arrays in out overlap each other; give each output memory of its own")
     return arrays
+
+
+def _require_writable(value: Any, array: Array, what: str, advice: str) -> None:
+    if isinstance(value, np.generic) or not array.flags.writeable:
+        raise Error(f"{what} is read-only; {advice}")
+    if _overlaps_itself(array):
+        raise Error(f"{what} is a view whose elements share memory; pass an array of its own")
 
 
 def _overlaps_itself(array: Array) -> bool:
@@ -137,11 +160,13 @@ def _is_plain(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative)
 
 
-def _for_entry(array: Array, argument: Argument) -> Array:
+def _for_entry(array: Array, argument: Argument) -> Any:
     """Returns the array as the entry takes it, copied unless it is plain.
 
     The entry knows a dtype by identity, hence the view.
     """
+    if argument.dtype == SIZE:
+        return len(array)
     dtype = numpy_dtype(argument.dtype)
     return (array if _is_plain(array) else np.array(array, dtype, order="C")).view(dtype)
 
@@ -151,16 +176,27 @@ def call_with_any_arrays(enter: Callable[..., Any], signature: Signature, given:
     inputs, outputs = signature.with_role("input"), signature.with_role("output")
     arrays, sizes = bind_inputs(inputs, given, {})
     check_output_sizes(outputs, sizes)
-    arrays = list(map(_for_entry, arrays, inputs))
     destinations = [] if out is None else bind_outputs(outputs, out, sizes)
+    plain = list(map(_for_entry, arrays, inputs))
+    caches = [pair for *pair, argument in zip(arrays, plain, inputs, strict=True) if argument.is_updated]
+    if any(np.shares_memory(cache, each) for cache, _ in caches for each in destinations):
+        raise Error("out overlaps a cache; give each output memory of its own")
+    results = _call(enter, plain, outputs, destinations)
+    for cache, copy in caches:
+        if not _is_plain(cache):
+            cache[...] = copy
+    return results if out is None else out
+
+
+def _call(enter: Callable[..., Any], arrays: list[Any], outputs: list[Argument], destinations: list[Array]) -> Any:
     if destinations and all(map(_is_plain, destinations)):
         views = tuple(map(_for_entry, destinations, outputs))
         if enter(views if len(views) > 1 else views[0], *arrays) is not None:
-            return out
+            return None
     # What the entry can still have refused is an output that overlaps an input.
     results = enter(None, *arrays)
     if results is None:
         raise InternalError("the native entry refused arguments that passed every check")
     for destination, result in zip(destinations, results if len(outputs) > 1 else [results], strict=False):
         destination[...] = result
-    return results if out is None else out
+    return results

@@ -11,7 +11,8 @@ A caller that has tensors of its own gets `enter(*addresses, *sizes)` instead, w
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from ..arrays.conversion import capsule_pointer
 from ..arrays.dtypes import numpy_dtype
+from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS
-from ..passes.core.signature import WORKSPACE_SUFFIX, Argument, Signature
-from ..passes.core.sizes import Size, Term, factors
+from ..passes.core.signature import SIZE, WORKSPACE_SUFFIX, Argument, Signature
+from ..passes.core.sizes import Size, Sum, Term, factors
 from ..storage.cache import cached
 from . import jit
 
@@ -37,7 +39,7 @@ _METH_FASTCALL = 0x80
 
 _PYTHON_API = (
     *("Py_IncRef", "Py_DecRef", "PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread"),
-    *("PyLong_AsVoidPtr", "PyLong_AsLongLong"),
+    *("PyLong_AsVoidPtr", "PyLong_AsLongLong", "PyLong_AsLongLongAndOverflow", "PyErr_SetObject"),
     *("PyTuple_New", "PyTuple_Size", "PyTuple_GetItem", "PyTuple_SetItem"),
 )
 
@@ -65,6 +67,9 @@ def make_entry(
         **{argument.dtype: id(numpy_dtype(argument.dtype)) for argument in signature.arguments},
         "ndarray": id(np.ndarray),
         "tuple": id(tuple),
+        "int": id(int),
+        "Error": id(Error),
+        "faults": id(signature.faults),
         "None": id(None),
         "PyArray_Empty": numpy_api[_PYARRAY_EMPTY_SLOT],
     }
@@ -75,7 +80,7 @@ def make_entry(
     weakref.finalize(library, ctypes.CFUNCTYPE(None)(symbols["gemmc_free_spare_workspace"])).atexit = False
     definition = _MethodDef(b"enter", library["enter"], _METH_FASTCALL, None)
     # The builtin reads its definition as it dies, which is before it lets go of its `self`.
-    return _new_builtin(ctypes.addressof(definition), (definition, library, keep_alive), None)
+    return _new_builtin(ctypes.addressof(definition), (definition, library, signature.faults, keep_alive), None)
 
 
 class _Memory(NamedTuple):
@@ -102,23 +107,37 @@ class _EntryEmitter:
         ranges = b.alloca(_I64, 2 * (len(self.inputs) + len(self.outputs)))
         self._require_equal(count, _I64(len(self.inputs) + 1))
         out, *arrays = (self._field(arguments, 8 * position) for position in range(len(self.inputs) + 1))
-        for array, argument in zip(arrays, self.inputs, strict=True):
-            self._require_kind(array, argument, _CONTIGUOUS | _ALIGNED)
+        lengths: dict[int, ir.Value] = {}  # of the inputs that are sizes
+        for position, (array, argument) in enumerate(zip(arrays, self.inputs, strict=True)):
+            if argument.dtype == SIZE:
+                self._require_equal(self._field(array, _TYPE), self._symbol("int"))
+                lengths[position] = self._call("PyLong_AsLongLongAndOverflow", _I64, array, shape_buffer)
+            else:
+                self._require_kind(array, argument, _CONTIGUOUS | _ALIGNED | _WRITEABLE * argument.is_updated)
         for name, (position, axis, factor) in self.signature.sizes.items():
-            self.sizes[name] = b.udiv(self._extent(arrays[position], axis), _I64(factor))
+            extent = lengths[position] if position in lengths else self._extent(arrays[position], axis)
+            self.sizes[name] = b.udiv(extent, _I64(factor))
             self._require(b.icmp_unsigned("<=", self.sizes[name], _I64(MAX_DIMENSION)))
-        for size, least in (floor for argument in self.inputs for floor in argument.floors):
-            self._require(b.icmp_unsigned(">=", self._size(size), _I64(least)))
+        for size, least, _ in (floor for argument in self.inputs for floor in argument.floors):
+            self._require(b.icmp_unsigned(">=", self._size(size), _I64(max(least, 0))))
         for size, most in (limit for argument in self.inputs for limit in argument.limits):
             self._require(b.icmp_unsigned("<=", self._size(size), _I64(most)))
-        read = [self._require_shape(array, argument) for array, argument in zip(arrays, self.inputs, strict=True)]
-
+        for position, length in lengths.items():
+            self._require_equal(length, self._size(self.inputs[position].shape[0]))
+        tensors = [each for each in zip(arrays, self.inputs, strict=True) if each[1].dtype != SIZE]
+        tensors.sort(key=lambda each: each[1].is_updated)
+        read = {argument.name: self._require_shape(array, argument) for array, argument in tensors}
+        if updated := sum(argument.is_updated for argument in self.inputs):
+            self._store_ranges(read.values(), ranges)
+            for position in range(len(read) - updated, len(read)):
+                self._require_equal(self._call("gemmc_count_overlaps", _I64, ranges, _I64(position)), _I64(0))
+        addresses = [_POINTER(None) if at in lengths else self._field(array, _DATA) for at, array in enumerate(arrays)]
         with b.if_then(b.icmp_unsigned("!=", out, self._symbol("None"))):
             given = self._unpack(out)
             self._require_outputs(given, read, ranges)
-            self._run([self._field(array, _DATA) for array in (*arrays, *given)], self._new_reference(out))
+            self._run(addresses + [self._field(array, _DATA) for array in given], self._new_reference(out))
         made, result = self._allocate(shape_buffer)
-        self._run([self._field(array, _DATA) for array in (*arrays, *made)], result)
+        self._run(addresses + [self._field(array, _DATA) for array in made], result)
         return str(self.module)
 
     def emit_by_address(self) -> str:
@@ -195,6 +214,13 @@ class _EntryEmitter:
     def _term(self, term: Term) -> ir.Value:
         if isinstance(term, str):
             return self.sizes[term]
+        if isinstance(term, Sum):
+            added, taken = (
+                reduce(self.b.add, (self._multiply([part]) for part in parts), _I64(0))
+                for parts in (term.added, term.taken)
+            )
+            self._require(self.b.icmp_unsigned(">=", added, taken))
+            return self.b.sub(added, taken)
         return self.b.udiv(self.b.add(self._multiply([term.base]), _I64(term.addend)), _I64(term.divisor))
 
     def _unpack(self, out: ir.Value) -> list[ir.Value]:
@@ -204,16 +230,18 @@ class _EntryEmitter:
         self._require_equal(self._call("PyTuple_Size", _I64, out), _I64(len(self.outputs)))
         return [self._call("PyTuple_GetItem", _POINTER, out, _I64(position)) for position in range(len(self.outputs))]
 
-    def _require_outputs(self, given: list[ir.Value], read: list[_Memory], ranges: ir.Value) -> None:
+    def _store_ranges(self, memories: Iterable[_Memory], ranges: ir.Value) -> None:
+        for position, bound in enumerate(itertools.chain(*memories)):
+            self.b.store(bound, self.b.gep(ranges, [_I64(position)]))
+
+    def _require_outputs(self, given: list[ir.Value], inputs: dict[str, _Memory], ranges: ir.Value) -> None:
         """Emits the checks of the given outputs. Each may overlap only an input in its `in_place`, and exactly."""
-        b, inputs = self.b, {argument.name: memory for argument, memory in zip(self.inputs, read, strict=True)}
-        written = []
+        b, written = self.b, []
         for array, argument in zip(given, self.outputs, strict=True):
             self._require_kind(array, argument, _CONTIGUOUS | _ALIGNED | _WRITEABLE)
             written.append(self._require_shape(array, argument))
-        for position, bound in enumerate(itertools.chain(*read, *written)):
-            b.store(bound, b.gep(ranges, [_I64(position)]))
-        for position, (memory, argument) in enumerate(zip(written, self.outputs, strict=True), len(read)):
+        self._store_ranges([*inputs.values(), *written], ranges)
+        for position, (memory, argument) in enumerate(zip(written, self.outputs, strict=True), len(inputs)):
             overlaps = self._call("gemmc_count_overlaps", _I64, ranges, _I64(position))
             for name in inputs.keys() & argument.in_place:
                 overlaps = b.sub(overlaps, b.zext(b.icmp_unsigned("==", memory.start, inputs[name].start), _I64))
@@ -252,9 +280,14 @@ class _EntryEmitter:
         needed = self._call(name + WORKSPACE_SUFFIX, _I64, *sizes)
         workspace = self._unless_null(self._call("gemmc_acquire_workspace", _POINTER, needed), result)
         state = self._call("PyEval_SaveThread", _POINTER)
-        self._call(
-            name, _VOID, self.tensors, self._symbol("constants"), *sizes, workspace, self._symbol("gemmc_parallel_for")
-        )
+        arguments = self.tensors, self._symbol("constants"), *sizes, workspace, self._symbol("gemmc_parallel_for")
+        fault = self._call(name, _I64 if self.signature.faults else _VOID, *arguments)
         self._call("gemmc_release_workspace", _VOID, workspace)
         self._call("PyEval_RestoreThread", _VOID, state)
+        if self.signature.faults:
+            with self.b.if_then(self.b.icmp_unsigned("!=", fault, _I64(0)), likely=False):
+                self._call("Py_DecRef", _VOID, result)
+                message = self._call("PyTuple_GetItem", _POINTER, self._symbol("faults"), self.b.sub(fault, _I64(1)))
+                self._call("PyErr_SetObject", _VOID, self._symbol("Error"), message)
+                self.b.ret(_POINTER(None))
         self.b.ret(result)

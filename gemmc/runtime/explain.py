@@ -1,5 +1,7 @@
 """The text of `layer.explain()`, from the remarks that the passes left."""
 
+from collections import Counter
+
 from ..passes.core.remarks import Remark
 from ..passes.core.signature import Signature
 from ..passes.machine.target import Target
@@ -54,7 +56,8 @@ def describe_gemms(remarks: list[Remark]) -> list[str]:
         shapes = "" if gemm is None else "; ".join(topics.pop("shape", ()))
         lines.append("outside the GEMMs" if gemm is None else f"GEMM {gemm}" + f": {shapes}" * bool(shapes))
         for topic in dict.fromkeys((*_TOPICS, *topics)):
-            texts = [line for text in topics.get(topic, ()) for line in text.splitlines() or [""]]
+            counted = (text + f" ({count} times)" * (count > 1) for text, count in Counter(topics.get(topic)).items())
+            texts = [line for text in counted for line in text.splitlines() or [""]]
             lines += rows("kernels" if topic == "unfused" else topic, texts)
     return lines
 

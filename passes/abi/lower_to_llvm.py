@@ -28,6 +28,7 @@ _TOO_HIGH = "linalg.", "tensor.", "gemmc.", "scf.forall"
 # Memory accesses go first, while loops are still loops, so that their address arithmetic is hoisted.
 _ACCESSES = "convert-vector-to-llvm{enable-x86}", "finalize-memref-to-llvm", "cse", "loop-invariant-code-motion"
 _THE_REST = "convert-scf-to-cf", "convert-to-llvm", "reconcile-unrealized-casts"
+_WITH_NO_INSTRUCTION = "arith-expand", "convert-math-to-funcs", "convert-math-to-libm"
 
 
 class LowerToLLVM(Pass):
@@ -38,7 +39,10 @@ class LowerToLLVM(Pass):
             if op.name.startswith(_TOO_HIGH) and not op.name.endswith(("yield", "in_parallel", "index")):
                 raise refuse(op, "has no lowering to LLVM; a pass that removes it has not run")
         run_upstream(module, "expand-strided-metadata", "lower-affine", "canonicalize", *_ACCESSES, *_THE_REST)
-        ops = llvm_ops(module, "has no lowering to LLVM")
+        *ops, _ = walk(module)
+        if not all(op.name.startswith("llvm.") for op in ops):
+            run_upstream(module, *_WITH_NO_INSTRUCTION, *_THE_REST)
+            ops = llvm_ops(module, "has no lowering to LLVM")
         _hide_quotients(ops)
         _carry_narrow_floats_as_integers(ops)
         spell_floats_as_bits(ops)

@@ -24,7 +24,13 @@ from ..ir.scalars import bytes_of, integer_type
 
 _ALIGNMENT = 128  # two cache lines, which the hardware fetches as a pair
 _TO_AN_ADDRESS = memref.ExtractAlignedPointerAsIndexOp, builtin.UnrealizedConversionCastOp, llvm.IntToPtrOp
-_RISING = {index.MinUOp: Index.min, arith.AddIOp: Index.__add__, arith.MulIOp: Index.__mul__}  # with both operands
+_DIVISIONS = arith.DivUIOp, arith.RemUIOp, index.CeilDivUOp
+_RISING = {
+    index.MinUOp: Index.min,
+    index.MaxUOp: Index.max,
+    arith.AddIOp: Index.__add__,
+    arith.MulIOp: Index.__mul__,
+}  # with both operands
 
 
 class PlanWorkspace(Pass):
@@ -174,7 +180,10 @@ class _Offsets:
             op = value.owner
             is_arithmetic = isinstance(op, ir.OpView) and mlir.name_of(op).startswith(("arith.", "index."))
             if is_arithmetic and all(self._recompute(operand) is not None for operand in op.operands):
-                mlir.clone(op, self._exact)
+                copy = mlir.clone(op, self._exact)
+                if isinstance(copy, _DIVISIONS) and Index(copy.rhs).static is None:
+                    with mlir.before(copy):  # it no longer stands behind the branch that kept 0 from it
+                        copy.operands[1] = Index(copy.rhs).max(1).value
             else:
                 self._inexact.add(value)
         return self._exact.get(value)

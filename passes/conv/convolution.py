@@ -13,19 +13,18 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ..core.errors import Error, Refusal
 from ..core.geometry import Slide, windows_in
 from ..core.sizes import Shape, Size, derived, difference, product
 from ..ir import structured
-from ..ir.attributes import integers
+from ..ir.attributes import integers, is_marked
 from ..ir.index import Index, Span
-from ..ir.mlir import ir, refuse, replace, tensor, users
+from ..ir.mlir import arith, ir, refuse, refusing, replace, tensor, terminator, users
 from ..ir.ordering import operations_of
 from ..ir.reshapes import cast_tensor, tensor_type
 from ..ir.scalars import constant, element_of, type_of
 from ..ir.shapes import Shapes
 from ..ir.structured import Axis, Sliding, axes_of, extract, indexing_maps, projection, results_of, sliding, zeros
-from ..ir.sums import accumulator_of, add_and_round, contract, factor_formats, is_zero
+from ..ir.sums import accumulator_of, add_and_round, contract, factor_formats, is_zero, why_no_product
 from ..machine.formats import Format
 
 Labels = list[int | None]  # the loop that walks each axis; for a sliding one, the loop that is not the tap
@@ -33,11 +32,32 @@ Labels = list[int | None]  # the loop that walks each axis; for a sliding one, t
 
 def is_convolution(op: ir.OpView) -> bool:
     maps = indexing_maps(op) if structured.is_structured(op) else []
-    return any(sliding(each) for map in maps if not map.is_projected_permutation for each in results_of(map))
+    slides = any(sliding(each) for map in maps if not map.is_projected_permutation for each in results_of(map))
+    return slides and not is_marked(op, structured.UNTUNED) and why_no_product(op) is None
+
+
+class _OddForm(Exception):
+    """Says why a product over sliding windows is none that `Convolution` can read."""
+
+
+def why_no_convolution(op: ir.OpView, shapes: Shapes) -> str | None:
+    """Reads an op that looks like one, and so tells `shapes` what its geometry implies."""
+    try:
+        Convolution(op, shapes)
+    except _OddForm as reason:
+        return str(reason)
+    return None
 
 
 def convolutions(root: ir.OpView) -> list[ir.OpView]:
     return list(filter(is_convolution, operations_of(root)))
+
+
+def read_convolution(op: ir.OpView, shapes: Shapes) -> "Convolution":
+    try:
+        return Convolution(op, shapes)
+    except _OddForm as reason:
+        raise refuse(op, f"is no convolution, since {reason}; run mark-untuned first") from None
 
 
 def convolve(
@@ -58,7 +78,7 @@ def convolve(
         result = tuple(slide.covered(size) for slide, size in zip(slides, sizes, strict=True))
         summed = tuple(derived(n, each.before + max(each.after, 0)) for each, n in zip(slides, result, strict=True))
     else:
-        image, result = _padded(shapes, image, slides), windows_in(sizes, slides)
+        image, result = padded(shapes, image, slides, 1, 0), windows_in(sizes, slides)
         summed = result
     read, written = (windows, moving) if is_transposed else (moving, windows)
     axes: list[list[Axis]] = [[0, *read, g, c], [g, f, *taps, c], [0, *written, g, f]]
@@ -71,37 +91,43 @@ def convolve(
     return shapes.reshape(shapes.record(sums, shape), (batch, *result, groups * filters))
 
 
-def _padded(shapes: Shapes, image: ir.Value, slides: Sequence[Slide]) -> ir.Value:
-    low, high = [0, *(each.before for each in slides), 0, 0], [0, *(each.after for each in slides), 0, 0]
+def padded(shapes: Shapes, image: ir.Value, slides: Sequence[Slide], first: int, filler: float) -> ir.Value:
+    """Pads an image whose spatial axes start at `first`."""
+    low, high = [0] * image.type.rank, [0] * image.type.rank
+    for axis, slide in enumerate(slides, first):
+        low[axis], high[axis] = slide.before, slide.after
     if not any(low + high):
         return image
     shape = tuple(derived(size, a + b) for size, a, b in zip(shapes.of(image), low, high, strict=True))
     op = tensor.PadOp(tensor_type(shape, element_of(image)), image, [], [], low, high)
     with ir.InsertionPoint(op.region.blocks.append(*[ir.IndexType.get()] * len(shape))):
-        tensor.YieldOp(constant(element_of(image), 0))
+        tensor.YieldOp(constant(element_of(image), filler))
     return shapes.record(op.result, shape)
 
 
+def _adds_zeros(pad: tensor.PadOp) -> bool:
+    """Whether it adds a static number of them to each end."""
+    filler = terminator(pad).operands[0].owner
+    is_zero = isinstance(filler, arith.ConstantOp) and filler.value.value == 0
+    return is_zero and min((*integers(pad.static_low), *integers(pad.static_high)), default=0) >= 0
+
+
 class Convolution:
-    """A convolution op, read. Reading refuses any other op, and tells `shapes` what the geometry implies."""
+    """A convolution op, read. Reading tells `shapes` what the geometry implies."""
 
     def __init__(self, op: ir.OpView, shapes: Shapes) -> None:
         self.op, self.last, self.shapes = op, op, shapes
-        if len(op.operands) != 3 or len(op.results) != 1 or (formats := factor_formats(op)) is None:
-            raise refuse(op, "slides over an operand but is not a convolution; its body must be `sum + a * b`")
+        formats = factor_formats(op)
+        assert formats is not None
         moving = [[sliding(result) for result in results_of(map)] for map in indexing_maps(op)]
         self.is_transposed, order = any(moving[2]), (1, 0) if any(moving[1]) else (0, 1)
-        self.formats, self.accumulator = [formats[each] for each in order], accumulator_of(op, formats)
+        self.formats, self.accumulator = [formats[each] for each in order], accumulator_of(op)
         self._image, self._weights, self._start = (op.operands[each] for each in (*order, 2))
         self._labels = [axes_of(indexing_maps(op)[each]) for each in (*order, 2)]
         self._loops = shapes.loops(op)
-        try:
+        with refusing(op):
             self._classify(moving[2 if self.is_transposed else order[0]])
             self.slides = self._cut() if self.is_transposed else self._with_padding()
-        except Refusal:
-            raise
-        except Error as error:
-            raise refuse(op, f"cannot be compiled: {error}") from None
 
     def _classify(self, moving: list[Sliding | None]) -> None:
         image, weights, sums = self._labels
@@ -128,18 +154,18 @@ class Convolution:
         has_windows = all(loop in image and loop in sums and loop not in weights for loop in self._windows)
         has_taps = sorted(self._taps) == used_by(False, True, False)
         if not (is_whole and has_windows and has_taps and sorted(kinds) == list(range(len(self._loops)))):
-            raise refuse(self.op, "has a loop that is no batch, window, tap, group, channel or filter of a convolution")
+            raise _OddForm("one of its loops is no batch, window, tap, group, channel or filter of a convolution")
         self.groups, self.filters, self.channels = map(self._count, (self._groups, self._filters, self._channels))
 
     def _count(self, loops: list[int]) -> int:
         if not isinstance(count := product(self._loops[loop] for loop in loops), int):
-            raise refuse(self.op, "must have weights of a static shape")
+            raise _OddForm("its weights have a dynamic shape")
         return count
 
     def _with_padding(self) -> list[Slide]:
         slides, pad = [], self._image.owner
         low = high = [0] * self._image.type.rank
-        if isinstance(pad, tensor.PadOp):
+        if isinstance(pad, tensor.PadOp) and _adds_zeros(pad):
             margins = integers(pad.static_low), integers(pad.static_high)
             if all(axis in self._axes or not any(each) for axis, each in enumerate(zip(*margins, strict=True))):
                 self._image, (low, high) = pad.source, margins
@@ -155,7 +181,7 @@ class Convolution:
 
     def _cut(self) -> list[Slide]:
         if not is_zero(self._start):
-            raise refuse(self.op, "is a transposed convolution, whose sums must start from zero")
+            raise _OddForm("it is a transposed convolution whose sums do not start from zero")
         whole, offsets = self.shapes.of(self.op.result), [0] * self._start.type.rank
         match [user for user in users(self.op.result) if not isinstance(user, tensor.DimOp)]:
             case [tensor.ExtractSliceOp() as cut] if not len(cut.offsets) and cut.result.type.rank == len(whole):
@@ -167,7 +193,7 @@ class Convolution:
             covered, size = slide.covered(self._loops[loop]), self.shapes.of(self.last.result)[axis]
             spare, cut_off = difference(whole[axis], covered), difference(whole[axis], size)
             if spare is None or cut_off is None or spare < 0:
-                raise refuse(self.op, f"writes {covered} elements along an axis of {whole[axis]}")
+                raise _OddForm(f"it writes {covered} elements along an axis of {whole[axis]}")
             for each in self._loops[loop], size:
                 self.shapes.facts.require(each, 1)
             slides.append(slide._replace(before=offsets[axis], after=cut_off - spare - offsets[axis]))

@@ -21,7 +21,7 @@ from ..ir.scalars import add, constant, element_of, is_integer, multiply, subtra
 from ..ir.shapes import Shapes
 from ..quantize.quantized import Parameter, Quantized
 from ..quantize.quantized_windows import recognize_image
-from .convolution import Convolution, convolutions
+from .convolution import Convolution, convolutions, read_convolution
 
 
 class ExpandDepthwise(Pass):
@@ -31,7 +31,7 @@ class ExpandDepthwise(Pass):
         for function in filter(convolutions, functions(module)):
             shapes = Shapes(function)
             for op in convolutions(function):
-                convolution = Convolution(op, shapes)
+                convolution = read_convolution(op, shapes)
                 if convolution.groups > 1 and convolution.channels == 1 and not convolution.is_transposed:
                     with before(op):
                         convolution.replace_with(_expanded(convolution, shapes))

@@ -14,13 +14,13 @@ matrix already.
 from ..core.geometry import Slide
 from ..core.sizes import product
 from ..ir.base import Pass, erase_dead_ops
-from ..ir.mlir import before, find_all, functions, ir, refuse, tensor
+from ..ir.mlir import before, functions, ir, refuse
 from ..ir.scalars import type_of
 from ..ir.shapes import Shapes
 from ..ir.structured import projection, zeros
 from ..ir.sums import contract
 from ..ir.windows import Windows
-from .convolution import Convolution, convolutions
+from .convolution import Convolution, convolutions, read_convolution
 
 
 class GatherWindows(Pass):
@@ -31,10 +31,8 @@ class GatherWindows(Pass):
             shapes = Shapes(function)
             for op in convolutions(function):
                 with before(op):
-                    _gather(Convolution(op, shapes), shapes)
+                    _gather(read_convolution(op, shapes), shapes)
         erase_dead_ops(module)
-        for op in find_all(module, tensor.PadOp):
-            raise refuse(op, "is supported only on the axes that a convolution slides along, just before it")
 
 
 def _gather(convolution: Convolution, shapes: Shapes) -> None:

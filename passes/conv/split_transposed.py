@@ -25,7 +25,7 @@ from ..ir.mlir import before, functions, ir, tensor
 from ..ir.scalars import constant, element_of, type_of
 from ..ir.shapes import Shapes
 from ..quantize.quantized import Parameter, Quantized, dequantized, recognize
-from .convolution import Convolution, convolutions, convolve
+from .convolution import Convolution, convolutions, convolve, read_convolution
 
 
 class SplitTransposed(Pass):
@@ -35,7 +35,7 @@ class SplitTransposed(Pass):
         for function in filter(convolutions, functions(module)):
             shapes = Shapes(function)
             for op in convolutions(function):
-                if (convolution := Convolution(op, shapes)).is_transposed:
+                if (convolution := read_convolution(op, shapes)).is_transposed:
                     with before(convolution.last), op.location:
                         _split(convolution, shapes)
             erase_dead_ops(module)

@@ -3,13 +3,27 @@
 from collections.abc import Iterable
 
 from .errors import Error
-from .sizes import Derived, Size, at_least, factors, names_in, quotient, substitute, terms_in
+from .signature import Floor
+from .sizes import (
+    Derived,
+    Dynamic,
+    Shape,
+    Size,
+    Sum,
+    at_least,
+    factors,
+    is_never_negative,
+    names_in,
+    quotient,
+    substitute,
+    terms_in,
+)
 
 
 class SizeFacts:
     def __init__(self) -> None:
         self._known: dict[str, Size] = {}
-        self._floors: dict[Size, int] = {}
+        self._floors: dict[Size, Floor] = {}
         self.ages: dict[str, int] = {}
 
     def introduce(self, names: Iterable[str]) -> None:
@@ -19,42 +33,55 @@ class SizeFacts:
     def simplest(self, size: Size) -> Size:
         return substitute(size, self._known) if self._known else size
 
+    def simplest_shape(self, shape: Shape) -> Shape:
+        return tuple(map(self.simplest, shape)) if self._known else tuple(shape)
+
     def equate(self, left: Size, right: Size) -> None:
-        """Solves `left == right` for the youngest name that it can, so that the first names survive."""
+        if not self.solve(left, right):
+            raise Error(f"it needs the sizes {self.simplest(left)} and {self.simplest(right)} to be equal")
+
+    def solve(self, left: Size, right: Size) -> bool:
+        """Solves `left == right`, if it can, for the youngest name, so that the first names survive."""
         left, right = self.simplest(left), self.simplest(right)
         if left == right:
-            return
+            return True
         solutions: dict[str, Size] = {}
         for one, other in (left, right), (right, left):
             match factors(one):
                 case factor, (str(name),) if name not in names_in(other) and (value := quotient(other, factor)):
                     solutions[name] = value
         if not solutions:
-            raise Error(f"it needs the sizes {left} and {right} to be equal")
+            return False
         name = max(solutions, key=self.ages.__getitem__)
         learned = {name: solutions[name]}
         self._known = {key: substitute(size, learned) for key, size in self._known.items()} | learned
+        return True
 
-    def require(self, size: Size, least: int) -> None:
+    def require(self, size: Size, least: int, purpose: str = "a convolution") -> None:
         """Requires `size >= least`: now if it is static, and of each call if not."""
         if isinstance(size, int) and size < least:
             raise Error(f"it needs a size of at least {least}, not {size}")
-        self._floors[size] = max(least, self._floors.get(size, least))
+        if not isinstance(size, int) and (size not in self._floors or least > self._floors[size].least):
+            self._floors[size] = Floor(size, least, purpose)
+            self.require_defined(size, purpose)
 
-    def require_defined(self, size: Size) -> None:
+    def require_defined(self, size: Size, purpose: str = "a shape") -> None:
         """Requires that no sum in `size` is negative, since sizes are computed unsigned."""
         for term in terms_in(size):
             if isinstance(term, Derived):
-                self.require(term.base, -term.addend)
+                self.require(term.base, -term.addend, purpose)
+            elif isinstance(term, Sum) and term.taken:
+                self.require(Dynamic(1, (term,)), 0, purpose)
 
     @property
-    def floors(self) -> dict[Size, int]:
-        """The least that each name, or product of them, may be."""
-        found: dict[Size, int] = {}
-        for given, bound in self._floors.items():
+    def floors(self) -> list[Floor]:
+        """The least that each name, product or sum may be."""
+        found: dict[Size, Floor] = {}
+        for given, bound, purpose in self._floors.values():
             size, least = at_least(self.simplest(given), bound)
             if isinstance(size, int) and size < least:
                 raise Error(f"it needs the size {given} to be at least {bound}, not {size}")
-            if not isinstance(size, int) and least > found.get(size, 0):
-                found[size] = least
-        return found
+            known = found[size].least if size in found else 0 if is_never_negative(size) else least - 1
+            if not isinstance(size, int) and least > known:
+                found[size] = Floor(size, least, purpose)
+        return list(found.values())

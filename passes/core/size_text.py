@@ -1,5 +1,6 @@
 """Reads a size as `sizes.py` spells it."""
 
+import functools
 import re
 
 from .errors import Error
@@ -9,6 +10,7 @@ from .sizes import Dynamic, Size, derived, factors
 _MOST_TOKENS = 200
 
 
+@functools.lru_cache(1024)
 def parse_size(text: str) -> Size:
     """Reads a size such as `M`, `12*B*S` or `(H+1)//2`."""
     tokens = [token.strip() for token in re.split(r"(//|[-+*()])", text, maxsplit=_MOST_TOKENS) if token.strip()]
@@ -18,13 +20,15 @@ def parse_size(text: str) -> Size:
             return size
     except ValueError:
         pass
-    raise Error(f"{text!r:.60} is not a size: use a name such as 'M', a product such as '4*B*S', or '(H+1)//2'")
+    raise Error(
+        f"{text!r:.60} is not a size: use a name such as 'M', or a formula such as '4*B*S', 'past+S' or '(H+1)//2'"
+    )
 
 
 def _sum(pending: list[str]) -> Size:
     size = _product(pending)
     while pending[-1] in ("+", "-"):
-        size = derived(size, (1 if pending.pop() == "+" else -1) * _number(pending.pop()))
+        size = size + _product(pending) if pending.pop() == "+" else size - _product(pending)
     return size
 
 

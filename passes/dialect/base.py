@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from ..core.errors import Error
 from ..ir.attributes import from_attribute, read_attribute, to_attribute
 from ..ir.index import Span
-from ..ir.mlir import inline, ir, refuse, register_operation
+from ..ir.mlir import inline, ir, once, refuse, register_operation, remembered
 from ..ir.scalars import element_of
 from ..ir.structured import Body, extract, footprint, maps_attribute
 
@@ -65,7 +65,7 @@ class Op(ir.OpView):
     def read(self) -> dict[str, Any]:
         """Returns the declared attributes that it has, as Python values."""
         readers, present = self.REQUIRED | self.OPTIONAL, self.attributes
-        return {name: readers[name](from_attribute(present[name])) for name in present if name in readers}
+        return {name: _read(readers[name], present[name]) for name in present if name in readers}
 
     def write(self, record: object) -> None:
         """Sets each declared attribute to the record's field of that name. It removes one that is None or False."""
@@ -79,6 +79,11 @@ class Op(ir.OpView):
         if not are_single or (sum(map(len, segments)), len(self.regions)) != (len(self.operands), len(self.REGIONS)):
             yield f"must have the operands ({', '.join(self.OPERANDS)}) and the regions ({', '.join(self.REGIONS)})"
         yield from (f"needs the attribute '{name}'" for name in self.REQUIRED if name not in self.attributes)
+
+
+@remembered
+def _read(reader: Callable[[Any], Any], attribute: ir.Attribute) -> Any:
+    return reader(from_attribute(attribute))
 
 
 class YieldOp(Op):
@@ -132,10 +137,14 @@ def fill_region(region: ir.Region, body: Body | None, types: Sequence[ir.Type]) 
 def write_attribute(op: ir.OpView, name: str, value: Any) -> None:
     """Writes a flag as a unit attribute, a record as its `to_fields()`, and a format as its name."""
     if value is not None and value is not False and value != ():
-        fields = value.to_fields() if hasattr(value, "to_fields") else getattr(value, "name", value)
-        op.attributes[name] = ir.UnitAttr.get() if value is True else to_attribute(fields)
+        op.attributes[name] = ir.UnitAttr.get() if value is True else _attribute_of(value)
     elif name in op.attributes:
         del op.attributes[name]
+
+
+def _attribute_of(value: Any) -> ir.Attribute:
+    fields = value.to_fields() if hasattr(value, "to_fields") else getattr(value, "name", value)
+    return once(("attribute", repr(fields)), partial(to_attribute, fields))
 
 
 def region_faults(name: str, region: ir.Region, taken: Sequence[ir.Type], given: Sequence[ir.Type] | None) -> list[str]:

@@ -15,16 +15,30 @@ from dataclasses import replace
 from ..ir import mlir
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.buffers import allocate
-from ..ir.index import Index, Span
+from ..ir.index import Index, Span, dim, loop, values
 from ..ir.lookups import is_below, less
-from ..ir.mlir import arith, before, instead_of, ir
+from ..ir.mlir import arith, before, find_all, instead_of, ir, math, memref, tensor
 from ..ir.packing import packed_map, value_of
 from ..ir.reshapes import collapse
-from ..ir.scalars import add, convert, element_of, multiply, type_of, widen
-from ..ir.structured import Blocked, Body, counters, empty, extract, generic, projection, written_by, zeros
-from ..machine.formats import FORMATS
+from ..ir.scalars import add, constant, convert, element_of, multiply, type_of, widen
+from ..ir.structured import (
+    Blocked,
+    Body,
+    composed,
+    copy,
+    counters,
+    empty,
+    extract,
+    generic,
+    projection,
+    written_by,
+    zeros,
+)
+from ..machine.formats import F32_MAX, FORMATS
+from .attention import Attention, Band, Placed
 from .base import M, Operand
 from .gemm import Gemm, Place
+from .lazy_rows import LazyRowsOp, computed
 from .micro_kernel import MicroKernel, PanelDecode
 from .ops import Loops
 
@@ -33,9 +47,18 @@ class Decompose(Pass):
     """Replace gemmc's own ops by linalg. The pipeline never runs it; `--run` does."""
 
     def run(self, module: ir.Module) -> None:
+        for rows in find_all(module, LazyRowsOp):
+            with before(rows):
+                sizes = Index(rows.rows), dim(rows.result, 1)
+                whole = allocate(sizes, element_of(rows.result))
+                copy(computed(rows.result, *sizes), whole)
+                mlir.replace(rows, [whole])
         for gemm in Gemm.all_in(module):
             with before(gemm.op):
                 mlir.replace(gemm.op, _linalg_of(gemm).results)
+        for attention in Attention.all_in(module):
+            with before(attention.op):
+                mlir.replace(attention.op, _attend(attention).results)
         for kernel in MicroKernel.all_in(module):
             with instead_of(kernel.op):
                 _linalg_of(_as_gemm(kernel))
@@ -99,9 +122,7 @@ def _reduce(operands: Sequence[Operand], sums: Operand, body: Body) -> ir.Value:
 
 
 def _through(operand: Operand, loops: ir.AffineMap) -> Operand:
-    """Restates the operand's map for other loops, which `loops` takes to its own."""
-    composed = [each.compose(loops) for each in operand.map.results]
-    return Operand(operand.value, ir.AffineMap.get(loops.n_dims, 0, composed))
+    return Operand(operand.value, composed(operand.map, loops))
 
 
 def _decode(op: PanelDecode) -> None:
@@ -122,3 +143,39 @@ def _decode(op: PanelDecode) -> None:
 
     maps = [*(each.map for each in operands), ir.AffineMap.get_identity(4)]
     generic([each.value for each in operands], [op.wide], maps, body)
+
+
+def _attend(op: Attention) -> ir.OpView:
+    """Emits a generic that computes each element of the result by itself."""
+    f32, sizes = type_of("f32"), [*op.heads, Index(op.group), op.queries]
+    load = tensor.extract if isinstance(op.k.flat.type, ir.RankedTensorType) else memref.load
+
+    def read(placed: Placed, position: Sequence[Index], column: Index) -> ir.Value:
+        return convert(load(placed.flat, [(placed.start(position) + column).value]), f32)
+
+    def body(old: ir.Value) -> list[ir.Value]:
+        [number], zero, band = counters(1), constant(f32, 0), op.band or Band()
+        *head, query = (number // stride.max(1) % size for stride, size in zip(op.result.strides, sizes, strict=True))
+        keys = band.first_key(query, op.queries, op.keys), band.stop_key(query, op.queries, op.keys)
+
+        def score(key: Index) -> ir.Value:
+            length = op.depth // len(op.op.pieces)
+            with loop(0, length, carried=[zero]) as d:
+                for piece, element in enumerate(op.query(*values([*head, query, d.index]))):
+                    d.carried = [
+                        add(
+                            d.carried[0],
+                            multiply(convert(element, f32), read(op.k, [*head, key], d.index + length * piece)),
+                        )
+                    ]
+            return op.score(*values([*head, query, key]), *d.carried)[0]
+
+        with loop(*keys, carried=[constant(f32, -F32_MAX)]) as most:
+            most.carried = [arith.maxnumf(most.carried[0], score(most.index))]
+        with loop(*keys, carried=[zero, zero]) as sums:
+            weight = math.exp(arith.subf(score(sums.index), most.carried[0]))
+            terms = multiply(weight, read(op.v, [*head, sums.index], number % op.width)), weight
+            sums.carried = list(map(add, sums.carried, terms))
+        return [convert(arith.divf(sums.carried[0], op.divisor(sums.carried[1])), old.type)]
+
+    return generic([], [op.result.flat], [ir.AffineMap.get_identity(1)], body)

@@ -74,6 +74,7 @@ class Gemm:
     choice: Choice | None = None  # for its class
     instances: tuple[Any, ...] = ()  # on a GPU, in place of all those: the one for each class of M
     fresh_rows: bool = False  # whether the threads have just written the activations, each an equal run of rows
+    cached: bool = False  # whether this thread has just packed the weights
     group: int | None = None
     transient: tuple[int, ...] = ()  # the outputs that only the epilogues of its group read
     op: Any = None  # that it was read from

@@ -38,6 +38,7 @@ class MicroKernel:
     encoding: Encoding
     accumulates: bool = False
     cached: bool = False  # whether the panel was written just now
+    run_ahead: int | None = None  # how many bytes ahead to fetch a panel that is read once, where it lies
     block: int | None = None
     parameters: tuple[Operand, ...] = ()
     rescale: Body | None = None

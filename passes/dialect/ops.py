@@ -12,7 +12,9 @@ from ..ir.scalars import element_of, integer_type, type_of
 from ..machine.choices import Choice, Plan, Schedule
 from ..machine.encodings import WORD_BITS, Encoding
 from ..machine.formats import FORMATS
+from .attention import AttentionOp
 from .base import K, M, N, Op, Readers, map_faults, region_faults, verify, with_maps
+from .lazy_rows import LazyRowsOp
 
 GROUP = "gemmc.group"  # on any op: those with the same number are one kernel
 
@@ -61,7 +63,7 @@ class GemmOp(Op):
     REQUIRED = _OF_CODES | {"loops": Loops.parse, "accumulator": FORMATS.__getitem__}
     OPTIONAL = (
         {"id": int, "block": int, "windows": dict, "transient": tuple, "instances": tuple}
-        | dict.fromkeys(("accumulates", "scales_weights", "fresh_rows"), _flag)
+        | dict.fromkeys(("accumulates", "scales_weights", "fresh_rows", "cached"), _flag)
         | {"plan": Plan.from_fields, "staged": FORMATS.__getitem__, "panels": Encoding.from_fields}
         | {"schedule": Schedule.from_fields, "choice": Choice.from_fields}
     )
@@ -121,7 +123,7 @@ class MicroKernelOp(Op):
     OPERATION_NAME = "gemmc.micro_kernel"
     OPERANDS = "lhs", "panel", "parameters*", "sums", "height", "depth", "ahead*"
     REQUIRED = _OF_CODES | {"plan": Plan.from_fields}
-    OPTIONAL: ClassVar[Readers] = {"block": int, "accumulates": _flag, "cached": _flag}
+    OPTIONAL: ClassVar[Readers] = {"block": int, "accumulates": _flag, "cached": _flag, "run_ahead": int}
     REGIONS = ("rescale",)
 
     def faults(self) -> Iterator[str]:
@@ -164,7 +166,7 @@ class DecodeOp(Op):
 
 
 def verify_dialect(module: ir.Module) -> None:
-    verify(find_all(module, GemmOp, MicroKernelOp, DecodeOp))
+    verify(find_all(module, GemmOp, MicroKernelOp, DecodeOp, AttentionOp, LazyRowsOp))
 
 
 def _tensor_faults(op: ir.OpView) -> Iterator[str]:

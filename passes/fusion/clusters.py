@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from ..core.sizes import Shape
 from ..dialect.gemm import Gemm
 from ..ir.attributes import is_marked
-from ..ir.gather import is_gather
-from ..ir.mlir import body_of, captured_values, ir, refuse, tensor
+from ..ir.mlir import body_of, captured_values, ir, refuse, tensor, users
 from ..ir.ordering import inputs_of
+from ..ir.reductions import reduced_loops
 from ..ir.reshapes import behind_reshapes, is_reshape
 from ..ir.shapes import Shapes
 from ..ir.structured import axes_of, indexing_maps, is_blockwise, is_elementwise
@@ -56,12 +56,12 @@ def clusters_in(block: ir.Block, shapes: Shapes) -> list[Cluster]:
     for op in block.operations:
         if is_reshape(op) or isinstance(op, tensor.DimOp):
             continue
-        is_apart = op not in gemms and not _is_fusable(op)
+        is_apart = op not in gemms and not is_fusable(op)
         needed = inputs_of(op) if is_apart else captured_values(op)
         stored = [behind_reshapes(value) for value in needed if isinstance(value.type, ir.ShapedType)]
         for root in stored:
             readers[root].append((None, False))
-        latest = max((nodes[root].newest_gemm for root in stored if root in nodes), default=-1)
+        latest = max((nodes[root].newest_gemm for root in map(behind_reshapes, needed) if root in nodes), default=-1)
         if is_apart:  # it joins no cluster, but what reads it still comes after the GEMMs that it reads
             nodes.update(dict.fromkeys(op.results, Node(op, (), [], newest_gemm=latest)))
             continue
@@ -72,7 +72,7 @@ def clusters_in(block: ir.Block, shapes: Shapes) -> list[Cluster]:
         if op in gemms:
             node.newest_gemm, node.cluster = len(gemm_clusters), Cluster(gemms[op])
             gemm_clusters.append(node.cluster)
-        elif node.newest_gemm > latest:
+        elif node.newest_gemm > latest and not _is_a_term(op):
             cluster = gemm_clusters[node.newest_gemm]
             newest = [(producer, read) for producer, read in producers if producer.newest_gemm == node.newest_gemm]
             if all(producer.cluster is cluster and read.in_order for producer, read in newest):
@@ -107,14 +107,14 @@ def _factors(gemm: Gemm) -> list[ir.Value]:
 def _reads(op: ir.OpView, shapes: Shapes) -> list[Use]:
     arguments = list(body_of(op).arguments)
     maps = indexing_maps(op)
-    if not maps[-1].is_permutation or any(map != maps[-1] for map in maps[len(op.inputs) :]):
-        raise refuse(op, "must write all its results through one permutation of its loops")
-    result_axis = {loop: axis for axis, loop in enumerate(axes_of(maps[-1]))}
+    if reduced_loops(op) or any(map != maps[-1] for map in maps[len(op.inputs) :]):
+        raise refuse(op, "must write all its results through one permutation of its loops; run mark-untuned first")
+    result_axis = {loop: axis for axis, loop in enumerate(axes_of(maps[-1])) if loop is not None}
     shape = shapes.of(op.results[0])
     reads = []
     for scalar, source, map in zip(arguments, op.operands, maps, strict=True):
         if next(iter(scalar.uses), None) is not None:
-            axes = [result_axis.get(loop) for loop in axes_of(map)]
+            axes = [None if loop is None else result_axis[loop] for loop in axes_of(map)]
             walked = [axis for axis, size in zip(axes, shapes.of(source), strict=True) if size != 1]
             reads.append(Use(scalar, source, axes, walked == varying_axes(shape)))
     return reads
@@ -124,5 +124,17 @@ def varying_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
 
-def _is_fusable(op: ir.OpView) -> bool:
-    return not (is_blockwise(op) or is_gather(op) or is_marked(op, WINDOWS)) and is_elementwise(op)
+def is_fusable(op: ir.OpView) -> bool:
+    return not (is_blockwise(op) or is_marked(op, WINDOWS)) and is_elementwise(op)
+
+
+def _is_a_term(op: ir.OpView) -> bool:
+    """Whether it only gives a reduction its terms, from a value that is stored anyway, as a norm's squares do."""
+
+    def readers(value: ir.Value) -> set[ir.OpView]:
+        return {each for user in users(value) for each in (readers(user.result) if is_reshape(user) else [user])}
+
+    is_reduced = all(
+        is_blockwise(each) and not is_elementwise(each) for result in op.results for each in readers(result)
+    )
+    return is_reduced and all(len(readers(behind_reshapes(each))) > 1 for each in op.inputs)

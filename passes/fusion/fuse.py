@@ -7,7 +7,8 @@
 
 A kernel has a result for each value that is needed outside it. An operand that is not a whole
 matrix, a row, a column or a scalar (a transpose; `[S, N]` against `[B * S, N]`) cannot be
-described by an indexing map, so the body computes its index. A transpose that stands alone keeps its map.
+described by an indexing map, so the body computes its index. So it does for a slice, which it reads where that lies.
+A transpose that stands alone keeps its map.
 
 Upstream's elementwise fusion is not used: it would recompute producers inside the contraction,
 and it moves reshapes by giving the contraction more loops, not fewer.
@@ -17,21 +18,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ..core.sizes import Shape, Size, product
+from ..core.sizes import Shape, product
 from ..dialect.base import Operand
 from ..dialect.gemm import Gemm
 from ..ir import mlir
-from ..ir.attributes import integers
 from ..ir.base import Pass, erase_dead_ops, remark
 from ..ir.index import Index, IndexLike
 from ..ir.lookups import unravel
 from ..ir.mlir import clone, find_all, func, functions, ir, linalg, refuse, tensor, users
 from ..ir.ordering import blocks_of, operations_of, sink_early_readers
-from ..ir.reshapes import behind_reshapes, cast_tensor
+from ..ir.reshapes import behind_reshapes, cast_tensor, is_reshape
+from ..ir.rows import works_by_rows
 from ..ir.scalars import constant, element_of
 from ..ir.shapes import Shapes
-from ..ir.structured import counters, generic, inline_body, is_blockwise, projection
-from .clusters import Cluster, Node, Use, clusters_in, varying_axes
+from ..ir.strided import Strided, read_in_body
+from ..ir.structured import axes_of, counters, generic, indexing_maps, inline_body, is_blockwise, is_copy, projection
+from .clusters import Cluster, Node, Use, clusters_in, is_fusable, varying_axes
 from .transposes import Transpose
 
 ROW, COLUMN = 0, 1
@@ -46,6 +48,9 @@ class Fuse(Pass):
         for gemm in (gemm for gemm in unfused if gemm.epilogue or not len(gemm.op.results)):
             raise refuse(gemm.op, "is fused already")
         for function in functions(module):
+            if find_all(function, tensor.ExtractSliceOp):
+                _read_behind_slices(function, Shapes(function))
+                erase_dead_ops(module)
             shapes = Shapes(function)
             clusters = [cluster for block in blocks_of(function) for cluster in clusters_in(block, shapes)]
             kernels = [Transpose.of(cluster, shapes) or _Merged(cluster, shapes, function) for cluster in clusters]
@@ -61,6 +66,19 @@ class Fuse(Pass):
         erase_dead_ops(module)
 
 
+def _read_behind_slices(function: func.FuncOp, shapes: Shapes) -> None:
+    pending, readers = find_all(function, tensor.ExtractSliceOp), dict[ir.OpView, None]()
+    while pending:
+        for op in (op for op in users(pending.pop().results[0]) if op not in readers):
+            pending += [op] * (is_reshape(op) or is_copy(op))
+            readers |= {op: None} if is_fusable(op) else {}
+    # The last first, since each looks behind the copies before it.
+    for op in [op for op in reversed(operations_of(function)) if op in readers]:
+        tensors = ((at, each) for at, each in enumerate(op.inputs) if isinstance(each.type, ir.ShapedType))
+        if sliced := [at for at, each in tensors if (view := Strided.of(each, shapes)).origin and not view.is_one_run]:
+            read_in_body(op, sliced, shapes)
+
+
 class _Merged:
     """One cluster as one op, built where the cluster's last op stands."""
 
@@ -69,7 +87,7 @@ class _Merged:
         self.sums = cluster.gemm.op.results[0] if cluster.gemm else None
         self.nodes = [node for node in cluster.members if not cluster.gemm or node.op != cluster.gemm.op]
         self.own = {result for node in cluster.members for result in node.op.results}
-        self.space = _matrix(cluster) if self.sums is None else shapes.of(self.sums)
+        self.space = _matrix(cluster, shapes) if self.sums is None else shapes.of(self.sums)
         self.inputs: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
         self.fetchers: dict[ir.Value, Callable[[], ir.Value]] = {}
         self.scalars: dict[ir.Value, ir.Value] = {}
@@ -81,8 +99,6 @@ class _Merged:
                 self._input(self.sums, (ROW, COLUMN))  # the sums are always operand 0
             for node in self.nodes:
                 self.fetchers.update({read.scalar: self._fetcher(node, read) for read in node.reads})
-            for mask in (value for value in cluster.outputs if element_of(value).width == 1):
-                raise refuse(mask.owner, "makes a mask that would have to be stored; compare where you select")
             outputs = [shapes.empty(self.space, element_of(value)) for value in cluster.outputs]
             inputs = [Operand(value, projection(2, axes)) for (_, axes), value in self.inputs.items()]
             if gemm := cluster.gemm:
@@ -117,29 +133,38 @@ class _Merged:
             for outer in mlir.captured_values(node.op):
                 if not isinstance(outer.type, ir.ShapedType | ir.IndexType):
                     self._inline(outer)
-            yielded = inline_body(node.op, self.scalars, partial(self._counter, node.shape))
+            yielded = inline_body(node.op, self.scalars, partial(self._loop_counter, node))
             self.scalars.update(zip(node.op.results, yielded, strict=True))
         return [self.scalars[value] for value in self.cluster.outputs]
 
-    def _counter(self, shape: Shape, axis: int) -> Index:
-        """Returns where this iteration's element is along one axis, in a tensor of that shape."""
-        if shape == self.space:
-            return self.counters[axis]
-        element = self.counters[ROW] * self.shapes.index(self.space[COLUMN]) + self.counters[COLUMN]
-        return unravel(element, list(map(self.shapes.index, shape)))[axis]
+    def _loop_counter(self, node: Node, loop: int) -> Index:
+        """Returns where this iteration's element is along one of a node's own loops."""
+        axis, sides = axes_of(indexing_maps(node.op)[-1]).index(loop), self._sides(node.shape)
+        if node.shape[axis] == 1:
+            return Index(0)
+        if sides:
+            counter, axes = next((self.counters[side], axes) for side, axes in sides.items() if axis in axes)
+        else:
+            counter = self.counters[ROW] * self.shapes.index(self.space[COLUMN]) + self.counters[COLUMN]
+            axes = varying_axes(node.shape)
+        return unravel(counter, [self.shapes.index(node.shape[each]) for each in axes])[axes.index(axis)]
 
     def _inline(self, scalar: ir.Value) -> ir.Value:
         """Recomputes in the body a scalar from outside it."""
         pending, needed = [scalar], set()
         while pending:
             value = pending.pop()
-            if value not in self.scalars and value not in needed and not isinstance(value.type, ir.ShapedType):
+            if (
+                value not in self.scalars
+                and value not in needed
+                and not isinstance(value.type, ir.ShapedType | ir.IndexType)
+            ):
                 needed.add(value)
                 pending.extend(value.owner.operands)
         for op in operations_of(self.function) if len(needed) > 1 else [value.owner for value in needed]:
             if needed.intersection(op.results):
                 clone(op, self.scalars)
-        return self.scalars[scalar]
+        return self.scalars.get(scalar, scalar)
 
     def _fetcher(self, node: Node, read: Use) -> Callable[[], ir.Value]:
         """Prepares, outside the body, what the returned function needs to fetch the operand inside it."""
@@ -153,20 +178,10 @@ class _Merged:
         walked = [(axis, size) for axis, size in zip(read.axes, self.shapes.of(read.source), strict=True) if size != 1]
         sides = self._sides(node.shape)
         patterns = {(): [], (ROW, COLUMN): varying_axes(node.shape)} | {(side,): axes for side, axes in sides.items()}
-        if self._skips_elements(root, [size for _, size in walked]):
-            varying = (axis for axis, _ in walked)
-            all_axes = [None if size == 1 else next(varying) for size in self.shapes.of(root)]
-            return self._gather(node, replace(read, source=root, axes=all_axes), sides)
         for loops, axes in patterns.items():
             if axes == [axis for axis, _ in walked]:
                 return self._input(read.source, loops)
         return self._gather(node, read, sides)
-
-    def _skips_elements(self, part: ir.Value, sizes: list[Size]) -> bool:
-        """Whether it is a slice with those sizes beside 1, such as a column, whose neighbours lie apart in memory."""
-        whole, shape = self.shapes.of(_behind_slice(part)[0]), self.shapes.of(part)
-        varying = varying_axes(shape)
-        return bool(sizes) and sizes == [shape[axis] for axis in varying] and product(whole[varying[-1] + 1 :]) != 1
 
     def _sides(self, shape: Shape) -> dict[int, list[int]]:
         """Divides the axes of `shape` into rows and columns, or returns nothing if an axis straddles the two."""
@@ -183,12 +198,9 @@ class _Merged:
         return lambda: self.arguments[key]
 
     def _gather(self, node: Node, read: Use, sides: dict[int, list[int]]) -> Callable[[], ir.Value]:
-        source, starts = _behind_slice(read.source)
-        shape, whole = self.shapes.of(read.source), self.shapes.of(source)
-        flat = self.shapes.reshape(source, (product(whole),))
-        strides = [product(whole[axis + 1 :]) for axis in range(len(whole))]
-        steps = (self.shapes.index(by) * start for by, start in zip(strides, starts, strict=True) if start)
-        origin = sum(steps, Index(0))
+        shape = self.shapes.of(read.source)
+        flat = self.shapes.reshape(read.source, (product(shape),))
+        strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
         counters: dict[int | None, list[int]] = dict(sides.items()) or {None: varying_axes(node.shape)}
         columns = self.shapes.index(self.space[COLUMN])
 
@@ -205,15 +217,13 @@ class _Merged:
             side, axes = next((side, axes) for side, axes in counters.items() if first in axes)
             start = axes.index(first)
             while walked and [read.axes[walked[0]]] == axes[start + len(run) :][:1]:
-                if strides[run[-1]] != strides[walked[0]] * shape[walked[0]]:
-                    break
                 run.append(walked.pop(0))
             period = extent(axes[start : start + len(run)]) if start else None
             terms.append((side, extent(axes[start + len(run) :]), period, self.shapes.index(strides[run[-1]])))
 
         def fetch() -> ir.Value:
             row, column = self.counters
-            position = origin
+            position = Index(0)
             for side, step, period, stride in terms:
                 counter = row * columns + column if side is None else (row, column)[side]
                 position += (counter // step if period is None else counter // step % period) * stride
@@ -222,20 +232,16 @@ class _Merged:
         return fetch
 
 
-def _behind_slice(part: ir.Value) -> tuple[ir.Value, list[int]]:
-    """Returns the tensor that `part` is cut from, and where. To flatten a slice would be to copy it."""
-    op = part.owner
-    if isinstance(op, tensor.ExtractSliceOp) and not len(op.offsets) and op.source.type.rank == part.type.rank:
-        return op.source, integers(op.static_offsets)
-    return part, [0] * part.type.rank
-
-
-def _matrix(cluster: Cluster) -> Shape:
+def _matrix(cluster: Cluster, shapes: Shapes) -> Shape:
     for node in cluster.members:
         if find_all(node.op, linalg.IndexOp) and len(node.shape) == 2:
             return node.shape  # so that what it looks up is still seen to be contiguous
     shape = cluster.members[-1].shape
-    if len(shape) == 2 and any(is_blockwise(read.source.owner) for node in cluster.members for read in node.reads):
-        return shape  # it keeps the rows of the reduction before it, so that `tile-rows` can run the two together
+    for reduced in (behind_reshapes(read.source) for node in cluster.members for read in node.reads):
+        # It keeps the rows of the reduction before it, so that `tile-rows` can run the two together.
+        if is_blockwise(reduced.owner) and works_by_rows(reduced.owner):
+            rows = shapes.of(reduced)[0]
+            for at in (at for at in range(len(shape) + 1) if product(shape[:at]) == rows):
+                return rows, product(shape[at:])
     last = max(varying_axes(shape), default=0)
     return product(shape[:last]), product(shape[last:])

@@ -25,7 +25,7 @@ from ..ir.scalars import constant, convert, type_of
 from ..ir.shapes import Shapes
 from ..ir.structured import Blocked, projection
 from ..machine.encodings import WORD_BITS, Layout
-from ..machine.formats import FORMATS
+from ..machine.formats import FORMATS, Format
 from ..quantize.quantized import Parameter, Quantized, is_dequantized, recognize
 from ..quantize.schemes import Scheme
 from .ir.attributes import gpu_of
@@ -55,20 +55,20 @@ class DecodeWeights(Pass):
 def _quantized_weights(gemm: Gemm, gpu: Gpu, shapes: Shapes) -> Quantized | None:
     lhs, rhs, activations, stored = gemm.lhs, gemm.rhs, gemm.activations, gemm.encoding.codes
 
-    def in_f32(operand: str, reason: str) -> None:
-        if "f32" not in gpu.dtypes:
+    def as_floats(operand: str, wide: Format, reason: str) -> None:
+        if wide == _F32 and "f32" not in gpu.dtypes:
             raise refuse(gemm.op, f"would need its {operand} in f32, which {gpu.name} does not multiply: {reason}")
-        remark(gemm.id, "scheme", f"the {operand} are dequantized to f32: {reason}")
+        remark(gemm.id, "scheme", f"the {operand} are dequantized to {wide}: {reason}")
 
     if is_dequantized(lhs):
-        in_f32("activations", "on a GPU only weights stay quantized")
+        as_floats("activations", activations, "on a GPU only weights stay quantized")
     if gemm.decode or gemm.accumulator != _F32 or not {"f32", activations.name} & set(gpu.dtypes):
         return None
     found: Quantized | str | None = "there is a batch, or a dynamic N or K" if is_dequantized(rhs) else None
     if gemm.is_one_fixed_matrix:
         found = Quantized(rhs, stored) if stored.is_code else recognize(rhs, gemm.loops.rhs.index(K), shapes)
     if isinstance(found, str):
-        in_f32("weights", found)
+        as_floats("weights", stored, found)
     return found if isinstance(found, Quantized) else None
 
 

@@ -2,6 +2,7 @@
 
 from ..abi.c_signature import CSignature
 from ..abi.plan_workspace import PlanWorkspace
+from ..attention.recognize_attention import RecognizeAttention
 from ..fusion.fuse import Fuse
 from ..ir.base import Pass
 from ..normalize.normalize_contractions import NormalizeContractions
@@ -12,6 +13,7 @@ from ..plan.hoist_constants import HoistConstants
 from ..plan.pass_destinations import PassDestinations
 from ..vector.expand_fp8 import ExpandFp8
 from .branch_on_rows import BranchOnRows
+from .check_for_gpu import CheckForGpu
 from .decode_weights import DecodeWeights
 from .expand_kernel_math import ExpandKernelMath
 from .lower_kernels import LowerKernels
@@ -25,7 +27,8 @@ from .tile_warps import TileWarps
 
 GPU_PIPELINE: tuple[Pass, ...] = (
     # The same matrices and epilogues as for a CPU.
-    *passes_until(NormalizeContractions.name),
+    *(step for step in passes_until(NormalizeContractions.name) if not isinstance(step, RecognizeAttention)),
+    CheckForGpu(),
     DecodeWeights(),  # before fuse, which puts the scales that wait into the epilogue
     Fuse(),
     SelectInstances(),

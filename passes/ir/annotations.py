@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from ..core.errors import Error
-from ..core.signature import Argument, Role, Signature
+from ..core.signature import FAULTS, SIZE, Argument, Floor, Role, Signature
 from ..core.size_text import parse_size
 from ..core.sizes import Shape, Size, names_in
 from ..machine import target
@@ -21,6 +21,7 @@ from .mlir import DYNAMIC, func, ir, once, refuse
 
 Notes = dict[str, Any]  # the `gemmc.*` attributes of one argument or result, without the prefix
 TENSORS = "gemmc.tensors"  # on a function that takes its tensors in tables: the notes that each had
+BYTE_DTYPES = "u8", "bool", SIZE
 _PREFIX = "gemmc."
 
 
@@ -79,6 +80,23 @@ def limit_size(function: func.FuncOp, size: Size, most: int) -> None:
     retype(function, notes, result_notes(function))
 
 
+def floors_in(notes: Notes) -> tuple[Floor, ...]:
+    floors = notes.get("floors", ())
+    if not isinstance(floors, tuple) or any(
+        not isinstance(each, tuple) or list(map(type, each)) != [str, int, str] for each in floors
+    ):
+        raise Error('gemmc.floors must list a size, its least value and a purpose, such as [["H", 3, "a convolution"]]')
+    return tuple(Floor(parse_size(size), least, purpose) for size, least, purpose in floors)
+
+
+def note_floors(arguments: Sequence[Notes], floors: Sequence[Floor]) -> None:
+    """Makes every call check the floors. The first input carries the note."""
+    if floors:
+        first = next(each for each in arguments if "name" in each)
+        added = ((str(size), least, purpose) for size, least, purpose in floors)
+        first["floors"] = tuple(dict.fromkeys((*first.get("floors", ()), *added)))
+
+
 def shape_note(shape: Shape) -> Notes:
     return {"shape": tuple(size if isinstance(size, int) else str(size) for size in shape)}
 
@@ -92,6 +110,11 @@ def noted_shape(notes: Notes) -> Shape | None:
     return tuple(parse_size(size) if isinstance(size, str) else size for size in noted)
 
 
+def dtype_of(element: ir.Type, noted: object) -> str:
+    """Returns the dtype of a tensor in a signature. Bytes are s8 unless a note says otherwise."""
+    return str(noted if str(element) == "i8" and noted in BYTE_DTYPES else format_of_type(element) or element)
+
+
 def signature_of(function: ir.OpView) -> Signature:
     """Reads the signature of a function whose results have become arguments, as tensors, memrefs or pointers."""
     arguments = []
@@ -103,7 +126,7 @@ def signature_of(function: ir.OpView) -> Signature:
     for position, (type, notes) in enumerate(described):
         shape, dtype = noted_shape(notes), notes.get("dtype")
         if isinstance(type, ir.RankedTensorType | ir.MemRefType):
-            dtype = str(format_of_type(type.element_type, dtype == "u8") or type.element_type)
+            dtype = dtype_of(type.element_type, dtype)
             if shape is None and DYNAMIC not in type.shape:
                 shape = tuple(type.shape)
             elif shape is not None and not _fits(shape, type.shape):
@@ -113,9 +136,13 @@ def signature_of(function: ir.OpView) -> Signature:
             raise refuse(function, f"has no valid shape or role on argument {position}; run infer-signature first")
         name = str(notes.get("name", f"{role}{position}"))
         limits = tuple((parse_size(size), most) for size, most in notes.get("limits", {}).items())
-        floors = tuple((parse_size(size), least) for size, least in notes.get("floors", {}).items())
-        arguments.append(Argument(name, role, dtype, shape, tuple(notes.get("in_place", ())), limits, floors))
-    signature = Signature(str(function.attributes["sym_name"].value), tuple(arguments))
+        floors = floors_in(notes)
+        arguments.append(
+            Argument(name, role, dtype, shape, tuple(notes.get("in_place", ())), limits, floors, "updated" in notes)
+        )
+    signature = Signature(
+        str(function.attributes["sym_name"].value), tuple(arguments), read_attribute(function, FAULTS, ())
+    )
     for size in (size for argument in arguments for size in argument.shape):
         if not signature.sizes.keys() >= set(names_in(size)):
             raise refuse(function, f"has the size {size} in a gemmc.shape, but no input gives it")

@@ -32,11 +32,12 @@ def subview(whole: ir.Value, places: Sequence[Span | Index | None]) -> ir.Value:
     return memref.SubViewOp(type, whole, offsets, sizes, [], starts, extents, [1] * len(spans)).result
 
 
-def flat_view(view: ir.Value, start: Index, size: Index) -> ir.Value:
-    """Views `size` elements of the buffer behind `view`, from `start` elements after its first."""
+def strided_view(view: ir.Value, start: Index, sizes: Sequence[Index], strides: Sequence[Index]) -> ir.Value:
+    """Views the buffer behind `view` with those sizes and strides, from `start` elements after its first."""
     base, offset, *_ = memref.ExtractStridedMetadataOp(view).results
-    type = ir.MemRefType.get([DYNAMIC], element_of(view), ir.StridedLayoutAttr.get(DYNAMIC, [1]))
-    return memref.reinterpret_cast(type, base, [(start + offset).value], [size.value], [], [DYNAMIC], [DYNAMIC], [1])
+    (sized, shape), (moving, steps) = split_mixed(sizes), split_mixed(strides)
+    type = ir.MemRefType.get(shape, element_of(view), ir.StridedLayoutAttr.get(DYNAMIC, steps))
+    return memref.reinterpret_cast(type, base, [(start + offset).value], sized, moving, [DYNAMIC], shape, steps)
 
 
 def root_of(view: ir.Value) -> ir.Value:
@@ -106,6 +107,20 @@ def interleave(rows: list[ir.Value]) -> list[ir.Value]:
     for _ in range(len(rows).bit_length() - 1):
         rows = [vector.shuffle(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
     return rows
+
+
+def fold_neighbours(combiner: type[ir.OpView], vectors: list[ir.Value]) -> ir.Value:
+    """Folds some vectors, a power of two of them, into one as long. Each fills an equal part of it, in order."""
+    while len(vectors) > 1:
+        vectors = [fold_pairs(combiner, *vectors[start : start + 2]) for start in range(0, len(vectors), 2)]
+    return vectors[0]
+
+
+def fold_pairs(combiner: type[ir.OpView], *vectors: ir.Value) -> ir.Value:
+    """Combines each even lane of one or two vectors with the next."""
+    length = len(vectors) * vectors[0].type.shape[0]
+    even, odd = (vector.shuffle(vectors[0], vectors[-1], list(range(first, length, 2))) for first in (0, 1))
+    return combiner(even, odd).result
 
 
 def pointer_type() -> ir.Type:

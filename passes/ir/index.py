@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from ..core.integers import ceildiv
-from .mlir import DYNAMIC, ancestors, arith, body_of, func, index, ir, linalg, memref, scf, tensor
+from .mlir import DYNAMIC, arith, body_of, func, index, ir, linalg, memref, scf, tensor
 from .scalars import constant
 
 
@@ -75,6 +74,10 @@ class Index:
 
     def max(self, other: IndexLike) -> Index:
         return self._apply(other, max, index.maxu)
+
+    def less(self, other: IndexLike) -> Index:
+        """Subtracts, and stops at 0."""
+        return self - self.min(other)
 
     def ceildiv(self, other: IndexLike) -> Index:
         return self // other if self.is_multiple_of(other) else self._apply(other, ceildiv, index.ceildivu)
@@ -160,8 +163,9 @@ def remembering_constants() -> Iterator[None]:
 
 def _index_constant(number: int) -> ir.Value:
     """Finds or emits a constant at the top of the function, which keeps the loops below readable."""
-    holder = ir.InsertionPoint.current.block.owner
-    function = next(op for op in itertools.chain([holder], ancestors(holder)) if isinstance(op, func.FuncOp))
+    function = ir.InsertionPoint.current.block.owner
+    while not isinstance(function, func.FuncOp):
+        function = function.operation.parent.opview
     wanted = ir.IntegerAttr.get(ir.IndexType.get(), number)
     here = ir.InsertionPoint.current.ref_operation
     for op in function.entry_block.operations:
@@ -199,7 +203,7 @@ def dim(shaped: ir.Value, axis: int) -> Index:
         dynamic_before = shaped.type.shape[:axis].count(DYNAMIC)
         if isinstance(owner, tensor.EmptyOp | memref.AllocOp):
             return Index(owner.dynamicSizes[dynamic_before])
-        if isinstance(owner, tensor.ExtractSliceOp | memref.SubViewOp):
+        if isinstance(owner, tensor.ExtractSliceOp | memref.SubViewOp | memref.ReinterpretCastOp):
             return Index(owner.sizes[dynamic_before])
         if isinstance(owner, tensor.ExpandShapeOp | memref.ExpandShapeOp):
             return Index(owner.output_shape[dynamic_before])
@@ -318,7 +322,9 @@ def branch(condition: ir.Value, if_true: Callable[[], T], if_false: Callable[[],
 def when(condition: ir.Value, emit: Callable[[], Iterable[ir.Value]], otherwise: Sequence[ir.Value]) -> list[ir.Value]:
     """Emits an `scf.if` that gives what `emit` computes, or else the values that there are."""
     op = scf.IfOp(condition, [value.type for value in otherwise], has_else=bool(otherwise))
-    for block, results in zip((*op.thenRegion.blocks, *op.elseRegion.blocks), (emit, lambda: otherwise), strict=False):
+    with ir.InsertionPoint(op.then_block):
+        scf.YieldOp(list(emit()))
+    for block in op.elseRegion.blocks:
         with ir.InsertionPoint(block):
-            scf.YieldOp(list(results()))
+            scf.YieldOp(list(otherwise))
     return list(op.results)

@@ -5,15 +5,16 @@ import ctypes
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
-from ..core.errors import Diagnostic, Refusal
+from ..core.errors import Diagnostic, Error, Refusal
 from .loading import load_apart_from_other_llvms, load_linalg
 
 load_apart_from_other_llvms()
 
 from torch_mlir import ir as ir
+from torch_mlir import rewrite
 from torch_mlir._mlir_libs._mlir import register_operation as register_operation
 from torch_mlir.dialects import arith, builtin, func, index, llvm, math, memref, scf, tensor, vector, x86
 from torch_mlir.passmanager import PassManager as PassManager
@@ -24,6 +25,7 @@ __all__ = ["arith", "builtin", "func", "index", "llvm", "math", "memref", "scf",
 
 T = TypeVar("T")
 _answers: ContextVar[dict[Hashable, Any]] = ContextVar("answers")
+_NONE: Any = {}
 
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 
@@ -50,18 +52,51 @@ def once(key: Hashable, compute: Callable[[], T]) -> T:
     return answers[key] if key in answers else answers.setdefault(key, compute())
 
 
-def walk(root: Any, kind: type | None = None) -> list[ir.Operation]:
+def remembered(function: Callable[..., T]) -> Callable[..., T]:
+    """Does as `once` for a function of attributes, maps or types, which a model's layers repeat many times."""
+
+    @wraps(function)
+    def look_up(*arguments: Hashable) -> T:
+        answers, key = _answers.get(_NONE), (function, *arguments)
+        if (found := answers.get(key, _NONE)) is _NONE:
+            found = function(*arguments)
+            if answers is not _NONE:
+                answers[key] = found
+        return found
+
+    return look_up
+
+
+def walk(root: Any) -> list[ir.Operation]:
     """Lists `root` and the ops in it, inner before outer and otherwise in program order. They have no class yet."""
     found: list[ir.Operation] = []
-    root.operation.walk(partial(_append, found), op_class=kind)
+    root.operation.walk(partial(_append, found))
     return found
 
 
 def find_all(root: Any, *kinds: Any) -> list[Any]:
     """Lists, in that order, the ops of those classes or names, or all of them."""
-    names = {getattr(kind, "OPERATION_NAME", kind) for kind in kinds}
-    only = kinds[0] if len(kinds) == 1 and isinstance(kinds[0], type) else None
-    return [op.opview for op in walk(root, only) if not names or op.name in names]
+    if not kinds:
+        return [op.opview for op in walk(root)]
+    names, patterns, found = _finder(*kinds)
+    found.clear()
+    rewrite.walk_and_apply_patterns(operation := root.operation, patterns)
+    ops = [*found, operation.opview] if operation.name in names else list(found)
+    found.clear()  # which would keep their module alive
+    return ops
+
+
+@remembered
+def _finder(*kinds: Any) -> tuple[set[str], Any, dict[ir.OpView, object]]:
+    """Makes patterns that only note their ops. They match in C++, ten times as fast as `walk`, which wraps every op."""
+    names, patterns, found = (
+        {getattr(kind, "OPERATION_NAME", kind) for kind in kinds},
+        rewrite.RewritePatternSet(),
+        dict[ir.OpView, object](),
+    )
+    for name in names:
+        patterns.add(name, found.__setitem__)
+    return names, patterns.freeze(), found
 
 
 def functions(module: ir.Module) -> list[func.FuncOp]:
@@ -193,3 +228,18 @@ def source_name(op: ir.OpView) -> str:
 
 def refuse(op: ir.OpView, reason: str) -> Refusal:
     return Refusal(diagnostic_at(op.location, "error", f"'{source_name(op)}' {reason}"))
+
+
+@contextmanager
+def refusing(op: ir.OpView) -> Iterator[None]:
+    """Makes an error that has no location a refusal of `op`."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Error as error:
+        raise refuse(op, f"cannot be compiled: {error}") from None
+
+
+def assertion(condition: ir.Value, message: str) -> None:
+    ir.Operation.create("cf.assert", [], [condition], {"msg": ir.StringAttr.get(message)})

@@ -1,6 +1,6 @@
 """What the ops of a function depend on before it is tiled, and an order that respects it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from .annotations import argument_notes
 from .mlir import DYNAMIC, captured_values, func, ir, scf
@@ -13,12 +13,23 @@ def blocks_of(function: func.FuncOp) -> list[ir.Block]:
 
 def operations_of(function: func.FuncOp) -> list[ir.OpView]:
     """Lists the ops of those blocks, with a loop's ahead of the loop itself."""
-    nests = ((*(op.body.operations if isinstance(op, scf.ForOp) else ()), op) for op in function.entry_block.operations)
-    return [op for nest in nests for op in nest]
+    operations = list(function.entry_block.operations)
+    if scf.ForOp not in map(type, operations):
+        return operations
+    return [each for op in operations for each in (*(op.body.operations if isinstance(op, scf.ForOp) else ()), op)]
 
 
 def inputs_of(op: ir.OpView) -> list[ir.Value]:
     return [*op.operands, *captured_values(op)]
+
+
+def needed_for(values: Iterable[ir.Value], block: ir.Block) -> set[ir.Value]:
+    """Collects those values, and all that `block` computes them from."""
+    needed = set(values)
+    for op in reversed(list(block.operations)):
+        if not needed.isdisjoint(op.results):
+            needed.update(inputs_of(op))
+    return needed
 
 
 def constant_values(function: func.FuncOp) -> set[ir.Value]:
@@ -41,7 +52,7 @@ def sink_early_readers(block: ir.Block, together: Mapping[ir.OpView, Sequence[ir
         needed = [value for op in ops for value in inputs_of(op) if value in waiting]
         if missing := [value.owner for value in needed if value.owner not in ops]:
             pending.extend(reversed(missing))
-        elif not waiting.isdisjoint(pending.pop().results):
+        elif not len(results := pending.pop().results) or not waiting.isdisjoint(results):
             for op in ops:
                 op.move_before(end)
                 waiting.difference_update(op.results)

@@ -10,7 +10,7 @@ from .attributes import to_attribute
 from .index import Index, dim, dims
 from .mlir import arith, ir
 from .scalars import constant, convert, element_of, integer_type, like, type_of, widen
-from .structured import Blocked, axes_of, copy, counters, empty, generic, projection, zeros
+from .structured import Blocked, axes_of, counters, empty, generic, projection, written_by, zeros
 
 SHIFTS = "gemmc.shifts"  # on the op that gathers codes into words: where it puts each
 
@@ -35,14 +35,14 @@ def packed_shape(layout: Layout, n: Index, k: Index) -> list[Index]:
 
 
 def into_panels(source: ir.Value, axes: Sequence[int], layout: Layout, buffer: ir.Value | None = None) -> ir.Value:
-    """Copies matrices to `buffer`, or to a new tensor. `axes` has the loop of each axis, of the loops (b..., n, k)."""
+    """Copies matrices to a new tensor, or to `buffer` in its type. `axes` has each axis's loop, of (b..., n, k)."""
     rank = len(axes)
     *batch, n, k = (dim(source, axes.index(loop)) for loop in range(rank))
     buffer = empty([*batch, *packed_shape(layout, n, k)], element_of(source)) if buffer is None else buffer
     if not (n.is_multiple_of(layout.columns) and k.is_multiple_of(layout.group)):
         buffer = zeros(buffer)
     maps = [projection(rank, axes), packed_map(layout, rank, range(rank - 2))]
-    return copy(source, buffer, maps)
+    return written_by(generic([source], [buffer], maps, lambda item, packed: [convert(item, packed.type)]))
 
 
 def into_words(codes: ir.Value, layout: Layout) -> ir.Value:

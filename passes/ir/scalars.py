@@ -4,9 +4,11 @@ All of it works on scalars and on vectors alike.
 """
 
 from ..machine.formats import FORMATS, Format, format_of_type
-from .mlir import arith, ir
+from .attributes import mark
+from .mlir import arith, ir, math, remembered
 
 WIDENINGS = arith.ExtFOp | arith.ExtSIOp | arith.ExtUIOp | arith.SIToFPOp | arith.UIToFPOp
+SOFTMAX_TERM = "gemmc.term"  # on such a `math.exp`, which has a shorter expansion
 
 
 def element_of(value: ir.Value) -> ir.Type:
@@ -17,6 +19,7 @@ def like(value: ir.Value, element: ir.Type) -> ir.Type:
     return ir.VectorType.get(value.type.shape, element) if isinstance(value.type, ir.VectorType) else element
 
 
+@remembered
 def type_of(format: Format | str) -> ir.Type:
     return ir.Type.parse(FORMATS[str(format)].type)
 
@@ -32,11 +35,17 @@ def convert(value: ir.Value, element: ir.Type, is_unsigned: bool = False) -> ir.
         return value
     if is_integer(value) and isinstance(element, ir.IntegerType):
         return (arith.extui if is_unsigned else arith.extsi)(like(value, element), value)
+    if is_integer(value) and element.width == 64:
+        return (arith.uitofp if is_unsigned else arith.sitofp)(like(value, element), value)
     if is_integer(value):
         value = (arith.uitofp if is_unsigned else arith.sitofp)(like(value, f32), value)
     elif element_of(value) != f32:
-        value = arith.extf(like(value, f32), value)
-    return value if element == f32 else arith.truncf(like(value, element), value)
+        value = _resized(value, f32)
+    return value if element == f32 else _resized(value, element)
+
+
+def _resized(value: ir.Value, element: ir.Type) -> ir.Value:
+    return (arith.extf if element.width > element_of(value).width else arith.truncf)(like(value, element), value)
 
 
 def widen(stored: ir.Value, format: Format, element: ir.Type) -> ir.Value:
@@ -95,3 +104,8 @@ def integer_type(bits: int) -> ir.Type:
 
 def bytes_of(element: ir.Type) -> int:
     return 8 if isinstance(element, ir.IndexType) else -(-int(element.width) // 8)
+
+
+def softmax_term(x: ir.Value) -> ir.Value:
+    """Emits the `exp` of an x that is not positive, to be added to terms that come to at least 1."""
+    return mark(math.ExpOp(x), SOFTMAX_TERM).result

@@ -1,11 +1,26 @@
 """Reading, building and tiling linalg's structured ops."""
 
+import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from .buffers import allocate, subview
 from .index import Index, IndexLike, Span, dim, split_mixed
-from .mlir import arith, body_of, clone, find_all, instead_of, ir, linalg, tensor, terminator, users
+from .mlir import (
+    arith,
+    before,
+    body_of,
+    clone,
+    find_all,
+    inline,
+    instead_of,
+    ir,
+    linalg,
+    remembered,
+    tensor,
+    terminator,
+    users,
+)
 from .scalars import constant, element_of
 
 
@@ -23,17 +38,26 @@ class Sliding(NamedTuple):
     steps: tuple[int, int]
 
 
+UNTUNED = "gemmc.untuned"  # on an op that every pass leaves alone, until upstream turns it into loops
+
 Axis = int | Blocked | Sliding | None
 Values = Sequence[ir.Value]
 Body = Callable[..., Values]  # emits a region's ops on its scalar arguments, and returns what it yields
 
 
 def is_structured(op: object) -> bool:
+    if isinstance(op, linalg.GenericOp):
+        return True
     return isinstance(op, ir.OpView) and op.operation.name.startswith("linalg.") and bool(len(op.regions))
 
 
 def indexing_maps(op: ir.OpView) -> list[ir.AffineMap]:
-    return [attribute.value for attribute in linalg.get_indexing_maps(op.operation)]
+    return list(_maps_in(linalg.get_indexing_maps(op.operation)))
+
+
+@remembered
+def _maps_in(maps: ir.ArrayAttr) -> tuple[ir.AffineMap, ...]:
+    return tuple(each.value for each in maps)
 
 
 def maps_attribute(maps: Sequence[ir.AffineMap]) -> ir.ArrayAttr:
@@ -42,7 +66,12 @@ def maps_attribute(maps: Sequence[ir.AffineMap]) -> ir.ArrayAttr:
 
 def axes_of(map: ir.AffineMap) -> list[int | None]:
     """Returns the loop that indexes each axis of an operand, or None where anything else does."""
-    return [result.position if isinstance(result, ir.AffineDimExpr) else None for result in results_of(map)]
+    return list(_axes_in(map))
+
+
+@remembered
+def _axes_in(map: ir.AffineMap) -> tuple[int | None, ...]:
+    return tuple(result.position if isinstance(result, ir.AffineDimExpr) else None for result in results_of(map))
 
 
 def inner_axes(map: ir.AffineMap, count: int) -> list[int | None]:
@@ -81,6 +110,23 @@ def sliding(result: ir.AffineExpr) -> Sliding | None:
     return Sliding((left[0], right[0]), (left[1], right[1])) if left and right else None
 
 
+def has_computed_indices(op: ir.OpView) -> bool:
+    """Whether it is a structured op with an index that is no loop, no block of one, and no 0 on a static axis."""
+    for operand, map in zip(op.operands, indexing_maps(op), strict=True) if is_structured(op) else ():
+        if not map.is_projected_permutation:
+            others = [
+                (axis, each) for axis, each in enumerate(results_of(map)) if not isinstance(each, ir.AffineDimExpr)
+            ]
+            if any(
+                not blocked(each) and (str(each) != "0" or operand.type.is_dynamic_dim(axis)) for axis, each in others
+            ):
+                return True
+            loops = [loop for loop in axes_of(map) if loop is not None] + [block.loop for block in blocks_in(map)]
+            if len(set(loops)) < len(loops):
+                return True
+    return False
+
+
 def blocks_in(*maps: ir.AffineMap) -> list[Blocked]:
     """Lists every `loop floordiv size` in the maps, however deep in an expression."""
     pending, found = [each for map in maps if not map.is_projected_permutation for each in results_of(map)], []
@@ -90,6 +136,16 @@ def blocks_in(*maps: ir.AffineMap) -> list[Blocked]:
         elif isinstance(result, ir.AffineBinaryExpr):
             pending += result.lhs.maybe_downcast(), result.rhs.maybe_downcast()
     return found
+
+
+def loops_in(map: ir.AffineMap) -> set[int]:
+    """Collects the loops that any of its indices depends on."""
+    return {int(loop) for loop in re.findall(r"\bd(\d+)", str(map).partition("->")[2])}
+
+
+def composed(map: ir.AffineMap, loops: ir.AffineMap) -> ir.AffineMap:
+    """Restates a map for other loops, which `loops` takes to its own."""
+    return ir.AffineMap.get(loops.n_dims, 0, [each.compose(loops) for each in map.results])
 
 
 def projection(rank: int, axes: Sequence[Axis]) -> ir.AffineMap:
@@ -121,6 +177,7 @@ _OPERATORS = {
     ir.AffineMulExpr: Index.__mul__,
     ir.AffineModExpr: Index.__mod__,
     ir.AffineFloorDivExpr: Index.__floordiv__,
+    ir.AffineCeilDivExpr: Index.ceildiv,
 }
 
 
@@ -134,6 +191,21 @@ def generic(
     with ir.InsertionPoint(block):
         linalg.YieldOp(list(body(*block.arguments)))
     return op
+
+
+def with_inputs(
+    op: linalg.GenericOp, inputs: Sequence[tuple[ir.Value, ir.AffineMap]], scalars: Body
+) -> linalg.GenericOp:
+    """Emits, ahead of a generic, one with other inputs. From their elements, `scalars` emits those of the old ones."""
+
+    def body(*elements: ir.Value) -> Values:
+        return inline(body_of(op), *scalars(*elements[: len(inputs)]), *elements[len(inputs) :])
+
+    with before(op):
+        maps = [*(map for _, map in inputs), *indexing_maps(op)[len(op.inputs) :]]
+        new = generic([value for value, _ in inputs], list(op.outputs), maps, body)
+    new.attributes["iterator_types"] = op.attributes["iterator_types"]
+    return new
 
 
 def copy(source: ir.Value, destination: ir.Value, maps: Sequence[ir.AffineMap] = ()) -> ir.Value:
@@ -158,40 +230,50 @@ def counters(rank: int) -> list[Index]:
 
 
 def iterators(count: int, reduced: Container[int] = ()) -> ir.ArrayAttr:
-    kinds = ("reduction" if axis in reduced else "parallel" for axis in range(count))
+    return _iterators(*("reduction" if axis in reduced else "parallel" for axis in range(count)))
+
+
+@remembered
+def _iterators(*kinds: str) -> ir.ArrayAttr:
     return ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds])
 
 
 def is_elementwise(op: object) -> bool:
-    return isinstance(op, linalg.GenericOp) and "reduction" not in str(op.attributes["iterator_types"])
+    if not isinstance(op, linalg.GenericOp) or UNTUNED in op.attributes:
+        return False
+    return not _reduces(op.attributes["iterator_types"])
+
+
+@remembered
+def _reduces(iterator_types: ir.ArrayAttr) -> bool:
+    return "reduction" in str(iterator_types)
 
 
 def is_blockwise(op: object) -> bool:
     """Whether it is a reduction, or has an operand with one element for a block. Neither fuses with anything."""
-    return isinstance(op, linalg.GenericOp) and (not is_elementwise(op) or bool(blocks_in(*indexing_maps(op))))
+    return isinstance(op, linalg.GenericOp) and (not is_elementwise(op) or _has_blocks(op.attributes["indexing_maps"]))
 
 
-def combiners(op: ir.OpView) -> list[ir.OpView] | None:
-    """Returns, for each result of a reduction, the op that folds a term into it."""
-    found = []
-    for total, result in zip(list(body_of(op).arguments)[len(op.inputs) :], terminator(op).operands, strict=True):
-        combiner = result.owner
-        is_alone = len(list(total.uses)) == len(list(result.uses)) == 1
-        if not is_alone or type(combiner) not in REDUCTIONS or total not in list(combiner.operands):
-            return None
-        found.append(combiner)
-    return found
-
-
-# The ops by which a reduction may combine, with their names in `vector.reduction`.
-REDUCTIONS = {arith.AddFOp: "add", arith.AddIOp: "add", arith.MaxUIOp: "maxui", arith.MaxSIOp: "maxsi"}
+@remembered
+def _has_blocks(maps: ir.ArrayAttr) -> bool:
+    return bool(blocks_in(*_maps_in(maps)))
 
 
 def is_copy(op: object) -> bool:
     """Whether `op` only moves the elements of one tensor."""
     if not isinstance(op, linalg.GenericOp) or not is_elementwise(op) or len(op.operands) != 2:
         return False
-    return bool(terminator(op).operands[0] == body_of(op).arguments[0])
+    return bool(len(op.inputs) and terminator(op).operands[0] == body_of(op).arguments[0])
+
+
+def is_conversion(op: object) -> bool:
+    """Whether it moves the elements of one tensor, and at most converts them from one float to another."""
+    if not isinstance(op, linalg.GenericOp) or not is_elementwise(op) or len(op.operands) != 2:
+        return False
+    value = terminator(op).operands[0]
+    while isinstance(value.owner, arith.ExtFOp | arith.TruncFOp):
+        value = value.owner.operands[0]
+    return bool(len(op.inputs) and value == body_of(op).arguments[0])
 
 
 def is_transpose(op: ir.OpView) -> bool:

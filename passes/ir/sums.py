@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..machine.formats import Format
-from .mlir import arith, body_of, ir, linalg, math, refuse, tensor, terminator
+from .mlir import arith, body_of, ir, linalg, math, tensor, terminator
 from .reshapes import behind_reshapes
 from .scalars import add, convert, element_of, is_integer, multiply, unwiden, widen
 from .shapes import Shapes
@@ -19,11 +19,18 @@ def contract(operands: Sequence[ir.Value], maps: Sequence[ir.AffineMap], formats
     return generic(operands[:2], operands[2:], maps, body, set(range(maps[0].n_dims)) - set(axes_of(maps[2])))
 
 
-def accumulator_of(op: ir.OpView, formats: list[Format]) -> str:
-    sums = op.operands[2]
-    if str(element_of(sums)) not in ("f32", "bf16", "f16", "i32") or any(f.is_integer and f.bits > 8 for f in formats):
-        raise refuse(op, "must multiply floats or 8-bit integers, and sum them in f32, bf16, f16 or i32")
-    return "s32" if is_integer(sums) else "f32"
+def why_no_product(op: ir.OpView) -> str | None:
+    """Returns why a reduction's body is nothing that a GEMM computes, if that is so."""
+    if len(op.operands) != 3 or len(op.results) != 1 or (formats := factor_formats(op)) is None:
+        return "its body is not `sum + a * b`"
+    sums = str(element_of(op.operands[2]))
+    if sums not in ("f32", "bf16", "f16", "i32") or any(each.bits > (8 if each.is_integer else 32) for each in formats):
+        return f"no instruction sums {formats[0]} x {formats[1]} in {sums}"
+    return None
+
+
+def accumulator_of(op: ir.OpView) -> str:
+    return "s32" if is_integer(op.operands[2]) else "f32"
 
 
 def add_and_round(sums: ir.Value, axes: list[int], addend: ir.Value | None, old: ir.Value, shapes: Shapes) -> ir.Value:
@@ -38,31 +45,33 @@ def add_and_round(sums: ir.Value, axes: list[int], addend: ir.Value | None, old:
     return shapes.record(generic([sums, *addends], [shapes.empty(shape, element_of(old))], maps, body).result, shape)
 
 
-def factor_formats(op: ir.OpView) -> list[Format] | None:
-    """Returns the formats of a and b, if the body is `sum + a * b`."""
-    a, b, total, *others = body_of(op).arguments
-    last = terminator(op).operands[0].owner
+def factors_of(op: ir.OpView) -> list[ir.Value]:
+    """Returns a and b, if the body ends in `sum + a * b`."""
+    total, last = list(body_of(op).arguments)[-1], terminator(op).operands[0].owner
     if isinstance(last, math.FmaOp) and last.c == total:
-        term = last
-    elif isinstance(last, arith.AddFOp | arith.AddIOp) and total in (last.lhs, last.rhs):
-        term = last.rhs if last.lhs == total else last.lhs
-        term = (term.owner.operands[0] if isinstance(term.owner, arith.ExtFOp) else term).owner
-    else:
-        return None
-    if others or not (term is last or isinstance(term, arith.MulFOp | arith.MulIOp)):
-        return None
-    found = dict(map(unwiden, list(term.operands)[:2]))
-    formats = [format for format in (found.get(a), found.get(b)) if format]
-    return formats if len(formats) == 2 else None
+        return [last.a, last.b]
+    if not isinstance(last, arith.AddFOp | arith.AddIOp) or total not in (last.lhs, last.rhs):
+        return []
+    term = last.rhs if last.lhs == total else last.lhs
+    term = (term.owner.operands[0] if isinstance(term.owner, arith.ExtFOp) else term).owner
+    return list(term.operands) if isinstance(term, arith.MulFOp | arith.MulIOp) else []
+
+
+def factor_formats(op: ir.OpView) -> list[Format] | None:
+    """Returns the formats of a and b, if the body is `sum + a * b` of two inputs, widened at most."""
+    found, inputs = dict(map(unwiden, factors_of(op))), list(body_of(op).arguments)[:-1]
+    formats = [format for format in map(found.get, inputs) if format]
+    return formats if len(formats) == len(inputs) == 2 else None
 
 
 def is_zero(value: ir.Value) -> bool:
     """Zeros, or `tensor.empty`, whose contents may be anything and so may be zero."""
     producer = behind_reshapes(value).owner
+    if isinstance(producer, arith.ConstantOp) and not isinstance(value.type, ir.ShapedType):
+        return bool(producer.value.value == 0)
     if not is_structured(producer) or len(producer.results) != 1:
         return isinstance(producer, tensor.EmptyOp)
     yielded = terminator(producer).operands[0]
     if yielded.owner == body_of(producer):
         yielded = producer.operands[yielded.arg_number]
-    is_scalar_constant = isinstance(yielded.owner, arith.ConstantOp) and not isinstance(yielded.type, ir.ShapedType)
-    return is_scalar_constant and yielded.owner.value.value == 0
+    return not isinstance(yielded.type, ir.ShapedType) and is_zero(yielded)

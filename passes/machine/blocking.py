@@ -30,6 +30,12 @@ _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefe
 _FAR_AHEAD, _NEAR_AHEAD = 12 << 10, 2 << 10
 _CACHE_WAY = 4096  # bytes, in L1
 _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
+KEYS, _ROWS_OF_SCORES = 256, 24  # the scores of so many keys and rows take 24 KiB
+
+STREAMED_KEYS = 512  # of a block that is read in place. Memory idles during each block's softmax.
+KEYS_IN_TURN, VALUES_AHEAD = 8, 8 << 10  # of such values: the rows that one panel takes at once, and the bytes fetched
+_MOST_QUERY_ROWS = 1536  # for which packing the keys and values takes 1% of the time
+KEYS_OF_A_SLICE = 128  # the fewest that are worth a thread's merging its state
 
 
 def share(extent: int, parts: int, granule: int) -> int:
@@ -77,6 +83,11 @@ def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:
     """Whether to copy activations whose rows would all fall into the same sets of the caches."""
     is_wide = n >= _COLUMNS_TO_PAD * max(threads, 2)
     return is_wide and (m is None or m > STREAMING_ROWS) and row_bytes > 0 and row_bytes % _CACHE_WAY == 0
+
+
+def repeats_rows(n: int, threads: int) -> bool:
+    """Whether threads that share rows may each compute their norm, which takes as long as a few columns of N."""
+    return threads <= 2 or n >= _COLUMNS_TO_PAD * threads
 
 
 def rows_in_l1(width: int) -> int:
@@ -197,3 +208,12 @@ def cache_blocks(
     side = (math.isqrt((kc * lhs_bytes) ** 2 + 16 * budgets.square) - kc * lhs_bytes) // 8
     reason = f"{depth}; too few whole rows fit there, so a square of sums stays in cache"
     return CacheBlocks(max(side // mr, 1) * mr, max(side // nr, 1) * nr, kc, reason)
+
+
+def attention_blocks(group: int, tile_rows: int) -> tuple[int, int]:
+    """Returns the queries of a run, whose scores stay in L1, and the most of a task.
+
+    A task's rows need stay in no cache, since each is read only once for a block of keys.
+    """
+    run = max(round_up(_ROWS_OF_SCORES, tile_rows) // group, 1)
+    return run, max(_MOST_QUERY_ROWS // group // run, 1) * run

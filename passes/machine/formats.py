@@ -45,6 +45,8 @@ FORMATS = {
         Format("bf16", "bf16", 16),
         Format("f16", "f16", 16),
         Format("fp8", "f8E4M3FN", 8),
+        Format("f64", "f64", 64),
+        Format("s64", "i64", 64),
         Format("s32", "i32", 32),
         Format("s16", "i16", 16),
         *(Format(f"{sign}{bits}", f"i{bits}", bits) for bits in (8, 4, 2) for sign in "su"),
@@ -54,6 +56,7 @@ FORMATS = {
 _BY_TYPE = {(format.type, format.is_unsigned): format for format in FORMATS.values()}
 
 FP8_MAX = 448.0
+F32_MAX = (2 - 2.0**-23) * 2.0**127
 
 
 def format_of_type(type: object, is_unsigned: bool = False) -> Format | None:

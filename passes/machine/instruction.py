@@ -11,7 +11,7 @@ Pairs = frozenset[tuple[str, str]]
 
 # More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
 _MOST_UNPADDED_ROWS = 8
-_ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
+ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
 _LINE_BITS = 512
 
 
@@ -70,7 +70,7 @@ class Instruction:
     def staging(self) -> tuple[int, int, int]:
         """For a buffer of activations: what its height and its width are rounded up to, and the padding of a row."""
         if not self.on_tiles:
-            return 1, 1, _ROW_PADDING
+            return 1, 1, ROW_PADDING
         # A tile is always read whole. Its rows each start a cache line, an odd number of lines apart.
         line = _LINE_BITS // self.decoded(FORMATS["s8"]).bits
         return self.rows, 2 * line, line

@@ -10,6 +10,8 @@ from ..machine.encodings import Encoding
 from ..machine.formats import FORMATS, Format
 from .views import Order, View, extents_of
 
+_LEAST_SIDE = 64  # of a product that fills the widest register tile
+
 
 class Folding:
     def __init__(self, lhs: View, rhs: View, result: Order, loops: Shape, shapes: Shapes, is_constant: bool) -> None:
@@ -19,8 +21,11 @@ class Folding:
         columns = [loop for loop in result if loop not in lhs.order]
         depth = [loop for loop in lhs.order if loop not in result]
         is_one_matrix = _last_run(columns, result, result if is_constant else rhs.order) == columns
-        if not is_one_matrix or len(rows + columns) < len(result):
-            rows, columns = _last_run(rows, result, lhs.order), _last_run(columns, result, rhs.order)
+        runs = _last_run(rows, result, lhs.order), _last_run(columns, result, rhs.order)
+        # The tiles of a blocked layout are too small to be products of their own, so they are copied together.
+        are_tiles = runs[0] != rows and runs[1] != columns and any(map(self._is_short, runs))
+        if len(rows + columns) < len(result) or not (is_one_matrix or are_tiles):
+            rows, columns = runs
         batch = [loop for loop in result if loop not in rows + columns]
         # The old loops in each new one. Those of the batch are numbered below M.
         self.parts = {new: [old] for new, old in enumerate(batch, -len(batch))} | {M: rows, N: columns, K: depth}
@@ -53,6 +58,9 @@ class Folding:
         if outer not in axes:
             axes.insert(axes.index(inner), outer)
         return axes if self._order(axes) == order and axes[-1] >= M else None
+
+    def _is_short(self, run: Order) -> bool:
+        return isinstance(size := product(extents_of(self.loops, run)), int) and size < _LEAST_SIDE
 
     def _order(self, axes: list[int]) -> Order:
         return [old for new in axes for old in self.parts[new]]

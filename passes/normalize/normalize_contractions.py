@@ -11,20 +11,20 @@ GEMM's loops: those of its operands, and one that moves the batch of its result.
 Reductions of rows stay as they are.
 """
 
-import itertools
-from collections import Counter
-
 from ..conv.convolution import is_convolution
 from ..core.sizes import product
 from ..ir import structured
+from ..ir.attributes import is_marked
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.mlir import before, functions, ir, linalg, refuse, replace, users
 from ..ir.ordering import constant_values, operations_of
 from ..ir.reshapes import cast_tensor
+from ..ir.rows import works_by_rows
 from ..ir.scalars import element_of
 from ..ir.shapes import Shapes
-from ..ir.structured import axes_of, blocks_in, combiners, indexing_maps, projection, zeros
+from ..ir.structured import axes_of, indexing_maps, projection, zeros
 from ..ir.sums import accumulator_of, add_and_round, factor_formats, is_zero
+from .contractions import is_reduction, why_no_contraction
 from .folding import Folding
 from .views import View, extents_of, in_memory, varying
 
@@ -36,36 +36,24 @@ class NormalizeContractions(Pass):
         erase_dead_ops(module)  # which would not erase a GEMM
         for function in functions(module):
             shapes = Shapes(function)
-            reductions = [op for op in operations_of(function) if structured.is_structured(op) and _reduces(op)]
+            contractions = []
             for op in operations_of(function):
                 if is_convolution(op):
                     raise refuse(op, "is a convolution; run gather-windows first")
-                if structured.is_blockwise(op) and (op not in reductions or _reduces_rows(op)):
+                if is_reduction(op) and not why_no_contraction(op):
+                    contractions.append(op)
+                elif is_reduction(op) and not works_by_rows(op):
+                    raise refuse(op, "is a reduction but not a contraction; run normalize-reductions first")
+                elif structured.is_blockwise(op) and not is_marked(op, structured.UNTUNED):
                     with before(op):
                         _turn_inputs(op, shapes)
-                        if op in reductions:
+                        if is_reduction(op):
                             _start_from_fills(op, shapes)
             constants = constant_values(function)
-            for number, op in enumerate([op for op in reductions if not _reduces_rows(op)]):
+            for number, op in enumerate(contractions):
                 with before(op):
                     _normalize(op, number, shapes, constants)
         erase_dead_ops(module)
-
-
-def _reduces(op: ir.OpView) -> bool:
-    output = indexing_maps(op)[-1]
-    return len(set(axes_of(output)) - {None}) < output.n_dims or "reduction" in str(getattr(op, "iterator_types", ""))
-
-
-def _reduces_rows(op: ir.OpView) -> bool:
-    """Whether it takes each row of a matrix, or each block of one, to its sum or its greatest element."""
-    maps = indexing_maps(op)
-    if not isinstance(op, linalg.GenericOp) or maps[0].n_dims != 2 or not combiners(op):
-        return False
-    is_matrix_by_vector = len(maps) == 3 and factor_formats(op) and not all(0 in axes_of(map) for map in maps)
-    is_wide_enough = all(str(element_of(result)) in ("f32", "i32", "i8") for result in op.results)
-    writes_rows = all(axes_of(map) in ([0], [0, None]) for map in maps[len(op.inputs) :])
-    return writes_rows and is_wide_enough and not (is_matrix_by_vector and not blocks_in(*maps))
 
 
 def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
@@ -79,34 +67,30 @@ def _turn_inputs(op: ir.OpView, shapes: Shapes) -> None:
 def _start_from_fills(op: ir.OpView, shapes: Shapes) -> None:
     """Starts the sums from a `linalg.fill`, which is tiled with the op where a generic would be a kernel."""
     for position, start in enumerate(op.outputs, len(op.inputs)):
-        if is_zero(start):
+        if is_zero(start) and not isinstance(start.owner, linalg.FillOp):
             fill = zeros(cast_tensor(shapes.empty(shapes.of(start), element_of(start)), start.type))
             op.operands[position] = shapes.record(fill, shapes.of(start))
 
 
 def _normalize(op: ir.OpView, number: int, shapes: Shapes, constants: set[ir.Value]) -> None:
-    if len(op.operands) != 3 or len(op.results) != 1 or (formats := factor_formats(op)) is None:
-        rule = "its body must be `sum + a * b`, with no operand narrowed"
-        exception = "unless it reduces the rows of a matrix into f32 or integers by addf, addi, maxsi or maxui"
-        raise refuse(op, f"is a reduction but not a contraction; {rule}, {exception}")
+    formats = factor_formats(op)
+    assert formats is not None
     *factors, init = op.operands
-    accumulator, loops, maps = accumulator_of(op, formats), shapes.loops(op), indexing_maps(op)
+    accumulator, loops, maps = accumulator_of(op), shapes.loops(op), indexing_maps(op)
     *orders, result = (varying(loops, map) for map in maps)
-    for operand, order in zip(op.operands, (*orders, result), strict=True):
-        if product(shapes.of(operand)) != product(extents_of(loops, order)):
-            raise refuse(op, "must walk the whole of each operand, with one loop for each axis")
-    if any(count == 1 for count in Counter(itertools.chain(*orders, result)).values()):
-        raise refuse(op, "has a loop that only one operand uses; only batch, M, N and K loops are supported")
-
-    is_constant = [factor in constants for factor in factors]
-    lhs, rhs = (in_memory(View(*each), loops, shapes) for each in zip(factors, orders, strict=True))
+    rhs = in_memory(View(factors[1], orders[1]), loops, shapes, {*orders[0]} & {*result})
+    lhs = in_memory(View(factors[0], orders[0]), loops, shapes, {*rhs.order} & {*result})
+    is_constant = [
+        not constants.isdisjoint((factor, view.tensor)) for factor, view in zip(factors, (lhs, rhs), strict=True)
+    ]
     has_batch = any(loop in lhs.order and loop in rhs.order for loop in result)
-    is_static = [isinstance(product(extents_of(loops, order)), int) for order in orders]
+    is_static = [isinstance(product(extents_of(loops, view.order)), int) for view in (lhs, rhs)]
     if not has_batch and is_static == [True, False] and (is_constant[0] or set(result[-1:]) <= set(lhs.order)):
         lhs, rhs, formats, is_constant = rhs, lhs, formats[::-1], is_constant[::-1]  # the weights were on the left
 
     last, result_axes = op, axes_of(maps[2])
-    if has_batch and is_zero(init) and (transpose := _transpose_of_batch(op)):
+    sides = [loop in rhs.order for loop in result]
+    if (has_batch or sides != sorted(sides)) and is_zero(init) and (transpose := _transpose_of_batch(op)):
         source_axes, turned_axes = map(axes_of, indexing_maps(transpose))
         last, result_axes = transpose, [result_axes[source_axes.index(axis)] for axis in turned_axes]
         result = varying(loops, projection(len(loops), result_axes))

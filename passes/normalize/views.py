@@ -1,14 +1,15 @@
 """An operand of a contraction as it lies in memory, behind the transposes and reshapes that lead to it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from ..core.sizes import Shape, Size
+from ..core.sizes import Shape, Size, product
 from ..ir import structured
 from ..ir.mlir import body_of, ir, tensor, users
 from ..ir.reshapes import behind_reshapes
 from ..ir.scalars import element_of
 from ..ir.shapes import Shapes
+from ..ir.strided import only_moves
 from ..ir.structured import axes_of, indexing_maps, iterators, maps_attribute, projection, tile
 
 Order = list[int]  # some of an op's loops, outermost first
@@ -27,15 +28,17 @@ def varying(loops: Shape, map: ir.AffineMap) -> Order:
     return [loop for loop in axes_of(map) if loop is not None and loops[loop] != 1]
 
 
-def in_memory(view: View, loops: Shape, shapes: Shapes) -> View:
-    """Looks behind transposes. An op on each element that it passes, such as a scale, is done again there."""
+def in_memory(view: View, loops: Shape, shapes: Shapes, spare: Container[int] = ()) -> View:
+    """Looks behind transposes, and behind broadcasts along the `spare` loops.
+
+    An op on each element that it passes, such as a scale, is done again there.
+    """
     passed: list[tuple[ir.OpView, int]] = []
     found = view, 0
     while True:
-        op = (root := behind_reshapes(view.tensor)).owner
-        if structured.is_transpose(op) and (runs := _runs(view.order, loops, shapes.of(root))) is not None:
-            source_axes, result_axes = map(axes_of, indexing_maps(op))
-            view = View(op.inputs[0], [loop for axis in source_axes for loop in runs[result_axes.index(axis)]])
+        op = behind_reshapes(view.tensor).owner
+        if (order := _order_before(op, view.order, loops, shapes, spare)) is not None:
+            view = View(op.inputs[0], order)
             found = view, len(passed)
         elif (position := _mapped_operand(op)) is not None:
             passed.append((op, position))
@@ -46,6 +49,18 @@ def in_memory(view: View, loops: Shape, shapes: Shapes) -> View:
     for op, position in reversed(passed[:count]):
         source = _again(op, position, source, extents_of(loops, order), shapes)
     return View(source, order)
+
+
+def _order_before(op: ir.OpView, order: Order, loops: Shape, shapes: Shapes, spare: Container[int]) -> Order | None:
+    """Returns the loops that walk the source of a transpose or a broadcast, given those that walk its result."""
+    if not only_moves(op) or (runs := _runs(order, loops, shapes.of(op.result))) is None:
+        return None
+    source_axes, result_axes = map(axes_of, indexing_maps(op))
+    if source_axes == result_axes and isinstance(op.inputs[0].owner, tensor.ExtractSliceOp):
+        return None  # `normalize-views` has copied it, since it is no view
+    walking = [loop for axis in source_axes if axis is not None for loop in runs[result_axes.index(axis)]]
+    is_whole = product(shapes.of(op.inputs[0])) == product(extents_of(loops, walking))
+    return walking if is_whole and all(loop in spare for loop in order if loop not in walking) else None
 
 
 def _runs(order: Order, loops: Shape, shape: Shape) -> list[Order] | None:

@@ -13,6 +13,7 @@ kernel can be compiled and cached by itself.
 import hashlib
 
 from ..core.signature import GEMMS, KERNEL
+from ..dialect.base import Op
 from ..dialect.ops import GROUP, GemmOp
 from ..ir.attributes import is_marked, mark, read_attribute, to_attribute
 from ..ir.base import Pass
@@ -35,7 +36,7 @@ class ExtractKernels(Pass):
 def _kernels(block: ir.Block) -> list[list[ir.OpView]]:
     found: dict[object, list[ir.OpView]] = {}
     for position, op in enumerate(block.operations):
-        if isinstance(op, GemmOp) or is_structured(op):
+        if isinstance(op, Op) or is_structured(op):
             if len(op.results):
                 raise refuse(op, "is on tensors; run bufferize first")
             found.setdefault(read_attribute(op, GROUP, -1 - position), []).append(op)
@@ -54,7 +55,7 @@ def _extract(ops: list[ir.OpView], caller: func.FuncOp, defined: set[str]) -> No
 
     function, operands = copy_to_function(ops)
     digest = hashlib.sha256(text_of(mark(function, KERNEL)).encode()).hexdigest()
-    name = f"{'gemm' if gemms else 'rows'}_{digest[:12]}"
+    name = f"{'gemm' if isinstance(ops[-1], Op) else 'rows'}_{digest[:12]}"
     if name in defined:
         function.erase()
     else:

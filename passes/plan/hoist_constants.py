@@ -32,7 +32,7 @@ def _hoist_from_loop(loop: scf.ForOp) -> None:
     varying, copies = set(loop.body.arguments), dict[ir.Value, ir.Value]()
     invariant = []
     for op in list(loop.body.operations)[:-1]:
-        if varying.intersection(inputs_of(op)):
+        if not len(op.results) or varying.intersection(inputs_of(op)):
             varying.update(op.results)
             continue
         with before(loop):
@@ -49,7 +49,9 @@ def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
     notes = argument_notes(layer)
     given = [value for value, note in zip(layer.arguments, notes, strict=True) if note.get("role") == "constant"]
     known = constant_values(layer)
-    hoisted = dict.fromkeys(op for op in list(layer.entry_block.operations)[:-1] if known.issuperset(op.results))
+    hoisted = dict.fromkeys(
+        op for op in list(layer.entry_block.operations)[:-1] if len(op.results) and known.issuperset(op.results)
+    )
     candidates = [*given, *(result for op in hoisted if not _is_free(op) for result in op.results)]
     kept = [value for value in candidates if any(_stays(user, hoisted) for user in users(value))]
     if not given and not kept:

@@ -6,21 +6,41 @@
 
 It also notes on each output the inputs that may be the very same memory, as in `c += a @ b`.
 
+A piece of a concatenation goes straight to its place, and a result that `gemmc.updates` an input is written over it.
+
 In a loop over time, a result goes straight to its slice of the sequence, and over the old state if it reads that only
 element by element. Any other state is read whole while the next is computed, so the step ends by copying that over it.
 """
 
 import math
 
+from ..dialect.base import Op
 from ..dialect.gemm import Gemm
 from ..dialect.ops import GemmOp
 from ..ir.annotations import Notes, argument_notes, result_notes, retype
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.index import Span, dims
-from ..ir.mlir import DYNAMIC, before, body_of, func, functions, ir, linalg, refuse, scf, tensor, terminator, users
+from ..ir.mlir import (
+    DYNAMIC,
+    before,
+    body_of,
+    func,
+    functions,
+    ir,
+    linalg,
+    name_of,
+    refuse,
+    scf,
+    tensor,
+    terminator,
+    users,
+)
 from ..ir.ordering import blocks_of, move_up
 from ..ir.reshapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
 from ..ir.structured import indexing_maps, is_elementwise, slice_arguments
+from .pieces import destination_of, has_empty_destination, place_of, write_pieces_in_place
+
+_WRITERS = linalg.GenericOp | Op | scf.ForOp | tensor.InsertSliceOp
 
 
 class PassDestinations(Pass):
@@ -31,6 +51,7 @@ class PassDestinations(Pass):
             if not any(notes.get("role") == "output" for notes in argument_notes(function)):
                 for block in blocks_of(function)[1:]:
                     _update_in_place(block)
+                write_pieces_in_place(function)
                 _add_outputs(function)
         erase_dead_ops(module)
 
@@ -42,7 +63,7 @@ def _update_in_place(body: ir.Block) -> None:
             continue
         if isinstance(new.owner, tensor.InsertSliceOp) and new.owner.dest == old:
             _write_into_slice(new.owner)
-        elif _has_empty_destination(new, body) and new.type == old.type and _is_read_only_by(new, old):
+        elif has_empty_destination(new, body) and new.type == old.type and _is_read_only_by(new, old):
             _write_over(new, old)
         else:
             with before(end):
@@ -51,24 +72,16 @@ def _update_in_place(body: ir.Block) -> None:
                 end.operands[position] = tensor.InsertSliceOp(source, old, *whole).result
 
 
-def _has_empty_destination(result: ir.Value, body: ir.Block) -> bool:
-    kernel = result.owner
-    is_in_step = isinstance(kernel, linalg.GenericOp | GemmOp) and kernel.operation.block == body
-    return is_in_step and isinstance(kernel.outputs[result.result_number].owner, tensor.EmptyOp)
-
-
 def _write_into_slice(insert: tensor.InsertSliceOp) -> None:
     source, (_, whole, *place) = insert.source, insert.operands
-    if not _has_empty_destination(source, insert.operation.block) or len(users(whole)) > 1:
+    if not has_empty_destination(source, insert.operation.block) or len(users(whole)) > 1:
         return
     kernel = source.owner
     for each in place:
         move_up(each, kernel)
     with before(kernel):
-        dynamic = insert.offsets, insert.sizes, insert.strides
-        static = insert.static_offsets, insert.static_sizes, insert.static_strides
-        part = tensor.extract_slice(source.type, whole, *dynamic, *static)
-    kernel.operands[_destination_of(source)] = part
+        part = tensor.extract_slice(source.type, whole, *place_of(insert))
+    kernel.operands[destination_of(source)] = part
 
 
 def _is_read_only_by(result: ir.Value, state: ir.Value) -> bool:
@@ -78,17 +91,12 @@ def _is_read_only_by(result: ir.Value, state: ir.Value) -> bool:
 def _write_over(result: ir.Value, state: ir.Value) -> None:
     """Writes the result over the state. The kernel reads that as its destination, so each tile owns its part."""
     kernel = result.owner
-    position, block = _destination_of(result), list(kernel.regions)[-1].blocks[0]
+    position, block = destination_of(result), list(kernel.regions)[-1].blocks[0]
     own = block.arguments[position - len(kernel.operands)]
     for number, (scalar, _) in _element_reads(kernel).items():
         if kernel.operands[number] == state:
             scalar.replace_all_uses_with(own)
     kernel.operands[position] = state
-
-
-def _destination_of(result: ir.Value) -> int:
-    """Returns the number of the operand that `result` is written into."""
-    return len(result.owner.operands) - len(result.owner.results) + result.result_number
 
 
 def _element_reads(kernel: ir.OpView) -> dict[int, tuple[ir.Value, ir.AffineMap]]:
@@ -107,24 +115,39 @@ def _add_outputs(function: func.FuncOp) -> None:
         raise refuse(function, "must return ranked tensors, from a body of one block")
     inputs = dict(zip(function.arguments, argument_notes(function), strict=True))
     outputs: list[Notes] = []
-    for returned, notes in zip(terminator(function).operands, result_notes(function), strict=True):
+    end, named = terminator(function), {notes.get("name"): notes for notes in inputs.values()}
+    results = list(zip(end.operands, result_notes(function), strict=True))
+    updates = {notes["updates"]: value for value, notes in results if "updates" in notes}
+    results = [each for each in results if "updates" not in each[1]]
+    # The updates come last, in the order of their inputs.
+    for position, value in enumerate(
+        [value for value, _ in results] + [updates[name] for name in named if name in updates]
+    ):
+        end.operands[position] = value
+    for name in updates:
+        named[name]["updated"] = 1
+    for returned, notes in results:
         output = function.entry_block.add_argument(returned.type, returned.location)
         outputs.append({"role": "output", **notes})
         computed = behind_reshapes(returned)
         # Anything else, such as a returned argument, is copied by `bufferize`.
-        if isinstance(computed.owner, linalg.GenericOp | GemmOp | scf.ForOp) and _redirect(
-            computed, output, computed != returned
-        ):
+        if isinstance(computed.owner, _WRITERS) and _redirect(computed, output, computed != returned):
             read = dict.fromkeys(behind_reshapes(each) for each in computed.owner.operands)
-            named = (each for each in read if "name" in inputs.get(each, {}))
-            shared = [inputs[each]["name"] for each in named if _may_share(each, computed)]
+            given = (each for each in read if "name" in inputs.get(each, {}) and "updated" not in inputs[each])
+            shared = [inputs[each]["name"] for each in given if _may_share(each, computed)]
             outputs[-1] |= {"in_place": shared} if shared else {}
     retype(function, [*inputs.values(), *outputs])
 
 
 def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
-    writer = computed.owner
-    position = _destination_of(computed)
+    if isinstance(writer := computed.owner, tensor.InsertSliceOp):
+        while isinstance(writer.dest.owner, tensor.InsertSliceOp):
+            writer = writer.dest.owner
+        if is_fresh := isinstance(writer.dest.owner, tensor.EmptyOp) and _is_only_cut(writer.dest):
+            with ir.InsertionPoint.after(writer.dest.owner):
+                writer.dest.replace_all_uses_with(_reshaped_like(output, writer.dest) if is_reshaped else output)
+        return is_fresh
+    position = destination_of(computed)
     if isinstance(writer.operands[position].owner, linalg.FillOp):
         writer, position = writer.operands[position].owner, 1
     buffer = writer.operands[position]
@@ -133,6 +156,14 @@ def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
     with before(writer):
         writer.operands[position] = _reshaped_like(output, buffer) if is_reshaped else output
     return True
+
+
+def _is_only_cut(whole: ir.Value) -> bool:
+    """Whether one piece is put in it, and at most read from it first."""
+    return sorted(map(name_of, users(whole)))[::-1] in (
+        ["tensor.insert_slice"],
+        ["tensor.insert_slice", "tensor.extract_slice"],
+    )
 
 
 def _reshaped_like(output: ir.Value, buffer: ir.Value) -> ir.Value:

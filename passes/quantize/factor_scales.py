@@ -19,10 +19,12 @@ from ..dialect.gemm import Gemm
 from ..dialect.ops import Loops
 from ..ir.annotations import limit_size, target_of
 from ..ir.base import Pass, erase_dead_ops, remark
-from ..ir.mlir import before, func, functions, ir, refuse, replace
+from ..ir.mlir import before, func, functions, ir, refuse, replace, tensor, users
+from ..ir.ordering import operations_of
 from ..ir.reshapes import cast_tensor
 from ..ir.shapes import Shapes
 from ..ir.windows import Windows
+from ..machine.formats import format_of_type
 from .code_product import CodeProduct, SharedSums
 from .corrections import real_product
 from .quantized import Quantized, is_dequantized, recognize
@@ -36,11 +38,13 @@ class FactorScales(Pass, needs_target=True):
     def run(self, module: ir.Module) -> None:
         target = target_of(module)
         for function in functions(module):
-            shapes = Shapes(function)
+            shapes = Shapes(function) if _has_codes(function) else None
             shared: SharedSums = {}
             for gemm in Gemm.all_in(function):
                 if gemm.block or gemm.epilogue or gemm.encoding.layout or not len(gemm.op.results):
                     raise refuse(gemm.op, "is not as normalize-contractions leaves it; run that just before")
+                if shapes is None:
+                    continue
                 with before(gemm.op):
                     if not _has_fixed_weights(gemm):
                         _leave_as_given(gemm, function, shapes)
@@ -49,6 +53,13 @@ class FactorScales(Pass, needs_target=True):
                         sums = cast_tensor(shapes.reshape(sums, shapes.of(output)), output.type)
                         replace(gemm.op, [shapes.record(sums, shapes.of(output))])
         erase_dead_ops(module)
+
+
+def _has_codes(function: func.FuncOp) -> bool:
+    results = (result for op in operations_of(function) for result in op.results)
+    read = (each for each in function.arguments if not all(isinstance(user, tensor.DimOp) for user in users(each)))
+    types = {value.type for value in (*read, *results)}
+    return any((format := format_of_type(getattr(each, "element_type", each))) and format.is_code for each in types)
 
 
 def _has_fixed_weights(gemm: Gemm) -> bool:
@@ -92,7 +103,8 @@ def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
         name: str, found: Quantized | str | None, objection: Callable[[Quantized], str | None]
     ) -> Quantized | None:
         if reason := objection(found) if isinstance(found, Quantized) else found:
-            remark(gemm.id, "scheme", f"the {name} are dequantized to f32: {reason}")
+            wide = gemm.encoding.codes if name == "weights" else gemm.activations
+            remark(gemm.id, "scheme", f"the {name} are dequantized to {wide}: {reason}")
         return found if isinstance(found, Quantized) and not reason else None
 
     found = recognize(rhs, gemm.loops.rhs[-2:].index(K), shapes)

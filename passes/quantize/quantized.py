@@ -6,6 +6,7 @@ left out, and the codes may index a table. It is restated for a matrix whose row
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,13 +15,15 @@ from ..core.integers import ceildiv
 from ..core.sizes import Shape, Size, factors, product
 from ..ir.gather import look_up, looked_up, table_of
 from ..ir.generics import Read, Reads, elementwise
-from ..ir.mlir import arith, body_of, clone, find_all, ir, terminator
+from ..ir.mlir import arith, body_of, clone, find_all, ir, terminator, users
 from ..ir.reshapes import behind_reshapes
 from ..ir.scalars import convert, element_of, subtract, unwiden
 from ..ir.shapes import Shapes
 from ..ir.structured import Axis, Blocked, axes_of, blocked, indexing_maps, is_elementwise, results_of
 from ..machine.encodings import Encoding
-from ..machine.formats import FORMATS, Format
+from ..machine.formats import FORMATS, Format, format_of_type
+
+_MOST_OPS = 8  # that are searched for codes, only to explain
 
 
 class Parameter(NamedTuple):
@@ -79,12 +82,12 @@ def dequantized(shapes: Shapes, codes: ir.Value, encoding: Encoding, parameters:
 
 
 def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str | None:
-    """Reads the operand as the formula. Returns None if it is not, and the reason if it has no such form.
+    """Reads the operand as the formula. Returns why it is not, or None if it does not come from codes at all.
 
     It emits what gives the parameters their form, which is dead if the caller then has no use for it.
     """
     if (formula := _formula_of(root := behind_reshapes(operand))) is None:
-        return None
+        return _why_no_formula(root, shapes)
     codes, *leaves = formula
     assert codes is not None
     matrix = _RowsAndDepth(shapes, shapes.of(root), shapes.of(operand), k_axis)
@@ -94,8 +97,27 @@ def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str
     if leaves[1] and not _may_be_in_range(leaves[1].source, codes.format):
         return "their zero point is outside the codes' range"
     scale, zero_point, offset = parameters
+    if zero_point and not (zero_point.format.is_integer and Encoding(codes.format, codes.table).is_integer):
+        offset, zero_point = matrix.as_offset(zero_point, scale, offset), None
     source = shapes.reshape(codes.source, shapes.of(operand))
     return Quantized(source, codes.format, scale, zero_point, offset, codes.table)
+
+
+def _why_no_formula(tensor: ir.Value, shapes: Shapes) -> str | None:
+    """Looks for codes behind the elementwise ops that make a tensor."""
+    pending, seen, count = [tensor], set[ir.OpView](), product(shapes.of(tensor))
+    while pending and len(seen) < _MOST_OPS and isinstance(element_of(tensor), ir.FloatType):
+        if (op := pending.pop().owner) in seen or not is_elementwise(op):
+            continue
+        seen.add(op)
+        for source, scalar in zip(op.inputs, body_of(op).arguments, strict=False):
+            format = format_of_type(scalar.type)
+            if format and format.is_code and not all(isinstance(user, arith.CmpIOp) for user in users(scalar)):
+                if not isinstance(element_of(tensor), ir.F32Type):
+                    return "that rounds them, which a product of their codes would not do"
+                return "they are not computed as `(codes - zero_point) * scale + offset`, in f32, with a code for each"
+            pending += [behind_reshapes(source)] * (product(shapes.of(source)) == count)
+    return None
 
 
 def is_dequantized(operand: ir.Value) -> bool:
@@ -177,8 +199,7 @@ def _formula(scalar: _Scalar) -> list[_Leaf | None] | None:
             for codes, zero_point in _without_zero_point(centred):
                 every_axis = list(range(scalar.op.result.type.rank))
                 for leaf in codes.leaves(are_codes=True):
-                    may_be_centred = not zero_point or Encoding(leaf.format, leaf.table).is_integer
-                    if leaf.format.is_code and leaf.axes == every_axis and may_be_centred:
+                    if leaf.format.is_code and leaf.axes == every_axis:
                         return [leaf, scale, zero_point, offset]
     return None
 
@@ -195,7 +216,7 @@ def _without_zero_point(scalar: _Scalar) -> Iterator[tuple[_Scalar, _Leaf | None
     integers = [each for each in scalar.operands(arith.SIToFPOp) if each.value.type.width == 32]
     operands = integers[0].operands(arith.SubIOp) if integers else scalar.operands(arith.SubFOp)
     if operands:
-        yield from ((operands[0], leaf) for leaf in operands[1].leaves()[-1:] if leaf.format.is_integer)
+        yield from ((operands[0], leaf) for leaf in operands[1].leaves()[-1:])
     yield scalar, None
 
 
@@ -203,7 +224,7 @@ class _RowsAndDepth:
     """The formula's loops, divided between the rows of the operand and its K."""
 
     def __init__(self, shapes: Shapes, loops: Shape, matrix: Shape, k_axis: int) -> None:
-        self.shapes, self.loops, self.rows = shapes, loops, matrix[1 - k_axis]
+        self.shapes, self.loops, self.rows, self.depth = shapes, loops, matrix[1 - k_axis], matrix[k_axis]
         varying = [axis for axis, size in enumerate(loops) if size != 1]
         splits = ((varying[:count], varying[count:]) for count in range(len(varying) + 1))
         sides = next((each for each in splits if product(loops[axis] for axis in each[0]) == matrix[0]), ([], []))
@@ -230,6 +251,26 @@ class _RowsAndDepth:
             return None
         shape = self.rows if row_loops else 1, product(extents[loop] for loop in k_loops)
         return Parameter(self.shapes.reshape(self._spread(leaf, extents), shape), leaf.format, bool(row_loops), group)
+
+    def as_offset(self, zero_point: Parameter, scale: Parameter | None, offset: Parameter | None) -> Parameter:
+        """Emits `offset - zero_point * scale`, for a zero point that is no code."""
+        named = {"zero_point": zero_point, "scale": scale, "offset": offset}
+        given = [each for each in named.values() if each]
+        group, for_each_row = math.gcd(*(each.group or 0 for each in given)), any(each.for_each_row for each in given)
+
+        def read(each: Parameter) -> Read:
+            groups = Blocked(1, each.group // group) if each.group else None
+            return Read(each.values, [0 if each.for_each_row else None, groups], each.format)
+
+        def body(zero_point: ir.Value, scale: ir.Value | None, offset: ir.Value | None) -> ir.Value:
+            lowered = zero_point if scale is None else arith.mulf(zero_point, scale)
+            return arith.negf(lowered) if offset is None else arith.subf(offset, lowered)
+
+        shape = self.rows if for_each_row else 1, ceildiv(factors(self.depth)[0], group) if group else 1
+        values = elementwise(
+            self.shapes, shape, "f32", {name: each and read(each) for name, each in named.items()}, body
+        )
+        return Parameter(values, FORMATS["f32"], for_each_row, group or None)
 
     def _spread(self, leaf: _Leaf, extents: dict[int, Size]) -> ir.Value:
         """Emits a tensor with one axis for each loop of `extents`, in that order."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..dialect.base import K, M
 from ..dialect.gemm import Gemm
+from ..dialect.lazy_rows import computed
 from ..dialect.micro_kernel import PanelDecode
 from ..ir.index import Index
 from ..ir.mlir import ir
@@ -15,7 +16,12 @@ from ..machine.encodings import Encoding
 
 
 def stage_activations(gemm: Gemm, copies: dict[Any, ir.Value]) -> Gemm:
-    """Copies the activations, if the GEMM asks for that. GEMMs that stage them alike share `copies`."""
+    """Computes lazy activations, and copies them if the GEMM asks for that. GEMMs that do so alike share `copies`."""
+    if gemm.lhs not in copies:
+        copies[gemm.lhs] = computed(gemm.lhs, gemm.extents[M], gemm.extents[K])
+    if (rows := copies[gemm.lhs]) is not None:
+        is_ready = gemm.staged == gemm.activations and not gemm.require_plan().instruction.on_tiles
+        gemm = replace(gemm, lhs=rows, staged=None if is_ready else gemm.staged)
     if gemm.staged is None:
         return gemm
     staging, windows = gemm.require_plan().instruction.staging, gemm.windows

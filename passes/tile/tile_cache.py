@@ -24,6 +24,7 @@ from ..core.integers import round_up
 from ..dialect.base import K, N
 from ..dialect.gemm import Gemm
 from ..dialect.groups import Group, parts_of
+from ..dialect.lazy_rows import erase_unused
 from ..ir.annotations import target_of
 from ..ir.base import Pass, erase_dead_ops, option, remark
 from ..ir.index import Index, Span, blocks, is_one_block, loop, select
@@ -59,6 +60,7 @@ class TileCache(Pass, needs_target=True):
                 with before(case.last):
                     _tile(case, chosen)
         erase_dead_ops(module)
+        erase_unused(module)
 
     def _choose(self, gemm: Gemm, budgets: Budgets) -> _Chosen:
         m, n, k = (extent.upper_bound for extent in gemm.extents)

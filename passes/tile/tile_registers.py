@@ -23,9 +23,10 @@ from dataclasses import replace
 from ..dialect.base import K, M, N
 from ..dialect.gemm import Gemm
 from ..dialect.groups import in_groups
+from ..dialect.lazy_rows import erase_unused
 from ..dialect.micro_kernel import Ahead, MicroKernel
 from ..ir.base import Pass, erase_dead_ops
-from ..ir.buffers import INTO_L1, LINE_BYTES, flat_view, strides_of
+from ..ir.buffers import INTO_L1, LINE_BYTES, strided_view, strides_of
 from ..ir.index import Index, Span, blocks, dim, is_one_block, loop, select, values
 from ..ir.mlir import DYNAMIC, before, ir, memref, refuse
 from ..ir.ordering import move_up
@@ -50,6 +51,7 @@ class TileRegisters(Pass):
             for gemm in members:
                 gemm.op.erase()
         erase_dead_ops(module)
+        erase_unused(module)
 
 
 def _take_turns(members: list[Gemm]) -> bool:
@@ -81,23 +83,25 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
             kernel = MicroKernel(tile.lhs, panel, sums, tile.extents[M], k, ahead, plan, tile.activations, encoding)
             if tile.rescale:
                 kernel = replace(kernel, block=tile.block, parameters=tile.parameters, rescale=tile.rescale)
-            replace(kernel, accumulates=tile.accumulates, cached=gemm.stages_weights).emit()
+            replace(kernel, accumulates=tile.accumulates, cached=gemm.stages_weights or gemm.cached).emit()
             if tile.epilogue:
                 tile.finish(sums)
 
 
 def _following(gemm: Gemm, panel: ir.Value, columns: Span, turns: list[Gemm], position: int) -> ir.Value | None:
     """Returns the weights that are used after `panel`. Panels are contiguous, each with its blocks of K in order."""
-    if gemm.stages_weights or (stride := strides_of(panel)[0]) == DYNAMIC:
+    if gemm.stages_weights or gemm.cached or (stride := strides_of(panel)[0]) == DYNAMIC:
         return None
     size, n = dim(panel, 1) * panel.type.shape[2] * panel.type.shape[3], gemm.extents[N]
     if len(turns) > 1:
         following = turns[(position + 1) % len(turns)].rhs
-        return flat_view(following, Index(0) if position + 1 < len(turns) else size, size)
+        return strided_view(following, Index(0) if position + 1 < len(turns) else size, [size], [Index(1)])
     if is_one_block(n, columns.size):
-        return flat_view(panel, size, size)
+        return strided_view(panel, size, [size], [Index(1)])
     is_last = n.at_most(columns.offset + columns.size)
-    return flat_view(panel, select(is_last, size - columns.offset // columns.size * stride, stride), size)
+    return strided_view(
+        panel, select(is_last, size - columns.offset // columns.size * stride, stride), [size], [Index(1)]
+    )
 
 
 def _prefetch_epilogue(tile: Gemm) -> None:

@@ -109,7 +109,9 @@ class _VectorKernel:
         """Emits the outermost loop over K, which prefetches. A trip takes `steps` stored steps of the panel."""
         with fetching_loop(stop, step, carried, self.kernel.ahead, steps * self.weights.type.shape[2]) as main:
             yield main
-        distance = blocking.run_ahead(self.decode_steps, height < self.full_height, self._streams(height))
+        distance = self.kernel.run_ahead or blocking.run_ahead(
+            self.decode_steps, height < self.full_height, self._streams(height)
+        )
         if main.op and distance and not self.kernel.cached:
             run_ahead(main.op, self.weights, distance)
 
@@ -182,7 +184,7 @@ class _VectorKernel:
 
     def _streams(self, height: int) -> int:
         """Counts the streams: one if the weights were packed just now, or a prefetch runs ahead of a slow decode."""
-        if self.block or self.decode_steps > 1 or self.kernel.cached:
+        if self.block or self.decode_steps > 1 or self.kernel.cached or self.kernel.run_ahead:
             return 1
         size = (self.depth.upper_bound or 0) * self.layout.columns * self.encoding.bits // 8
         return blocking.streams(height, self.full_height, size)

@@ -14,8 +14,8 @@ from ..ir.buffers import interleave, load_vector, merge_inner_axes, reinterpret,
 from ..ir.index import Index, blocks, dim, loop, loops, values
 from ..ir.mlir import find_all, instead_of, ir, linalg, memref, users, vector
 from ..ir.packing import layout_of
-from ..ir.scalars import element_of, integer_type
-from ..ir.structured import axes_of, filled, indexing_maps, indices_at, is_copy
+from ..ir.scalars import convert, element_of, integer_type
+from ..ir.structured import axes_of, filled, indexing_maps, indices_at, is_conversion
 from ..machine.encodings import Layout
 
 
@@ -25,7 +25,7 @@ class LowerPack(Pass, needs_target=True):
     def run(self, module: ir.Module) -> None:
         lanes = target_of(module).lanes
         for op in find_all(module, linalg.GenericOp):
-            if is_copy(op) and (layout := layout_of(op.outputs[0], indexing_maps(op)[1])):
+            if is_conversion(op) and (layout := layout_of(op.outputs[0], indexing_maps(op)[1])):
                 require_buffers(op)
                 with instead_of(op):
                     packer = _Packer(op, layout, lanes)
@@ -78,27 +78,30 @@ class _Packer:
     def _origin(self, n: Index, k: Index) -> list[Index]:
         return indices_at(self.source_map, [*self.batch, n, k])
 
+    def _load(self, n: Index, k: Index, count: int) -> ir.Value:
+        return convert(load_vector(self.source, self._origin(n, k), count), element_of(self.packed))
+
     def _place(self, n: Index, step: Index) -> list[Index]:
         return [*self.batch, n // self.layout.columns, step, n % self.layout.columns * self.layout.group]
 
     def _transpose_block(self, n: Index, k: Index) -> None:
-        group, element = self.layout.group, element_of(self.source)
+        group, element = self.layout.group, element_of(self.packed)
         word = integer_type(element.width * group)
-        loads = (load_vector(self.source, self._origin(n + i, k), self.lanes * group) for i in range(self.lanes))
+        loads = (self._load(n + i, k, self.lanes * group) for i in range(self.lanes))
         *panel, step, column = self._place(n, k // group)
         for offset, row in enumerate(interleave([reinterpret(row, word) for row in loads])):
             vector.store(reinterpret(row, element), self.packed, values([*panel, step + offset, column]))
 
     def _interleave_rows(self, n: Index, k: Index) -> None:
-        group, element = self.layout.group, element_of(self.source)
+        group, element = self.layout.group, element_of(self.packed)
         word = integer_type(element.width)
-        rows = [reinterpret(load_vector(self.source, self._origin(n, k + i), self.lanes), word) for i in range(group)]
+        rows = [reinterpret(self._load(n, k + i, self.lanes), word) for i in range(group)]
         *step, column = self._place(n, k // group)
         for offset, part in enumerate(interleave(rows)):
             vector.store(reinterpret(part, element), self.packed, values([*step, column + offset * self.lanes]))
 
     def _copy_scalars(self, n_start: Index, n_stop: Index, k_start: Index, k_stop: Index) -> None:
         with loop(n_start, n_stop) as n, loop(k_start, k_stop) as k:
-            item = memref.load(self.source, values(self._origin(n.index, k.index)))
+            item = convert(memref.load(self.source, values(self._origin(n.index, k.index))), element_of(self.packed))
             *step, column = self._place(n.index, k.index // self.layout.group)
             memref.store(item, self.packed, values([*step, column + k.index % self.layout.group]))

@@ -14,7 +14,8 @@ so that what the loop reads for one row is still in L1 for the next.
 
 If an operand has one element for each block of a row, a loop over the blocks goes round the loop
 over vectors. A reduction keeps a vector of totals through its block, and folds the lanes at the end.
-Short blocks are folded four at a time, so that each shuffle serves several.
+A long row is summed a stretch at a time, which keeps the sum's digits. Short blocks are folded four at a time, so that
+each shuffle serves several.
 """
 
 from contextlib import ExitStack
@@ -23,16 +24,19 @@ from math import gcd, prod
 
 from ..ir import mlir, structured
 from ..ir.annotations import target_of
+from ..ir.attributes import is_marked
 from ..ir.base import Pass
-from ..ir.buffers import require_buffers
+from ..ir.buffers import fold_neighbours, fold_pairs, halves, require_buffers
 from ..ir.index import Index, Span, blocks, dim, loop, remembering_constants, values, when
 from ..ir.mlir import arith, body_of, clone, find_all, ir, linalg, math, memref, refuse, scf, terminator, vector
+from ..ir.reductions import COMBINATIONS, combiner_of
 from ..ir.scalars import bytes_of, constant, element_of, integer_type
-from ..ir.structured import REDUCTIONS, axes_of, blocks_in, combiners, indexing_maps, indices_at, results_of
+from ..ir.structured import UNTUNED, axes_of, blocks_in, indexing_maps, indices_at, results_of
 from ..machine.blocking import columns_in_l1
 from ..machine.target import Target
 
-_LONG = math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
+_STRETCH = 1 << 14  # columns that are summed by themselves
+_LONG = math.LogOp, math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
 _SUMS = 4  # vectors that a loop in a body carries at once, which hides the latency of its adds
 _UNROLLED = 2  # vectors; a block as short as this needs no loop
 _FOLDED_TOGETHER = 4  # blocks; more save little
@@ -44,6 +48,8 @@ class Vectorize(Pass, needs_target=True):
     def run(self, module: ir.Module) -> None:
         target = target_of(module)
         for op in find_all(module, linalg.FillOp, linalg.GenericOp):
+            if is_marked(op, UNTUNED):
+                continue
             _check(op)
             with mlir.instead_of(op), remembering_constants():
                 _emit_loops(op, target)
@@ -53,16 +59,23 @@ def _check(op: ir.OpView) -> None:
     require_buffers(op)
     maps = indexing_maps(op)
     inner = maps[0].n_dims - 1
-    written = {_runs_along(map) for map in maps[len(op.inputs) :]}
     is_rowwise = all(inner not in axes_of(map)[:-1] for map in maps) and not any("mod" in str(map) for map in maps)
-    if inner < 0 or not is_rowwise or (written != {True} and (len(written) > 1 or not combiners(op))):
+    if inner < 0 or not is_rowwise or not all(_folds(op).values()):
         advice = "transpose its result in an op of its own" if blocks_in(*maps) else "run fuse first"
         raise refuse(op, f"does not walk all its operands along their rows; {advice}")
 
 
+def _folds(op: ir.OpView) -> dict[int, ir.OpView]:
+    """Returns the combiner of each output that is reduced, by its number."""
+    return {
+        at: combiner_of(op, at) for at, map in enumerate(indexing_maps(op)[len(op.inputs) :]) if not _runs_along(map)
+    }
+
+
 def _runs_along(map: ir.AffineMap) -> bool:
     """Whether the innermost loop steps through the operand's last axis, inside one block."""
-    return any(isinstance(last, ir.AffineAddExpr) for last in results_of(map)[-1:]) or structured.runs_along_rows(map)
+    sums = (last for last in results_of(map)[-1:] if isinstance(last, ir.AffineAddExpr))
+    return structured.runs_along_rows(map) or any(f"d{map.n_dims - 1}" in str(each) for each in sums)
 
 
 def _extent(op: ir.OpView, axis: int) -> Index:
@@ -80,28 +93,60 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
             trips = prod(Index(each.upperBound).upper_bound or 1 for each in loops)
             span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes)))
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
-        lanes = min(target.lanes, 1 << (block - 1).bit_length()) if block else target.lanes
-        if not block and _is_long(op) and (width.upper_bound or 0) % (2 * lanes) == 0:
-            lanes *= 2
-        folds = [] if _runs_along(maps[-1]) else combiners(op) or []
+        lanes, folds = _lanes_for(op, width, block, target), _folds(op)
         if block:
-            done = _fold_short_blocks(op, folds, outer, width, block, lanes, target) if folds else 0
+            done = _fold_short_blocks(op, list(folds.values()), outer, width, block, lanes, target) if folds else 0
             if width.static == done:
                 return
             rest = nest.enter_context(blocks(width - done, block))
             span = Span(rest.offset + done, rest.size)
-        for vectors in (_SUMS, _SUMS // 2) if loops else ():
-            if (wide := span.size.round_down(vectors * target.lanes)).static != 0:
-                _emit_span(_Lanes(op, vectors * target.lanes, [*outer, span.offset]), wide, [], target)
+        elif folds:
+            span = nest.enter_context(blocks(width, _STRETCH))
+        totals = [_neutral(each, lanes) for each in folds.values()]
+        # Several vectors at once hide the latency of the adds.
+        widths = (
+            [_SUMS, _SUMS // 2] if loops else [_SUMS // 2 if _is_long(op) else _SUMS] if folds and not block else []
+        )
+        for at_once in (vectors * target.lanes for vectors in widths):
+            wide = span.size.round_down(at_once)
+            if wide.static != 0 and (span.size.upper_bound or at_once) >= at_once:
+                starts = [_neutral(each, at_once) for each in folds.values()]
+                sums = _emit_span(_Lanes(op, at_once, [*outer, span.offset]), wide, starts, target)
+                totals = [_narrowed(each, total, lanes) for each, total in zip(folds.values(), sums, strict=True)]
                 span = Span(span.offset + wide, span.size - wide)
-        body = _Lanes(op, lanes, [*outer, span.offset])
-        totals = _emit_span(body, span.size, [_neutral(combiner, lanes) for combiner in folds], target)
-        for combiner, total, output, map in zip(folds, totals, op.outputs, maps[len(op.inputs) :], strict=False):
-            place = values(indices_at(map, [*outer, span.offset]))
-            kind = ir.Attribute.parse(f"#vector.kind<{REDUCTIONS[type(combiner)]}>")
-            freely = ir.Attribute.parse("#arith.fastmath<reassoc>")
-            folded = vector.reduction(element_of(total), kind, total, acc=memref.load(output, place), fastmath=freely)
+        totals = _emit_span(_Lanes(op, lanes, [*outer, span.offset]), span.size, totals, target)
+        for (at, combiner), total in zip(folds.items(), totals, strict=True):
+            output, place = op.outputs[at], values(indices_at(maps[len(op.inputs) + at], [*outer, span.offset]))
+            if isinstance(combiner, arith.MaxNumFOp):
+                folded = arith.maxnumf(
+                    memref.load(output, place), vector.extract(_narrowed(combiner, total, 1), [], [0])
+                )
+            else:
+                kind = ir.Attribute.parse(f"#vector.kind<{COMBINATIONS[type(combiner)].kind}>")
+                freely = ir.Attribute.parse("#arith.fastmath<reassoc>")
+                folded = vector.reduction(
+                    element_of(total), kind, total, acc=memref.load(output, place), fastmath=freely
+                )
             memref.store(folded, output, place)
+
+
+def _lanes_for(op: ir.OpView, width: Index, block: int, target: Target) -> int:
+    if block or width.static == 1:
+        return min(target.lanes, 1 << ((block or 1) - 1).bit_length())
+    is_paired = _is_long(op) and not _folds(op) and (width.upper_bound or 0) % (2 * target.lanes) == 0
+    return target.lanes * (1 + is_paired)
+
+
+def _combined(combiner: ir.OpView, total: ir.Value, term: ir.Value) -> ir.Value:
+    if isinstance(combiner, arith.MaxNumFOp):  # one instruction, since a total is never NaN
+        return arith.select(arith.cmpf(arith.CmpFPredicate.OGT, term, total), term, total)
+    return type(combiner)(total, term).result
+
+
+def _narrowed(combiner: ir.OpView, total: ir.Value, lanes: int) -> ir.Value:
+    while total.type.shape[0] > lanes:
+        total = _combined(combiner, *halves(total))
+    return total
 
 
 def _fold_short_blocks(
@@ -123,17 +168,11 @@ def _fold_short_blocks(
 
 
 def _fold_each(combiner: ir.OpView, totals: list[ir.Value]) -> ir.Value:
-    """Folds each of `totals` to one lane of a vector. Each round combines neighbouring lanes."""
-    count = len(totals)
-
-    def halved(*pair: ir.Value) -> ir.Value:
-        length = len(pair) * pair[0].type.shape[0]
-        even, odd = (vector.shuffle(pair[0], pair[-1], list(range(first, length, 2))) for first in (0, 1))
-        return type(combiner)(even, odd).result
-
-    while len(totals) > 1 or totals[0].type.shape[0] > count:
-        totals = [halved(*totals[start : start + 2]) for start in range(0, len(totals), 2)]
-    return totals[0]
+    """Folds each of `totals` to one lane of a vector."""
+    folded = fold_neighbours(type(combiner), totals)
+    while folded.type.shape[0] > len(totals):
+        folded = fold_pairs(type(combiner), folded)
+    return folded
 
 
 def _is_long(op: ir.OpView) -> bool:
@@ -143,8 +182,7 @@ def _is_long(op: ir.OpView) -> bool:
 
 def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:
     element = combiner.result.type
-    lowest = -(1 << element.width - 1) if isinstance(combiner, arith.MaxSIOp) else 0
-    return constant(ir.VectorType.get([lanes], element), lowest)
+    return constant(ir.VectorType.get([lanes], element), COMBINATIONS[type(combiner)].neutral(element.width))
 
 
 def _emit_span(body: "_Lanes", size: Index, totals: list[ir.Value], target: Target) -> list[ir.Value]:
@@ -174,18 +212,12 @@ def _hidden(count: ir.Value) -> ir.Value:
     return arith.index_cast(count.type, mlir.opaque(arith.index_cast(integer_type(64), count)))
 
 
-def _is_about_indices(op: ir.OpView) -> bool:
-    """Whether it gives an index, or a condition on some."""
-    types = {str(value.type) for value in (op.result, *op.operands)}
-    return isinstance(op.result.type, ir.IndexType) or types <= {"index", "i1"}
-
-
 class _Lanes:
     """One vector's worth of iterations. Each scalar of the body is the same in all lanes, counts up, or varies."""
 
     def __init__(self, op: ir.OpView, lanes: int, first: list[Index]) -> None:
         """Loads what is the same throughout the span that starts at `first`."""
-        self.op, self.lanes, self.first = op, lanes, first
+        self.op, self.lanes, self.first, self.folds = op, lanes, first, _folds(op)
         self.uniform: dict[ir.Value, ir.Value] = {}
         self.rows: dict[ir.Value, tuple[ir.Value, list[Index]]] = {}
         for scalar, operand, map in zip(body_of(op).arguments, op.operands, indexing_maps(op), strict=True):
@@ -197,39 +229,40 @@ class _Lanes:
         self.by_element = [inner for inner in list(body_of(op).operations)[:-1] if not self._hoisted(inner)]
 
     def _hoisted(self, op: ir.OpView) -> bool:
-        """Computes an index that does not change along the row. Its divisions would outlast the vector work."""
+        """Computes a scalar that does not change along the row. An index's divisions would outlast the vector work."""
         if isinstance(op, linalg.IndexOp):
             if op.dim.value < len(self.first) - 1:
                 self.uniform[op.result] = self.first[op.dim.value].value
-        elif _is_about_indices(op) and all(map(self._is_uniform, op.operands)):
+        elif not isinstance(op, memref.LoadOp | scf.ForOp) and all(map(self._is_uniform, op.operands)):
             clone(op, self.uniform)
-        return op.result in self.uniform
+        return op.results[0] in self.uniform
 
     def _is_uniform(self, value: ir.Value) -> bool:
         block = value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
         return value in self.uniform or block != body_of(self.op)
 
     def emit(self, column: Index, totals: list[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
-        """Stores the results or, in a reduction, returns the next `totals`."""
+        """Stores the results, and returns the next `totals` of those that are reduced."""
         self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
         self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
         self.counting: set[ir.Value] = set()
         places = {x: (buffer, values([*at[:-1], at[-1] + column])) for x, (buffer, at) in self.rows.items()}
         outputs = list(body_of(self.op).arguments)[len(self.op.inputs) :]
         self.vectors = {scalar: self._load(*place) for scalar, place in places.items() if mlir.users(scalar)}
-        self.vectors.update(zip(outputs, totals, strict=False))
+        self.vectors.update(zip((outputs[at] for at in self.folds), totals, strict=True))
         for inner in self.by_element:
             self._translate(inner)
         results = [self._vector(result) for result in terminator(self.op).operands]
-        if totals:
-            return results if mask is None else list(map(partial(arith.select, mask), results, totals))
         # Every load is above every store, which is what lets an output be an input.
-        for result, output in zip(results, outputs, strict=True):
+        for result, output in (
+            pair for at, pair in enumerate(zip(results, outputs, strict=True)) if at not in self.folds
+        ):
             if mask is None:
                 vector.store(result, *places[output])
             else:
                 vector.maskedstore(*places[output], mask, result)
-        return []
+        folded = [results[at] for at in self.folds]
+        return folded if mask is None else list(map(partial(arith.select, mask), folded, totals))
 
     def _translate(self, op: ir.OpView) -> None:
         if isinstance(op, linalg.IndexOp):
@@ -241,14 +274,17 @@ class _Lanes:
             return
         changing = [value for value in op.operands if self._varies(value)]
         counts_up = len(changing) == 1 and changing[0] in self.counting
-        stays_scalar = not changing or (counts_up and isinstance(op, arith.AddIOp))
+        is_shortened = isinstance(op, arith.IndexCastOp) and str(op.result.type) in ("i32", "i64")
         if isinstance(op, memref.LoadOp) and changing:
             self.vectors[op.result] = self._load_indexed(op, counts_up and changing[0] == op.indices[-1])
-        elif isinstance(op.result.type, ir.IndexType) and stays_scalar:
+        elif op in self.folds.values():
+            total, term = sorted(
+                op.operands, key=lambda each: each not in list(body_of(self.op).arguments)[len(self.op.inputs) :]
+            )
+            self.vectors[op.result] = _combined(op, self.vectors[total], self._vector(term))
+        elif not changing or (counts_up and (is_shortened or isinstance(op, arith.AddIOp))):
             clone(op, self.scalars)
             self.counting.update([op.result] if changing else [])
-        elif isinstance(op, memref.LoadOp | arith.ConstantOp):
-            clone(op, self.scalars)
         else:
             widened = clone(op, {value: self._vector(value) for value in op.operands})
             widened.result.set_type(self._type(op.result.type))

@@ -91,8 +91,8 @@ def test_a_resource_of_a_type_that_no_argument_has_stays_a_literal(rng):
     from gemmc.driver.inputs import take_apart
 
     values = rng.integers(0, 99, 200, np.int64)
-    text = "func.func @f() -> tensor<200xi64> { %w = arith.constant dense_resource<w> : tensor<200xi64> return %w : "
-    source = take_apart((text + "tensor<200xi64> }" + resources(w=values)).encode(), "the text")
+    text = "!t = tensor<200xindex> func.func @f() -> !t { %w = arith.constant dense_resource<w> : !t return %w : !t }"
+    source = take_apart((text + resources(w=values)).encode(), "the text")
     assert not source.weights and f'dense<"0x{values.tobytes().hex()}">' in source.text
 
 

@@ -150,26 +150,12 @@ REFUSED = {
     "<mlir>:5:1: 'func.func' is one of several.*: @matmul, @other": MATMUL + MATMUL.replace("@matmul", "@other"),
     "must have a body": "func.func private @f(tensor<2xf32>) -> tensor<2xf32>",
     "returns nothing": "func.func @f() { return }",
-    "<mlir>:2:8: 'linalg.matmul' works on tensor<\\?x8xf64>": MATMUL.replace("f32", "f64"),
-    "reads index 0 of a dynamic axis": """func.func @f(%x: tensor<?x4xf32>, %y: tensor<4xf32>) -> tensor<4xf32> {
-      %z = linalg.generic {indexing_maps = [affine_map<(i) -> (0, i)>, affine_map<(i) -> (i)>],
-                           iterator_types = ["parallel"]} ins(%x : tensor<?x4xf32>) outs(%y : tensor<4xf32>) {
-      ^bb0(%in: f32, %out: f32): linalg.yield %in : f32 } -> tensor<4xf32>
-      return %z : tensor<4xf32> }""",
+    "<mlir>:2:8: 'linalg.matmul' works on tensor<\\?x8xf128>": MATMUL.replace("f32", "f128"),
     "has a rounding mode": """func.func @f(%x: tensor<4xf32>) -> tensor<4xf16> {
       %y = arith.truncf %x downward : tensor<4xf32> to tensor<4xf16> return %y : tensor<4xf16> }""",
     "<mlir>:3:.* is not UTF-8": MATMUL.replace("%y : tensor<?x5xf32>", '%y : tensor<?x5xf32> loc("\\FF")'),
     "transpose of rank 0": """func.func @f(%x: tensor<f32>) -> tensor<f32> {
       %y = linalg.transpose ins(%x : tensor<f32>) outs(%x : tensor<f32>) permutation = [] return %y : tensor<f32> }""",
-    "<mlir>:2:6: 'linalg.generic' has a loop that only one operand uses": contraction(
-        "linalg.generic", ["jmk", "kn", "mn"], [[2] * 3, [2] * 2, [2] * 2]
-    ),
-    "'linalg.generic' is a reduction but not a contraction": contraction(
-        "linalg.generic", ["mk", "kn", "mn"], [[2, 2]] * 3
-    ).replace("addf", "maximumf"),
-    "<mlir>:4:24: 'math.powf' is not supported": contraction(
-        "linalg.generic", ["mk", "kn", "mn"], [[2, 2]] * 3
-    ).replace("arith.mulf", "math.powf"),
     "past the limits": MATMUL.replace("8", "99999999999"),
     "past the limit of 16777216": " " * 2**24 + MATMUL,
 }
@@ -254,12 +240,35 @@ def test_an_integer_rounds_to_fp8():
     assert y.astype(int).tolist() == [[-3, 16, 128]]
 
 
-def test_rows_are_not_summed_in_16_bits():
+def test_rows_of_16_bits_are_summed_in_f32():
     body = "%r = arith.addf %o, %a : bf16 \n linalg.yield %r : bf16"
-    with pytest.raises(gemmc.Error, match="into f32 or integers"):
-        gemmc.compile(
-            generic(["i, j", "i"], ["2x9xbf16"], "2xbf16", "%a: bf16, %o: bf16", body, '"parallel", "reduction"')
-        )
+    text = generic(["i, j", "i"], ["1x768xbf16"], "1xbf16", "%a: bf16, %o: bf16", body, '"parallel", "reduction"')
+    assert gemmc.compile(text)(np.ones((1, 768), DTYPES["bf16"]), np.zeros(1, DTYPES["bf16"])).tolist() == [768]
+
+
+@pytest.mark.parametrize(
+    ("maps", "edit", "expected"),
+    [
+        (["jmk", "kn", "mn"], ("", ""), lambda a, b, c: a.sum(0) @ b + c),
+        (["mk", "kn", "mn"], ("addf", "maximumf"), lambda a, b, c: np.maximum((a[..., None] * b).max(1), c)),
+        (["mk", "kn", "mn"], ("arith.mulf", "math.powf"), lambda a, b, c: (b ** a[..., None]).sum(1) + c),
+        (["mk", "kn", "mn"], ("f32", "f64"), lambda a, b, c: a @ b + c),
+    ],
+)
+def test_reductions_that_no_gemm_computes(maps, edit, expected, rng):
+    arrays = [rng.random([9] * len(each), np.float64 if "f64" in edit else np.float32) for each in maps]
+    layer = gemmc.compile(contraction("linalg.generic", maps, [each.shape for each in arrays]).replace(*edit))
+    np.testing.assert_allclose(layer(*arrays), expected(*arrays), rtol=1e-6)
+
+
+def test_index_0_of_a_dynamic_axis_must_exist(rng):
+    layer = gemmc.compile(
+        generic(["0, j", "i, j"], ["?x4xf32"], "2x4xf32", "%a: f32, %o: f32", "linalg.yield %a : f32")
+    )
+    x = random(rng, (2, 4))
+    assert np.array_equal(layer(x, x), x[[0, 0]])
+    with pytest.raises(gemmc.Error, match="needs d0 >= 1"):
+        layer(x[:0], x)
 
 
 @pytest.mark.parametrize(

@@ -200,6 +200,14 @@ def test_the_sample_pickles_open_whole(folder):
     assert weight.dequantize().tolist() == layer(np.eye(3, dtype=np.float32)).T.tolist() == [[1, 20, 3]]
 
 
+@pytest.mark.parametrize("folder", SAMPLES[1:], ids=lambda folder: folder.name)
+def test_the_sample_with_attention_opens_whole(folder):
+    graph, inputs, results, with_weights = pickle.loads((folder / "layers.pickle").read_bytes())
+    for ours, stored in zip(gemmc.compile(graph)(*inputs), results, strict=True):
+        assert_close(ours, stored)
+    assert with_weights(np.ones(200, np.float32)).tolist() == list(range(200))
+
+
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)
 def test_the_sample_tuning_result_is_found_and_used(folder, empty_cache, monkeypatch):
     """The name of its file is part of the format."""

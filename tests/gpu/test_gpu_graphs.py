@@ -154,3 +154,41 @@ def test_results_of_every_dtype(gpu, rng):
     assert layer(x)[3].dtype == ml_dtypes.float8_e4m3fn and "gemm_" in layer.asm()
     for ours, expected in zip(layer(x), gemmc.reference(graph, x), strict=True):
         assert np.array_equal(ours, expected)
+
+
+@on_each
+def test_reductions_norms_and_selections(gpu, rng):
+    x, gain, graph = random(rng, (2, 5, 12)), random(rng, 12), gemmc.Graph()
+    value = graph.input("x", ("B", 5, 12))
+    rows = (
+        ops.softmax(value),
+        ops.layer_norm(value, gain, gain),
+        ops.log(ops.sum(abs(value), 1)),
+        ops.max_pool(value, 2),
+    )
+    graph.output(*rows, ops.concatenate([ops.where(value > 0, value, 1)[..., 6:], value[:, ::-1]], -1))
+    check(graph, gpu, x)
+
+
+def test_attention_is_two_gemms_and_a_softmax(gpu, rng):
+    graph, dtype = gemmc.Graph(), dtype_on(gpu)
+    q, kv = graph.input("q", (4, "S", 16), dtype), graph.input("kv", (2, "L", 16), dtype)
+    graph.output(ops.attention(q, kv, kv, causal=True))
+    assert "GEMM 1" in check(graph, gpu, random(rng, (4, 5, 16), dtype), random(rng, (2, 9, 16), dtype)).explain()
+
+
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("take", lambda graph, x: ops.take(x, graph.input("ids", (3,), "s64"))),
+        ("sin", lambda graph, x: ops.sin(x)),
+        ("power", lambda graph, x: x**x),
+        ("update_cache", lambda graph, x: ops.update_cache(graph.input("cache", (9, 8)), x, 1) * 2),
+        ("past", lambda graph, x: x / graph.size("past")),
+    ],
+)
+def test_an_op_with_no_gpu_kernel_is_refused_by_name(name, formula):
+    graph = gemmc.Graph()
+    graph.output(formula(graph, graph.input("x", (4, 8))))
+    with pytest.raises(gemmc.Error, match=f"'{name}'.* CPU"):
+        gemmc.compile(graph, "sm_80")

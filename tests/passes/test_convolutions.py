@@ -269,7 +269,7 @@ def test_an_exported_convolution_refuses_an_image_that_is_too_small(tmp_path):
             return 0;
         }""")
     printed = subprocess.check_output(build(tmp_path, NATIVE[0], "main.c", "layer.o"), cwd=tmp_path, text=True)
-    assert printed == "2, dim_H is too small for a convolution"
+    assert printed == "2, a convolution needs H >= 3"
 
 
 def test_a_call_refuses_an_image_that_is_too_small():
@@ -277,7 +277,7 @@ def test_a_call_refuses_an_image_that_is_too_small():
     layer = gemmc.compile(graph)
     assert layer(np.ones((1, 4, 7, 8), np.float32)).shape == (1, 4, 1, 1)
     for height in 6, 2, 0:
-        with pytest.raises(gemmc.Error, match=f"H = {height} is too small for a convolution; it must be at least 7"):
+        with pytest.raises(gemmc.Error, match=f"a convolution needs H >= 7, but this call has H = {height}"):
             layer(x := np.ones((1, 4, height, 8), np.float32))
         with pytest.raises(gemmc.Error, match="too small"):
             gemmc.reference(graph, x)

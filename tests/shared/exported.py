@@ -16,7 +16,8 @@ import gemmc
 
 C_SOURCES = Path(__file__).parent / "c"
 NUMPY = {"f32": "float32", "bf16": ml_dtypes.bfloat16, "f16": "float16", "fp8": ml_dtypes.float8_e4m3fn}
-NUMPY |= {"u8": "uint8", "s8": "int8", "s32": "int32"}
+NUMPY |= {"u8": "uint8", "s8": "int8", "s32": "int32", "s64": "int64", "bool": "bool"}
+_FAULT = 3  # the driver's status when the layer returns an error
 
 # The least CPU that has each target, so that an instruction from a later one traps.
 QEMU_CPUS = {"neon": "cortex-a53", "neon-dot": "neoverse-n1", "neon-i8mm": "max,sve=off"}
@@ -56,6 +57,7 @@ class ExportedLayer:
             [(NUMPY[dtype], shape.split(", ") if shape else []) for kind, dtype, shape in found if kind == role]
             for role in ("in", "output")
         )
+        self.updated = ["updated" in each for each in re.findall(r"^ \* in\w+ +\w+\[.*", self.header, re.MULTILINE)]
         self.sizes = re.findall(r"^ \* dim\w+ +the size (\S+)", self.header, re.MULTILINE)
         tensors, sizes = [f"t[{i}]" for i in range(len(found))], [f"s[{i}]" for i in range(len(self.sizes))]
         lists = [f"-DTENSORS={','.join(tensors + sizes)}", f"-DSIZES={','.join(sizes)}"]
@@ -63,11 +65,16 @@ class ExportedLayer:
         self.command = build(self.folder, target, *lists, C_SOURCES / "driver.c", "layer.o", *trap)
 
     def __call__(self, *inputs, out=None):
+        given, inputs = (
+            [each for each in inputs if type(each) is int],
+            [each for each in inputs if type(each) is not int],
+        )
         arrays = [np.asarray(array, dtype) for array, (dtype, _) in zip(inputs, self.inputs, strict=True)]
         axes = zip(
             (size for _, shape in self.inputs for size in shape), (n for a in arrays for n in a.shape), strict=True
         )
         known = dict(axes)
+        known |= zip([size for size in self.sizes if size not in known], given, strict=True)
         results = [
             np.empty([known[size] if size in known else eval(size, dict(known)) for size in shape], dtype)
             for dtype, shape in self.outputs
@@ -75,8 +82,14 @@ class ExportedLayer:
         counts = len(arrays), len(arrays + results), *(a.nbytes for a in arrays + results), *map(known.get, self.sizes)
         command = [*self.command, self.folder / "layer.weights", *map(str, counts)]
         done = subprocess.run(command, input=b"".join(a.tobytes() for a in arrays), capture_output=True, timeout=300)
+        if done.returncode == _FAULT:
+            raise gemmc.Error(done.stderr.decode())
         assert done.returncode == 0, done.stderr
         self.stderr, start = done.stderr.decode(), 0
+        for array, is_updated in zip(arrays, self.updated, strict=True):
+            if is_updated:
+                array[...] = np.frombuffer(done.stdout, array.dtype, array.size, start).reshape(array.shape)
+            start += array.nbytes
         for result, given in zip(results, out if isinstance(out, tuple) else [out] * len(results), strict=True):
             result[...] = np.frombuffer(done.stdout, result.dtype, result.size, start).reshape(result.shape)
             start += result.nbytes

@@ -54,14 +54,13 @@ def assert_integer_instruction(layer, target, activations, bits=8):
 
 def _assert_runs(layer, target, wanted, others):
     explained = layer.explain()
-    assert f"instruction  {wanted}" in explained
+    assert f"instruction  {wanted}" in explained or f" queries: {wanted}" in explained
     if wanted.startswith("tdp"):
         # A layer that can only ever have a few rows is all vector code.
         tiled = (
             wanted in layer.asm() if "emulated" not in explained else "x86.amx.tile_mul" in layer.ir("outline-tiles")
         )
-        rows = re.search(r"M = (\w+)", explained)[1]
-        assert tiled or (rows.isdigit() and "for up to 4 rows" in explained)
+        assert tiled or (re.search(r"M = (\w+)", explained)[1].isdigit() and "for up to 4 rows" in explained)
         return
     if re.search(rf"emulated .*{wanted}", explained):  # test_code.py checks the real code
         return

@@ -113,6 +113,28 @@ def write_encoding_samples(folder):
     safetensors.numpy.save_file(parts, folder / "nf4.safetensors")
 
 
+def write_layer_samples(folder):
+    """A graph of the ops over whole axes, with a size and a cache, and a layer whose MLIR had weights."""
+    rng, graph = np.random.default_rng(0), gemmc.Graph()
+    ids, past, cache = graph.input("ids", ("S",), "s64"), graph.size("past"), graph.input("cache", (1, "room", 8))
+    x = (
+        ops.take(rng.standard_normal((9, 8), np.float32), ids)
+        + ops.sin(ops.arange(past, past + ids.shape[0]) / 2)[:, None]
+    )
+    x = ops.concatenate([ops.layer_norm(x, None)[:, ::2], ops.rms_norm(ops.cos(x), None)[:, 4:]], 1)[None]
+    keys = ops.update_cache(cache, ops.where((x > 0) & ~(x >= 1), abs(x) ** 1.5, ops.exp(x)), past)
+    y = ops.attention(x, keys, keys, ops.max(keys, 2) != 0, causal=True, window=3, bias=ops.mean(keys, 2), soft_cap=9)
+    pooled = ops.maximum(ops.max_pool(y, 2), ops.avg_pool(y, 2)) / ops.sqrt(ops.sum(y * y))
+    graph.output(
+        ops.softmax(pooled) + ops.log_softmax(pooled, 1), ops.log(ops.rsqrt(ops.minimum(ops.min(keys * keys), 9)))
+    )
+    inputs = [np.array([3, -1, 0]), 2, rng.standard_normal((1, 6, 8), np.float32)]
+    results = gemmc.reference(graph, *inputs[:2], inputs[2].copy())
+    weights = f'%w = arith.constant dense<"0x{np.arange(200, dtype="<f4").tobytes().hex()}"> : !t'
+    text = f"!t = tensor<200xf32> func.func @f(%x: !t) -> !t {{ {weights} %y = arith.mulf %x, %w : !t return %y : !t }}"
+    (folder / "layers.pickle").write_bytes(pickle.dumps((graph, inputs, results, gemmc.compile(text)), 5))
+
+
 def gpu_layer():
     instance = "f16_rc_8x64x128_1x4x1_8x16x32_padmnk_v8x8x8_mem3_streamed_direct_split1"
     graph, w = gemmc.Graph(), gemmc.QuantizedWeight(np.full((8, 64), 3, np.uint8), np.ones((8, 2)), 2, bits=4)
@@ -157,6 +179,7 @@ def main():
     np.savez(folder / "numbers.npz", *inputs, *gemmc.reference(graph, *inputs))
     (folder / record.subject.path.name).write_text(json.dumps(record.to_state(), indent=1) + "\n")
     write_encoding_samples(folder)
+    write_layer_samples(folder)
     write_torch_samples(folder)
     write_convolution_samples(folder)
     write_transformers_samples(folder)

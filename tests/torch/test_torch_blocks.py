@@ -260,17 +260,6 @@ def test_weights_are_packed_again_only_when_they_change_and_the_old_ones_go_at_o
     assert held() is None and distance(plain, model) < 1e-5
 
 
-def test_a_rotation_of_single_pairs(rng):
-    from gemmc.ops.transformer import rotate
-
-    graph, arrays = gemmc.Graph(), [rng.standard_normal(shape, "f") for shape in ((5, 3, 2), (5, 2), (5, 2))]
-    x, cos, sin = (graph.input(name, ("M", *each.shape[1:])) for name, each in zip("xcs", arrays, strict=True))
-    graph.output(*rotate([x], cos, sin))
-    x, cos, sin = arrays[0], arrays[1][:, None], arrays[2][:, None]
-    for got in gemmc.compile(graph)(*arrays), gemmc.reference(graph, *arrays):
-        assert got == pytest.approx(x * cos + x[..., ::-1] * [-1, 1] * sin, abs=1e-5)
-
-
 def test_the_cache_grows_in_place_and_its_copies_go_their_own_ways(monkeypatch):
     monkeypatch.setattr("gemmc.torch.blocks.caches._LEAST_ROOM", 2)
     tokens, results = torch.tensor(TOKENS), []

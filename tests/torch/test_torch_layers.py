@@ -70,7 +70,7 @@ def test_a_converted_convolution_keeps_pytorchs_memory_formats_and_output_size()
         assert converted(x.to(memory_format=format)).stride() == original(x.to(memory_format=format)).stride()
     for format in torch.channels_last, torch.contiguous_format:
         assert converted.to(memory_format=format)(x).stride() == original.to(memory_format=format)(x).stride()
-    for bad, message in (x[:, :3], r"expected \[N, 4, H, W\]"), (x.double(), "float64"), (x[:, :, :0], "too small"):
+    for bad, message in (x[:, :3], r"expected \[N, 4, H, W\]"), (x.double(), "float64"), (x[:, :, :0], "needs H >= 1"):
         with pytest.raises(gemmc.Error, match=message):
             converted(bad)
     with pytest.raises(gemmc.Error, match="output_size"):

@@ -363,9 +363,11 @@ def test_convolutions_and_lstms_are_ordinary_too(make):
     def first(result):
         return result[0] if isinstance(result, tuple) else result
 
-    with torch.autocast("cpu"):
-        assert distance(first(layer(x)), first(plain(x)).bfloat16()) < 2e-2
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # whose LSTM has no forward mode
+    with torch.backends.mkldnn.flags(
+        enabled=False, allow_tf32=None
+    ):  # whose LSTM has no forward mode, nor bf16 on AVX2
+        with torch.autocast("cpu"):
+            assert distance(first(layer(x)), first(plain(x)).bfloat16()) < 2e-2
         assert (
             distance(*(torch.func.jvp(lambda x, m=each: first(m(x)), (x,), (x,))[1] for each in (layer, plain))) < 1e-5
         )

@@ -13,8 +13,9 @@ from quantized import CODES, EVERY_ENCODING, installed, random_codes, random_enc
 import gemmc
 from gemmc import QuantizedWeight, ops, quantize_weight
 from gemmc.files.saved import load_codes, store_codes
-from gemmc.graph.graph import key_of, load_graph
+from gemmc.graph.graph import load_graph
 from gemmc.graph.outline import store_graph
+from gemmc.graph.source import key_of
 from gemmc.graph.values import constant_array
 from gemmc.passes.machine.encodings import ENCODINGS
 

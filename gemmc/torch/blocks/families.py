@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from ... import ops
 from ...graph.values import Value
-from ...ops.transformer import rotate
 from .stage import Builder
 
 
@@ -22,6 +21,11 @@ def _in_heads(x: Value, size: int) -> Value:
     return ops.reshape(x, ("M", -1, size))
 
 
+def _rotated(x: Value, cos: Value, sin: Value) -> Value:
+    half = x.shape[-1] // 2
+    return x * cos[:, None] + ops.concatenate([-x[..., half:], x[..., :half]], -1) * sin[:, None]
+
+
 def _before_llama(graph: Builder, block: Any, x: Value, cos: Value, sin: Value) -> list[Value]:
     own, x = block.self_attn, graph.rms_norm(block.input_layernorm, x)
     q, k, v = (_in_heads(graph.linear(each, x), own.head_dim) for each in (own.q_proj, own.k_proj, own.v_proj))
@@ -30,7 +34,7 @@ def _before_llama(graph: Builder, block: Any, x: Value, cos: Value, sin: Value) 
             ops.reshape(graph.rms_norm(norm, ops.reshape(heads, (-1, own.head_dim))), heads.shape)
             for norm, heads in ((own.q_norm, q), (own.k_norm, k))
         )
-    return [*rotate([q, k], cos, sin), v]
+    return [_rotated(q, cos, sin), _rotated(k, cos, sin), v]
 
 
 def _after_llama(graph: Builder, block: Any, x: Value, attended: Value) -> Value:

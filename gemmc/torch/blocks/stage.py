@@ -11,7 +11,6 @@ from ... import ops
 from ...graph.graph import Graph
 from ...graph.outline import Outline
 from ...graph.values import Value
-from ...ops.transformer import layer_norm, rms_norm
 from ...passes.core.errors import Error
 from ...passes.core.sizes import Shape, spell
 from ..embedding import addresses_of, compile_for_torch
@@ -62,11 +61,11 @@ class Builder:
         return ops.linear(x, self.matrices[name], bias, activations=packed.activations)
 
     def rms_norm(self, module: Any, x: Value) -> Value:
-        return rms_norm(x, self._parameter(module, "weight", x.shape[1:]), module.variance_epsilon)
+        return ops.rms_norm(x, self._parameter(module, "weight", x.shape[1:]), module.variance_epsilon)
 
     def layer_norm(self, module: nn.LayerNorm, x: Value) -> Value:
         weight, bias = (self._parameter(module, name, x.shape[1:]) for name in ("weight", "bias"))
-        return layer_norm(x, weight, bias, module.eps)
+        return ops.layer_norm(x, weight, bias, module.eps)
 
     def activation(self, name: Any, x: Value) -> Value:
         if not isinstance(name, str) or name not in _ACTIVATIONS:

@@ -2,7 +2,7 @@
 
 // The padding becomes part of the gather, and a call must give an image that holds a window.
 // CHECK-LABEL: func.func @layer(
-// CHECK-SAME:    gemmc.floors = {d0 = 1 : i64}
+// CHECK-SAME:    gemmc.floors = {{\[}}["d0", 1, "a padded axis"]]
 // CHECK-NOT:     tensor.pad
 // CHECK:         %[[ROWS:.*]] = linalg.generic {{.*}} outs(%{{.*}} : tensor<?x72xf32>) {{.*}}gemmc.windows = {groups = 1 : i64, slides = {{\[}}[3, 1, 1, 1, 1], [3, 2, 1, 1, 0]]
 // CHECK:         linalg.generic {{.*}}"reduction"]} ins(%[[ROWS]], %{{.*}} : tensor<?x72xf32>, tensor<16x72xf32>)

@@ -1,7 +1,7 @@
 // RUN: gemmc-opt %s --split-transposed --verify-diagnostics
 
 func.func @f(%x: tensor<4xf32>, %w: tensor<3xf32>, %c: tensor<9xf32>) -> tensor<9xf32> {
-  // expected-error @below {{is a transposed convolution, whose sums must start from zero}}
+  // expected-error @below {{whose sums do not start from zero; run mark-untuned first}}
   %y = linalg.generic {
       indexing_maps = [affine_map<(o, t) -> (o)>, affine_map<(o, t) -> (t)>, affine_map<(o, t) -> (o * 2 + t)>],
       iterator_types = ["reduction", "reduction"]}

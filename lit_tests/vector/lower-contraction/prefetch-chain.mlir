@@ -9,12 +9,12 @@
 // CHECK:        %[[GATE:.*]] = memref.subview %arg1
 // CHECK:        %[[UP:.*]] = memref.subview %arg2
 // CHECK:        %[[UPS:[^,]*]], %[[AT_UP:[^,]*]], {{.*}} = memref.extract_strided_metadata %[[UP]] :
-// CHECK-NEXT:   %[[AHEAD:.*]] = memref.reinterpret_cast %[[UPS]] to offset: [%[[AT_UP]]], sizes: [%c640]
+// CHECK-NEXT:   %[[AHEAD:.*]] = memref.reinterpret_cast %[[UPS]] to offset: [%[[AT_UP]]], sizes: [640]
 // CHECK:        call @[[MICRO]](%{{[^,]*}}, %[[GATE]], %{{[^,]*}}, %[[AHEAD]],
 // CHECK:        math.tanh
 // CHECK:        %[[GATES:[^,]*]], %[[AT_GATE:[^,]*]], {{.*}} = memref.extract_strided_metadata %[[GATE]] :
 // CHECK-NEXT:   %[[NEXT:.*]] = arith.addi %c640, %[[AT_GATE]]
-// CHECK-NEXT:   %[[ROUND:.*]] = memref.reinterpret_cast %[[GATES]] to offset: [%[[NEXT]]], sizes: [%c640]
+// CHECK-NEXT:   %[[ROUND:.*]] = memref.reinterpret_cast %[[GATES]] to offset: [%[[NEXT]]], sizes: [640]
 // CHECK:        call @[[MICRO]](%{{[^,]*}}, %[[UP]], %{{[^,]*}}, %[[ROUND]],
 !x = tensor<18x40xf32>
 !w = tensor<40x64xf32>

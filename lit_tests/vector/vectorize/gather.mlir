@@ -1,11 +1,12 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 until=vectorize" --run | FileCheck %s
-// RUN: sed 's/constant 19/constant 20/' %s | not gemmc-opt --check-input 2>&1 | FileCheck %s --check-prefix=UNCLAMPED
+// RUN: sed 's/constant 19/constant 20/' %s | gemmc-opt --gemmc-pipeline=until=guard-bodies | FileCheck %s --check-prefix=UNCLAMPED
 
-// Columns in another order are gathered from within a row. An order that could lead outside the row is refused.
+// Columns in another order are gathered from within a row. An order that could lead outside the row is checked.
 // CHECK-LABEL: func.func private @rows_
 // CHECK:         arith.minui {{.*}} : vector<8xi32>
 // CHECK:         vector.gather
-// UNCLAMPED:   error: 'linalg.index'
+// CHECK-NOT:     cf.assert
+// UNCLAMPED:   cf.assert
 func.func @f(%x: tensor<?x20xf32>, %order: tensor<20xi32>, %out: tensor<?x20xf32>) -> tensor<?x20xf32> {
   %y = linalg.generic {indexing_maps = [affine_map<(m, k) -> (m, k)>, affine_map<(m, k) -> (k)>,
                                         affine_map<(m, k) -> (m, k)>], iterator_types = ["parallel", "parallel"]}

@@ -1,6 +1,6 @@
 /* Runs an exported layer once: driver WEIGHTS INPUTS TENSORS BYTES... SIZES...
  *
- * The inputs come from standard input, and the outputs go to standard output. Every tensor, the
+ * The inputs come from standard input, and all tensors go to standard output. Every tensor, the
  * weights and the workspace end where an unmapped page begins. A small call is made again with the
  * page before them. The compiler's command line defines TENSORS and SIZES as lists of arguments.
  */
@@ -40,9 +40,11 @@ int main(int count, char **words) {
             if (i < inputs && again) memcpy(t[i], first[i], bytes[i]);
             else if (i < inputs) assert(fread(t[i], 1, bytes[i], stdin) == (size_t)bytes[i]);
         }
-        layer_run_with(weights, TENSORS, guarded(layer_workspace_bytes(SIZES), again), gemmc_parallel_for);
+        void *workspace = guarded(layer_workspace_bytes(SIZES), again);
+        const char *fault = layer_run_with(weights, TENSORS, workspace, gemmc_parallel_for);
+        if (fault) return fputs(fault, stderr), 3;
         for (int i = inputs; i < tensors; i++) assert(memcmp(t[i], first[i], bytes[i]) == 0);
     }
-    for (int i = inputs; i < tensors; i++) fwrite(t[i], 1, bytes[i], stdout);
+    for (int i = 0; i < tensors; i++) fwrite(t[i], 1, bytes[i], stdout);
     return 0;
 }

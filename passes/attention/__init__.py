@@ -1,0 +1,1 @@
+"""Attention: finding it in linalg, and its loop nest round two GEMMs."""

@@ -31,8 +31,11 @@ class FoldSizes(Pass):
             operations = operations_of(function)
             if any(map(_needs_folding, operations)):
                 shapes = Shapes(function)
-                for op in (op for op in operations if isinstance(op, linalg.GenericOp)):
-                    _read_by_maps(op, shapes)
+                for op in operations:
+                    if isinstance(op, linalg.GenericOp):
+                        _read_by_maps(op, shapes)
+                    elif name_of(op) == "cf.assert" and shapes.known(op.operands[0]) == 1:
+                        op.erase()
                 for op in operations_of(function):
                     with before(op):
                         _fold(op, shapes)
@@ -46,9 +49,7 @@ def _needs_folding(op: ir.OpView) -> bool:
 
 
 def _fold(op: ir.OpView, shapes: Shapes) -> None:
-    if name_of(op) == "cf.assert" and shapes.known(op.operands[0]) == 1:
-        op.erase()
-    elif is_reshape(op):
+    if is_reshape(op):
         shape = shapes.of(op.result)
         op.result.replace_all_uses_with(
             shapes.record(cast_tensor(shapes.reshape(op.operands[0], shape), op.result.type), shape)

@@ -201,7 +201,7 @@ def test_a_weight_mapped_from_a_file_is_neither_stale_nor_compared(layers, tmp_p
 def test_converted_layers_fuse_and_are_not_packed_twice(layers):
     block, x = gemmc.torch.optimize(Block(), "int4", "int8-block"), torch.randn(2, 5, 32)
     assert_all_in_gemmc(block, x, tolerance=1e-2, but=["item", "_local_scalar_dense"])
-    assert layers[0].explain().count("quantize to int8-block") == 2
+    assert re.search(r"quantize to int8-block.*\(2 times\)", layers[0].explain())
     assert id(max(block.up._current().layer()._executable.constants, key=np.size)) in map(
         id, layers[0]._executable.constants
     )

@@ -183,11 +183,12 @@ def test_ctrl_c_is_never_raised_inside_a_walk_of_the_ir():
     frames = []
     with mlir.context():
         module = mlir.ir.Module.parse("func.func @f() { return }")
+        mlir.find_all(module, mlir.func.FuncOp)  # which makes its patterns
         sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_qualname) if event == "call" else None)
         found = mlir.find_all(module), mlir.find_all(module, mlir.func.FuncOp)
         sys.setprofile(None)
         assert list(map(len, found)) == [3, 1]
-    assert set(frames) <= {"walk", "find_all", "find_all.<locals>.<listcomp>", "find_all.<locals>.<setcomp>"}
+    assert set(frames) <= {"walk", "find_all", "find_all.<locals>.<listcomp>", "remembered.<locals>.look_up"}
 
 
 def test_what_blocking_names_is_not_tuned(clock):

@@ -121,9 +121,9 @@ def packing_cost() -> Rows:
         layer = gemmc.compile(graph)
 
         def pack(layer: gemmc.Layer = layer, graph: gemmc.Graph = graph) -> list[Array]:
-            constants = list(map(constant_array, graph._constants()))
-            assert layer._program.prepare is not None and isinstance(layer._executable, Executable)
-            return prepare(layer._executable._library, layer._program.prepare, constants)
+            constants = [partial(constant_array, each) for each in graph._constants()]
+            assert isinstance(layer._executable, Executable)
+            return prepare(layer._executable._library, layer._program, constants)
 
         seconds, held = statistics.median(timeit.repeat(pack, number=1)), sum(array.nbytes for array in pack())
         taken = f"{seconds:.3f} s, to {held / w.nbytes:.3f} times their `nbytes`"

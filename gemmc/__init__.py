@@ -23,6 +23,7 @@ from .exporting.exporter import export
 from .files import load_weights
 from .graph.graph import Graph
 from .graph.values import Value
+from .importing.onnx import from_onnx
 from .machine.options import Blocking
 from .passes.core.errors import Error
 from .version import __version__ as __version__
@@ -38,6 +39,7 @@ __all__ = [
     "Value",
     "compile",
     "export",
+    "from_onnx",
     "load_weights",
     "ops",
     "quantize_weight",

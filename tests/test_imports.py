@@ -51,8 +51,12 @@ ORDER = [
     "gemmc/gpu",  # lowering, drivers, calls and tuning for GPUs
     "gemmc/driver",  # `compile`, `Layer` and `reference`
     "gemmc/exporting",  # a layer as an object file and a C header
+    "gemmc/importing",  # the frameworks' operations, in terms of gemmc's
+    "gemmc/importing/onnx",  # `from_onnx`
     "gemmc/torch",  # PyTorch's layers, converted
-    "gemmc/torch/blocks",  # a transformer's blocks, fused
+    "gemmc/torch/table",  # PyTorch's ops, in terms of gemmc's
+    "gemmc/torch/programs",  # native calls, with PyTorch's ops between them
+    "gemmc/torch/tracing",  # modules, fused by tracing their own code
     "gemmc/torch/models",  # whole models: converting, loading and saving
     "gemmc/torch/backend",  # the backend of `torch.compile`
     "gemmc/torch/__init__.py",  # the public names for PyTorch

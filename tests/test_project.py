@@ -13,6 +13,7 @@ from helpers import optional, run_python
 
 ROOT = Path(__file__).parents[1]
 PAGES_WITH_EXAMPLES = (
+    "onnx",
     "attention",
     "convolutions",
     "gpus",

@@ -13,13 +13,14 @@ from ..arrays.conversion import Array
 from ..arrays.dtypes import dtype_name
 from ..machine.host import host
 from ..machine.targets import resolve_target
-from ..passes.core.errors import require_count
+from ..passes.core.errors import Error, require_count
 from ..passes.core.limits import MAX_DIMENSION
 from ..process.progress import progress_bar
 from ..process.tables import aligned
 from .measure import measure
 from .subjects import Case, cases_of
 from .timed_linear import TimedLinear, random_array
+from .whole_models import table_of, timed_model, whole_graphs
 
 # The columns that only quantized layers have: each one's key and format.
 _QUANTIZED = {"weights": ("weights", ""), "bits": ("bits", ".2f"), "quant error": ("quantization_error", ".2%")}
@@ -28,7 +29,10 @@ _QUANTIZED = {"weights": ("weights", ""), "bits": ("bits", ".2f"), "quant error"
 def bench(arguments: argparse.Namespace) -> int:
     threads = resolve_target(arguments.target, arguments.threads).threads
     rows = [require_count("--rows", m, MAX_DIMENSION) for m in arguments.rows]
-    cases = [(case, [case.m] if case.m else rows) for case in cases_of(arguments, rows)]
+    if not (graphs := whole_graphs(arguments)) and arguments.sizes:
+        raise Error("--sizes is for a whole ONNX model")
+    models = [timed_model(path, graph, arguments, threads) for path, graph in graphs.items()]
+    cases = [(case, [case.m] if case.m else rows) for case in cases_of(arguments, rows, graphs)]
 
     results = []
     with progress_bar(total=sum(len(sizes) for _, sizes in cases), unit="shape") as progress:
@@ -39,7 +43,8 @@ def bench(arguments: argparse.Namespace) -> int:
                 progress.update()
     report = {"cpu": host().model, "target": arguments.target, "threads": threads}
     report |= {"weights": arguments.weights, "activations": arguments.activations, "results": results}
-    print(json.dumps(report, indent=2) if arguments.json else _table(report))
+    report |= {"models": models} if models else {}
+    print(json.dumps(report, indent=2) if arguments.json else _text(report))
     return 0
 
 
@@ -74,8 +79,14 @@ def _quantization(problem: TimedLinear, kind: str, floats: Array | None, result:
     return found
 
 
-def _table(report: dict[str, Any]) -> str:
-    results = report["results"]
+def _text(report: dict[str, Any]) -> str:
+    scheme = "".join(f", {report[part]} {part}" for part in ("weights", "activations") if report[part])
+    title = f"{report['cpu']}, target {report['target']}, threads {report['threads']}{scheme}; times in microseconds"
+    layers, models = report["results"], report.get("models")
+    return "\n".join([title, *(_table(layers) if layers else []), *(table_of(models) if models else [])])
+
+
+def _table(results: list[dict[str, Any]]) -> list[str]:
     contenders = list(
         dict.fromkeys(name for result in results for name in (*result["seconds"], *result["wrong_peers"]))
     )
@@ -94,15 +105,8 @@ def _table(report: dict[str, Any]) -> str:
             ]
         )
     mean = statistics.geometric_mean(result["speedup"] for result in results)
-    scheme = "".join(f", {report[part]} {part}" for part in ("weights", "activations") if report[part])
-    return "\n".join(
-        [
-            f"{report['cpu']}, target {report['target']}, threads {report['threads']}{scheme}; times in microseconds",
-            *aligned(rows, "<".ljust(len(rows[0]), ">")),
-            f"Speedup is over each row's fastest peer; its geometric mean is {mean:.2f}x.",
-            *(
-                ["Quant error is the result's distance from that of the unquantized layer."]
-                * ("quant error" in quantized)
-            ),
-        ]
-    )
+    return [
+        *aligned(rows, "<".ljust(len(rows[0]), ">")),
+        f"Speedup is over each row's fastest peer; its geometric mean is {mean:.2f}x.",
+        *["Quant error is the result's distance from that of the unquantized layer."] * ("quant error" in quantized),
+    ]

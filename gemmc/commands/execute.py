@@ -86,9 +86,8 @@ def _interface(program: Program | GpuProgram) -> list[list[object]]:
 def _load(program: Program | GpuProgram, constants: list[Array]) -> Loaded:
     if isinstance(program, GpuProgram):
         return GpuExecutable(Compiled("", program, program.kernels.encode(), [], {}), constants)
-    return Executable(
-        program, tuple(jit.object_code(each, program.target.features) for each in program.llvm_ir), constants
-    )
+    code = tuple(jit.object_code(each, program.target.features) for each in program.llvm_ir)
+    return Executable(program, code, [each.view for each in constants])
 
 
 def _compare(original: Program, transformed: Program | GpuProgram, tolerance: float) -> float:

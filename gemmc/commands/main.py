@@ -7,9 +7,10 @@ from pathlib import Path
 from .. import __version__, export
 from ..arrays.dtypes import FLOATS
 from ..driver.inputs import take_apart
+from ..graph.source import Source
 from ..machine.cpus import TARGETS
 from ..machine.targets import GPU_TARGETS
-from ..passes.core.errors import Refusal
+from ..passes.core.errors import Error, Refusal
 from ..weights.kinds import schemes
 from .console import input_name, read_mlir, report, run_command
 
@@ -21,6 +22,19 @@ def counts(text: str) -> list[int]:
     return [int(count) for count in text.split(",")]
 
 
+def sizes(text: str) -> dict[str, int]:
+    found = {name: int(size) for name, size in (each.split("=") for each in text.split(","))}
+    if min(found.values()) < 0:
+        raise ValueError
+    return found
+
+
+def _add_scheme(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--weights", choices=list(schemes()), help="quantize the float weights first")
+    command.add_argument("--group", type=int, help="weights for each scale (default: 32 under 8 bits, else a channel)")
+    command.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
+
+
 def _add_layers(command: argparse.ArgumentParser, targets: str) -> None:
     command.add_argument(
         "subjects",
@@ -29,9 +43,7 @@ def _add_layers(command: argparse.ArgumentParser, targets: str) -> None:
         help="MxNxK such as 384x3072x768; a .safetensors, .gguf or .onnx file; a folder; or a name on Hugging Face",
     )
     command.add_argument("--dtype", choices=FLOATS, help="default: f32 for a shape, and a model's own")
-    command.add_argument("--weights", choices=list(schemes()), help="quantize the float weights first")
-    command.add_argument("--group", type=int, help="weights for each scale (default: 32 under 8 bits, else a channel)")
-    command.add_argument("--activations", choices=("int8", "int8-block"), help="quantize the activations on the fly")
+    _add_scheme(command)
     command.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
     command.add_argument("--target", default="host", help=targets)
 
@@ -41,9 +53,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gemmc {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the CPU, its caches and the chosen target")
-    bench = commands.add_parser("bench", help="time linear layers beside NumPy and whichever peers are installed")
+    bench = commands.add_parser("bench", help="time linear layers and ONNX models beside whichever peers are installed")
     _add_layers(bench, _TARGET_HELP)
     bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
+    bench.add_argument("--sizes", type=sizes, default={}, metavar="NAME=N,...", help="for a whole ONNX model")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
     tune = commands.add_parser("tune", help="find the fastest kernels for linear layers, for later compiles to use")
     _add_layers(tune, f"{_TARGET_HELP}; or a GPU: {', '.join(GPU_TARGETS)}")
@@ -61,8 +74,11 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_parser("info", help="show where it is and what it holds")
     clear = cache.add_parser("clear", help="remove the compiled code")
     clear.add_argument("--tuning", action="store_true", help="remove the tuning results too")
-    export = commands.add_parser("export", help="compile MLIR to an object file, a C header and packed weights")
-    export.add_argument("file", metavar="FILE.mlir", help="linalg on tensors, as text or bytecode; - is standard input")
+    export = commands.add_parser("export", help="compile MLIR or ONNX to an object file, a C header and packed weights")
+    export.add_argument(
+        "file", metavar="FILE", help="an .onnx file, or linalg as text or bytecode; - is standard input"
+    )
+    _add_scheme(export)
     export.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: the current one")
     export.add_argument("--name", default="layer", help="of the files, and the prefix in C (default: layer)")
     export.add_argument("--threads", type=int, help="the most that a call uses (default: this process's CPUs)")
@@ -97,9 +113,19 @@ def _run(arguments: argparse.Namespace) -> int:
     return bench(arguments)
 
 
+def _source_of(arguments: argparse.Namespace) -> Source:
+    from .whole_models import graph_of, is_onnx
+
+    if is_onnx(arguments.file):
+        return graph_of(arguments.file, arguments)
+    if arguments.weights or arguments.activations or arguments.group:
+        raise Error("--weights, --group and --activations are for an .onnx file")
+    return take_apart(read_mlir(arguments.file)[0], input_name(arguments.file))
+
+
 def _export(arguments: argparse.Namespace) -> int:
     try:
-        source = take_apart(read_mlir(arguments.file)[0], input_name(arguments.file))
+        source = _source_of(arguments)
         export(source, arguments.output, arguments.name, arguments.target, arguments.threads)
     except Refusal as refusal:
         for diagnostic in refusal.diagnostics:

@@ -10,7 +10,6 @@ import numpy as np
 from .. import QuantizedWeight, load_weights
 from ..arrays.conversion import Array
 from ..files.contents import LinearNode, ModelWeights, read_json
-from ..passes.core.errors import Error
 
 _FLOATS = ("float32", "float16", "bfloat16")
 # Only ONNX has a graph. In the others a lookup table is told from a linear layer by its name.
@@ -57,8 +56,6 @@ def distinct_linears(model: str) -> list[DistinctLinear]:
         distinct.setdefault((n, k, weight.kind, use.bias is None), layer).count += 1
     if unsupported:
         print(f"gemmc: note: the matrices of {', '.join(sorted(unsupported))} in {model} are left out", file=sys.stderr)
-    if not distinct:
-        raise Error(f"{model} has no linear layer: no float or quantized matrix that is not an embedding table")
     return list(distinct.values())
 
 

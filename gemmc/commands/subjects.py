@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,11 +49,14 @@ class Case:
         return TimedLinear(x, codes, bias, arguments.activations), w
 
 
-def cases_of(arguments: argparse.Namespace, rows: Sequence[int]) -> list[Case]:
-    """Returns the checked layers that the command line names. `rows` are the values of M for those that give none."""
+def cases_of(arguments: argparse.Namespace, rows: Sequence[int], whole: Collection[str] = ()) -> list[Case]:
+    """Returns the checked layers that the command line names.
+
+    `rows` are the values of M for those that give none. The subjects in `whole` need not have any.
+    """
     _check_group(arguments)
-    cases = [case for subject in arguments.subjects for case in _cases(subject)]
-    has_codes, fitting = any(case.stored_as for case in cases), schemes_for_quantized_activations()
+    cases = [case for subject in arguments.subjects for case in _cases(subject, subject in whole)]
+    has_codes, fitting = bool(whole) or any(case.stored_as for case in cases), schemes_for_quantized_activations()
     if arguments.activations and arguments.weights not in fitting and (arguments.weights or not has_codes):
         raise Error(f"--activations needs --weights {' or '.join(fitting)}, or a file of quantized weights")
     for case in cases:
@@ -68,9 +71,10 @@ def _check_group(arguments: argparse.Namespace) -> None:
         raise Error(f"--group must be from 16 to {MAX_DIMENSION}; K or more gives one scale for each channel")
 
 
-def _cases(subject: str) -> list[Case]:
+def _cases(subject: str, may_have_none: bool) -> list[Case]:
     if not re.fullmatch(r"([-0-9.,]*|[mM])([xX\u00d7*][-0-9.,]*)+|[0-9]+", subject) or os.path.exists(subject):
-        layers = distinct_linears(subject)
+        if not (layers := distinct_linears(subject)) and not may_have_none:
+            raise Error(f"{subject} has no linear layer: no float or quantized matrix that is not an embedding table")
         return [Case(each.name, each.count, None, each.n, each.k, each.load, each.stored_as) for each in layers]
     found = re.fullmatch(r"([0-9]{1,18}|m)x([0-9]{1,18})x([0-9]{1,18})", subject.lower().replace("\u00d7", "x"))
     if found is None:

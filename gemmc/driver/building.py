@@ -1,8 +1,10 @@
 """Builds the parts of a layer: tunes it, takes its code from the cache or from the passes, and loads that."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..arrays.held import HeldArray
 from ..graph.outline import Outline
 from ..graph.source import Source, constants_of, key_of
 from ..graph.values import Value, constant_array
@@ -12,6 +14,7 @@ from ..process.background import Background
 from ..process.haste import in_haste
 from ..runtime.executable import Embedding, Executable
 from ..runtime.native import native_symbols
+from ..runtime.preparation import Constant
 from ..runtime.program import Compiled, Loaded, Program
 from ..storage.cache import cached
 from ..storage.stored import State
@@ -54,7 +57,9 @@ def build_for_cpu(
             return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
 
     compiled = cached(("layer", key, options.target, options.settings, schedules), build)
-    executable = Executable(compiled.program, compiled.code, list(map(constant_array, constants)), embedding)
+    executable = Executable(
+        compiled.program, compiled.code, list(map(_unread, constants)), embedding, compiled.unpackings
+    )
     return Build(compiled, executable, _outline(key), constants, options, tuning)
 
 
@@ -68,6 +73,10 @@ def build_for_gpu(
     tuning = results_for(graph, key, GpuSpace(options), budget, carried)
     executable = executable_for(graph, options, tuning)
     return Build(executable.compiled, executable, _outline(key), constants_of(graph), options, tuning)
+
+
+def _unread(constant: Value) -> Constant:
+    return held if isinstance(held := constant._parameters[0], HeldArray) else partial(constant_array, constant)
 
 
 def _outline(key: Outline | tuple[str, str]) -> Outline | str:

@@ -105,6 +105,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * _sigmoid(x),
     "sigmoid": _sigmoid,
     "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "quotient": lambda a, b: np.sign(a) * np.sign(b) * (abs(a) // abs(b)),
+    "broadcast": lambda x: x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "hardsigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
@@ -114,7 +117,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "transpose": np.transpose,
     "channels_first": np.transpose,
     **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "sin", "cos", "abs", "power", "maximum", "minimum")},
-    **{name: getattr(np, name) for name in ("where", "logical_and", "logical_or", "logical_not")},
+    **{
+        name: getattr(np, name)
+        for name in ("floor", "ceil", "rint", "where", "logical_and", "logical_or", "logical_not")
+    },
     **OVER_AXES,
     "gather": lambda x, order: x[..., order.astype(np.intp)],
 }
@@ -148,13 +154,13 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
 
     def rounded(value: Value, dtype: str | None = None) -> Array:
         dtype = dtype or value.dtype
-        if dtype in ("s32", "s64", "bool"):
+        if dtype in ("u8", "s8", "s32", "s64", "bool"):
             whole = (
                 exact[value]
                 if dtype == "bool" or value.dtype == "s64"
                 else np.nan_to_num(exact[value]).clip(-(2.0**63), 2.0**63 - 2.0**39)
             )
-            return whole.astype(numpy_dtype(dtype), order="C")
+            return (whole if dtype == "bool" else whole.astype(np.int64)).astype(numpy_dtype(dtype), order="C")
         return exact[value].astype(np.float32).astype(numpy_dtype(dtype), order="C")
 
     with np.errstate(all="ignore"):
@@ -225,7 +231,7 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                         *(_widened(exact[each], value if value.dtype == "s64" else each) for each in operands),
                         *value._parameters,
                     )
-            exact[value] = _widened(np.asarray(result), value)
+            exact[value] = _widened(np.broadcast_to(result, shape), value)
         outputs = tuple(rounded(value) for value in graph._outputs)
         for cache, array in given.items():
             for update in cache._updates:

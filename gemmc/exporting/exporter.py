@@ -12,12 +12,12 @@ from ..graph.values import constant_array
 from ..machine.options import Blocking, Options
 from ..machine.targets import emulating
 from ..passes.core.errors import Error
-from ..passes.core.signature import LAYER, WORKSPACE_SUFFIX
+from ..passes.core.signature import LAYER, PREPARE, WORKSPACE_SUFFIX
 from ..process.forks import no_fork
 from ..runtime import jit
 from ..runtime.explain import describe_gemms, describe_target
 from ..runtime.native import runtime_source
-from ..runtime.preparation import load, prepare
+from ..runtime.preparation import load, pack
 from ..runtime.program import Program
 from ..tuning.cpu_space import CpuSpace
 from ..tuning.lookup import results_for
@@ -47,11 +47,10 @@ def export(
         source = lowering.source_of(given, options.target, options.settings, tuned)
         constants = list(map(constant_array, constants_of(given)))
         program, preparation, remarks = lowering.lower_apart(source, emulating(options.target))
-    packed = (
-        prepare(load(preparation.program, preparation.code), preparation.program.layer, constants)
-        if preparation
-        else constants
-    )
+    packed = constants
+    if preparation:
+        wanted = preparation.program.layer.with_role("output")
+        packed = pack(load(preparation.program, preparation.code), PREPARE, constants, wanted)
     weights = WeightsFile(packed, [*program.llvm_ir, *program.target.features])
     header, code = (
         c_header(name, program, weights, [*describe_target(program.target), *describe_gemms(remarks)]),

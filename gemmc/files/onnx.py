@@ -18,7 +18,7 @@ from .contents import DataFile, Entry, LinearNode, ModelWeights, refusing, split
 from .locations import beside
 from .onnx_graphs import tensors_and_products
 
-_NBITS_INPUTS = "B", "scales", "zero_points", "g_idx"  # after the activations, and before the bias
+NBITS_INPUTS = "B", "scales", "zero_points", "g_idx"  # after the activations, and before the bias
 # An accuracy_level only allows the runtime to round the activations.
 _DEFAULTS = {"bits": 4, "weight_prepacked": 0, "accuracy_level": 0}
 
@@ -29,10 +29,11 @@ def read(path: Path) -> ModelWeights:
         if not model.HasField("graph") or not model.opset_import:
             raise Error("it lacks a graph or an opset")
         tensors, products = tensors_and_products(model)
-        plain = {name: _entry(tensor, path) for name, tensor in tensors.items()}
+        plain = {name: entry_of(tensor, path) for name, tensor in tensors.items()}
         joined, meanings = {}, dict[str, tuple[list[str], dict[str, int]]]()
         for node, inputs in (each for each in products if each.node.op_type == "MatMulNBits"):
             with refusing(f"the MatMulNBits of {node.input[1]!r:.200}"):
+                _require_understood(node)
                 entry, (codes, *parameters) = _nbits(node, inputs, plain), filter(None, inputs[1:5])
                 joined[codes], meaning = entry, (parameters, _DEFAULTS | _attributes(node) | {"accuracy_level": 0})
                 if meanings.setdefault(codes, meaning) != meaning:
@@ -42,7 +43,7 @@ def read(path: Path) -> ModelWeights:
         return ModelWeights(path, entries, uses=[_use(*product) for product in products if product.inputs[1]])
 
 
-def _entry(tensor: Any, path: Path) -> Entry:
+def entry_of(tensor: Any, path: Path) -> Entry:
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densified(tensor, path)
     shape, external, size = tuple(tensor.dims), None, tensor.ByteSize()
@@ -67,7 +68,7 @@ def _entry(tensor: Any, path: Path) -> Entry:
 
 
 def _densified(sparse: Any, path: Path) -> Entry:
-    shape, values, indices = tuple(sparse.dims), _entry(sparse.values, path), _entry(sparse.indices, path)
+    shape, values, indices = tuple(sparse.dims), entry_of(sparse.values, path), entry_of(sparse.indices, path)
     if len(values.shape) != 1 or indices.shape not in (values.shape, (*values.shape, len(shape))):
         raise Error(f"the sparse {sparse.values.name!r:.200} does not have an index for each value")
     if min(shape, default=0) < 0 or math.prod(shape) > MAX_DIMENSION:
@@ -108,19 +109,21 @@ def _require_understood(node: Any) -> None:
 
 
 def _nbits(node: Any, inputs: list[str], plain: dict[str, Entry]) -> Entry:
-    _require_understood(node)
-    attributes = _DEFAULTS | _attributes(node)
+    names = {part: ours for part, theirs, ours in zip(NBITS_INPUTS, node.input[1:], inputs[1:], strict=False) if theirs}
+    if not names.keys() >= {"B", "scales"} or not all(names.values()):
+        raise Error("its codes, scales, zero points and g_idx must be initializers or constants, outside any function")
+    return nbits_weight({part: plain[name] for part, name in names.items()}, _attributes(node))
+
+
+def nbits_weight(parts: dict[str, Entry], given: dict[str, int]) -> Entry:
+    """Joins the constant inputs of a `MatMulNBits`, which has those attributes."""
+    attributes = _DEFAULTS | given
     n, k, size = (require_count(name, attributes.get(name), MAX_DIMENSION) for name in ("N", "K", "block_size"))
     if (bits := attributes["bits"]) not in (2, 4, 8):
         raise Error(f"it has {bits}-bit codes; gemmc reads 2, 4 and 8 bits")
     if attributes["weight_prepacked"]:
         raise Error("weight_prepacked is set, so its codes are in a GPU's layout")
-    names = {
-        part: ours for part, theirs, ours in zip(_NBITS_INPUTS, node.input[1:], inputs[1:], strict=False) if theirs
-    }
-    if not names.keys() >= {"B", "scales"} or not all(names.values()):
-        raise Error("its codes, scales, zero points and g_idx must be initializers or constants, outside any function")
-    parts, groups = {part: plain[name] for part, name in names.items()}, ceildiv(k, size)
+    groups = ceildiv(k, size)
     if parts["B"].kind != "uint8":
         raise Error(f"its codes are {parts['B'].kind}, not uint8")
     has_packed_zeros = "zero_points" in parts and parts["zero_points"].kind == "uint8"

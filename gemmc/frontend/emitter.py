@@ -168,7 +168,7 @@ class _Emitter:
         operands, element = value._operands, _held_type(value)
         masks = 1 if value._op == "where" else len(operands) * value._op.startswith("logical")
         are_floats = value.dtype in FLOATS or any(each.dtype in (*FLOATS, "fp8") for each in operands)
-        common = element if value._op == "where" else type_of("f32" if are_floats else "s64")
+        common = element if value._op in ("where", "broadcast") else type_of("f32" if are_floats else "s64")
 
         def body(*items: ir.Value) -> ir.Value:
             widened = (

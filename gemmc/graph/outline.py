@@ -10,7 +10,7 @@ from ..storage.stored import FORMAT, State, load_array, reading, store_array
 from ..weights import subbytes
 from ..weights.kinds import encoding_named
 from ..weights.quantized import QuantizedWeight
-from .values import CONSTANTS, Value, as_shape, spelled
+from .values import CONSTANTS, Value, as_shape, encoding_name, spelled
 
 # op, dtype, shape, operands, parameters
 OutlineNode = tuple[str, str, tuple[int | str, ...], tuple[int, ...], tuple[Any, ...]]
@@ -28,7 +28,7 @@ def outline_of(values: Iterable[Value], outputs: Iterable[Value]) -> Outline:
         shape = tuple(map(spelled, value.shape))
         parameters = value._parameters
         if value._op in CONSTANTS:
-            parameters = (parameters[0]._centred_encoding().name,) if value._op == "codes" else ()
+            parameters = (encoding_name(value),) if value._op == "codes" else ()
         return value._op, value.dtype, shape, tuple(map(numbers.__getitem__, value._operands)), parameters
 
     return Outline(list(map(node, numbers)), list(map(numbers.__getitem__, outputs)))

@@ -20,6 +20,7 @@ def names_mlir_file(given: object) -> bool:
 def refuse_model(name: str, expected: str) -> None:
     if name.lower().endswith(MODEL_SUFFIXES):
         advice = "read a model's weights with gemmc.load_weights, and build a gemmc.Graph from them"
+        advice = "make a graph of it with gemmc.from_onnx" if name.lower().endswith(".onnx") else advice
         raise Error(f"{expected}, but {name!r:.200} is a path; {advice}")
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.conversion import Array
+from ..arrays.held import HeldArray
 from ..passes.core import sizes
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_RANK, MAX_VALUES
@@ -145,7 +146,14 @@ class Value:
 
 def constant_array(value: Value) -> Array:
     """Returns a constant's array. A weight's codes are unpacked for the caller, and stay packed in the graph."""
-    return value._parameters[0]._centred_codes() if value._op == "codes" else value._parameters[0]
+    if isinstance(held := value._parameters[0], HeldArray):
+        return held.read()
+    return held._centred_codes() if value._op == "codes" else held
+
+
+def encoding_name(codes: Value) -> str:
+    held = codes._parameters[0]
+    return held.encoding if isinstance(held, HeldArray) else held._centred_encoding().name
 
 
 def as_size(size: Any) -> Size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
         kernels, code = {name: kernels.get(name) or pending[name].result() for name in texts}, caller.result()
     remarks = [_in_graph(each, gemms) for name, gemms in calls if name in kernels for each in kernels[name].remarks]
     llvm_ir = *program.llvm_ir, *(each.llvm_ir for each in kernels.values())
-    whole = Program(llvm_ir, program.target, program.layer, program.prepare)
+    whole = replace(program, llvm_ir=llvm_ir)
     return MachineCode(whole, (code, *(each.code for each in kernels.values())), remarks)
 
 

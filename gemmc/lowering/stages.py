@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..arrays.dtypes import dtype_name
 from ..frontend.emitter import to_mlir
@@ -11,7 +12,7 @@ from ..machine.options import Settings
 from ..passes.core.errors import Error, InternalError
 from ..passes.core.remarks import Remark
 from ..passes.core.signature import PREPARE
-from ..passes.ir.annotations import argument_notes, result_notes, retype, set_target
+from ..passes.ir.annotations import argument_notes, result_notes, retype, set_target, signature_of
 from ..passes.ir.attributes import to_attribute
 from ..passes.ir.base import Pass, collect_remarks
 from ..passes.ir.mlir import context, functions, ir
@@ -28,6 +29,7 @@ from ..runtime.unpacking import Unpacking
 from .kernels import MachineCode, compile_kernels
 from .lifting import dtype_of
 from .packing_trace import unpackings_of
+from .preparing import split_into_parts
 
 Schedules = Mapping[int, Schedule]  # by the number of each GEMM
 
@@ -91,14 +93,20 @@ def run_tracing_constants(module: ir.Module, passes: Sequence[Pass]) -> dict[int
 def build(source: str) -> Compiled[Program]:
     with context(), collect_remarks() as remarks:
         module = ir.Module.parse(source)
-        unpackings = run_tracing_constants(module, FOR_THE_GRAPH)
+        shared = passes_until(HoistConstants.name)
+        unpackings = run_tracing_constants(module, shared)
+        whole = first if (first := functions(module)[0]).sym_name.value == PREPARE else None
+        prepare, parts = (signature_of(whole), split_into_parts(whole)) if whole else (None, [])
+        run_passes(module, FOR_THE_GRAPH[len(shared) :])
         try:
             program, code, of_kernels = compile_kernels(module)
         except InternalError as fault:
             if fault.__cause__:  # it has a reproducer already
                 raise
             raise internal_error("LLVM", fault, source, ["--gemmc-pipeline", "--run"]) from fault
-    return Compiled(source, program, code, remarks + of_kernels, unpackings)
+    return Compiled(
+        source, replace(program, prepare=prepare, parts=tuple(parts)), code, remarks + of_kernels, unpackings
+    )
 
 
 @in_haste()

@@ -6,7 +6,7 @@ from ..passes.ir.annotations import set_target, signature_of, target_of
 from ..passes.ir.attributes import is_marked, read_attribute
 from ..passes.ir.mlir import before, find_all, ir, llvm, refuse
 from ..passes.machine.instructions import INSTRUCTIONS
-from ..runtime.program import Program
+from ..runtime.program import Part, Program
 from .llvm_ir import llvm_ir_of
 
 _TILE_INTRINSICS = {
@@ -51,4 +51,6 @@ def translate_apart(module: ir.Module) -> list[str]:
 def program_of(module: ir.Module, entry: str = LAYER) -> Program:
     defined = {op.sym_name.value: op for op in module.body.operations if isinstance(op, llvm.LLVMFuncOp)}
     prepare = signature_of(defined[PREPARE]) if PREPARE in defined.keys() - {entry} else None
-    return Program((translate(module),), target_of(module), signature_of(defined[entry]), prepare)
+    counts = (len(prepare.with_role(role)) for role in ("input", "output")) if prepare else ()
+    parts = (Part(PREPARE, *(tuple(range(count)) for count in counts)),) if prepare else ()
+    return Program((translate(module),), target_of(module), signature_of(defined[entry]), prepare, parts)

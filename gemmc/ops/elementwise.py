@@ -1,13 +1,14 @@
 """Operations on each element."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ..arrays.conversion import as_number, as_reals, is_number
 from ..arrays.dtypes import CODES, FLOATS, dtype_name
-from ..graph.values import Value
+from ..graph.values import Value, as_shape
 from ..passes.core.errors import Error
 from ..passes.core.sizes import Shape, spell
 from ..passes.machine.formats import FORMATS
@@ -122,6 +123,30 @@ def sin(x: Any) -> Value:
 
 def cos(x: Any) -> Value:
     return _unary("cos", x)
+
+
+def erf(x: Any) -> Value:
+    return _unary("erf", x)
+
+
+def floor(x: Any) -> Value:
+    return _unary("floor", x)
+
+
+def ceil(x: Any) -> Value:
+    return _unary("ceil", x)
+
+
+def rint(x: Any) -> Value:
+    """Rounds to the nearest whole number, and a half to the even one."""
+    return _unary("rint", x)
+
+
+def broadcast_to(x: Any, shape: Iterable[Any]) -> Value:
+    x, wanted = as_value(x, "broadcast_to's x"), as_shape(shape)
+    if broadcast(x.shape, wanted) != wanted:
+        raise Error(f"cannot broadcast {spell(x.shape)} to {spell(wanted)}")
+    return x if x.shape == wanted else Value(wanted, x.dtype, "broadcast", (x,))
 
 
 def absolute(x: Any) -> Value:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..graph.values import Value
 from ..passes.core.errors import Error
+from ..passes.core.geometry import Slide
 from ..passes.core.sizes import spell
 from . import views
 from .convolutions import each_axis, require_room, slides_of
@@ -53,6 +54,11 @@ def _pool(
     slides = slides_of(op, taps, taps if stride is None else stride, padding, dilation)
     if any(2 * each.before > each.span for each in slides):
         raise Error(f"{op}'s padding, {padding!r:.60}, must be at most half of the kernel's size")
+    return pooled(op, x, slides, is_last, *parameters)
+
+
+def pooled(op: str, x: Value, slides: Sequence[Slide], is_last: bool, *parameters: bool) -> Value:
+    rank = len(x.shape)
     # An image that a convolution has left with its channels last stays so, and any other is pooled as it lies.
     is_turned = not is_last and x._op == "channels_first"
     x, first = views.channels_last(x, rank) if is_turned else x, 1 if is_last or is_turned else 2

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays.held import HeldArray
 from ..graph.values import Value, as_shape, constant_array
 from ..passes.core.errors import Error
 from ..passes.core.sizes import Shape, product, quotient, spell
@@ -71,6 +72,8 @@ def rows_of(matrix: Value, start: int, count: int) -> Value:
         return matrix
     shape = count, matrix.shape[1]
     match matrix._op:
+        case "constant" | "codes" if isinstance(held := matrix._parameters[0], HeldArray):
+            return Value(shape, matrix.dtype, matrix._op, _parameters=(held.in_runs(count)[start // count],))
         case "constant":
             return constant(constant_array(matrix)[start : start + count])
         case "codes":

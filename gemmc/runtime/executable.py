@@ -1,6 +1,6 @@
 """A program loaded into this process, with its constants prepared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays.conversion import Array
@@ -11,8 +11,9 @@ from . import jit
 from .entry import make_entry
 from .explain import describe_target
 from .native import native_symbols
-from .preparation import call, load, prepare, table_of
+from .preparation import Constant, call, load, prepare, read, table_of
 from .program import Program
+from .unpacking import Unpacking
 
 
 class Embedding(NamedTuple):
@@ -26,7 +27,12 @@ class Executable:
     enter: Callable[..., Any]  # see `entry.py`
 
     def __init__(
-        self, program: Program, code: tuple[bytes, ...], constants: Sequence[Array], embedding: Embedding | None = None
+        self,
+        program: Program,
+        code: tuple[bytes, ...],
+        constants: Sequence[Constant],
+        embedding: Embedding | None = None,
+        unpackings: Mapping[int, Unpacking] = {},
     ) -> None:
         self.code_bytes, self._program = sum(map(len, code)), program
         self.refusal = why_not_runnable(program.target)
@@ -36,12 +42,17 @@ class Executable:
             return
         self._library = load(program, code)
         threads = embedding.parallel_for if embedding else native_symbols()["gemmc_parallel_for"]
-        held = prepare(self._library, program.prepare, constants, threads) if program.prepare else list(constants)
-        held = list(map(embedding.share, held)) if embedding else held
+        if program.prepare:
+            held = prepare(
+                self._library, program, constants, threads, unpackings, *[embedding.share] if embedding else []
+            )
+        else:
+            held = list(map(read, constants))
         self.constants, name = held, program.layer.name
         symbols = {symbol: self._library[symbol] for symbol in (name, name + WORKSPACE_SUFFIX)}
         table = table_of(array.ctypes.data for array in held)
         symbols |= native_symbols() | {"constants": table.ctypes.data, "gemmc_parallel_for": threads}
+        self.symbols, self.signature = symbols, program.layer
         self.enter = make_entry(program.layer, symbols, (self._library, held, table), by_address=bool(embedding))
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ..arrays.conversion import Array
 from ..passes.core.remarks import Remark
@@ -11,12 +11,21 @@ from ..passes.machine.target import Target
 from .unpacking import Unpacking
 
 
+class Part(NamedTuple):
+    """Some of the work of `@layer_prepare`: the positions of the user's constants, and of those that they give."""
+
+    function: str | None  # None if the one is the other
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Program:
     llvm_ir: tuple[str, ...]  # the modules that were compiled apart: the layer's own, and one for each kernel
     target: Target
     layer: Signature
     prepare: Signature | None
+    parts: tuple[Part, ...] = ()
 
 
 AnyProgram = TypeVar("AnyProgram")  # that, or a GPU's, which also has a `layer` and a `prepare`

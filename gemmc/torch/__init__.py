@@ -4,8 +4,7 @@ model = gemmc.torch.optimize(model, weights="int8", activations="int8-block")
 print(gemmc.torch.report(model))
 """
 
-from .blocks import new_block as _new_block  # noqa: F401  (pickles name the private names)
-from .converted import new_layer as _new_layer  # noqa: F401
+from .converted import new_layer as _new_layer  # noqa: F401  (pickles name the private names)
 from .convolution import Conv
 from .linear import Linear
 from .models.conversion import optimize
@@ -14,5 +13,7 @@ from .models.scaled import ScaledActivation as _ScaledActivation  # noqa: F401
 from .models.summary import report
 from .parameter import new_weight as _new_weight  # noqa: F401
 from .recurrent import LSTM
+from .tracing import fuse as _fuse  # noqa: F401
+from .tracing import new_block as _new_block  # noqa: F401
 
 __all__ = ["LSTM", "Conv", "Linear", "from_pretrained", "optimize", "report"]

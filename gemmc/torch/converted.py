@@ -11,17 +11,17 @@ from torch import Tensor, get_num_threads, nn
 
 from ..passes.core.errors import Error
 from ..storage.stored import FORMAT, State, reading
+from ..weights.precision import Precision, UnfitWeights
 from .calls import PLAIN, outside_graphs
 from .changes import announce
 from .keys import new_key
 from .matrix import TensorForm, WeightMatrix, has_channels_last
 from .migration import upgrade_layer
 from .parameter import PackedWeight
-from .precision import Precision, UnfitWeights
 from .stamps import stamp_of
 from .state import NOT_THE_WEIGHT, Parts, codes_of, is_placeholder, parts_of, require_unchanged, take_parts
 from .store import Store
-from .tensors import FLOAT_DTYPES, ordinary_tensors
+from .tensors import FLOAT_DTYPES, NAMES, ordinary_tensors
 
 Kernels = TypeVar("Kernels")
 
@@ -267,7 +267,7 @@ class Converted(nn.Module, Generic[Kernels]):
     @outside_graphs
     def _description(self) -> str:
         scheme, weight = self._scheme_in_use(), getattr(self, self.weight_names(self)[0])
-        return scheme.describe(weight.dtype)
+        return scheme.describe(NAMES.get(weight.dtype, weight.dtype))
 
 
 def _layout_after(function: Callable[[Tensor], Tensor], layout: TensorForm) -> tuple[TensorForm, bool]:

@@ -12,15 +12,14 @@ from ..graph.graph import Graph
 from ..graph.values import Value
 from ..ops.convolutions import convolution, slides_of
 from ..passes.core.errors import Error
+from ..passes.core.geometry import Slide
 from ..passes.core.sizes import spell
 from . import operators
 from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast
 from .layouts import row_major, with_channels_first, with_channels_last
 from .matrix import WeightMatrix, has_channels_last
-from .packed import PackedWeights
 from .parameter import PackedWeight
-from .precision import Weights
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 
@@ -34,32 +33,47 @@ class Geometry(NamedTuple):
     padding: Sequence[int] | str
     dilation: Sequence[int]
 
-    def apply(self, x: Value, matrix: Weights, bias: Value | None, output_padding: Sequence[int]) -> Value:
-        """Applies the convolution to an image with its channels last."""
+    def operands(
+        self, x: Value, matrix: Value, bias: Value | None, output_padding: Sequence[int]
+    ) -> tuple[str, Value, Value, Value | None, list[Slide]]:
+        """Returns the arguments of `convolution`."""
         w = ops.reshape(matrix, (self.groups, -1, *self.taps, self.channels // self.groups))
-        slides = slides_of(self.op, self.taps, self.stride, self.padding, self.dilation, output_padding)
-        return convolution(self.op, x, w, bias, slides)
+        return (
+            self.op,
+            x,
+            w,
+            bias,
+            slides_of(self.op, self.taps, self.stride, self.padding, self.dilation, output_padding),
+        )
 
 
 class PackedConv:
     def __init__(self, matrix: WeightMatrix, geometry: Geometry, output_padding: Sequence[int], has_bias: bool) -> None:
         self.matrix, self.geometry, self.has_bias = matrix, geometry, has_bias
-        self._calls = {tuple(output_padding): self._compile(output_padding)}
+        self._calls, self._usual = dict[tuple[int, ...], TensorLayer](), output_padding
+        slides_of(geometry.op, *geometry[3:], output_padding)  # which checks them
+
+    def layer(self, output_padding: Sequence[int] | None = None) -> TensorLayer:
+        """Returns the kernel. It is compiled at its first call, since a fused module does not call it."""
+        if (key := tuple(self._usual if output_padding is None else output_padding)) not in self._calls:
+            self._calls[key] = self._compile(key)
+        return self._calls[key]
 
     def _compile(self, output_padding: Sequence[int]) -> TensorLayer:
-        graph, geometry, weights, dtype = Graph(), self.geometry, self.matrix.read(), NAMES[self.matrix.layout.dtype]
+        graph, geometry, weights, dtype = (
+            Graph(),
+            self.geometry,
+            self.matrix.held().value(),
+            NAMES[self.matrix.layout.dtype],
+        )
         x = graph.input("input", ("N", *"DHW"[-len(geometry.taps) :], geometry.channels), dtype)
         bias = graph.input("bias", (weights.shape[0],), dtype) if self.has_bias else None
-        graph.output(geometry.apply(x, weights, bias, output_padding))
-        call = TensorLayer(graph)
-        self.matrix.hold_in(PackedWeights({"weight": weights}, [call.layer]), "weight")
-        return call
+        graph.output(convolution(*geometry.operands(x, weights, bias, output_padding)))
+        return TensorLayer(graph)
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None, output_padding: Sequence[int]) -> torch.Tensor:
         """Convolves x. The shapes have the channels first, and the result's memory has them last."""
-        if (key := tuple(output_padding)) not in self._calls:
-            self._calls[key] = self._compile(key)
-        return self._calls[key](with_channels_last(x), *[] if bias is None else [bias])[0].movedim(-1, 1)
+        return self.layer(output_padding)(with_channels_last(x), *[] if bias is None else [bias])[0].movedim(-1, 1)
 
 
 class Conv(Converted[PackedConv]):

@@ -11,13 +11,16 @@ from .changes import announce
 from .tensors import ordinary_tensors
 
 _things: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_keys: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # by their ids
 
 
 def new_key(thing: object) -> torch.Tensor:
     """Returns a tensor that stands for `thing`. It is random, so that a graph that was saved finds nothing."""
     _things[number := secrets.randbits(63)] = thing
     with ordinary_tensors():
-        return torch.tensor(number, device="cpu")
+        key = torch.tensor(number, device="cpu")
+    _keys[id(key)] = key
+    return key
 
 
 def rebind(key: torch.Tensor, thing: object) -> None:
@@ -34,3 +37,7 @@ def resolve(tensor: torch.Tensor) -> Any:
     if (thing := _things.get(tensor.item())) is None:
         raise Error("this graph was traced from a converted model that is gone; save the model, not its trace")
     return thing
+
+
+def is_key(tensor: torch.Tensor) -> bool:
+    return id(tensor) in _keys

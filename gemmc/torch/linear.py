@@ -16,13 +16,12 @@ from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast
 from .embedding import address_of, compile_for_torch
 from .matrix import WeightMatrix
-from .packed import PackedWeights
 from .parameter import PackedWeight
 from .tensors import NAMES
 
 
 class PackedLinear:
-    """A linear layer's kernel, compiled at its first call, since a fused block may hold the matrix and not call it."""
+    """A linear layer's kernel, compiled at its first call, since a fused module does not call it."""
 
     def __init__(self, matrix: WeightMatrix, activations: str | None, has_bias: bool) -> None:
         if len(matrix.layout.shape) != 2:
@@ -31,19 +30,13 @@ class PackedLinear:
         self.activations, self.has_bias = matrix.scheme.with_activations(activations).activations, has_bias
         self._layer: Layer | None = None
 
-    def hold_in(self, holder: PackedWeights, name: str) -> None:
-        """Makes `holder` the only holder of the matrix, and drops this layer's own kernel."""
-        self.matrix.hold_in(holder, name)
-        self._layer = None
-
     def layer(self) -> Layer:
         if (layer := self._layer) is None:
-            graph, weights = Graph(), self.matrix.read()
+            graph, weights = Graph(), self.matrix.held().value()
             x = graph.input("x", ("M", self.k), NAMES[self.dtype])
             bias = graph.input("bias", (self.n,), NAMES[self.dtype]) if self.has_bias else None
             graph.output(ops.linear(x, weights, bias, activations=self.activations))
-            self.matrix.hold_in(PackedWeights({"weight": weights}, [layer := compile_for_torch(graph)]), "weight")
-            self._layer = layer
+            self._layer = layer = compile_for_torch(graph)
         return layer
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The values of a layer's weight, as the `[N, K]` matrix that its kernels take."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -7,14 +8,14 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..ops.held_weights import HeldWeights
 from ..passes.core.errors import Error
 from ..passes.core.sizes import spell
 from ..storage.stored import FORMAT, State, reading
+from ..weights.precision import Precision, Weights
 from ..weights.quantized import QuantizedWeight
-from .packed import PackedWeights
-from .precision import Precision, Weights
 from .state import codes_of, parts_of
-from .tensors import DTYPES, FLOAT_DTYPES, NAMES, ordinary_tensors, sharing
+from .tensors import DTYPES, FLOAT_DTYPES, NAMES, glance_at, ordinary_tensors, sharing
 
 
 class TensorForm(NamedTuple):
@@ -60,28 +61,31 @@ def has_channels_last(tensor: Tensor) -> bool:
 class WeightMatrix:
     """A weight's values, which never change. Once a kernel has packed them, they are read back from there."""
 
-    read: Callable[[], Weights]
+    held: Callable[[], HeldWeights]  # which always gives the same
     layout: TensorForm
     scheme: Precision  # that any new values are rounded to; it has no activations
     error: float | None  # the relative distance from the floats, if it is known what they were
-    nbytes: int
-    place: tuple[PackedWeights, str] | None = None  # what holds them packed, and by which name
 
     @classmethod
     def of(cls, weights: Weights, layout: TensorForm, scheme: Precision, error: float | None) -> Self:
         if weights.shape != layout.matrix_shape:
             raise Error(f"its codes have shape {spell(weights.shape)}; expected {spell(layout.matrix_shape)}")
-        return cls(lambda: weights, layout, scheme._replace(activations=None), error, weights.nbytes)
+        held = HeldWeights(weights)
+        return cls(lambda: held, layout, scheme._replace(activations=None), error)
 
     @classmethod
     def of_codes(cls, codes: QuantizedWeight, layout: TensorForm) -> Self:
         return cls.of(codes, layout, Precision.of_codes(codes), None)
 
     @classmethod
-    def rounded(cls, floats: Tensor, layout: TensorForm, scheme: Precision, is_symmetric: bool = True) -> Self:
+    def rounded(
+        cls, floats: Tensor, layout: TensorForm, scheme: Precision, is_symmetric: bool = True, is_given_up: bool = False
+    ) -> Self:
+        """`is_given_up` says that nothing will write to the floats again, so that they need no copy."""
         with ordinary_tensors():
             floats = floats.detach() if scheme.weights else floats.detach().to(layout.dtype)
-            weights, error = scheme.apply(layout.by_rows(floats).reshape(layout.matrix_shape), is_symmetric)
+            rows = glance_at(layout.by_rows(floats).reshape(layout.matrix_shape))
+            weights, error = (rows, 0.0) if is_given_up and not scheme.weights else scheme.apply(rows, is_symmetric)
         return cls.of(weights, layout, scheme, error)
 
     @property
@@ -95,9 +99,12 @@ class WeightMatrix:
         ours, theirs = ((each.weights, min(each.group_size or k, k)) for each in (self.scheme, scheme))
         return ours == theirs
 
-    def hold_in(self, holder: PackedWeights, name: str) -> None:
-        """Reads the values from `holder` from now on, and lets go of any other copy."""
-        self.read, self.place, self.nbytes = lambda: holder.matrix(name), (holder, name), holder.share_of(name)
+    @property
+    def nbytes(self) -> int:
+        return self.held().nbytes
+
+    def read(self) -> Weights:
+        return self.held().read()
 
     def codes(self) -> QuantizedWeight:
         """Returns the codes. The matrix must be quantized."""
@@ -129,7 +136,7 @@ class WeightMatrix:
             return self
         if self.scheme.weights is None and layout.dtype != self.layout.dtype:
             return WeightMatrix.rounded(self.floats(), layout, self.scheme)
-        return WeightMatrix(self.read, layout, self.scheme, self.error, self.nbytes, self.place)
+        return WeightMatrix(self.held, layout, self.scheme, self.error)
 
     def to_state(self) -> State:
         """Returns the state to pickle. It holds tensors, which `torch.save` stores better than it does arrays."""
@@ -148,18 +155,21 @@ class WeightMatrix:
         The tensors are read at first use, since a pickle may fill them only at its end.
         """
         with reading(state, "the pickled weight"):
-            tensors, (shape, dtype, *rest) = state["tensors"], state["layout"]
+            tensors, (shape, dtype, *rest) = dict(state["tensors"]), state["layout"]
             layout = TensorForm(torch.Size(shape), DTYPES[dtype], *rest)
             scheme = Precision(*state["scheme"])._replace(activations=None)
-            size = sum(each.nbytes for each in tensors.values())
 
-            def read() -> Weights:
+            @functools.cache
+            def held() -> HeldWeights:
                 if "floats" in tensors:
-                    return cls.rounded(tensors["floats"].cpu(), layout, scheme).read()
-                with ordinary_tensors():
-                    return cls.of_codes(codes_of(tensors), layout).read()
+                    matrix = cls.rounded(tensors["floats"].cpu(), layout, scheme)
+                else:
+                    with ordinary_tensors():
+                        matrix = cls.of_codes(codes_of(tensors), layout)
+                tensors.clear()
+                return matrix.held()
 
-            return cls(read, layout, scheme, state["error"], size)
+            return cls(held, layout, scheme, state["error"])
 
     def __deepcopy__(self, _: object) -> Self:
         return self

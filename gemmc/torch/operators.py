@@ -1,5 +1,6 @@
 """A converted layer as an operator, which is how autograd, tracers and `torch.compile` see it."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ def kernels_for(layer: Tensor, *weights: Tensor) -> Any:
 def stamp_of_operand(tensor: Tensor) -> object:
     """Returns a stamp, as `stamp_of` does, for an operator's layer or weight."""
     if isinstance(thing := resolve(tensor), Store):
-        return thing.matrix if thing.is_settled else thing.for_call()
+        return weakref.ref(thing.matrix if thing.is_settled else thing.for_call())  # which a stamp must not keep
     return stamp_of(thing) if thing is tensor else (thing._scheme, thing._settings())
 
 

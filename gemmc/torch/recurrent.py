@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import ops
 from ..graph.graph import Graph
+from ..graph.values import Value
 from ..passes.core.errors import Error
 from ..passes.core.sizes import spell
 from . import operators
@@ -18,18 +19,16 @@ from .calls import is_traced, needs_pytorch, outside_graphs
 from .converted import Converted, autocast
 from .lstm_weights import name_suffix, weight_shapes
 from .matrix import WeightMatrix
-from .packed import PackedWeights
-from .precision import Weights
 from .tensor_layer import TensorLayer
 from .tensors import NAMES
 
 Cell = Callable[[int, Tensor, Tensor, Tensor], Sequence[Tensor]]  # one layer in one direction, by its number
 
 
-class PackedLSTM(PackedWeights):
-    def __init__(self, matrices: dict[str, Weights], directions: int, dtype: torch.dtype, has_biases: bool) -> None:
+class PackedLSTM:
+    def __init__(self, matrices: Sequence[Value], directions: int, dtype: torch.dtype, has_biases: bool) -> None:
         """Compiles a cell for each layer and direction. `matrices` are in PyTorch's order."""
-        self._cells, given = list[TensorLayer](), iter(matrices.values())
+        self._cells, given = list[TensorLayer](), iter(matrices)
         for w_ih, w_hh in zip(given, given, strict=True):
             graph, (gates, width), name = Graph(), w_hh.shape, NAMES[dtype]
             x = graph.input("input", ("T", "B", w_ih.shape[1]), name)
@@ -39,7 +38,7 @@ class PackedLSTM(PackedWeights):
             )
             graph.output(*ops.lstm(x, h0, c0, w_ih, w_hh, bias, reverse=len(self._cells) % directions == 1))
             self._cells.append(TensorLayer(graph))
-        super().__init__(matrices, (cell.layer for cell in self._cells))
+        self.layers = [cell.layer for cell in self._cells]
 
     def __call__(self, number: int, x: Tensor, h: Tensor, c: Tensor, biases: Sequence[Tensor]) -> list[Tensor]:
         return self._cells[number](x, h, c, *biases)
@@ -147,7 +146,4 @@ class LSTM(Converted[PackedLSTM]):
         expected = {name: (shape, dtype) for name, shape in weight_shapes(vars(self)).items()}
         if found != expected or self.proj_size or bool(self.bias) != ("bias_ih_l0" in self._parameters):
             raise Error("a converted LSTM's weights no longer fit its settings or each other; make a new LSTM")
-        kernels = PackedLSTM({name: each.read() for name, each in named.items()}, self._directions, dtype, self.bias)
-        for name, matrix in named.items():
-            matrix.hold_in(kernels, name)
-        return kernels
+        return PackedLSTM([each.held().value() for each in matrices], self._directions, dtype, self.bias)

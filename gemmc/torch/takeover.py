@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from ..weights.precision import Precision
 from ..weights.quantized import QuantizedWeight
 from .changes import announce
 from .converted import Converted, Copy, converted_class
 from .keys import new_key
 from .kinds import kind_of, weights_of
 from .matrix import TensorForm, WeightMatrix
+from .owners import has_aliases
 from .parameter import PackedWeight, steps_to_swap
-from .precision import Precision
 from .stamps import stamp_of
 from .store import Store
 
@@ -40,7 +41,10 @@ def convert(
         if weight in codes:
             matrix = WeightMatrix.of_codes(codes[weight], layout)
         else:
-            matrix = from_files.get(name) or WeightMatrix.rounded(held.floats() if held else weight, layout, scheme)
+            is_given_up = not (held or name in shared or has_aliases(weight)) and weight.untyped_storage().resizable()
+            matrix = from_files.get(name) or WeightMatrix.rounded(
+                held.floats() if held else weight, layout, scheme, is_given_up=is_given_up
+            )
         if name in shared:
             copies[name] = Copy(matrix, stamp_of(weight))
         else:

@@ -19,6 +19,8 @@ DTYPES = {
     "u8": torch.uint8,
     "s8": torch.int8,
     "s32": torch.int32,
+    "s64": torch.int64,
+    "bool": torch.bool,
 }
 _TRACER = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("Tracer"))
 NAMES = {dtype: name for name, dtype in DTYPES.items()}

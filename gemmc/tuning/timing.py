@@ -92,8 +92,9 @@ class Bench:
         """Packs the weights that these contenders need, and frees any others."""
         self._pools = {each.layout: self._pools[each.layout] for each in contenders if each.layout in self._pools}
         for each in (each for each in contenders if each.layout not in self._pools):
-            packer = each.program.prepare
-            self._pools[each.layout] = _Pool(prepare(each.library, packer, self._constants) if packer else [])
+            self._pools[each.layout] = _Pool(
+                prepare(each.library, each.program, [array.view for array in self._constants])
+            )
 
     def error_of(self, contender: Contender, m: int) -> float:
         """Returns the contender's relative error against the default, or 0 if the order of summation can explain it."""

@@ -113,9 +113,15 @@ def softmax_of(result: ir.Value, length: Size, shapes: Shapes) -> Softmax | None
         return None
     if match.source(most[0]) != sides[0] or most[0].value != body_of(most[0].op).arguments[0]:
         return None
-    if is_empty is not None and not _tests_every_element(match, is_empty, sides[0]):
+    is_sound = (
+        is_empty is None or _tests_every_element(match, is_empty, sides[0]) or _tests_for_nan(match, is_empty, found)
+    )
+    if not is_sound:
         return None
-    return Softmax(most[0].op.inputs[0], is_empty is not None or (is_clamped and most[1] != -inf), match.steps)
+    scores = most[0].op.inputs[0]
+    if len(shapes.of(scores)) == 2 and shapes.of(behind_reshapes(scores))[-1:] == (length,):
+        scores = behind_reshapes(scores)  # whose axes tell the queries from the heads
+    return Softmax(scores, is_empty is not None or (is_clamped and most[1] != -inf), match.steps)
 
 
 def _quotient(match: _Matcher, found: _Scalar | ir.Value) -> tuple[_Scalar | ir.Value, _Scalar | ir.Value | None]:
@@ -141,3 +147,9 @@ def _tests_every_element(match: _Matcher, is_empty: _Scalar | ir.Value, scores: 
     sides = match.operands(test := match.source(every[0]), arith.CmpFOp)
     is_equality = bool(sides) and test.value.owner.predicate.value == arith.CmpFPredicate.OEQ
     return is_equality and sides[0] == scores and match.number(sides[1]) == -inf
+
+
+def _tests_for_nan(match: _Matcher, is_empty: _Scalar | ir.Value, weights: _Scalar | ir.Value) -> bool:
+    """Whether it says that a weight is NaN, which is how ONNX exports find the rows with no finite element."""
+    tests = arith.CmpFPredicate.UNE, arith.CmpFPredicate.UNO
+    return match.operands(is_empty, arith.CmpFOp) == [weights] * 2 and is_empty.value.owner.predicate.value in tests

@@ -62,9 +62,13 @@ class Dynamic:
     factor: int
     terms: tuple[Term, ...]
     _text: str = field(init=False)
+    _names: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_text", self._spelled())
+        object.__setattr__(
+            self, "_names", tuple(dict.fromkeys(term for term in terms_in(self) if isinstance(term, str)))
+        )
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, Dynamic | Integral):
@@ -129,7 +133,7 @@ def terms_in(size: Size) -> Iterator[Term]:
 
 
 def names_in(size: Size) -> list[str]:
-    return list(dict.fromkeys(term for term in terms_in(size) if isinstance(term, str)))
+    return list(size._names) if isinstance(size, Dynamic) else []
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -288,6 +292,7 @@ def spell(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+@functools.lru_cache(4096)
 def check_shape(shape: Shape) -> None:
     """Refuses a shape that is past the limits."""
     if len(shape) > MAX_RANK:

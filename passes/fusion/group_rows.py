@@ -64,7 +64,7 @@ class GroupRows(Pass, needs_target=True):
                     gemm.update(group=number)
                     remark(gemm.id, "fused", f"before it, a block of rows at a time: {names}")
                 is_a_kernel = works_by_rows(run[0]) or is_lone_transpose(run[0])
-                if function.sym_name.value != PREPARE and is_a_kernel and not gemms:
+                if not function.sym_name.value.startswith(PREPARE) and is_a_kernel and not gemms:
                     remark(None, "unfused", names)
                 _tell_gemms(run, threads)
         erase_dead_ops(module)

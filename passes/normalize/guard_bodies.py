@@ -80,7 +80,9 @@ class GuardBodies(Pass):
 def _may_fail(op: ir.OpView) -> bool:
     if isinstance(op, _DIVISIONS):
         divisor = op.rhs.owner
-        return not isinstance(divisor, arith.ConstantOp) or divisor.value.value in (0, -1)
+        if isinstance(divisor, ir.Block) and isinstance(divisor.owner, linalg.GenericOp):
+            divisor = divisor.owner.operands[op.rhs.arg_number].owner
+        return not isinstance(divisor, arith.ConstantOp) or getattr(divisor.value, "value", 0) in (0, -1)
     return not isinstance(op, tensor.ExtractOp) or (len(op.indices) > 0 and not looked_up(op.result))
 
 

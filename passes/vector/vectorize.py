@@ -50,9 +50,19 @@ class Vectorize(Pass, needs_target=True):
         for op in find_all(module, linalg.FillOp, linalg.GenericOp):
             if is_marked(op, UNTUNED):
                 continue
+            _restore_combiners(op)
             _check(op)
             with mlir.instead_of(op), remembering_constants():
                 _emit_loops(op, target)
+
+
+def _restore_combiners(op: ir.OpView) -> None:
+    """Upstream folds the combiner away where every term is neutral, which leaves a total that is only passed on."""
+    for at, total in enumerate(list(body_of(op).arguments)[len(op.inputs) :]):
+        if terminator(op).operands[at] == total and not _runs_along(indexing_maps(op)[len(op.inputs) + at]):
+            with mlir.before(terminator(op)):
+                add = arith.addf if isinstance(total.type, ir.FloatType) else arith.addi
+                terminator(op).operands[at] = add(total, constant(total.type, -0.0 if add is arith.addf else 0))
 
 
 def _check(op: ir.OpView) -> None:

@@ -1,5 +1,6 @@
 """Gathers, slices, concatenations, masks, and the functions of one element."""
 
+import math
 import re
 
 import formulas
@@ -143,6 +144,29 @@ def test_functions_are_right_to_the_last_digits_on_every_float(target, rng):
         for name, actual, exact in zip((*names, "rsqrt", "power"), layer(x, y), expected, strict=True):
             np.testing.assert_allclose(actual, exact.astype(np.float32), 3.5e-7, 1.3e-38, err_msg=name)  # no denormals
     assert not re.search(r"\b(call|bl)\w*\s.*(exp|log|sin|cos|pow)", layer.asm())
+
+
+@also_on("x86-64", "neon")
+def test_roundings_erf_and_broadcasts(target, rng):
+    x = np.append(random(rng, 500, scale=3), np.float32([0.5, 1.5, -2.5, -0.0, 2**23 + 1, 1e30, -np.inf, np.nan]))
+    roundings = "floor", "ceil", "rint"
+    graph = graph_of(
+        lambda x: [*(getattr(ops, name)(x) for name in roundings), ops.erf(x), ops.broadcast_to(x, (2, *x.shape))],
+        x=(("N",), x),
+    )
+    *whole, erf, rows = compile_for(graph, target)(x)
+    np.testing.assert_array_equal(whole, [getattr(np, name)(x) for name in roundings])
+    np.testing.assert_allclose(erf, list(map(math.erf, x)), rtol=0, atol=2**-21)
+    np.testing.assert_array_equal(rows, [x, x])
+    with pytest.raises(gemmc.Error, match=r"cannot broadcast \[3\] to \[2, 1\]"):
+        ops.broadcast_to(x[:3], (2, 1))
+
+
+def test_a_sum_whose_terms_are_all_zero(rng):
+    """Upstream folds its addition away, and the vectorizer then found no reduction."""
+    x = random(rng, (3, 20))
+    graph = graph_of(lambda x: x + ops.sum(ops.where(x > 0, 0, 0), -1, keepdims=True), x=(("N", ...), x))
+    np.testing.assert_array_equal(gemmc.compile(graph)(x), x)
 
 
 def test_casts(rng):

@@ -78,7 +78,9 @@ def test_a_path_in_place_of_a_graph(path, tmp_path, monkeypatch):
 
 def test_a_models_path_and_text_that_is_no_path():
     with pytest.raises(gemmc.Error, match=r"is a path; read a model's weights with gemmc\.load_weights"):
-        gemmc.compile("model.onnx", "sm_80")
+        gemmc.compile("model.gguf", "sm_80")
+    with pytest.raises(gemmc.Error, match=r"is a path; make a graph of it with gemmc\.from_onnx"):
+        gemmc.compile("model.onnx")
     for text in "", "// see layer.mlir", "func.func", "nonsense", "func.func @f(%x: tensor<4xf32>) // a/b":
         with pytest.raises(gemmc.Error) as refusal:
             gemmc.compile(text)
@@ -90,7 +92,7 @@ def test_the_commands_tell_a_path_from_text(command, tmp_path, capsys):
     (listing := tmp_path / "listing").write_text("layer.mlir\n")
     for argument, message in [
         (str(listing), "must hold MLIR text, but 'layer.mlir' is a path"),
-        ("model.onnx", "is the path of a model"),
+        ("model.gguf", "is the path of a model"),
         ("func.func @f() { return }", "expected the path of a file, but got MLIR text"),
     ]:
         assert command([argument]) == 1 and message in capsys.readouterr().err

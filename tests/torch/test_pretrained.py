@@ -119,14 +119,16 @@ def test_dtype_and_the_generation_configuration(tmp_path):
 
 
 def test_each_layers_floats_are_gone_before_the_next_are_read(tmp_path, monkeypatch):
-    seen, apply = [], gemmc.torch.precision.Precision.apply
+    from gemmc.torch.matrix import WeightMatrix
 
-    def watched(scheme, floats, *rest):
+    seen, rounded = [], WeightMatrix.rounded
+
+    def watched(floats, *rest):
         assert not any(earlier() is not None for earlier in seen)
-        seen.extend([weakref.ref(floats.untyped_storage())] * (floats.shape[1] >= 64))  # a block's small twin has 32
-        return apply(scheme, floats, *rest)
+        seen.append(weakref.ref(floats.untyped_storage()))
+        return rounded(floats, *rest)
 
-    monkeypatch.setattr(gemmc.torch.precision.Precision, "apply", watched)
+    monkeypatch.setattr(WeightMatrix, "rounded", watched)
     assert len(converted(gemmc.torch.from_pretrained(write_model(tmp_path, tiny())))) == len(seen) == 15
 
 

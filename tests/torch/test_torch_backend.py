@@ -20,7 +20,7 @@ quantized = torch.ops.quantized_decomposed
 @pytest.fixture
 def layers(monkeypatch):
     """Those that the backend compiles."""
-    from gemmc.torch.backend import calls
+    from gemmc.torch.programs import pieces as calls
 
     made, original = [], calls.compile_for_torch
     monkeypatch.setattr(calls, "compile_for_torch", lambda graph: made.append(original(graph)) or made[-1])
@@ -103,7 +103,7 @@ def test_products_of_activations(dynamic, layers):
     for length in (9, 21)[: 1 + dynamic]:
         inputs = *torch.randn(3, 1, length, 3, 16), torch.randn(16, 5)
         assert distance(fast(*inputs), attention(*inputs)) < 1e-5
-    assert not ops_run_by(fast, *inputs) & {"bmm", "addmm", "div", "copy_"} and len(layers) == 3
+    assert not ops_run_by(fast, *inputs) & {"bmm", "addmm", "div", "copy_"} and len(layers) == 1
 
 
 class Buffers(nn.Module):

@@ -119,7 +119,7 @@ def test_a_refusal_lasts_only_as_long_as_the_weights_and_a_fault_is_raised(monke
     def fail(graph):
         raise InternalError("a fault")
 
-    monkeypatch.setattr(backend.calls, "compile_for_torch", fail)
+    monkeypatch.setattr("gemmc.torch.programs.pieces.compile_for_torch", fail)
     scale.mul_(2)
     with pytest.raises(InternalError):
         fast(x)
@@ -131,7 +131,8 @@ def test_a_batch_norm_that_overflows_is_left():
         conv=nn.Conv1d(2, 2, 1),
         zeros=torch.zeros(2),
     )
-    assert_as_eager(model, torch.randn(3, 2, 4), left=["convolution"])
+    assert_as_eager(model, torch.randn(3, 2, 4))
+    assert "its eps is 0 in f32" in about(model)
 
 
 def test_scales_and_zero_points_that_are_tensors_are_checked_in_each_call():
@@ -203,7 +204,7 @@ def test_a_result_can_be_written_to_in_training():
             torch.autograd.grad(sum(y.add_(1).square().sum() for y in each(x)), x) for each in (compiled(model), model)
         )
     assert_same(got, wanted, 1e-4)
-    assert about(model).count("took") == 2
+    assert "took linear (mm, float32 [6, 16]), conv (convolution" in about(model)
 
 
 def test_tangents_are_not_dropped():
@@ -288,7 +289,7 @@ def test_an_unknown_mode_or_option_is_named(given, message):
 
 def test_the_user_sees_what_was_taken_from_each_model_and_no_model_is_kept(capsys):
     def function(m, x):
-        return m.linear(x).relu(), m.wide(x.double()), m.linear.weight @ x[0]
+        return m.linear(x).relu(), m.wide(x.double()), x.cumsum(0)
 
     models, x = [Model(function, wide=nn.Linear(16, 16).double()) for _ in range(3)], torch.randn(4, 16)
     fast = assert_as_eager(models[0], x, left=["addmm"], options={"verbose": True})
@@ -298,8 +299,10 @@ def test_the_user_sees_what_was_taken_from_each_model_and_no_model_is_kept(capsy
     assert title.startswith("The graph of Model.forward (test_torch_backend_limits.py:")
     assert lines == [
         "  took linear (mm, float32 [4, 16]), with relu: floats",
+        "  left cast float64 [4, 16] to PyTorch: gemmc has no torch.float64",
+        "  left wide (t, float64 [16, 16]) to PyTorch: one of its tensors is torch.float64",
         "  left wide (addmm, float64 [4, 16]) to PyTorch: one of its tensors is torch.float64",
-        "  left mv float32 [16] to PyTorch: gemmc has no kernel for it",
+        "  left cumsum float32 [4, 16] to PyTorch: gemmc has no kernel for it",
     ]
     assert about(fast) == about(models[0]) == about(models[1]) and not about(models[2])
     assert {f"gemmc: {line.strip()}" for line in lines} < set(capsys.readouterr().err.splitlines())

@@ -261,10 +261,10 @@ def test_a_convolution_trains_through_the_backend():
 
 
 def test_the_backend_multiplies_a_quantized_convolution_as_codes(monkeypatch):
-    from gemmc.torch import tensor_layer
+    from gemmc.torch.programs import pieces
 
-    made, original = [], tensor_layer.compile_for_torch
-    monkeypatch.setattr(tensor_layer, "compile_for_torch", lambda graph: made.append(original(graph)) or made[-1])
+    made, original = [], pieces.compile_for_torch
+    monkeypatch.setattr(pieces, "compile_for_torch", lambda graph: made.append(original(graph)) or made[-1])
     model = nn.Module()
     model.register_buffer("codes", torch.randint(-127, 128, (8, 8, 3, 3), dtype=torch.int8))
     model.register_buffer("scales", torch.full((8,), 2.0**-9))
@@ -279,4 +279,4 @@ def test_the_backend_multiplies_a_quantized_convolution_as_codes(monkeypatch):
     x = torch.randint(0, 256, (2, 8, 5, 5), dtype=torch.uint8)
     assert torch.equal(compiled(forward)(x), forward(x))
     wanted = "static int8", "activations: u8", "weights: int8"
-    assert len(made) == 2 and all(each in layer.explain() for layer in made for each in wanted)
+    assert len(made) == 1 and all(made[0].explain().count(each) == 2 for each in wanted)

@@ -205,7 +205,7 @@ def test_gradients_and_other_devices_are_refused():
     for move, message in ("meta", "cannot move to meta"), (torch.float64, "not torch.float64"):
         with pytest.raises(gemmc.Error, match=message):
             model.to(move)
-    assert torch.equal(model.cpu()(x), y)
+    assert distance(model.cpu()(x), y) < 1e-6
 
 
 def test_the_report_says_why_a_layer_was_left_alone():

@@ -550,7 +550,7 @@ def test_the_report_accounts_for_every_byte_and_block():
     report = gemmc.torch.report(gemmc.torch.optimize(model))
     assert f"their weights take 80 KiB. The other parameters take {others:.4g} KiB." in report
     assert "experts.gate_up_proj" in report and "embed_tokens.weight" in report
-    assert "0 of 1 blocks are fused.\nMixtralDecoderLayer is not fused" in report
+    assert report.endswith("The model will be traced at its first call.\n1 of 1 blocks are fused.")
 
 
 def test_converting_nothing_names_the_way_that_works():

@@ -1,9 +1,8 @@
 """`torch.compile(model, backend="gemmc")`.
 
-AOTAutograd gives a graph of ATen ops with no mutation. `steps.py` says what each op is in gemmc. `chains.py` gathers
-them behind the convolutions, and `regions.py` round the products. In `rewriting.py` each chain becomes one call of
-`images.py`, and each region one of `calls.py`. PyTorch runs the rest, whatever gemmc refuses when it sees the weights,
-and any backward pass. `accounts.py` says which it was.
+AOTAutograd gives a graph of ATen ops with no mutation. `reading.py` makes nodes of it, by the table that traced modules
+use too, and `calls.py` runs those as a program. PyTorch runs what the table lacks, whatever gemmc refuses when it sees
+the weights, and any backward pass. `accounts.py` says which it was.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from torch.fx import GraphModule
 from ...passes.core.errors import Error
 from . import dynamo, recurrences
 from .accounts import Account, lines_about
-from .rewriting import with_kernels
+from .calls import GraphCall
 from .settings import BackendSettings
 
 __all__ = ["backend", "lines_about"]
@@ -42,7 +41,7 @@ def backend(
     def forward(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         nonlocal has_been_traced
         has_been_traced = True
-        return make_boxed_func(with_kernels(graph, _new_account(example_inputs, settings)).forward)
+        return make_boxed_func(GraphCall(graph, _new_account(example_inputs, settings)).run)
 
     recurrences.keep_whole(module)
     compiler = aot_autograd(fw_compiler=forward, bw_compiler=lambda graph, _: make_boxed_func(graph.forward))

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,15 +24,13 @@ class Account:
     def __init__(self, function: str, settings: BackendSettings, traced_with: Iterable[Any]) -> None:
         self.settings, self._title = settings, f"The graph of {function}"
         self._kernels, self._left = list[Packings[Any]](), list[str]()
-        self.packs_weights = False
         self._users = WeakValueDictionary({id(each): each for each in traced_with})  # modules and tensors
         _accounts[next(_numbers)] = self
         self._say(f"tracing {function}")
 
-    def take(self, products: Sequence[str], fused: Sequence[str], packs_weights: bool) -> Packings[Any]:
-        """Records that gemmc takes these ops, and returns the `Packings` that will hold their kernels."""
-        self.packs_weights |= packs_weights
-        self._kernels.append(packings := Packings[Any](products, fused, self.settings, self._say))
+    def take(self, subject: str) -> Packings[Any]:
+        """Returns the `Packings` that will hold the kernels for some of the graph."""
+        self._kernels.append(packings := Packings[Any](subject, self.settings, self._say))
         return packings
 
     def leave(self, what: str, reason: str) -> None:

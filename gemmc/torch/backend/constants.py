@@ -8,8 +8,6 @@ from torch.fx import Node, map_arg
 
 from ...passes.core.errors import Error
 from ...weights.quantized import QuantizedWeight
-from ..operators import kernels_for, stamp_of_operand
-from ..stamps import stamp_of
 from ..tensors import FLOAT_DTYPES, NAMES, to_array, to_tensor
 from .nodes import arguments_of, name_of, shape_of, static, tensor_of
 
@@ -21,20 +19,16 @@ _DEEPEST = 8  # ops between a parameter and its product
 
 
 class WeightSource(NamedTuple):
-    """How to get a product's weights from a model's tensors.
-
-    `make` takes the values of `operands`, and gives `[N, K]` weights with the way to quantize the activations.
-    """
+    """How to get a product's weights from a model's tensors. `make` takes the values of `operands`."""
 
     operands: tuple[Node, ...]
-    make: Callable[..., tuple[Any, str | None]]
-    stamp: Callable[[torch.Tensor], object] = stamp_of
+    make: Callable[..., Any]
 
     @property
     def roots(self) -> list[Node]:
         return list(dict.fromkeys(root for operand in self.operands for root in roots_of(operand)))
 
-    def evaluate(self, given: Mapping[Node, torch.Tensor]) -> tuple[Any, str | None]:
+    def evaluate(self, given: Mapping[Node, torch.Tensor]) -> Any:
         return self.make(*(evaluate(operand, given) for operand in self.operands))
 
 
@@ -76,26 +70,18 @@ def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST)
     return bool(is_pure and depth and operands) and all(is_constant(each, parameters, depth - 1) for each in operands)
 
 
-def of_converted_layer(layer: Node, weight: Node) -> WeightSource:
-    def make(layer: torch.Tensor, weight: torch.Tensor) -> tuple[Any, str | None]:
-        kernels = kernels_for(layer, weight)
-        return kernels.matrix.read(), kernels.activations
-
-    return WeightSource((layer, weight), make, stamp_of_operand)
-
-
 def of_matrix(node: Node) -> WeightSource:
-    """Returns the source of the weights in a `[K, N]` node. Codes that it was dequantized from are kept as codes."""
+    """Returns the source of the `[N, K]` weights in a `[K, N]` node. Codes that it was dequantized from are kept."""
     source, is_by_rows = node, False
     while name_of(source) == "aten.t.default" or _swaps_axes(source):
         source, is_by_rows = source.args[0], not is_by_rows
     if (of_codes := _of_codes(source, is_by_rows)) is None:
-        return WeightSource((node,), lambda floats: (to_array(floats.T), None))
+        return WeightSource((node,), lambda floats: to_array(floats.T))
 
-    def make(floats: torch.Tensor, *tensors: torch.Tensor) -> tuple[QuantizedWeight, None]:
-        quantized, _ = of_codes.make(*tensors)
+    def make(floats: torch.Tensor, *tensors: torch.Tensor) -> QuantizedWeight:
+        quantized = of_codes.make(*tensors)
         require_same_weights(to_tensor(quantized.dequantize()), floats.T)
-        return quantized, None
+        return quantized
 
     return WeightSource((node, *of_codes.operands), make)
 
@@ -138,14 +124,14 @@ def _of_codes(node: Node, is_by_rows: bool) -> WeightSource | None:
         return None
     given: tuple[Any, ...] = codes, scale, zero_point
 
-    def make(*tensors: torch.Tensor) -> tuple[QuantizedWeight, None]:
+    def make(*tensors: torch.Tensor) -> QuantizedWeight:
         values = iter(tensors)
         codes, *parameters = (next(values) if isinstance(each, Node) else each for each in given)
         codes = to_array(codes if is_by_rows else codes.T)
         scale, zero_point = (by_channel(each, len(codes)) for each in parameters)
         least = 0 if codes.dtype.kind == "u" else -8
         is_narrow = all(least <= each < least + 16 for each in (low, high, codes.min(), codes.max()))
-        return QuantizedWeight(codes, scale, zero_point, bits=4 if is_narrow else 8, group_size=group_size), None
+        return QuantizedWeight(codes, scale, zero_point, bits=4 if is_narrow else 8, group_size=group_size)
 
     return WeightSource(tuple(each for each in given if isinstance(each, Node)), make)
 

@@ -21,12 +21,22 @@ def label_of(node: Node) -> str:
     return f"{module} ({', '.join(details)})" if (module := _module_of(node)) else " ".join(details)
 
 
-def names_of(nodes: Iterable[Node]) -> list[str]:
-    return list(dict.fromkeys(name for name in map(_name_of, nodes) if name != "clone"))
+def block_of(node: Node) -> str:
+    """Returns the name of the outermost module with a number, such as "layers.3", that a node came from, or ""."""
+    found = re.match(r"(.*?\b\d+)(\.|$)", _module_of(node))
+    return found[1] if found else ""
+
+
+def names_of(ops: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(_PLAINER.get(name, name.removeprefix("quantized_decomposed.")) for name in ops))
 
 
 def _name_of(node: Node) -> str:
-    name = short_name(node) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
+    name = (
+        short_name(node)
+        if isinstance(node.target, torch._ops.OpOverload)
+        else getattr(node.target, "__name__", "a function")
+    )
     return _PLAINER.get(name, name)
 
 

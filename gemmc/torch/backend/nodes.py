@@ -9,12 +9,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...passes.core.errors import Error
+from ..programs.nodes import order_of
 from ..tensors import FLOAT_DTYPES
-
-aten = torch.ops.aten
-
-_RESHAPES = aten.view.default, aten._unsafe_view.default, aten.reshape.default
-_IDENTITIES = aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default
 
 
 def tensor_of(node: Any) -> Any:
@@ -72,7 +68,7 @@ def name_of(node: Node) -> str:
 def short_name(node: Node) -> str:
     """Returns the op's name without its overload, such as "add" or "gemmc.linear"."""
     namespace, name, _ = (name_of(node) or "..").split(".")
-    return name if namespace in ("aten", "quantized_decomposed") else f"{namespace}.{name}"
+    return name if namespace == "aten" else f"{namespace}.{name}"
 
 
 def arguments_of(node: Node) -> list[Any]:
@@ -81,44 +77,15 @@ def arguments_of(node: Node) -> list[Any]:
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
 
 
-def keeps_rows(node: Node) -> bool:
-    """Whether the node equals its operand, when both are taken as matrices with the last axis for the columns."""
-    if node.target not in (*_RESHAPES, *_IDENTITIES) or tensor_of(node) is None or tensor_of(node.args[0]) is None:
-        return False
-    before, after = shape_of(node.args[0]), shape_of(node)
-    return are_equal(before[-1:], after[-1:]) if node.target in _RESHAPES else are_equal(before, after)
-
-
-def behind_views(node: Node) -> Node:
-    while keeps_rows(node):
-        node = node.args[0]
-    return node
-
-
-def viewed_sizes(node: Node) -> Any:
-    return node.args[1] if node.target in _RESHAPES else None
-
-
 def order_in_memory(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Returns the axes from outermost to innermost, as traced. A call that differs is copied into this order."""
-    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.stride()]
-    walked = [axis for axis in range(tensor.ndim) if static(tensor.shape[axis]) != 1 and strides[axis]]
-    order = iter(sorted(walked, key=lambda axis: -strides[axis]))
-    return tuple(next(order) if axis in walked else axis for axis in range(tensor.ndim))
+    """Returns the axes from outermost to innermost, as traced.
 
-
-def order_of_image(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Returns the order of an image's axes in memory.
-
-    Where axes of size 1 leave `order_in_memory` a choice, their strides still say if the channels are last.
+    Where axes of size 1 leave a choice, their strides still say if the channels are last.
     """
     first, last = tuple(range(tensor.ndim)), (0, *range(2, tensor.ndim), 1)
-    for order in first, last:
+    for order in (first, last) if tensor.ndim > 2 else ():
         sizes = [tensor.shape[axis] for axis in order]
         if are_equal([tensor.stride(axis) for axis in order], [math.prod(sizes[place + 1 :]) for place in first]):
             return order
-    return order_in_memory(tensor)
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in tensor.stride()]
+    return order_of(list(map(static, tensor.shape)), strides)

@@ -1,6 +1,6 @@
 """Keeps AOTAutograd from unrolling a recurrent op over time, and compiles those that are plain LSTMs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,13 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
-from ...driver.layer import Layer
+from ...ops.held_weights import HeldWeights
 from ...passes.core.errors import Error
-from ..precision import Weights
 from ..recurrent import PackedLSTM, run_stack
 from ..stamps import stamp_of
 from ..tensors import to_array
 from .nodes import require_floats
-from .packings import Packings
+from .packings import Compiled, Packings, took
 
 _KINDS = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
@@ -53,7 +52,7 @@ def _whole_if_plain(kind: str, x: Tensor, state: Any, parameters: Sequence[Tenso
     return torch.ops.gemmc.recurrent(kind, x, states, list(parameters), has_biases, dropout, *layout, autocast)
 
 
-def require_lstm(node: Node, _: Collection[Node]) -> None:
+def require_lstm(node: Node) -> None:
     """Raises an error that says why, unless gemmc takes this call of `gemmc.recurrent`."""
     kind, x, states, parameters, has_biases, *_, autocast = node.args
     if kind != "lstm":
@@ -77,10 +76,10 @@ class LSTMCall:
         has_biases, dropout, is_bidirectional, batch_first, _ = settings
         weights, directions, each = _matrices(parameters, has_biases), 1 + is_bidirectional, 4 if has_biases else 2
 
-        def compile() -> tuple[PackedLSTM, list[Layer]]:
-            matrices: dict[str, Weights] = {str(position): to_array(tensor) for position, tensor in enumerate(weights)}
+        def compile() -> Compiled[PackedLSTM]:
+            matrices = [HeldWeights(to_array(tensor)).value() for tensor in weights]
             packed = PackedLSTM(matrices, directions, x.dtype, has_biases)
-            return packed, packed.layers
+            return Compiled(packed, packed.layers, [took([self._stacks.subject], [], packed.layers)])
 
         if (packed := self._stacks.get(weights, list(map(stamp_of, weights)), compile)) is not None:
 

@@ -1,14 +1,11 @@
-"""Which of a model's layers and blocks are to be converted, and why the others are not."""
+"""Which of a model's layers are to be converted, and why the others are not."""
 
 import warnings
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Iterator
 
 from torch import nn
 
-from ...passes.core.errors import Error
-from ..blocks import is_block
+from ...weights.precision import is_skipped_by
 from ..converted import COPIES_ARE_PLAIN, Converted
 from ..kinds import layers_of, why_not_convertible
 
@@ -17,18 +14,11 @@ LEFT_ALONE = "_gemmc_left_alone"  # on a module: why
 Reasons = dict[nn.Module, str]
 
 
-def checked_patterns(skip: Any) -> list[str]:
-    patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise Error(f"skip must be patterns of module names, such as ['lm_head', '*.mlp'], not {skip!r:.60}")
-    return patterns
-
-
 def skipped_by(patterns: list[str], model: nn.Module) -> Reasons:
     """Returns the modules that the patterns match, and their children, each with the reason to report."""
     named, skipped = list(model.named_modules(remove_duplicate=False)), Reasons()
     for pattern in patterns:
-        matches = [module for name, module in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        matches = [module for name, module in named if is_skipped_by(pattern, name)]
         skipped |= dict.fromkeys(matches, f"skipped by {pattern!r}")
         if not matches:
             warnings.warn(f"skip has {pattern!r}, which matches no module's name", stacklevel=3)
@@ -36,15 +26,11 @@ def skipped_by(patterns: list[str], model: nn.Module) -> Reasons:
 
 
 def left_alone(model: nn.Module, skipped: Reasons) -> Reasons:
-    """Returns the layers and blocks that are not to be converted, each with the reason."""
+    """Returns the layers that are not to be converted, each with the reason."""
     kept, reasons = dict(_kept_by_their_owners(model)) | skipped, Reasons()
     for _, layer in layers_of(model):
         if reason := kept.get(layer) or (not isinstance(layer, Converted) and why_not_convertible(layer)):
             reasons[layer] = reason
-    for block in filter(is_block, model.modules()):
-        inside = (skipped[each] for each in block.modules() if each in skipped)
-        if reason := "its forward has been replaced" if "forward" in vars(block) else next(inside, None):
-            reasons[block] = reason
     return reasons
 
 

@@ -13,16 +13,17 @@ from torch import nn
 
 from ...passes.core.errors import Error, InternalError
 from ...process.progress import progress_bar
+from ...weights.precision import Precision, checked_patterns
 from ...weights.quantized import QuantizedWeight
-from ..blocks import fuse, is_block, unfuse
 from ..calls import PLAIN
 from ..converted import Converted
+from ..convolution import Conv
 from ..kinds import FOR_THE_BACKEND, is_layer, layers_of, weights_of
 from ..linear import Linear
 from ..parameter import PackedWeight
-from ..precision import Precision
 from ..takeover import convert
-from .choice import LEFT_ALONE, Reasons, checked_patterns, left_alone, skipped_by
+from ..tracing import fuse, unfuse
+from .choice import LEFT_ALONE, Reasons, left_alone, skipped_by
 from .heap import return_freed_memory, reuse_freed_activations
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,18 +40,18 @@ def optimize(
 ) -> Model:
     """Converts the model's linear layers, convolutions and LSTMs in place, for inference on the CPU, and returns it.
 
-    It also fuses the blocks of the transformers that it knows.
+    It also fuses the modules that hold them, by tracing each at its first call.
     `weights` is None (as they are), "bf16", "f16", "int8", "int4", "int2", "fp8" or "nf4". `activations` is None,
     "int8" or "int8-block". `skip` has patterns of module names, such as "lm_head" or "layers.0.*".
     """
     require_module("optimize", model)
     scheme = Precision.checked(weights, activations, group_size)
-    reasons = left_alone(model, skipped_by(checked_patterns(skip), model))
+    reasons = left_alone(model, skipped := skipped_by(checked_patterns(skip), model))
     chosen = {name: layer for name, layer in layers_of(model) if layer not in reasons}
     for name, layer in chosen.items():
         if devices := [each.device for each in weights_of(layer).values() if each is not None and not each.is_cpu]:
             raise Error(f"{name or 'the model'} is on {devices[0]}; gemmc converts models on the CPU")
-    convert_model(model, dict.fromkeys(_still_open_to(scheme, chosen), scheme), reasons, {})
+    convert_model(model, dict.fromkeys(_still_open_to(scheme, chosen), scheme), reasons, skipped, {})
     return model
 
 
@@ -83,18 +84,17 @@ def convert_model(
     model: nn.Module,
     schemes: Mapping[nn.Module, Precision],
     reasons: Reasons,
+    skipped: Reasons,
     codes: Mapping[nn.Parameter, QuantizedWeight],
 ) -> None:
-    """Converts the layers that have a scheme, and fuses the blocks that have no reason against it.
+    """Converts the layers that have a scheme, and fuses the modules that have nothing `skipped` in them.
 
     `codes` are a file's own, for parameters that are shared and so were given their floats.
     """
     for module in model.modules():
-        if is_layer(module) or is_block(module):
-            vars(module).pop(LEFT_ALONE, None)
-        if module in reasons and not isinstance(module, Converted):
-            unfuse(module)
-            setattr(module, LEFT_ALONE, reasons[module])
+        vars(module).pop(LEFT_ALONE, None)
+        if (reason := reasons.get(module) or skipped.get(module)) and not isinstance(module, Converted):
+            setattr(module, LEFT_ALONE, reason)
     _let_go_of_files(model, schemes)
     owners = Counter(map(torch.Tensor.const_data_ptr, _tensors_of(model)))
     for layer in with_progress(schemes, "converting"):
@@ -106,7 +106,7 @@ def convert_model(
         except Error as error:
             warnings.warn(f"gemmc leaves a layer as it is: {error}; see gemmc.torch.report(model)", stacklevel=3)
             setattr(layer, LEFT_ALONE, str(error))
-    _fuse_and_pack(model)
+    _fuse_and_pack(model, skipped)
     if not any(isinstance(each, Converted) for each in model.modules()):
         warnings.warn(_advice(reasons), stacklevel=3)
 
@@ -118,17 +118,22 @@ def _advice(reasons: Reasons) -> str:
     return f"gemmc converted nothing; gemmc.torch.report(model) says why, and {backend} takes products of any kind"
 
 
-def _fuse_and_pack(model: nn.Module) -> None:
-    """Fuses the blocks, and compiles the linear layers. A block goes first, and packs its layers' weights itself."""
-    blocks = [each for each in model.modules() if is_block(each) and LEFT_ALONE not in vars(each)]
-    inner = {layer for block in blocks for layer in block.modules()}
-    rest = [each for each in model.modules() if isinstance(each, Linear) and each not in inner]
-    for module in with_progress([*blocks, *rest], "compiling"):
-        if is_block(module):
+def _fuse_and_pack(model: nn.Module, skipped: Reasons) -> None:
+    """Fuses the modules that hold converted layers, and compiles the layers that are in none."""
+    inner = set[nn.Module]()
+    for module in model.modules():
+        parts = list(module.modules())
+        has_code = type(module).forward is not nn.Module.forward and not is_layer(module)
+        if has_code and skipped.keys().isdisjoint(parts) and any(isinstance(each, Linear | Conv) for each in parts):
             fuse(module)
-        for layer in module.modules():
-            if isinstance(layer, Linear) and any(each.place is None for each in layer._matrices().values()):
-                layer._current().layer()
+            inner.update(parts)
+        else:
+            unfuse(module)
+    for layer in with_progress(
+        [each for each in model.modules() if isinstance(each, Linear | Conv) and each not in inner], "compiling"
+    ):
+        if layer._matrices():
+            layer._current().layer()
     reuse_freed_activations()
 
 

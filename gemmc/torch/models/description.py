@@ -1,4 +1,4 @@
-"""What a saved folder's `quantization_config` says: how each layer was converted, and which blocks were not fused."""
+"""What a saved folder's `quantization_config` says: how each layer was converted, and which modules were skipped."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,10 +11,10 @@ from torch import nn
 from ...passes.core.errors import Error, require_count
 from ...passes.core.limits import MAX_DIMENSION
 from ...storage.stored import FORMAT, reading
-from ..blocks import Fused, is_block
+from ...weights.precision import Precision
 from ..converted import Converted
-from ..kinds import layers_of
-from ..precision import Precision
+from ..kinds import is_layer, layers_of
+from .choice import LEFT_ALONE
 from .scaled import ScaledActivation
 
 METHOD = "gemmc"
@@ -28,7 +28,7 @@ class Description:
     """
 
     usual: Precision = field(default_factory=Precision)
-    # An exception is None for a layer or block that was left alone.
+    # An exception is None for a layer or another module that was left alone.
     exceptions: dict[str, Precision | None] = field(default_factory=dict)
     scaled_activations: dict[str, int] = field(default_factory=dict)  # with their widths
 
@@ -38,7 +38,7 @@ class Description:
         schemes = {names[each]: _scheme_of(each) for _, each in layers_of(model)}
         [(usual, _)] = Counter(each for each in schemes.values() if each).most_common(1)
         exceptions = {name: each for name, each in schemes.items() if each != usual}
-        exceptions |= {name: None for each, name in names.items() if is_block(each) and not isinstance(each, Fused)}
+        exceptions |= {name: None for each, name in names.items() if LEFT_ALONE in vars(each) and not is_layer(each)}
         widths = {name: len(each.scales) for each, name in names.items() if isinstance(each, ScaledActivation)}
         return cls(usual, exceptions, widths)
 

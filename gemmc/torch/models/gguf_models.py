@@ -9,8 +9,8 @@ import numpy as np
 
 from ...files.contents import Entry, ModelWeights, require_shape
 from ...passes.core.errors import Error, require_count
+from ...weights.precision import Weights
 from ...weights.quantized import QuantizedWeight
-from ..precision import Weights
 from .gguf_metadata import Hyperparameters
 from .gguf_rotary import DIVISORS, rope_parameters
 from .gguf_tokens import special_tokens

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from ...files.contents import refusing
 from ...files.saved import PARTS
+from ...ops.held_weights import HeldWeights
 from ...passes.core.errors import Error
 from ...passes.core.sizes import spell
+from ...weights.precision import Precision, UnfitWeights
 from ...weights.quantized import QuantizedWeight
 from ..kinds import kind_of, layers_of, weights_of
 from ..matrix import TensorForm, WeightMatrix
 from ..parameter import PackedWeight
-from ..precision import Precision, UnfitWeights
 from ..state import Parts, codes_of, take_parts
 from ..store import Store
 from .choice import left_alone, skipped_by
@@ -50,8 +51,9 @@ class Loading:
                 owner, _, key = name.rpartition(".")
                 setattr(modules[owner], key, ScaledActivation(modules[name], width))
         schemes = {module: description.exceptions.get(name, description.usual) for name, module in modules.items()}
-        self._reasons = {module: _NOT_BEFORE for module, scheme in schemes.items() if scheme is None}
-        self._reasons |= left_alone(model, skipped_by(skip, model))
+        self._skipped = {module: _NOT_BEFORE for module, scheme in schemes.items() if scheme is None}
+        self._skipped |= (by_patterns := skipped_by(skip, model))
+        self._reasons = self._skipped | left_alone(model, by_patterns)
         chosen = (layer for _, layer in layers_of(model) if layer not in self._reasons)
         self._schemes = {layer: scheme for layer in chosen if (scheme := schemes[layer])}
         self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
@@ -106,7 +108,7 @@ class Loading:
                     codes[weight] = saved
             if weight.shape != layout.shape:
                 raise _misfit(f"{key} has", weight.shape, layout.shape)
-        convert_model(self._model, self._schemes, self._reasons, codes | self._unpack_the_rest())
+        convert_model(self._model, self._schemes, self._reasons, self._skipped, codes | self._unpack_the_rest())
 
     def _unpack_the_rest(self) -> dict[nn.Parameter, QuantizedWeight]:
         """Gives floats to tables and to layers that are left alone, and returns the codes that they had."""
@@ -156,10 +158,11 @@ def _register_parameter(slots: list[_WeightPlace], name: str, parameter: Any) ->
     if parameter is not None and parameter.dtype is torch.uint8:
         for _, _, layout in (slot for slot in slots if slot.name == name):
 
-            def read() -> QuantizedWeight:
-                return codes_of(_loaded(take_parts(dict(layer._buffers), name)))
+            @cache
+            def held() -> HeldWeights:
+                return HeldWeights(codes_of(_loaded(take_parts(dict(layer._buffers), name))))
 
-            parameter = PackedWeight(Store(WeightMatrix(read, layout, Precision(), None, 0)))
+            parameter = PackedWeight(Store(WeightMatrix(held, layout, Precision(), None)))
             parameter._is_hf_initialized = parameter.is_placeholder = True
     type(layer).register_parameter(layer, name, parameter)
 

@@ -18,7 +18,7 @@ from ...files.saved import saved_weights
 from ...files.weight_files import NoSafetensors
 from ...passes.core.errors import Error
 from ...process.progress import is_shown
-from ..precision import Precision
+from ...weights.precision import Precision
 from . import checkpoints
 from .checkpoints import Checkpoint
 from .description import Description

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from ...passes.core.errors import Error
-from ..precision import Precision
+from ...weights.precision import Precision, checked_patterns
 from ..tensors import DTYPES, FLOAT_DTYPES
-from .choice import checked_patterns
 
 
 def from_pretrained(

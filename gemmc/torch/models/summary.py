@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +9,12 @@ from torch import nn
 
 from ...process.tables import aligned
 from ...runtime.explain import spell_bytes
-from ..blocks import Fused, is_block, why_not_fused
 from ..converted import Converted
 from ..kinds import layers_of
 from ..parameter import PackedWeight
 from .choice import LEFT_ALONE, left_alone
 from .conversion import require_module
+from .fusion import about_fusion
 
 Take = Callable[[Iterable[Any]], int]
 
@@ -53,7 +52,7 @@ def report(model: nn.Module) -> str:
             f"{len(converted)} of {len(layers)} layers are converted, and their weights take "
             f"{spell_bytes(sum(converted))}. The other parameters take {spell_bytes(sum(others))}.",
             "A layer's shape is N x K. The error is its weights' relative distance from the floats.",
-            *_about_blocks(model),
+            *about_fusion(model),
             *_about_the_backend(model),
         ]
     )
@@ -91,25 +90,8 @@ def _bytes_in(tensor: Any) -> int:
     return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
 
 
-def _about_blocks(model: nn.Module) -> Iterator[str]:
-    reasons = {
-        name: why_not_fused(each) if isinstance(each, Fused) else getattr(each, LEFT_ALONE, _NOT_CALLED)
-        for name, each in model.named_modules()
-        if is_block(each)
-    }
-    # Transformers names each model's blocks, as the modules that must stay on one device.
-    named = {kind for each in model.modules() for kind in getattr(each, "_no_split_modules", None) or ()}
-    others = (each for each in model.modules() if type(each).__name__ in named and not is_block(each))
-    unknown = Counter(type(each).__name__ for each in others if any(layers_of(each)))
-    apart = [f"{name or 'The model'} is not fused: {reason}" for name, reason in reasons.items() if reason]
-    if reasons or unknown:
-        yield f"{len(reasons) - len(apart)} of {len(reasons) + unknown.total()} blocks are fused."
-    yield from apart
-    yield from (f"{kind} is not fused ({count} of them): gemmc does not know it" for kind, count in unknown.items())
-
-
 def _about_the_backend(model: nn.Module) -> list[str]:
-    backend = sys.modules.get(f"{__package__}.backend")  # importing it would import Dynamo
+    backend = sys.modules.get("gemmc.torch.backend")  # importing it would import Dynamo
     return backend.lines_about(model) if backend else []
 
 

@@ -17,3 +17,21 @@ func.func @f(%table: tensor<9xf32>, %ids: tensor<?xi64>, %old: tensor<?xf32>) ->
   } -> tensor<?xf32>
   return %y : tensor<?xf32>
 }
+
+// -----
+
+// A divisor that is a literal needs no check, even where it comes in as an operand.
+// CHECK-LABEL: func.func @layer(
+// CHECK-NOT:     cf.assert
+// CHECK:         arith.divsi
+#each = affine_map<(i) -> (i)>
+func.func @f(%x: tensor<?xi64>) -> tensor<?xi64> {
+  %three = arith.constant 3 : i64
+  %y = linalg.generic {indexing_maps = [#each, affine_map<(i) -> ()>, #each], iterator_types = ["parallel"]}
+      ins(%x, %three : tensor<?xi64>, i64) outs(%x : tensor<?xi64>) {
+  ^bb0(%a: i64, %b: i64, %out: i64):
+    %quotient = arith.divsi %a, %b : i64
+    linalg.yield %quotient : i64
+  } -> tensor<?xi64>
+  return %y : tensor<?xi64>
+}

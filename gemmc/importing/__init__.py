@@ -1,0 +1,1 @@
+"""What the importers of ONNX and PyTorch share: those frameworks' operations, in terms of `gemmc.ops`."""

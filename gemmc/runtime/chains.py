@@ -1,0 +1,131 @@
+"""Generates one entry point for several layers that run in turn, with what passes between them in the workspace."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ..arrays.dtypes import numpy_dtype
+from ..passes.core.signature import WORKSPACE_SUFFIX, Signature
+from ..passes.core.sizes import Size, evaluate, product
+from .entry import I64, POINTER, VOID, EntryEmitter, entry_of
+from .executable import Executable
+
+_ALIGNMENT = 64
+
+
+class Link(NamedTuple):
+    executable: Executable
+    # For each input and output: its position among the call's addresses, None for a size, or any other name for a
+    # tensor that only passes from one link to others.
+    tensors: Sequence[int | Hashable | None]
+    sizes: Sequence[str]  # the call's names for the layer's own
+
+
+class _Step(NamedTuple):
+    signature: Signature
+    tensors: tuple[tuple[str, int] | None, ...]  # "address" or "buffer", with its number
+    sizes: tuple[int, ...]
+
+
+def chain_entry(links: Sequence[Link], count: int, sizes: Sequence[str]) -> Callable[..., Any]:
+    """Returns `enter(*addresses, *sizes)`, for so many addresses. It checks nothing."""
+    last = {each: number for number, link in enumerate(links) for each in link.tensors}
+    steps, symbols, buffers, held = (
+        list[_Step](),
+        dict(links[0].executable.symbols),
+        list[tuple[Size, int]](),
+        dict[Hashable, int](),
+    )
+    for number, (executable, tensors, names) in enumerate(links):
+        signature = executable.signature
+        for each, argument in zip(
+            tensors, (*signature.with_role("input"), *signature.with_role("output")), strict=True
+        ):
+            if not isinstance(each, int | None) and each not in held:
+                size = product(argument.shape) * numpy_dtype(argument.dtype).itemsize
+                spare = [at for at, (other, until) in enumerate(buffers) if other == size and until < number]
+                held[each] = at = spare[0] if spare else len(buffers)
+                buffers[at : at + 1] = [(size, last[each])]
+        places = (
+            each if each is None else ("address", each) if isinstance(each, int) else ("buffer", held[each])
+            for each in tensors
+        )
+        steps.append(_Step(signature, tuple(places), tuple(map(sizes.index, names))))
+        own = signature.name, signature.name + WORKSPACE_SUFFIX, "constants"
+        symbols |= {f"{name}.{number}": executable.symbols[name] for name in own}
+    faults = tuple(fault for step in steps for fault in step.signature.faults)
+    plan = steps, [size for size, _ in buffers], count, list(sizes)
+    return entry_of(
+        ("chain", *plan), lambda: _ChainEmitter(Signature("chain", ())).emit_chain(*plan), symbols, faults, links
+    )
+
+
+class _Number(NamedTuple):
+    """Lets `evaluate` compute a size in LLVM."""
+
+    builder: ir.IRBuilder
+    value: ir.Value
+
+    def __add__(self, other: Any) -> "_Number":
+        return self._replace(value=self.builder.add(self.value, other.value))
+
+    def __sub__(self, other: Any) -> "_Number":
+        return self._replace(value=self.builder.sub(self.value, other.value))
+
+    def __mul__(self, other: Any) -> "_Number":
+        return self._replace(value=self.builder.mul(self.value, other.value))
+
+    def __floordiv__(self, other: Any) -> "_Number":
+        return self._replace(value=self.builder.udiv(self.value, other.value))
+
+
+class _ChainEmitter(EntryEmitter):
+    def emit_chain(self, steps: Sequence[_Step], buffers: Sequence[Size], count: int, names: Sequence[str]) -> str:
+        b, arguments = self.b, self.function.args[1]
+        table = b.alloca(POINTER, max(len(step.tensors) for step in steps))
+        words = [self._field(arguments, 8 * position) for position in range(count + len(names))]
+        addresses = [self._call("PyLong_AsVoidPtr", POINTER, word) for word in words[:count]]
+        sizes = [self._call("PyLong_AsLongLong", I64, word) for word in words[count:]]
+        known, starts = {name: _Number(b, size) for name, size in zip(names, sizes, strict=True)}, [I64(0)]
+        for size in buffers:
+            end = b.add(starts[-1], evaluate(size, known, lambda number: _Number(b, I64(number))).value)
+            starts.append(b.and_(b.add(end, I64(_ALIGNMENT - 1)), I64(-_ALIGNMENT)))
+        needs = (
+            self._call(f"{step.signature.name}{WORKSPACE_SUFFIX}.{number}", I64, *(sizes[at] for at in step.sizes))
+            for number, step in enumerate(steps)
+        )
+        most = reduce(lambda one, other: b.select(b.icmp_unsigned(">", one, other), one, other), list(needs))
+        result = self._new_reference(self._symbol("None"))
+        whole = self._unless_null(
+            self._call("gemmc_acquire_workspace", POINTER, b.add(b.add(starts[-1], most), I64(1))), result
+        )
+        *inner, workspace = (b.gep(whole, [start], source_etype=ir.IntType(8)) for start in starts)
+        state, done = self._call("PyEval_SaveThread", POINTER), self.function.append_basic_block()
+        faults, earlier = list[tuple[ir.Value, ir.Block]](), 0
+        for number, (signature, tensors, own) in enumerate(steps):
+            for position, place in enumerate(tensors):
+                address = POINTER(None) if place is None else (addresses if place[0] == "address" else inner)[place[1]]
+                b.store(address, b.gep(table, [I64(position)], source_etype=POINTER))
+            given = (
+                table,
+                self._symbol(f"constants.{number}"),
+                *(sizes[at] for at in own),
+                workspace,
+                self._symbol("gemmc_parallel_for"),
+            )
+            fault = self._call(f"{signature.name}.{number}", I64 if signature.faults else VOID, *given)
+            if signature.faults:
+                faults.append((b.add(fault, I64(earlier)), b.block))
+                b.cbranch(b.icmp_unsigned("!=", fault, I64(0)), done, following := self.function.append_basic_block())
+                b.position_at_end(following)
+                earlier += len(signature.faults)
+        faults.append((I64(0), b.block))
+        b.branch(done)
+        b.position_at_end(done)
+        fault = b.phi(I64)
+        for incoming in faults:
+            fault.add_incoming(*incoming)
+        self._finish(whole, state, fault, result)
+        return str(self.module)

@@ -1,0 +1,122 @@
+"""Tells whether anything that a survey looked at has changed. It runs at each call, so its loops are all in C."""
+
+from operator import attrgetter, getitem, is_
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .versions import CLASS, DICT_VERSION, Words, dicts_have_versions
+
+_form_of = attrgetter("shape", "dtype", "is_cpu")
+
+
+class _Table:
+    """What was read from one dict."""
+
+    __slots__ = "keys", "length", "table", "values"
+
+    def __init__(self, table: dict[Any, Any]) -> None:
+        self.table, self.keys, self.values = table, list[Any](), list[Any]()
+        self.length: int | None = None
+
+    def has_changed(self) -> bool:
+        found = (dict.get(self.table, key) for key in self.keys)
+        return self.length not in (None, len(self.table)) or not all(map(is_, found, self.values))
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._tables: dict[int, _Table] = {}
+        # For each other way to read: what is read, by which keys, and what was found.
+        self._reads: dict[Any, tuple[list[Any], list[Any], list[Any]]] = {
+            how: ([], [], []) for how in (getitem, object.__getattribute__)
+        }
+        self._lists, self._lengths = list[list[Any]](), list[int]()
+        self._sets, self._members = list[set[Any]](), list[set[Any]]()
+        self._objects, self._classes = list[Any](), list[type]()
+        self._tensors, self._forms = list[Tensor](), list[Any]()
+        self._variables, self._contents = list[Any](), list[Any]()
+        self._words: tuple[list[_Table], Words, Words, Any] | None = None
+        self._versions: Any = None  # at which the dicts were last found the same
+
+    def entry(self, table: dict[Any, Any], key: Any) -> Any:
+        known = self._table(table)
+        known.keys.append(key)
+        known.values.append(value := dict.get(table, key))
+        return value
+
+    def attribute(self, holder: Any, name: str) -> Any:
+        return self._read(object.__getattribute__, holder, name)
+
+    def size(self, table: dict[Any, Any]) -> None:
+        self._table(table).length = len(table)
+
+    def items(self, items: list[Any]) -> None:
+        self._lists.append(items)
+        self._lengths.append(len(items))
+        for at in range(len(items)):
+            self._read(getitem, items, at)
+
+    def members(self, container: set[Any]) -> None:
+        self._sets.append(container)
+        self._members.append(set(container))
+
+    def class_of(self, thing: object) -> None:
+        self._objects.append(thing)
+        self._classes.append(type(thing))
+
+    def form(self, tensor: Tensor) -> None:
+        self._tensors.append(tensor)
+        self._forms.append(_form_of(tensor))
+
+    def variable(self, variable: Any) -> Any:
+        """Reads a context variable. One that is unset and one that is empty count as the same."""
+        self._variables.append(variable)
+        self._contents.append(content := _content_of(variable))
+        return content
+
+    def has_changed(self) -> bool:
+        """Compares everything with what was found. Nothing may be added to the watch afterwards."""
+        if self._words is None:
+            tables, classes = (
+                list(self._tables.values()),
+                np.array(list(map(id, self._classes or [type(None)])), np.uint64),
+            )
+            words = Words([each.table for each in tables], DICT_VERSION), Words(self._objects or [None], CLASS)
+            self._words = tables, *words, classes
+        tables, of_dicts, of_objects, classes = self._words
+        versions = of_dicts.read() if dicts_have_versions() else None
+        doubtful = (
+            tables if self._versions is None else map(tables.__getitem__, np.flatnonzero(versions != self._versions))
+        )
+        if any(map(_Table.has_changed, doubtful)) or not np.array_equal(of_objects.read(), classes):
+            return True
+        self._versions = versions
+        if list(map(len, self._lists)) != self._lengths or self._sets != self._members:
+            return True
+        try:
+            if not all(
+                all(map(is_, map(how, holders, keys), values)) for how, (holders, keys, values) in self._reads.items()
+            ):
+                return True
+        except (AttributeError, ValueError):  # a slot or a cell has been emptied
+            return True
+        are_same = map(is_, map(_content_of, self._variables), self._contents)
+        return list(map(_form_of, self._tensors)) != self._forms or not all(are_same)
+
+    def _table(self, table: dict[Any, Any]) -> _Table:
+        if (known := self._tables.get(id(table))) is None:
+            known = self._tables[id(table)] = _Table(table)
+        return known
+
+    def _read(self, how: Any, holder: Any, key: Any) -> Any:
+        holders, keys, values = self._reads[how]
+        values.append(value := how(holder, key))
+        holders.append(holder)
+        keys.append(key)
+        return value
+
+
+def _content_of(variable: Any) -> Any:
+    return None if type(content := variable.get(None)) is dict and not content else content

@@ -13,6 +13,7 @@ from pathlib import Path
 from ..driver.mlir_files import decode
 from ..gpu import backends
 from ..gpu import lowering as gpu_lowering
+from ..lowering.preparing import split_preparation
 from ..lowering.stages import is_for_gpu
 from ..lowering.translating import translate, translate_apart
 from ..passes.abi.lower_to_llvm import spell_floats_as_bits
@@ -25,6 +26,7 @@ from ..passes.ir.mlir import context, ir, walk
 from ..passes.ir.parsing import flatten, parse
 from ..passes.machine.target import GPU_ATTRIBUTE
 from ..passes.pipeline import run_passes
+from ..passes.plan.hoist_constants import HoistConstants
 from ..process.haste import in_haste
 from ..runtime import jit
 from .console import input_name, read_mlir, report, run_command, show_fault
@@ -169,6 +171,8 @@ class _PassRunner:
                 self._dump("After Failure of", name, module)
             raise
         self.seconds[name] += time.perf_counter() - start
+        if name == HoistConstants.name and asked.emit == "asm" and not is_for_gpu(module):
+            split_preparation(module)  # as `compile` does
         if (asked.mlir_print_ir_after_all or name in asked.mlir_print_ir_after) and self._print(module) != unchanged:
             self._dump("After", name, module)
 

@@ -9,17 +9,23 @@ A part is named by a hash of its text. Equal parts are one function, and other g
 import hashlib
 from collections import defaultdict
 
-from ..passes.core.signature import PREPARE
-from ..passes.ir.annotations import argument_notes, retype
-from ..passes.ir.mlir import clone, func, ir, terminator
+from ..passes.core.signature import PREPARE, Signature
+from ..passes.ir.annotations import argument_notes, retype, signature_of
+from ..passes.ir.mlir import clone, func, functions, ir, terminator
 from ..passes.ir.ordering import inputs_of
 from ..passes.ir.outlining import define, text_of
 from ..passes.ir.reshapes import behind_reshapes
 from ..runtime.program import Part
 
 
-def split_into_parts(whole: func.FuncOp) -> list[Part]:
-    """Replaces the function by its parts. One that would only copy a constant gets no function."""
+def split_preparation(module: ir.Module) -> tuple[Signature | None, list[Part]]:
+    """Replaces any `@layer_prepare` by its parts, and returns its signature too."""
+    whole = next((each for each in functions(module) if each.sym_name.value == PREPARE), None)
+    return (signature_of(whole), _parts_of(whole)) if whole else (None, [])
+
+
+def _parts_of(whole: func.FuncOp) -> list[Part]:
+    """A part that would only copy a constant gets no function."""
     results, notes = list(terminator(whole).operands), argument_notes(whole)
     order = {op: place for place, op in enumerate(whole.entry_block.operations)}
     parts, needs, defined = list[Part](), dict[int, set[ir.Value]](), set[str]()

@@ -12,7 +12,7 @@ from ..machine.options import Settings
 from ..passes.core.errors import Error, InternalError
 from ..passes.core.remarks import Remark
 from ..passes.core.signature import PREPARE
-from ..passes.ir.annotations import argument_notes, result_notes, retype, set_target, signature_of
+from ..passes.ir.annotations import argument_notes, result_notes, retype, set_target
 from ..passes.ir.attributes import to_attribute
 from ..passes.ir.base import Pass, collect_remarks
 from ..passes.ir.mlir import context, functions, ir
@@ -29,7 +29,7 @@ from ..runtime.unpacking import Unpacking
 from .kernels import MachineCode, compile_kernels
 from .lifting import dtype_of
 from .packing_trace import unpackings_of
-from .preparing import split_into_parts
+from .preparing import split_preparation
 
 Schedules = Mapping[int, Schedule]  # by the number of each GEMM
 
@@ -95,8 +95,7 @@ def build(source: str) -> Compiled[Program]:
         module = ir.Module.parse(source)
         shared = passes_until(HoistConstants.name)
         unpackings = run_tracing_constants(module, shared)
-        whole = first if (first := functions(module)[0]).sym_name.value == PREPARE else None
-        prepare, parts = (signature_of(whole), split_into_parts(whole)) if whole else (None, [])
+        prepare, parts = split_preparation(module)
         run_passes(module, FOR_THE_GRAPH[len(shared) :])
         try:
             program, code, of_kernels = compile_kernels(module)

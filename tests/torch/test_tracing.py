@@ -3,10 +3,12 @@
 import copy
 import cProfile
 import functools
+import gc
 import itertools
 import os
 import random
 import threading
+import time
 import types
 import weakref
 
@@ -271,6 +273,18 @@ def test_calls_that_something_else_sees_go_through_the_layers():
     assert seen[2:] == [model.linear, model]
     with cProfile.Profile(), torch.device("cpu"):
         assert_same(plain, model)
+
+
+def test_what_the_collector_runs_meanwhile_is_no_part_of_the_trace(monkeypatch):
+    times = []
+    monkeypatch.setattr("gemmc.process.haste._is_alone", lambda: False)
+    plain, model = pair(lambda m, x: [m.linear(x), *([] for _ in range(2000))][0])
+    gc.callbacks.append(lambda *_: times.append(time.perf_counter()))
+    try:
+        assert_same(plain, model)
+    finally:
+        gc.callbacks.pop()
+    assert times
 
 
 def test_threads_trace_and_call_at_once():

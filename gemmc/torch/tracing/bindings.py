@@ -70,6 +70,9 @@ class Binding:
             node.args[0].args[0] for node in trace.effects if node.name == "write_cache"
         ]
 
+    def has_lost_a_weight(self) -> bool:
+        return any(each() is None for each in self._matrices)
+
     def is_stale(self) -> bool:
         if self.threads < torch.get_num_threads() or self.watch.has_changed():
             return True

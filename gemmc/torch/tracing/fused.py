@@ -191,10 +191,12 @@ def _forget(fused: Callable[[], Fused | None], _: object) -> None:
 
 
 def _forget_bindings(fused: Callable[[], Fused | None], _: object) -> None:
+    """Drops the bindings whose weights have been replaced, and with them the packed copies."""
     if alive := fused():
-        alive.outcome = None
+        if isinstance(alive.outcome, Binding) and alive.outcome.has_lost_a_weight():
+            alive.outcome = None
         for variants in list(alive._variants.values()):
-            variants.bindings = []
+            variants.bindings = [each for each in variants.bindings if not each[1].has_lost_a_weight()]
 
 
 class _Hooked:

@@ -1,9 +1,11 @@
 """Follows the Python code of a trace. It stops the code short of an effect that a trace would not repeat."""
 
+import gc
 import os
 import re
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -65,19 +67,34 @@ class Observer:
         self.survey, self.followed = survey, set[CodeType]()
         self.failure: Untraceable | None = None
         self._muted: FrameType | None = None
-        self._seen: set[CodeType] = set()
+        self._seen, self._is_collecting = set[CodeType](), False
 
     @contextmanager
     def following(self) -> Iterator[None]:
         theirs: Any = sys.getprofile()
+        thread = threading.get_ident()
+
+        # The collector runs other people's finalizers and callbacks, between these two.
+        def first(phase: str, _: object) -> None:
+            self._is_collecting |= phase == "start" and threading.get_ident() == thread
+
+        def last(phase: str, _: object) -> None:
+            self._is_collecting &= phase == "start"
+
+        gc.callbacks.insert(0, first)
+        gc.callbacks.append(last)
         sys.setprofile(self)
         try:
             yield
         finally:
             sys.setprofile(None)
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
             theirs.enable() if hasattr(theirs, "enable") else sys.setprofile(theirs)  # cProfile's cannot be called
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._is_collecting:
+            return
         if self._muted:
             self._muted = None if event == "return" and frame is self._muted else self._muted
         elif event == "call" and (role := _role_of(frame.f_code.co_filename)) != _TRUSTED:

@@ -9,9 +9,9 @@ import gemmc
 from gemmc import ops
 from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.lowering import stages as lowering
+from gemmc.machine import jit
 from gemmc.machine.cpus import CPUS
 from gemmc.machine.targets import resolve_target
-from gemmc.runtime import jit
 
 
 class Scheme(NamedTuple):

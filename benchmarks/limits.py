@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmc.arrays.pages import empty_on_huge_pages
 from gemmc.lowering.translating import translate
+from gemmc.machine import jit
 from gemmc.machine.targets import resolve_target
 from gemmc.passes.abi.lower_to_llvm import LowerToLLVM
 from gemmc.passes.ir.annotations import set_target
@@ -20,9 +22,7 @@ from gemmc.passes.ir.scalars import constant, element_of, integer_type
 from gemmc.passes.machine.formats import FORMATS
 from gemmc.passes.machine.instructions import INSTRUCTIONS
 from gemmc.passes.vector.products import multiply_accumulate
-from gemmc.runtime import jit
 from gemmc.runtime.native import native_symbols
-from gemmc.runtime.pages import empty_on_huge_pages
 from gemmc.runtime.preparation import call
 
 _TRIPS = 500_000

@@ -13,13 +13,13 @@ from ..arrays.conversion import Array
 from ..arrays.dtypes import DTYPES, dtype_name, numpy_dtype
 from ..gpu.executable import GpuExecutable
 from ..gpu.program import GpuProgram
+from ..machine import jit
 from ..passes.core.errors import Error
 from ..passes.core.signature import SIZE, Argument, Signature
 from ..passes.ir.mlir import find_all, ir, linalg
 from ..passes.ir.scalars import element_of
 from ..passes.ir.structured import axes_of, indexing_maps, is_structured
 from ..passes.machine.formats import FORMATS
-from ..runtime import jit
 from ..runtime.arguments import SizeValues, concrete_shape
 from ..runtime.executable import Executable
 from ..runtime.program import Compiled, Loaded, Program

@@ -16,6 +16,7 @@ from ..gpu import lowering as gpu_lowering
 from ..lowering.preparing import split_preparation
 from ..lowering.stages import is_for_gpu
 from ..lowering.translating import translate, translate_apart
+from ..machine import jit
 from ..passes.abi.lower_to_llvm import spell_floats_as_bits
 from ..passes.core.errors import Diagnostic, Error, Refusal
 from ..passes.dialect.ops import verify_dialect
@@ -28,7 +29,6 @@ from ..passes.machine.target import GPU_ATTRIBUTE
 from ..passes.pipeline import run_passes
 from ..passes.plan.hoist_constants import HoistConstants
 from ..process.haste import in_haste
-from ..runtime import jit
 from .console import input_name, read_mlir, report, run_command, show_fault
 from .execute import Comparison
 from .expectations import unmet_expectations

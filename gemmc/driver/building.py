@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..arrays.held import HeldArray
 from ..graph.outline import Outline
 from ..graph.source import Source, constants_of, key_of
 from ..graph.values import Value, constant_array
@@ -21,6 +20,8 @@ from ..storage.stored import State
 from ..tuning.cpu_space import CpuSpace
 from ..tuning.lookup import Budget, Tuning, results_for
 from ..tuning.records import Record
+from ..weights.held import HeldArray
+from ..weights.placed import PlacedCodes
 
 if TYPE_CHECKING:
     from ..gpu.options import GpuOptions
@@ -76,7 +77,11 @@ def build_for_gpu(
 
 
 def _unread(constant: Value) -> Constant:
-    return held if isinstance(held := constant._parameters[0], HeldArray) else partial(constant_array, constant)
+    return (
+        held
+        if isinstance(held := constant._parameters[0], HeldArray | PlacedCodes)
+        else partial(constant_array, constant)
+    )
 
 
 def _outline(key: Outline | tuple[str, str]) -> Outline | str:

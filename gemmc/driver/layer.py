@@ -28,7 +28,7 @@ class Layer:
         self._input_names = [argument.name for argument in compiled.program.layer.with_role("input")]
         readable = {} if executable.refusal else compiled.unpackings
         if isinstance(outline, str):  # packing keeps a few bits of each byte, and MLIR may use the others elsewhere
-            readable = {i: each for i, each in readable.items() if not any(move.shifts for move in each.moves)}
+            readable = {i: each for i, each in readable.items() if not each.drops_bits}
         # For a pickle. What can be read back from its packed form is not kept a second time.
         self._originals = [None if i in readable else each for i, each in enumerate(constants)]
 

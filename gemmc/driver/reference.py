@@ -20,7 +20,7 @@ from ..passes.core.sizes import spell
 from ..passes.machine.encodings import ENCODINGS
 from ..passes.machine.formats import FORMATS, FP8_MAX
 from ..runtime.arguments import bind_inputs, concrete_shape
-from ..weights.parameters import by_element
+from ..weights.parameters import by_element, multiplied_out
 from .reference_axes import OVER_AXES, attention, places_of
 
 
@@ -179,8 +179,9 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                     encoding, group_size, *names = value._parameters
                     table = ENCODINGS[encoding].table
                     numbers = np.array(table)[exact[codes].astype(np.intp)] if table else exact[codes]
-                    parameters = (by_element(exact[each], group_size, numbers.shape[-1]) for each in operands)
-                    result = _dequantize(numbers, **dict(zip(names, parameters, strict=True)))
+                    parameters = multiplied_out(dict(zip(names, map(exact.__getitem__, operands), strict=True)))
+                    spread = {name: by_element(each, group_size, shape[-1]) for name, each in parameters.items()}
+                    result = _dequantize(numbers, **spread)
                 case "quantize", operands:
                     result = _quantize(value.dtype, *(exact[each].astype(np.float32) for each in operands))
                 case "on_the_fly", (x,):

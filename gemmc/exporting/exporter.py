@@ -9,12 +9,12 @@ from typing import Any
 from ..driver.inputs import Compilable, opened
 from ..graph.source import constants_of, key_of
 from ..graph.values import constant_array
+from ..machine import jit
 from ..machine.options import Blocking, Options
 from ..machine.targets import emulating
 from ..passes.core.errors import Error
 from ..passes.core.signature import LAYER, PREPARE, WORKSPACE_SUFFIX
 from ..process.forks import no_fork
-from ..runtime import jit
 from ..runtime.explain import describe_gemms, describe_target
 from ..runtime.native import runtime_source
 from ..runtime.preparation import load, pack

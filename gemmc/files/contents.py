@@ -2,12 +2,15 @@
 
 import json
 import math
+import mmap
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -50,6 +53,10 @@ class ModelWeights(Mapping[str, Array | QuantizedWeight]):
         self._path, self._entries, self._metadata, self._uses = path, entries, metadata, uses
 
     def __getitem__(self, name: str) -> Array | QuantizedWeight:
+        return stored._in_own_memory() if isinstance(stored := self._borrowed(name), QuantizedWeight) else stored
+
+    def _borrowed(self, name: str) -> Array | QuantizedWeight:
+        """Reads a tensor, but may leave its codes in the mapped file. The caller must copy them out soon."""
         entry = self._entries[name]
         with refusing(f"{name!r:.200} in {self._path} cannot be read"):
             return entry.read()
@@ -68,29 +75,59 @@ class ModelWeights(Mapping[str, Array | QuantizedWeight]):
         return f"<the {len(self)} tensors of {self._path}, {quantized} of them quantized>"
 
 
+class Mapped(NamedTuple):
+    """Bytes of a mapped file."""
+
+    octets: Array
+    give_back: Callable[[], None]  # their pages, which come again when they are read
+
+
 class DataFile:
     """A file that tensors are read from.
 
-    Read, not mapped: a mapping stays resident once touched, and kills the process if the file shrinks.
+    A mapping stays resident once touched, and kills the process if the file shrinks. So only codes are mapped, for as
+    long as it takes to move them.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._status = path.absolute(), path.stat()
         self.size = self._status.st_size
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     def reader(self, start: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[], Array]:
-        end = start + math.prod(shape) * dtype.itemsize
-        if not 0 <= start <= end <= self.size:
-            raise Error(f"a tensor lies at bytes {start} to {end} of {self._path.name}, which has only {self.size}")
+        end = self._end_of(start, math.prod(shape) * dtype.itemsize)
 
         def read() -> Array:
-            with self._path.open("rb") as file:
-                now = os.fstat(file.fileno())
-                if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
-                    raise Error(f"{self._path.name} has changed since it was opened; load it again")
+            with self._opened() as file:
                 return np.fromfile(file, np.uint8, end - start, offset=start).view(dtype).reshape(shape)
 
         return read
+
+    def mapper(self, start: int, shape: tuple[int, ...]) -> Callable[[], Mapped]:
+        """Does as `reader`, for bytes that stay in the file."""
+        end = self._end_of(start, math.prod(shape))
+
+        def map_bytes() -> Mapped:
+            with self._opened() as file:
+                mapping = self._mapping() or mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._mapping, first = weakref.ref(mapping), start - start % mmap.PAGESIZE
+            octets = np.frombuffer(mapping, np.uint8, end - start, start).reshape(shape)
+            return Mapped(octets, partial(mapping.madvise, mmap.MADV_DONTNEED, first, end - first))
+
+        return map_bytes
+
+    def _end_of(self, start: int, length: int) -> int:
+        if not 0 <= start <= (end := start + length) <= self.size:
+            raise Error(f"a tensor lies at bytes {start} to {end} of {self._path.name}, which has only {self.size}")
+        return end
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        with self._path.open("rb") as file:
+            now = os.fstat(file.fileno())
+            if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+                raise Error(f"{self._path.name} has changed since it was opened; load it again")
+            yield file
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 from ..arrays.conversion import Array
 from ..arrays.dtypes import numpy_dtype
 from ..passes.core.errors import Error
+from ..passes.core.sizes import check_shape
 from .contents import DataFile, Entry, ModelWeights, parts_of, refusing
 from .gguf_blocks import BLOCKS
 from .locations import beside
@@ -87,11 +88,10 @@ def _entry(tensor: gguf.ReaderTensor, data: DataFile) -> Entry:
     if kind in _PLAIN:
         dtype = numpy_dtype("bf16") if kind == "BF16" else tensor.data.dtype
         return Entry(shape, dtype.name, data.reader(tensor.data_offset, dtype, shape))
-    block, n, k = BLOCKS[kind], math.prod(shape[:-1]), shape[-1]
-    rows = data.reader(
-        tensor.data_offset, np.dtype(block.fields), (n, k // gguf.GGML_QUANT_SIZES[tensor.tensor_type][0])
-    )
-    return Entry((n, k), kind, lambda: block.weights(rows()), is_quantized=True)
+    (count, size), rows = gguf.GGML_QUANT_SIZES[tensor.tensor_type], shape[:-1] or (1,)
+    check_shape(shape)
+    blocks = data.mapper(tensor.data_offset, (*rows, shape[-1] // count, size))
+    return Entry((*rows, shape[-1]), kind, lambda: BLOCKS[kind].weights(blocks()), is_quantized=True)
 
 
 class _CheckedReader(gguf.GGUFReader):
@@ -146,5 +146,5 @@ class _CheckedReader(gguf.GGUFReader):
             raise Error(f"{field.name!r:.200} has the type {kind}; gemmc reads F32, F16, BF16, {', '.join(BLOCKS)}")
         if len(sizes) > 4:
             raise Error(f"its header gives {field.name!r:.200} {len(sizes)} axes")
-        self._require(math.prod(sizes.tolist()) // 2)  # before the library multiplies them in 64 bits
+        self._require(math.prod(sizes.tolist()) // 8)  # before the library multiplies them in 64 bits
         return field

@@ -23,6 +23,7 @@ from ..passes.ir.sums import contract
 from ..passes.machine.encodings import ENCODINGS
 from ..passes.machine.formats import FORMATS, format_of_type
 from ..passes.quantize.quantized import dequantize, dequantized
+from ..weights.parameters import group_of
 from .bodies import BODIES, as_type, element_type
 from .composites import COMPOSITES
 from .quantizers import quantize, quantize_on_the_fly
@@ -231,13 +232,20 @@ class _Emitter:
     def _weight(self, value: Value) -> ir.Value:
         (codes, *parameters), (name, group_size, *names) = value._operands, value._parameters
         encoding, last = ENCODINGS[name], len(value.shape) - 1
-        reads: dict[str, Read | None] = {"zero_point": None}
-        for name, each in zip(names, parameters, strict=True):
-            axes = [
-                None if size == 1 else Blocked(last, group_size) if axis == last else axis
-                for axis, size in enumerate(each.shape)
-            ]
-            reads[name] = Read(self.held[each], axes, FORMATS[each.dtype], "s32" if name == "zero_point" else "f32")
+        given = dict(zip(names, parameters, strict=True))
+
+        def read(name: str, to: str = "f32") -> Read:
+            each = given[name]
+            along = Blocked(last, group_of(factors(each.shape[-1])[0], group_size, factors(value.shape[-1])[0]))
+            axes = [None if size == 1 else along if axis == last else axis for axis, size in enumerate(each.shape)]
+            return Read(self.held[each], axes, FORMATS[each.dtype], to)
+
+        reads: dict[str, Read | None] = {"zero_point": read("zero_point", "s32") if "zero_point" in given else None}
+        for name, shift in ("scale", 0), ("offset", 4):
+            if "subpair" in given:
+                reads[name] = read(name)._replace(times=read("subpair")._replace(format=FORMATS["u4"], shift=shift))
+            elif name in given:
+                reads[name] = read(name)._replace(times=read(f"sub{name}") if f"sub{name}" in given else None)
         return dequantized(self.shapes, self.held[codes], encoding, reads)
 
     def _on_the_fly(self, x: Value, mode: str) -> ir.Value:

@@ -6,11 +6,11 @@ import sys
 
 import llvmlite.binding as llvm
 
+from ..machine import jit
+from ..machine.llvm_calls import run_once
 from ..passes.core.errors import InternalError
 from ..passes.gpu.machine.machines import Gpu
 from ..process.forks import no_fork
-from ..runtime import jit
-from ..runtime.llvm_calls import run_once
 from . import spirv
 from .code_objects import link
 

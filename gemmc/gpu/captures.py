@@ -11,7 +11,7 @@ import struct
 import threading
 from typing import NamedTuple
 
-from ..runtime import jit
+from ..machine import jit
 
 _NUMBER = struct.Struct("=Q")
 _DESTRUCTOR = """

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.conversion import Array
+from ..machine import jit
 from ..passes.core.errors import Error
 from ..passes.core.signature import WORKSPACE_SUFFIX, Signature
 from ..passes.gpu.machine.frames import COPY, Frame
-from ..runtime import jit
 from ..runtime.preparation import call, table_of
 
 _OFFSET_BITS = 48  # a real address has no more

@@ -3,6 +3,7 @@
 from ..graph.source import Source
 from ..lowering import stages as lowering
 from ..lowering.llvm_ir import llvm_ir_of
+from ..machine import jit
 from ..passes.abi.lower_to_llvm import llvm_ops
 from ..passes.core.errors import Error, InternalError
 from ..passes.core.signature import LAYER, PREPARE
@@ -20,7 +21,6 @@ from ..passes.ir.base import collect_remarks
 from ..passes.ir.mlir import context, functions, ir
 from ..passes.ir.shapes import Shapes
 from ..passes.pipeline import internal_error, passes_until, run_passes
-from ..runtime import jit
 from ..runtime.program import Compiled
 from . import backends
 from .options import GpuOptions

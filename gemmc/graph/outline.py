@@ -9,7 +9,7 @@ from ..passes.core.signature import SIZE
 from ..storage.stored import FORMAT, State, load_array, reading, store_array
 from ..weights import subbytes
 from ..weights.kinds import encoding_named
-from ..weights.quantized import QuantizedWeight
+from ..weights.placed import PlacedCodes
 from .values import CONSTANTS, Value, as_shape, encoding_name, spelled
 
 # op, dtype, shape, operands, parameters
@@ -28,7 +28,7 @@ def outline_of(values: Iterable[Value], outputs: Iterable[Value]) -> Outline:
         shape = tuple(map(spelled, value.shape))
         parameters = value._parameters
         if value._op in CONSTANTS:
-            parameters = (encoding_name(value),) if value._op == "codes" else ()
+            parameters = (encoding_name(value), *parameters[1:]) if value._op == "codes" else ()
         return value._op, value.dtype, shape, tuple(map(numbers.__getitem__, value._operands)), parameters
 
     return Outline(list(map(node, numbers)), list(map(numbers.__getitem__, outputs)))
@@ -38,7 +38,7 @@ def store_graph(outline: Outline, constants: Iterable[Array]) -> State:
     """Returns the state that a pickle holds for a graph. Codes are packed to as many bits as their encoding has."""
     encodings = (parameters for op, *_, parameters in outline.nodes if op in CONSTANTS)
     arrays = (
-        subbytes.pack(array, encoding_named(*name).codes) if name else array
+        subbytes.pack(array, encoding_named(name[0]).codes) if name else array
         for name, array in zip(encodings, constants, strict=True)
     )
     return {"format": FORMAT, **outline._asdict(), "constants": list(map(store_array, arrays))}
@@ -59,15 +59,15 @@ def load_values(state: State, add_input: Callable[..., Value], set_outputs: Call
             if op == "rows":  # some rows of each matrix, from before there were slices
                 op, parameters = "slice", ((*[0] * (len(shape) - 2), *parameters, 0), (1,) * len(shape))
             if op in CONSTANTS:
-                parameters = (_constant(load_array(constants.pop()), dtype, shape, *parameters),)
+                parameters = (_constant(load_array(constants.pop()), dtype, shape, *parameters[:1]),)
             values.append(Value(as_shape(shape), dtype, op, tuple(map(values.__getitem__, operands)), parameters))
         if state["outputs"]:
             set_outputs(*map(values.__getitem__, state["outputs"]))
 
 
-def _constant(array: Array, dtype: str, shape: tuple[int, ...], encoding: str | None = None) -> Array | QuantizedWeight:
+def _constant(array: Array, dtype: str, shape: tuple[int, ...], encoding: str | None = None) -> Array | PlacedCodes:
     if encoding is not None:
         array = subbytes.unpack(array, encoding_named(encoding).codes, shape[-1])
     if (dtype_name(array.dtype), array.shape) != (dtype, shape):
         raise ValueError("a constant does not have the dtype and shape of its value")
-    return array if encoding is None else QuantizedWeight(array, 1, bits=encoding)
+    return array if encoding is None else PlacedCodes.of(array, encoding_named(encoding))

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..arrays.conversion import Array
-from ..arrays.held import HeldArray
 from ..passes.core import sizes
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_RANK, MAX_VALUES
 from ..passes.core.size_text import parse_size
 from ..passes.core.sizes import Dynamic, Shape, Size, check_shape, spell
 from ..storage.cache import cached
+from ..weights.held import HeldArray
+from ..weights.placed import PlacedCodes
 
 CONSTANTS = ("constant", "codes")  # the ops that hold an array
 # What Python's operators do. `ops/operators.py` fills it in.
@@ -146,14 +147,11 @@ class Value:
 
 def constant_array(value: Value) -> Array:
     """Returns a constant's array. A weight's codes are unpacked for the caller, and stay packed in the graph."""
-    if isinstance(held := value._parameters[0], HeldArray):
-        return held.read()
-    return held._centred_codes() if value._op == "codes" else held
+    return held.read() if isinstance(held := value._parameters[0], HeldArray | PlacedCodes) else held
 
 
 def encoding_name(codes: Value) -> str:
-    held = codes._parameters[0]
-    return held.encoding if isinstance(held, HeldArray) else held._centred_encoding().name
+    return codes._parameters[0].encoding.name
 
 
 def as_size(size: Any) -> Size:

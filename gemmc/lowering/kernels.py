@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from ..machine import jit
 from ..machine.host import default_threads
 from ..passes.core.errors import InternalError
 from ..passes.core.remarks import Remark
@@ -18,7 +19,6 @@ from ..passes.ir.outlining import text_of
 from ..passes.machine.choices import TUNED
 from ..passes.pipeline import FOR_EACH_KERNEL, internal_error, run_passes
 from ..process.background import Background
-from ..runtime import jit
 from ..runtime.program import Program
 from ..storage.cache import look_up, store
 from .translating import program_of, translate

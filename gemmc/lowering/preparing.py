@@ -14,8 +14,8 @@ from ..passes.ir.annotations import argument_notes, retype, signature_of
 from ..passes.ir.mlir import clone, func, functions, ir, terminator
 from ..passes.ir.ordering import inputs_of
 from ..passes.ir.outlining import define, text_of
-from ..passes.ir.reshapes import behind_reshapes
 from ..runtime.program import Part
+from .packing_trace import trace
 
 
 def split_preparation(module: ir.Module) -> tuple[Signature | None, list[Part]]:
@@ -25,13 +25,14 @@ def split_preparation(module: ir.Module) -> tuple[Signature | None, list[Part]]:
 
 
 def _parts_of(whole: func.FuncOp) -> list[Part]:
-    """A part that would only copy a constant gets no function."""
+    """A part that only copies a constant gets no function. Nor does one that packs codes: see `weights/moving.py`."""
     results, notes = list(terminator(whole).operands), argument_notes(whole)
     order = {op: place for place, op in enumerate(whole.entry_block.operations)}
     parts, needs, defined = list[Part](), dict[int, set[ir.Value]](), set[str]()
     for position, result in enumerate(results):
-        if isinstance((source := behind_reshapes(result)).owner, ir.Block):
-            parts.append(Part(None, (source.arg_number,), (position,)))
+        source, packing, moves = trace(result)
+        if source is not None and not moves:
+            parts.append(Part(None, (source,), (position,), packing))
         else:
             needs[position] = _needed_for(result)
     for outputs in _sharing_constants(needs):

@@ -51,6 +51,6 @@ def translate_apart(module: ir.Module) -> list[str]:
 def program_of(module: ir.Module, entry: str = LAYER) -> Program:
     defined = {op.sym_name.value: op for op in module.body.operations if isinstance(op, llvm.LLVMFuncOp)}
     prepare = signature_of(defined[PREPARE]) if PREPARE in defined.keys() - {entry} else None
-    counts = (len(prepare.with_role(role)) for role in ("input", "output")) if prepare else ()
-    parts = (Part(PREPARE, *(tuple(range(count)) for count in counts)),) if prepare else ()
+    inputs, outputs = (tuple(range(len(prepare.with_role(role)) if prepare else 0)) for role in ("input", "output"))
+    parts = (Part(PREPARE, inputs, outputs),) if prepare else ()
     return Program((translate(module),), target_of(module), signature_of(defined[entry]), prepare, parts)

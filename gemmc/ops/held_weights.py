@@ -1,30 +1,25 @@
 """A matrix of weights that many graphs share, with one copy in memory: the packed one, once there is one."""
 
-import numpy as np
-
 from ..arrays.conversion import Array
-from ..arrays.dtypes import dtype_name, numpy_dtype
-from ..arrays.held import HeldArray
+from ..arrays.dtypes import dtype_name
 from ..graph.values import Value
-from ..weights.kinds import element_type, encoding_named
+from ..weights.held import HeldArray
+from ..weights.placed import Packing, PlacedCodes
 from ..weights.quantized import QuantizedWeight
-from ..weights.subbytes import from_low_bits
-from .operands import constant, gather
+from .operands import weight_of
 
 
 class HeldWeights:
-    """`[N, K]` floats or codes. It takes the array over, and does not copy it."""
+    """Floats or codes of `[..., N, K]`. It takes the array over, and does not copy it."""
 
     def __init__(self, weights: Array | QuantizedWeight) -> None:
         self._parameters, self._places, self._group_size = dict[str, HeldArray](), None, 0
         if not isinstance(weights, QuantizedWeight):
-            self._matrix = HeldArray.of(weights)
+            self._matrix = HeldArray(weights)
             return
-        encoding = weights._centred_encoding()
-        dtype = numpy_dtype(element_type(encoding))
-        self._matrix = HeldArray(weights.shape, dtype, weights._centred_codes, weights._stored.nbytes)
-        self._matrix.encoding, self._places, self._group_size = encoding.name, weights._places, weights.group_size
-        self._parameters = {name: HeldArray.of(each) for name, each in weights._centred_parameters().items()}
+        weights = weights._plainest()
+        self._matrix, self._places, self._group_size = HeldArray(weights._codes), weights._places, weights.group_size
+        self._parameters = {name: HeldArray(each) for name, each in weights._parameters.items()}
 
     @property
     def nbytes(self) -> int:
@@ -34,27 +29,36 @@ class HeldWeights:
     def is_packed(self) -> bool:
         return self._matrix.is_packed
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether its codes still lie in a file."""
+        return bool(self._matrix.placed and self._matrix.placed.give_back)
+
+    def leave_file(self, packing: Packing | None) -> None:
+        """Copies its codes into memory of their own, packed that way if it is known how a layer will want them."""
+        codes = self._matrix.codes()
+        if packing and packing.shape == codes.shape:
+            self._matrix.keep_only(PlacedCodes.in_panels(codes.packed(packing), packing, codes.encoding))
+        else:
+            self._matrix = HeldArray(codes.in_own_memory())
+
     def value(self) -> Value:
         """Returns the floats as a value of a new graph."""
         if not self._parameters:
             return held_constant(self._matrix)
-        operands = tuple(map(held_constant, (self._matrix, *self._parameters.values())))
-        described = self._matrix.encoding, self._group_size, *self._parameters
-        floats = Value(self._matrix.shape, "f32", "weight", operands, described)
-        return floats if self._places is None else gather(floats, constant(self._places.astype(np.int32)))
+        parameters = {name: held_constant(each) for name, each in self._parameters.items()}
+        return weight_of(held_constant(self._matrix), parameters, self._group_size, self._places)
 
     def read(self) -> Array | QuantizedWeight:
-        """Returns the weights, exactly as they were given."""
+        """Returns the weights, exactly as they were given. Codes stay where they lie."""
         if not self._parameters:
             return self._matrix.read()
-        encoding, size, places = self._matrix.encoding, self._group_size, self._places
-        codes = from_low_bits(self._matrix.read(), encoding_named(encoding).codes)  # a packed copy has only those
-        codes, groups = (codes, None) if places is None else (codes[:, places], places // size)
         parameters = {name: each.read() for name, each in self._parameters.items()}
-        scale = parameters.pop("scale")
-        scale = np.broadcast_to(scale, (len(scale), -(-codes.shape[1] // size)))
-        return QuantizedWeight(codes, scale, **parameters, bits=encoding, group_size=size, group_index=groups)
+        return QuantizedWeight._of_parts(self._matrix.codes(), parameters, self._group_size, self._places)
 
 
 def held_constant(held: HeldArray) -> Value:
-    return Value(held.shape, dtype_name(held.dtype), "codes" if held.encoding else "constant", _parameters=(held,))
+    """Returns it as a value. Codes that are packed already say how, so that the graph can read that same copy."""
+    packing = held.placed and held.placed.packing
+    parameters = (held, (*(packing.encoding.layout or ()), int(packing.is_flipped))) if packing else (held,)
+    return Value(held.shape, dtype_name(held.dtype), "codes" if held.encoding else "constant", _parameters=parameters)

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..arrays.conversion import Array, as_constant, as_number, is_number
 from ..arrays.dtypes import FLOATS, dtype_name, numpy_dtype, promote
-from ..graph.values import Value, constant_array
+from ..graph.values import Value, constant_array, encoding_name
 from ..passes.core.errors import Error
 from ..passes.core.sizes import Dynamic, Shape, check_shape, spell
 from ..weights.kinds import element_type
+from ..weights.placed import PlacedCodes
 from ..weights.quantized import QuantizedWeight
 
 
@@ -35,11 +36,24 @@ def as_value(x: Any, what: str) -> Value:
 
 def weight(w: QuantizedWeight) -> Value:
     """Returns the floats that a quantized weight stands for, as a value that is computed from its codes."""
-    encoding, parameters = w._centred_encoding(), w._centred_parameters()
-    codes = Value(w.shape, element_type(encoding), "codes", _parameters=(w,))
-    operands = codes, *map(constant, parameters.values())
-    floats = Value(w.shape, "f32", "weight", operands, (encoding.name, w.group_size, *parameters))
-    return floats if w._places is None else gather(floats, constant(w._places.astype(np.int32)))
+    w = w._plainest()
+    return weight_of(
+        codes_constant(w._codes),
+        {name: constant(each) for name, each in w._parameters.items()},
+        w.group_size,
+        w._places,
+    )
+
+
+def weight_of(codes: Value, parameters: Mapping[str, Value], group_size: int, places: Array | None) -> Value:
+    """Does as `weight`, from the parts of one."""
+    described = encoding_name(codes), group_size, *parameters
+    floats = Value(codes.shape, "f32", "weight", (codes, *parameters.values()), described)
+    return floats if places is None else gather(floats, constant(places.astype(np.int32)))
+
+
+def codes_constant(codes: PlacedCodes) -> Value:
+    return Value(codes.shape, element_type(codes.encoding), "codes", _parameters=(codes,))
 
 
 def as_real(x: Any, what: str) -> Value:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.held import HeldArray
 from ..graph.values import Value, as_shape, constant_array
 from ..passes.core.errors import Error
 from ..passes.core.sizes import Shape, product, quotient, spell
-from ..weights.quantized import QuantizedWeight
-from .operands import as_value, constant
+from ..weights.held import HeldArray
+from .held_weights import held_constant
+from .operands import as_value, codes_constant, constant
 
 
 def reshape(x: Any, shape: Iterable[Any]) -> Value:
@@ -73,13 +73,12 @@ def rows_of(matrix: Value, start: int, count: int) -> Value:
     shape = count, matrix.shape[1]
     match matrix._op:
         case "constant" | "codes" if isinstance(held := matrix._parameters[0], HeldArray):
-            return Value(shape, matrix.dtype, matrix._op, _parameters=(held.in_runs(count)[start // count],))
+            return held_constant(held.in_runs(count)[start // count])
         case "constant":
             return constant(constant_array(matrix)[start : start + count])
         case "codes":
-            encoding = matrix._parameters[0]._centred_encoding()
-            codes = QuantizedWeight(constant_array(matrix)[start : start + count], 1, bits=encoding.name)
-            return Value(shape, matrix.dtype, "codes", _parameters=(codes,))
+            codes = matrix._parameters[0]
+            return codes_constant(codes.with_rows(codes.starts[start : start + count]))
         case "weight" | "dequantize":
             operands = tuple(rows_of(each, start, count) for each in matrix._operands)
             return Value(shape, matrix.dtype, matrix._op, operands, matrix._parameters)

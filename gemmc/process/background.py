@@ -32,14 +32,15 @@ class Background:
         return future
 
     def map(self, job: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-        """Returns the job's result for each item. Each thread takes a run of them."""
+        """Returns the job's result for each item. Each thread takes a run of them, and this one takes the last."""
 
         def work_through(run: Sequence[Any]) -> list[T]:
             return [job(item) for item in run if not self._is_over]
 
         length = max(-(-len(items) // self._most_at_once), 1)
-        futures = [self.start(partial(work_through, items[at : at + length])) for at in range(0, len(items), length)]
-        return [result for future in futures for result in future.result()]
+        *runs, own = [items[at : at + length] for at in range(0, len(items), length)] or [()]
+        futures, last = [self.start(partial(work_through, run)) for run in runs], work_through(own)
+        return [*(result for future in futures for result in future.result()), *last]
 
     def _run(self, job: Callable[[], T], future: Future[T]) -> None:
         with self._turns:

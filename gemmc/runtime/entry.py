@@ -21,12 +21,12 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from ..arrays.conversion import capsule_pointer
 from ..arrays.dtypes import numpy_dtype
+from ..machine import jit
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS
 from ..passes.core.signature import SIZE, WORKSPACE_SUFFIX, Argument, Signature
 from ..passes.core.sizes import Size, Sum, Term, factors
 from ..storage.cache import cached
-from . import jit
 
 I32, I64, POINTER, VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays.conversion import Array
+from ..machine import jit
 from ..machine.targets import why_not_runnable
 from ..passes.core.errors import Error
 from ..passes.core.signature import WORKSPACE_SUFFIX
-from . import jit
 from .entry import make_entry
 from .explain import describe_target
 from .native import native_symbols

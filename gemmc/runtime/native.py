@@ -5,11 +5,11 @@ import functools
 import os
 from importlib import resources
 
+from ..machine import jit
 from ..machine.host import host
 from ..passes.core.limits import MAX_THREADS
 from ..passes.machine.target import architecture_of
 from ..storage.cache import cached
-from . import jit
 
 _FUNCTIONS = (
     "gemmc_parallel_for",

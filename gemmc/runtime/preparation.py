@@ -10,17 +10,19 @@ import numpy as np
 
 from ..arrays.conversion import Array, aligned_empty
 from ..arrays.dtypes import dtype_name, numpy_dtype
-from ..arrays.held import HeldArray
+from ..arrays.pages import empty_on_huge_pages
+from ..machine import jit
 from ..passes.core.errors import Error
 from ..passes.core.signature import WORKSPACE_SUFFIX, Argument
-from . import jit
+from ..weights.held import HeldArray, ReadBack
+from ..weights.placed import Packing, PlacedCodes
+from ..weights.placement import Placement
 from .arguments import concrete_shape
 from .native import native_symbols
-from .pages import empty_on_huge_pages
 from .program import Program
 from .unpacking import Unpacking
 
-Constant = HeldArray | Callable[[], Array]
+Constant = HeldArray | PlacedCodes | Callable[[], Array]
 
 _loaded: WeakValueDictionary[tuple[bytes, ...], Any] = WeakValueDictionary()
 
@@ -48,29 +50,59 @@ def prepare(
     """
     kinds, results = program.layer.with_role("constant"), dict[int, Array]()
     recent: dict[int, Array] = {}  # since neighbouring parts may read the same codes
-    for function, inputs, outputs in sorted(program.parts, key=lambda part: part.inputs):
+    for function, inputs, outputs, packing in sorted(program.parts, key=lambda part: part.inputs):
         given = [constants[position] for position in inputs]
+        if packing:
+            [kind] = (kinds[position] for position in outputs)
+            packed = _packed_codes(given[0], packing, share).view(numpy_dtype(kind.dtype))
+            results[outputs[0]] = packed.reshape(concrete_shape(kind.shape, {}))
+            continue
         held = [each for each in given if isinstance(each, HeldArray)]
         known = held[0].packed if held and len(held) == len(given) else {}
         keys = [(function, number, *(each.token for each in held[1:])) for number in range(len(outputs))]
-        if len(packed := [array for key in keys if (array := known.get(key)) is not None]) < len(keys):
+        if len(made := [array for key in keys if (array := known.get(key)) is not None]) < len(keys):
             recent = {at: array for at, array in recent.items() if inputs and at >= inputs[0]}
             recent |= {at: np.require(read(constants[at]), None, ["C", "A"]) for at in inputs if at not in recent}
             arrays = [recent[at] for at in inputs]
             wanted = [kinds[position] for position in outputs]
-            packed = list(map(share, pack(library, function, arrays, wanted, parallel_for) if function else arrays))
-            known.update(zip(keys, packed, strict=True))
-        results.update(zip(outputs, packed, strict=True))
+            made = list(map(share, pack(library, function, arrays, wanted, parallel_for) if function else arrays))
+            known.update(zip(keys, made, strict=True))
+        results.update(zip(outputs, made, strict=True))
         for position, each in zip(inputs, given, strict=True):
             unpacking = unpackings.get(position)
             if isinstance(each, HeldArray) and not each.is_packed and unpacking and unpacking.packed in outputs:
-                unpack = partial(unpacking.apply, shape=each.shape, dtype=dtype_name(each.dtype))
-                each.keep_only(results[unpacking.packed], unpack)
+                packed = results[unpacking.packed]
+                each.keep_only(
+                    ReadBack(partial(unpacking.apply, packed, each.shape, dtype_name(each.dtype)), packed.nbytes)
+                )
     return [results[position] for position in range(len(kinds))]
 
 
+def _packed_codes(constant: Constant, packing: Packing, share: Callable[[Array], Array]) -> Array:
+    """Moves codes into their panels from wherever they lie. A held array then keeps only those."""
+    held = constant if isinstance(constant, HeldArray) else None
+    if held and (known := held.packed.get(packing)) is not None:
+        return known
+    codes = held.placed if held else constant if isinstance(constant, PlacedCodes) else None
+    if not codes or (codes.k, codes.encoding.bits) != (packing.shape[-1], packing.encoding.bits):
+        rows, placement = read(constant).reshape(packing.shape), Placement.in_bytes(packing.encoding.bits)
+        codes = PlacedCodes.in_rows(rows, packing.shape[-1], packing.encoding, placement)
+    packed = share(codes.packed(packing))
+    if held:
+        held.packed[packing] = packed
+    if held and not held.is_packed:
+        read_back = ReadBack(
+            partial(Unpacking(0, packing, ()).apply, packed, held.shape, dtype_name(held.dtype)), packed.nbytes
+        )
+        is_same_shape = held.encoding and (held.shape, held.encoding.bits) == (packing.shape, packing.encoding.bits)
+        held.keep_only(
+            PlacedCodes.in_panels(packed, packing, held.encoding) if held.encoding and is_same_shape else read_back
+        )
+    return packed
+
+
 def read(constant: Constant) -> Array:
-    return constant.read() if isinstance(constant, HeldArray) else constant()
+    return constant.read() if isinstance(constant, HeldArray | PlacedCodes) else constant()
 
 
 def pack(

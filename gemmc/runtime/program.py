@@ -8,15 +8,17 @@ from ..arrays.conversion import Array
 from ..passes.core.remarks import Remark
 from ..passes.core.signature import Signature
 from ..passes.machine.target import Target
+from ..weights.placed import Packing
 from .unpacking import Unpacking
 
 
 class Part(NamedTuple):
     """Some of the work of `@layer_prepare`: the positions of the user's constants, and of those that they give."""
 
-    function: str | None  # None if the one is the other
+    function: str | None  # None if the one is the other, or only a `packing` of it
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..arrays.conversion import Array
 from ..arrays.dtypes import numpy_dtype
-from ..passes.machine.encodings import WORD_BITS
+from ..weights.placed import Packing, PlacedCodes
+from ..weights.subbytes import from_low_bits
 
 # An affine expression: ("loop", number), ("constant", value), or an operator's name and two expressions.
 Expression: TypeAlias = "tuple[str, int] | tuple[str, Expression, Expression]"
@@ -21,26 +22,31 @@ class Move(NamedTuple):
     result_shape: tuple[int, ...]
     place: tuple[Expression, ...]
     flipped_bits: int = 0
-    shifts: tuple[int, ...] = ()  # of codes within the word that they were moved to
 
     def undo(self, result: Array) -> Array:
         loops = np.ix_(*map(range, self.extents))
         source = result.reshape(self.result_shape)[tuple(_evaluate(index, loops) for index in self.place)]
-        if self.shifts:
-            source = (source >> np.resize(np.array(self.shifts, source.dtype), self.extents[-1])).astype(np.uint8)
         return source ^ source.dtype.type(self.flipped_bits) if self.flipped_bits else source
 
 
 class Unpacking(NamedTuple):
     packed: int  # which of the layer's constants
-    moves: tuple[Move, ...]  # the last first
+    packing: Packing | None  # the last step, for codes
+    moves: tuple[Move, ...]  # those before it, the last first
+
+    @property
+    def drops_bits(self) -> bool:
+        return bool(self.packing and self.packing.encoding.is_sub_byte)
 
     def apply(self, packed: Array, shape: Sequence[int], dtype: str) -> Array:
+        if self.packing:
+            packed = PlacedCodes.in_panels(packed, self.packing, self.packing.encoding).read()
         bits = packed.view(f"u{packed.itemsize}")
         for move in self.moves:
             bits = move.undo(bits)
-        if (spare := 8 - min((WORD_BITS // len(move.shifts) for move in self.moves if move.shifts), default=8)) > 0:
-            bits = (bits << spare).view(numpy_dtype(dtype)) >> spare  # which extends the sign of a signed code
+        if self.packing and self.drops_bits:
+            format = self.packing.encoding.codes
+            bits = from_low_bits(bits, format if format.is_unsigned == (dtype == "u8") else format.flipped)
         return np.array(bits.view(numpy_dtype(dtype)).reshape(shape), order="C")
 
 

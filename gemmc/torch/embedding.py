@@ -15,10 +15,10 @@ from ..arrays.conversion import Array
 from ..driver.building import build_for_cpu
 from ..driver.layer import Layer
 from ..graph.graph import Graph
+from ..machine import jit
 from ..machine.options import Options
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_THREADS
-from ..runtime import jit
 from ..runtime.executable import Embedding
 from ..storage.cache import cached
 from ..tuning.lookup import Budget

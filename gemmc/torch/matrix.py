@@ -123,7 +123,10 @@ class WeightMatrix:
             with ordinary_tensors():
                 if torch.equal(_floats(weights, layout), floats.detach()):
                     return self
-            if isinstance(weights, QuantizedWeight) and weights._centred_parameters().keys() != {"scale"}:
+            if isinstance(weights, QuantizedWeight) and weights._with_sign(False)._parameters.keys() & {
+                "zero_point",
+                "offset",
+            }:
                 return WeightMatrix.rounded(floats, layout, self.scheme, is_symmetric=False)
         return WeightMatrix.rounded(floats, layout, self.scheme)
 

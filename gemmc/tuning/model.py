@@ -36,7 +36,7 @@ def estimate(problem: Problem, target: Target, m: int, blocks: Candidate) -> flo
     if instruction.on_tiles:
         step: float = instruction.sums_for(tile) * costs.TILE_MULTIPLY
     else:
-        each = instruction.in_a_step(weights.block) / instruction.rows
+        each = instruction.in_a_step(format, weights.block) / instruction.rows
         step = costs.step_slots(instruction, tile, target.has_slow_loads) * each
         step += costs.quantized_slots(instruction, format, target.decode_cost, weights.block, tile)
     ends = depth_blocks * (costs.ROUND_A_TILE + 2 * tile[0] * nr // instruction.lanes)

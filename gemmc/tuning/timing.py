@@ -10,13 +10,13 @@ import numpy as np
 from ..arrays.accuracy import TOLERANCES, relative_error, summation_error
 from ..arrays.conversion import Array, aligned_empty
 from ..arrays.dtypes import numpy_dtype
+from ..machine import jit
 from ..machine.host import host
 from ..machine.options import Options
 from ..passes.core.integers import ceildiv, round_up
 from ..passes.core.signature import WORKSPACE_SUFFIX, Argument
 from ..passes.machine.choices import Schedule
 from ..passes.machine.formats import FORMATS
-from ..runtime import jit
 from ..runtime.arguments import concrete_shape
 from ..runtime.native import native_symbols
 from ..runtime.preparation import call, load, prepare, table_of

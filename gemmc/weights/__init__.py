@@ -1,1 +1,1 @@
-"""Quantized weights, in NumPy alone."""
+"""Quantized weights, and where their codes lie in memory."""

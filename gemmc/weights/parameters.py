@@ -1,4 +1,8 @@
-"""A weight's scale, zero point and offset: their shapes, their checks and the dtypes that they are kept in."""
+"""A weight's scale, zero point and offset: their shapes, their checks and the dtypes that they are kept in.
+
+A scale or an offset may have two levels, as a K-quant's do. It then serves several groups, and each of those
+multiplies it by a byte of its own: its `subscale` or `suboffset`, or a half of its `subpair`, the scale's the lower.
+"""
 
 from typing import Any
 
@@ -11,6 +15,61 @@ from ..passes.core.integers import ceildiv
 from ..passes.core.limits import MAX_DIMENSION
 from ..passes.core.sizes import spell
 from ..passes.machine.encodings import Encoding
+
+Parameters = dict[str, Array]
+
+FIRST_LEVEL = "scale", "zero_point", "offset"
+SECOND_LEVEL = "subscale", "suboffset", "subpair"
+_DTYPES = "float32", "float16", "bfloat16", "int8", "uint8"
+
+
+def group_of(count: int, group_size: int, k: int) -> int:
+    """Returns how much of K each value serves, of a parameter that has `count` for a row."""
+    return group_size if count == ceildiv(k, group_size) else k // count
+
+
+def multiplied_out(parameters: Parameters) -> Parameters:
+    """Returns the parameters with one level."""
+    plain = {name: each for name, each in parameters.items() if name in FIRST_LEVEL}
+    second = {name: parameters[f"sub{name}"] for name in plain if f"sub{name}" in parameters}
+    if (pair := parameters.get("subpair")) is not None:
+        second = {"scale": pair.astype(np.uint8) & 15, "offset": pair.astype(np.uint8) >> 4}
+    for name, factors in second.items():
+        plain[name] = plain[name].astype(np.float32).repeat(factors.shape[-1] // plain[name].shape[-1], -1) * factors
+    return plain
+
+
+def check_levels(parameters: Parameters, shape: tuple[int, ...], group_size: int) -> None:
+    """Checks parameters that were stored or read from a file, for weights of that shape."""
+    groups, has_pair = grouped_shape(shape, group_size), "subpair" in parameters
+    seconds = {
+        name: ("scale", "offset") if name == "subpair" else (name[3:],) for name in parameters if name in SECOND_LEVEL
+    }
+    coarse = [first for firsts in seconds.values() for first in firsts]
+    is_known = {"scale"} <= parameters.keys() <= {*FIRST_LEVEL, *SECOND_LEVEL}
+    if not is_known or len(set(coarse) & parameters.keys()) != len(coarse):
+        raise Error(f"it has {', '.join(parameters)}, which do not make up a weight's parameters")
+    for name, values in parameters.items():
+        if name in seconds:
+            is_sound = values.shape == groups and values.dtype in ((np.uint8,) if has_pair else (np.uint8, np.int8))
+        elif name in coarse:
+            is_sound = (
+                values.shape[:-1] == shape[:-1] and values.size and not shape[-1] % (values.shape[-1] * group_size)
+            )
+        else:
+            is_sound = fits(values, groups)
+        if not is_sound or values.dtype.name not in _DTYPES:
+            raise Error(
+                f"its {name}, {spell(values.shape)} {values.dtype.name}, does not fit its shape, {spell(shape)}"
+            )
+        if not _is_finite(values):
+            raise Error(f"its {name} holds a NaN or an infinity")
+
+
+def _is_finite(values: Array) -> bool:
+    if values.dtype == np.float16:  # whose own test is slower than reading a file
+        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return values.dtype.kind in "iu" or bool(np.isfinite(values).all())
 
 
 def by_element(values: Array, group_size: int, k: int) -> Array:

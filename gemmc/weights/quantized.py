@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -19,9 +19,20 @@ from ..passes.machine.formats import FORMATS
 from ..storage.stored import FORMAT, State, load_array, reading, store_array
 from . import subbytes, tinygemm
 from .kinds import encoding_named, encoding_of
-from .parameters import by_element, check_zero_point, fit_to_groups, fits, grouped_shape, narrowed
+from .parameters import (
+    FIRST_LEVEL,
+    SECOND_LEVEL,
+    Parameters,
+    by_element,
+    check_levels,
+    check_zero_point,
+    fit_to_groups,
+    grouped_shape,
+    multiplied_out,
+    narrowed,
+)
+from .placed import PlacedCodes
 
-_PARAMETERS = ("scale", "zero_point", "offset")
 _CODE_TYPES = "int8", "uint8", "float8_e4m3fn"
 
 
@@ -31,8 +42,8 @@ class QuantizedWeight:
     The codes are `[N, K]`, and the parameters broadcast to `[N, groups]`. `bits` is the codes' width or the name of an
     encoding. If that has a table, as "nf4" does, the codes index it and the weights are `table[codes] * scale +
     offset`. Codes of `[..., N, K]` are a stack, and `w[i]` is one of it. `group_index` gives each of the K columns its
-    group, where they are not neighbours, as in GPTQ's act-order. It copies what it is given and never changes. Codes of
-    under 8 bits are kept several to a byte.
+    group, where they are not neighbours, as in GPTQ's act-order. It copies what it is given and never changes. Codes
+    take only as many bits as they have.
     """
 
     __module__ = "gemmc"  # which is all that a pickle names
@@ -55,9 +66,8 @@ class QuantizedWeight:
                 f"not {spell(codes.shape)} {codes.dtype.name}; for floats use gemmc.quantize_weight"
             )
         check_shape(codes.shape)
-        self._encoding = encoding_of(codes, bits)
-        self._shape: tuple[int, ...] = codes.shape
-        given = dict(zip(_PARAMETERS, (scale, zero_point, offset), strict=True))
+        encoding = encoding_of(codes, bits)
+        given = dict(zip(FIRST_LEVEL, (scale, zero_point, offset), strict=True))
         reals = {
             name: as_reals(value, f"QuantizedWeight's {name}")
             for name, value in given.items()
@@ -65,12 +75,36 @@ class QuantizedWeight:
         }
         self._group_size, parameters = fit_to_groups(reals, codes.shape, group_size)
         if "zero_point" in parameters:
-            check_zero_point(parameters["zero_point"], self._encoding)
+            check_zero_point(parameters["zero_point"], encoding)
         self._parameters = {name: narrowed(values, name) for name, values in parameters.items()}
         # The codes are stored sorted by group. This is where each column went, if any moved.
         self._places = None if group_index is None else _places_of(group_index, codes.shape, self._group_size)
         codes = codes if self._places is None else codes[:, np.argsort(self._places)]
-        self._stored = subbytes.pack(codes, self._encoding.codes)
+        self._codes = PlacedCodes.of(codes, encoding)
+
+    @classmethod
+    def _of_parts(
+        cls, codes: PlacedCodes, parameters: Parameters, group_size: int, places: Array | None = None
+    ) -> QuantizedWeight:
+        """Makes a weight that shares those codes, wherever they lie, and those parameters, which have their rank."""
+        check_levels(parameters, codes.shape, group_size)
+        self = object.__new__(cls)
+        self._codes, self._parameters, self._group_size, self._places = codes, parameters, group_size, places
+        return self
+
+    def _with(self, codes: PlacedCodes, parameters: Parameters) -> QuantizedWeight:
+        other = copy.copy(self)
+        other._codes, other._parameters = codes, parameters
+        return other
+
+    def __copy__(self) -> QuantizedWeight:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    @property
+    def _encoding(self) -> Encoding:
+        return self._codes.encoding
 
     @classmethod
     def from_packed(
@@ -107,7 +141,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._shape
+        return self._codes.shape
 
     @property
     def bits(self) -> int:
@@ -125,12 +159,12 @@ class QuantizedWeight:
     @property
     def nbytes(self) -> int:
         """The bytes that the codes and their parameters take up."""
-        return sum(array.nbytes for array in self._arrays().values())
+        return self._codes.nbytes + sum(array.nbytes for array in self._arrays().values())
 
     @property
     def codes(self) -> Array:
         """A new `[..., N, K]` array, one code to an element."""
-        return self._as_given(self._sorted_codes())
+        return self._as_given(self._codes.read())
 
     @property
     def group_index(self) -> Array | None:
@@ -140,24 +174,24 @@ class QuantizedWeight:
     @property
     def scale(self) -> Array:
         """A new `[..., N, groups]` array of f32, as `zero_point` and `offset` are if they were given."""
-        return self._for_each_group(self._parameters["scale"])
+        return self._for_each_group("scale")
 
     @property
     def zero_point(self) -> Array | None:
-        return self._for_each_group(self._parameters["zero_point"]) if "zero_point" in self._parameters else None
+        return self._for_each_group("zero_point") if "zero_point" in self._parameters else None
 
     @property
     def offset(self) -> Array | None:
-        return self._for_each_group(self._parameters["offset"]) if "offset" in self._parameters else None
+        return self._for_each_group("offset") if "offset" in self._parameters else None
 
     def dequantize(self) -> Array:
         """Returns the weights in f32."""
-        codes, table = self._sorted_codes(), self._encoding.table
+        codes, table, parameters = self._codes.read(), self._encoding.table, multiplied_out(self._parameters)
         weights = np.array(table, np.float32)[codes] if table else codes.astype(np.float32)
         with np.errstate(over="ignore", under="ignore"):
             for name, apply in ("zero_point", np.subtract), ("scale", np.multiply), ("offset", np.add):
-                if name in self._parameters:
-                    apply(weights, by_element(self._parameters[name], self._group_size, self._shape[-1]), out=weights)
+                if name in parameters:
+                    apply(weights, by_element(parameters[name], self._group_size, self.shape[-1]), out=weights)
         return self._as_given(weights)
 
     def __getitem__(self, index: int | tuple[int, ...]) -> QuantizedWeight:
@@ -165,86 +199,87 @@ class QuantizedWeight:
         indices, leading = index if isinstance(index, tuple) else (index,), self._leading_axes()
         if len(indices) > len(leading) or not all(map(_is_index, indices, leading)):
             raise Error(f"a stack of {spell(leading)} matrices takes whole indices within it, not {index!r:.60}")
-        part = copy.copy(self)
-        part._shape, part._stored = self._shape[len(indices) :], self._stored[indices]
-        part._parameters = {
-            name: values[tuple(i if size > 1 else 0 for i, size in zip(indices, values.shape, strict=False))]
-            for name, values in self._parameters.items()
-        }
-        return part
+        return self._rows(lambda rows: rows[indices])
 
     def __iter__(self) -> Iterator[QuantizedWeight]:
         return (self[index] for index in range(self._leading_axes()[0]))
 
     def _leading_axes(self) -> tuple[int, ...]:
-        if len(self._shape) == 2:
-            raise Error(f"a QuantizedWeight of shape {spell(self._shape)} is one matrix; only a stack can be indexed")
-        return self._shape[:-2]
+        if len(self.shape) == 2:
+            raise Error(f"a QuantizedWeight of shape {spell(self.shape)} is one matrix; only a stack can be indexed")
+        return self.shape[:-2]
 
-    def _sorted_codes(self) -> Array:
-        return subbytes.unpack(self._stored, self._encoding.codes, self._shape[-1])
+    def _rows(self, pick: Callable[[Array], Array]) -> QuantizedWeight:
+        """Returns the rows that `pick` takes, in any order or shape, from an array whose first axes are `[..., N]`."""
+
+        def picked(values: Array) -> Array:
+            if values.size == values.shape[-1]:  # every row has the same
+                return values.reshape(*[1] * starts.ndim, -1)
+            return np.ascontiguousarray(pick(np.broadcast_to(values, (*self.shape[:-1], values.shape[-1]))))
+
+        starts = pick(self._codes.starts)
+        return self._with(
+            self._codes.with_rows(starts), {name: picked(each) for name, each in self._parameters.items()}
+        )
+
+    def _in_own_memory(self) -> QuantizedWeight:
+        """Returns the same weight, with no tie to a mapped file."""
+        return self._with(self._codes.in_own_memory(), self._parameters)
 
     def _as_given(self, matrix: Array) -> Array:
         return matrix if self._places is None else matrix.take(self._places, axis=1)
 
     def _arrays(self) -> dict[str, Array]:
-        return {"codes": self._stored, **self._parameters} | ({} if self._places is None else {"places": self._places})
+        return self._parameters | ({} if self._places is None else {"places": self._places})
 
-    def _for_each_group(self, values: Array) -> Array:
-        return np.broadcast_to(values, grouped_shape(self._shape, self._group_size)).astype(np.float32)
+    def _for_each_group(self, name: str) -> Array:
+        values = multiplied_out(self._parameters)[name]
+        return np.broadcast_to(values, grouped_shape(self.shape, self._group_size)).astype(np.float32)
 
-    def _middle(self) -> int:
-        """Returns what centring takes off each code. Only unsigned integers move; a table's indices do not."""
-        return 1 << self.bits - 1 if self._encoding.is_integer and self._encoding.codes.is_unsigned else 0
+    def _plainest(self) -> QuantizedWeight:
+        """Returns the same weights with the signedness that needs no zero point, or else signed."""
+        signed = self._with_sign(is_unsigned=False)
+        other = self._with_sign(is_unsigned=True) if "zero_point" in signed._parameters else signed
+        return signed if "zero_point" in other._parameters else other
 
-    def _centred_encoding(self) -> Encoding:
-        """Returns the encoding of `_centred_codes`."""
-        return self._encoding.flipped if self._middle() else self._encoding
-
-    def _centred_codes(self) -> Array:
-        """Returns the codes with integers signed, which makes the usual zero point, the middle of the range, vanish."""
-        if not self._middle():
-            return np.ascontiguousarray(self._sorted_codes())
-        return (self._sorted_codes() - np.uint8(self._middle())).view(np.int8)
-
-    def _centred_parameters(self) -> dict[str, Array]:
-        """Returns the parameters that go with `_centred_codes`, less any that change nothing."""
-        zero = np.zeros((1,) * len(self._shape), np.float32)
-        scale, offset = self._parameters["scale"], self._parameters.get("offset", zero)
-        zero_point = self._parameters.get("zero_point", zero).astype(np.float32) - self._middle()
+    def _with_sign(self, is_unsigned: bool) -> QuantizedWeight:
+        """Returns the same weights with integer codes signed or not, less any parameter that changes nothing."""
+        codes, zero = self._codes, np.zeros((1,) * len(self.shape), np.int8)
+        parameters = dict(self._parameters)
+        zero_point = parameters.pop("zero_point", zero).astype(np.float32)
+        if self._encoding.is_integer and self._encoding.codes.is_unsigned != is_unsigned:
+            codes = codes.flipped()
+            zero_point += codes.encoding.codes.low - self._encoding.codes.low
         if ((whole := zero_point.clip(-128, 127).astype(np.int8)) != zero_point).any():
-            offset, whole = offset - zero_point * scale.astype(np.float32), zero.astype(np.int8)
-        return {"scale": scale} | {
-            name: each for name, each in [("zero_point", whole), ("offset", offset)] if each.any()
-        }
+            if is_unsigned:
+                return self._with(codes, parameters | {"zero_point": zero_point})
+            parameters, whole = multiplied_out(parameters), zero
+            parameters["offset"] = parameters.get("offset", zero) - zero_point * parameters["scale"].astype(np.float32)
+        is_idle = parameters.keys().isdisjoint(SECOND_LEVEL) and not parameters.get("offset", zero).any()
+        kept = {name: each for name, each in parameters.items() if name != "offset" or not is_idle}
+        kept |= {"zero_point": whole} if whole.any() else {}
+        return self._with(codes, {name: kept[name] for name in (*FIRST_LEVEL, *SECOND_LEVEL) if name in kept})
 
     def __getstate__(self) -> State:
-        arrays = {name: store_array(array) for name, array in self._arrays().items()}
-        return {"format": FORMAT, "kind": self.encoding, "shape": self._shape, "group": self._group_size, **arrays}
+        arrays = {"codes": subbytes.pack(self._codes.read(), self._encoding.codes), **self._arrays()}
+        stored = {name: store_array(array) for name, array in arrays.items()}
+        return {"format": FORMAT, "kind": self.encoding, "shape": self.shape, "group": self._group_size, **stored}
 
     def __setstate__(self, state: State) -> None:
         with reading(state, "the pickled QuantizedWeight"):
-            self._encoding, self._shape, self._group_size = (
-                encoding_named(state["kind"]),
-                state["shape"],
-                state["group"],
-            )
-            self._stored = load_array(state["codes"])
-            self._parameters = {name: load_array(state[name]) for name in _PARAMETERS if name in state}
-            self._places = load_array(state["places"]) if "places" in state else None
-            *rows, k = self._shape
-            stored, groups = (
-                (*rows, subbytes.packed_length(k, self._encoding.codes)),
-                grouped_shape(self._shape, self._group_size),
-            )
-            parameters = self._parameters["scale"], *self._parameters.values()
-            if not rows or self._stored.shape != stored or not all(fits(each, groups) for each in parameters):
-                raise Error(f"its arrays do not fit its shape, {spell(self._shape)}")
+            encoding, (*rows, k), stored = encoding_named(state["kind"]), state["shape"], load_array(state["codes"])
+            if not rows or stored.shape != (*rows, subbytes.packed_length(k, encoding.codes)) or stored.itemsize != 1:
+                raise Error(f"its arrays do not fit its shape, {spell(state['shape'])}")
+            parameters = {name: load_array(state[name]) for name in (*FIRST_LEVEL, *SECOND_LEVEL) if name in state}
+            places = load_array(state["places"]) if "places" in state else None
+            codes = PlacedCodes.of(subbytes.unpack(stored, encoding.codes, k), encoding)
+            self.__dict__ = self._of_parts(codes, parameters, state["group"], places).__dict__
 
     def __repr__(self) -> str:
+        names = " and ".join(name for name in self._parameters if name in FIRST_LEVEL)
         return (
-            f"<gemmc.QuantizedWeight {self._encoding}{spell(self._shape)}, "
-            f"with {' and '.join(self._parameters)} for groups of {self._group_size}>"
+            f"<gemmc.QuantizedWeight {self._encoding}{spell(self.shape)}, "
+            f"with {names} for groups of {self._group_size}>"
         )
 
 

@@ -40,7 +40,7 @@ class _Fit(NamedTuple):
 def quantize_weight(w: Any, bits: int | str, group_size: int | None = None, symmetric: bool = True) -> QuantizedWeight:
     """Rounds `[N, K]` floats, or a stack of `[..., N, K]`. Without a group size each output channel is one group.
 
-    `bits` is 8, 4 or 2 for integers, "fp8", or the name of an encoding with a table, such as "nf4".
+    `bits` is 8, 6, 5, 4, 3 or 2 for integers, "fp8", or the name of an encoding with a table, such as "nf4".
     Each group gets the scale, and unless `symmetric` the offset, with the least squared error that the search finds.
     """
     return quantize_with_error(w, bits, group_size, symmetric)[0]
@@ -93,7 +93,7 @@ def _encoding(bits: Any, symmetric: Any) -> Encoding:
     encoding = choices[bits if isinstance(bits, str) else int(bits)]
     if not symmetric and not encoding.codes.is_integer:
         raise Error(f"{encoding} codes are symmetric; leave symmetric at True")
-    return encoding if symmetric else encoding.flipped
+    return encoding if symmetric or encoding.table else encoding.flipped
 
 
 @np.errstate(all="ignore")

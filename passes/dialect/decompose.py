@@ -18,7 +18,7 @@ from ..ir.buffers import allocate
 from ..ir.index import Index, Span, dim, loop, values
 from ..ir.lookups import is_below, less
 from ..ir.mlir import arith, before, find_all, instead_of, ir, math, memref, tensor
-from ..ir.packing import packed_map, value_of
+from ..ir.packing import packed_maps, value_of
 from ..ir.reshapes import collapse
 from ..ir.scalars import add, constant, convert, element_of, multiply, type_of, widen
 from ..ir.structured import (
@@ -84,13 +84,13 @@ def _linalg_of(gemm: Gemm) -> ir.OpView:
     shape, layout = [sizes[axis] for axis in of_sums], gemm.encoding.layout
 
     lhs = gemm.windows.gather(new([sizes[axis] for axis in of_lhs], element_of(gemm.lhs))) if gemm.windows else gemm.lhs
-    to_weights = packed_map(layout, rank, of_rhs[:-2]) if layout else projection(rank, of_rhs)
-    operands = [Operand(lhs, projection(rank, of_lhs)), Operand(gemm.rhs, to_weights)]
+    to_weights = packed_maps(gemm.encoding, rank, of_rhs[:-2]) if layout else [projection(rank, of_rhs)]
+    operands = [Operand(lhs, projection(rank, of_lhs)), *(Operand(gemm.rhs, map) for map in to_weights)]
     in_blocks = projection(rank, [*range(rank - 1), Blocked(rank - 1, gemm.block or 1)])
     operands += [_through(each, in_blocks) for each in gemm.parameters if gemm.decode]
 
-    def body(a: ir.Value, stored: ir.Value, *rest: ir.Value) -> list[ir.Value]:
-        *parameters, total = rest
+    def body(a: ir.Value, *rest: ir.Value) -> list[ir.Value]:
+        stored, (*parameters, total) = rest[: len(to_weights)], rest[len(to_weights) :]
         weight = value_of(stored, counters(rank)[-1], gemm.encoding, total.type)
         weight = convert(gemm.decode(weight, *parameters)[0], total.type) if gemm.decode else weight
         added = add(total, multiply(widen(a, gemm.activations, total.type), weight))
@@ -127,16 +127,17 @@ def _through(operand: Operand, loops: ir.AffineMap) -> Operand:
 
 def _decode(op: PanelDecode) -> None:
     """Emits a generic whose loops are the axes of the wide panel: panel, step, column, and place in the group."""
-    layout, group = op.encoding.layout, op.plan.instruction.group
-    assert layout is not None
+    group = op.plan.instruction.group
     _, step, column, place = map(ir.AffineDimExpr.get, range(4))
     k, zero = step * group + place, ir.AffineConstantExpr.get(0)
-    of_codes = _through(Operand(op.panel, packed_map(layout, 2)), ir.AffineMap.get(4, 0, [column, k]))
+    of_codes = [
+        _through(Operand(op.panel, map), ir.AffineMap.get(4, 0, [column, k])) for map in packed_maps(op.encoding, 2)
+    ]
     in_blocks = ir.AffineMap.get(4, 0, [zero, column, ir.AffineExpr.get_floor_div(k, op.block or 1)])
-    operands = [of_codes, *(_through(each, in_blocks) for each in op.parameters)]
+    operands = [*of_codes, *(_through(each, in_blocks) for each in op.parameters)]
 
-    def body(stored: ir.Value, *rest: ir.Value) -> Sequence[ir.Value]:
-        *parameters, wide = rest
+    def body(*rest: ir.Value) -> Sequence[ir.Value]:
+        stored, (*parameters, wide) = rest[: len(of_codes)], rest[len(of_codes) :]
         _, step, _, place = counters(4)
         weight = value_of(stored, step * group + place, op.encoding, wide.type)
         return op.decode(weight, *parameters) if op.decode else [weight]

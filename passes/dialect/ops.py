@@ -183,7 +183,9 @@ def _planned_panel_faults(op: ir.OpView, plan: Plan, encoding: Encoding) -> Iter
 def _panel_faults(weights: ir.Value, encoding: Encoding, leading: Sequence[int | None]) -> Iterator[str]:
     assert encoding.layout is not None
     columns, group, fields = encoding.layout
-    yield from _shape_faults("weights", weights, [*leading, None, columns, 1 if fields else group])
+    yield from _shape_faults(
+        "weights", weights, [*leading, None, *((encoding.words * columns, 1) if fields else (columns, group))]
+    )
     if element_of(weights) != (integer_type(WORD_BITS) if fields else type_of(encoding.codes)):
         yield f"has weights of {element_of(weights)}, which do not hold packed {encoding}"
 

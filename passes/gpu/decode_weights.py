@@ -23,7 +23,7 @@ from ..ir.packing import into_words
 from ..ir.reshapes import cast_tensor, expand
 from ..ir.scalars import constant, convert, type_of
 from ..ir.shapes import Shapes
-from ..ir.structured import Blocked, projection
+from ..ir.structured import projection
 from ..machine.encodings import WORD_BITS, Layout
 from ..machine.formats import FORMATS, Format
 from ..quantize.quantized import Parameter, Quantized, is_dequantized, recognize
@@ -75,6 +75,7 @@ def _quantized_weights(gemm: Gemm, gpu: Gpu, shapes: Shapes) -> Quantized | None
 def _rewrite(gemm: Gemm, weights: Quantized, gpu: Gpu, shapes: Shapes) -> None:
     lhs, [start], activations = gemm.lhs, gemm.outputs, gemm.activations
     n, k, dtype = gemm.shape[N] or 0, gemm.shape[K] or 0, _F32 if "f32" in gpu.dtypes else activations
+    weights = _plainer(weights, shapes)
     is_rounded = bool(weights.offset or (weights.scale and weights.scale.group))
     rounding = f"\neach weight is rounded to {dtype} as it is decoded" * (is_rounded and dtype != _F32)
     remark(gemm.id, "scheme", Scheme(Quantized(lhs, activations), weights).describe(n, k) + rounding)
@@ -85,30 +86,39 @@ def _rewrite(gemm: Gemm, weights: Quantized, gpu: Gpu, shapes: Shapes) -> None:
     elif dtype.name == "f16":
         late, shrink = _range_of(weights, n, shapes)
     codes = weights.codes if gemm.loops.rhs == (N, K) else shapes.copy(weights.codes, [1, 0], (n, k))
-    layout = Layout(1, WORD_BITS // weights.format.bits, 1)
+    encoding = replace(weights.encoding, layout=Layout(1, WORD_BITS // weights.format.bits, 1))
     with ir.Location.name("pack the codes", codes.location):
-        words = into_words(codes, layout)
+        words = into_words(codes, encoding)
     named = {"zero_point": weights.zero_point, "scale": weights.scale, "offset": weights.offset, "shrink": shrink}
-    reads = {name: each and Read(each.values, _axes(each), each.format) for name, each in named.items()}
+    reads = {name: each and each.read(N, K) for name, each in named.items()}
     decoding = replace(
         gemm,
         rhs=expand(words, [range(1), range(1, 4)], [*dims(words), 1, 1]),
         loops=gemm.loops._replace(rhs=(N, K)),
-        encoding=replace(weights.encoding, layout=layout),
+        encoding=encoding,
         block=1,
         parameters=tuple(Operand(read.tensor, projection(3, read.axes)) for read in reads.values() if read),
         decode=lambda code, *elements: [convert(_weight(code, **by_name(reads, elements)), type_of(dtype))],
     )
     sums = shapes.record(decoding.emit().results[0], shapes.of(start))
     if late:
-        factors = {"lhs": Read(sums, [M, N], _F32), "rhs": Read(late.values, _axes(late), late.format)}
+        factors = {"lhs": Read(sums, [M, N], _F32), "rhs": late.read(N, K)}
         with ir.Location.name("dequantize", gemm.op.location):
             sums = elementwise(shapes, shapes.of(start), _F32, factors, arith.mulf)
     replace_op(gemm.op, [shapes.record(cast_tensor(sums, start.type), shapes.of(start))])
 
 
-def _axes(parameter: Parameter) -> list[int | Blocked | None]:
-    return [N if parameter.for_each_row else None, Blocked(K, parameter.group) if parameter.group else None]
+def _plainer(weights: Quantized, shapes: Shapes) -> Quantized:
+    """Restates weights as a GPU's decode takes them: with one level of parameters, and codes that divide a word."""
+    scale, offset = (each and each.multiplied_out(shapes) for each in (weights.scale, weights.offset))
+    codes, format = weights.codes, weights.format
+    if WORD_BITS % format.bits:
+        reads, format = (
+            {"code": Read(codes, [0, 1], format, "s8")},
+            FORMATS[f"{format.name[0]}{4 if format.bits < 4 else 8}"],
+        )
+        codes = elementwise(shapes, shapes.of(codes), "s8", reads, lambda code: code)
+    return replace(weights, codes=codes, format=format, scale=scale, offset=offset)
 
 
 def _weight(code: ir.Value, zero_point: _Given, scale: _Given, offset: _Given, shrink: _Given) -> ir.Value:

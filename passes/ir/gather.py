@@ -7,7 +7,7 @@ from ..machine.encodings import Encoding
 from ..machine.formats import format_of_type
 from .attributes import to_attribute
 from .mlir import arith, ir, tensor
-from .scalars import is_sub_byte, type_of
+from .scalars import type_of
 
 
 def table_of(encoding: Encoding) -> ir.Value:
@@ -30,6 +30,6 @@ def looked_up(value: ir.Value) -> tuple[ir.Value, Encoding] | None:
         return None
     codes = format_of_type(code.type, is_unsigned=True)
     is_literal = isinstance(table, arith.ConstantOp) and isinstance(table.value, ir.DenseFPElementsAttr)
-    if not (codes and is_sub_byte(code) and is_literal and len(table.value) == 1 << codes.bits):
+    if not (codes and codes.bits in (2, 4) and is_literal and len(table.value) == 1 << codes.bits):
         return None
     return code.owner.operands[0], Encoding(codes, tuple(table.value))

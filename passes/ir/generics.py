@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..core.sizes import Shape
 from ..machine.formats import Format
-from .mlir import ir
-from .scalars import type_of, widen
+from .mlir import arith, ir
+from .scalars import constant, multiply, type_of, widen
 from .shapes import Shapes
 from .structured import Axis, generic, projection, zeros
 
@@ -18,6 +18,8 @@ class Read(NamedTuple):
     axes: Axes
     format: Format
     to: str = "f32"  # the format in which the body gets it
+    times: "Read | None" = None  # a second level, by which the body gets it multiplied
+    shift: int = 0  # of its bits within an element
 
 
 Reads = Mapping[str, Read | None]
@@ -41,13 +43,25 @@ def reduction(
 def by_name(reads: Reads, elements: Sequence[ir.Value]) -> dict[str, ir.Value | None]:
     """Widens the elements of the operands that are present, as each asks."""
     remaining = iter(elements)
-    return {name: read and widen(next(remaining), read.format, type_of(read.to)) for name, read in reads.items()}
+
+    def value(read: Read) -> ir.Value:
+        stored = next(remaining)
+        stored = arith.shrui(stored, constant(stored.type, read.shift)) if read.shift else stored
+        number = widen(stored, read.format, type_of(read.to))
+        return multiply(number, value(read.times)) if read.times else number
+
+    return {name: read and value(read) for name, read in reads.items()}
+
+
+def operands_of(reads: Reads) -> list[Read]:
+    """Lists those that are present, each followed by any second level."""
+    return [level for read in reads.values() if read for level in (read, read.times) if level]
 
 
 def _generic(
     rank: int, reads: Reads, start: ir.Value, axes: Axes, body: NamedBody, reduced: Sequence[int]
 ) -> ir.OpView:
-    present = [read for read in reads.values() if read]
+    present = operands_of(reads)
 
     def emit(*arguments: ir.Value) -> list[ir.Value]:
         return [body(arguments[-1], **by_name(reads, arguments[:-1]))]

@@ -36,7 +36,7 @@ def decode_cost(instruction: Instruction, weights: Encoding, slots_each: int) ->
         return steps * slots_each
     if not instruction.accumulates:
         return steps / 2  # a slot is two instructions, and the adds leave no pipe to spare
-    widens = steps and not instruction.lookup and instruction.operand != "i8" and weights.name != "f16"
+    widens = steps and not instruction.looks_up(weights) and instruction.operand != "i8" and weights.name != "f16"
     widening = _WIDENING + max(steps - 2, 0) if widens else 0
     return _HIDDEN_STEP * max(steps - 1, 0) + _EXPOSED_STEP * max(steps - _SPARE_STEPS, 0) + widening
 
@@ -48,7 +48,7 @@ def quantized_slots(
     vectors = tile[1] // instruction.lanes
     slots = vectors * decode_cost(instruction, weights, slots_each)
     if block and not instruction.holds_totals(tile, weights):
-        each = _TOTAL_IN_L1[instruction.accumulator] / instruction.in_a_step(block)
+        each = _TOTAL_IN_L1[instruction.accumulator] / instruction.in_a_step(weights, block)
         slots += tile[0] * vectors * each * instruction.group / block
     return slots
 

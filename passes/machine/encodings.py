@@ -4,6 +4,9 @@ Packing, decoding, unpacking and `explain()` all follow from the record, so a ne
 Weights are `[..., N, K]`. The axes that lead, such as a stack's, stay as they are in every layout.
 """
 
+import functools
+import itertools
+import math
 import struct
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -16,18 +19,36 @@ WORD_BITS = 32
 class Layout(NamedTuple):
     """Packed weights are `[..., N / columns, K / group, columns, group]`, so a panel of columns is one stream along K.
 
-    With `fields`, a group is one word instead, and the last axis has one element. Its codes are so ordered that one
-    shift of the word brings that many neighbours along K to the bottom of as many equal fields.
+    With `fields`, a column's group fills a few words instead, and the last two axes are `[words * columns, 1]`. Its
+    codes are so ordered that one shift of a word brings that many neighbours along K to the bottom of as many fields.
     """
 
     columns: int
     group: int
     fields: int = 0
 
-    def shift(self, k: Any) -> Any:
-        """Returns the lowest bit of code `k` in its word. `k` is an int or an `Index`."""
-        step, place = k % self.group // self.fields, k % self.fields
-        return step * (WORD_BITS // self.group) + place * (WORD_BITS // self.fields)
+
+class Piece(NamedTuple):
+    """Some bits of a code: `width` of them, from its bit `at`, lie `shift` bits up a word of its group."""
+
+    word: int
+    shift: int
+    width: int
+    at: int = 0
+
+
+@functools.cache
+def _codes_in_a_field(bits: int, width: int) -> tuple[tuple[Piece, ...], ...]:
+    """Fills one field of each word of a group with whole codes. The bits left over at the top make up further ones."""
+    codes, spare = list[tuple[Piece, ...]](), list[tuple[int, int]]()
+    for word in range(bits // math.gcd(bits, WORD_BITS)):
+        codes += [(Piece(word, shift, bits),) for shift in range(0, width - bits + 1, bits)]
+        spare += [(word, shift) for shift in range(width - width % bits, width)]
+        if len(spare) >= bits:
+            taken, spare = spare[:bits], spare[bits:]
+            runs = (list(run) for _, run in itertools.groupby(taken, lambda place: place[0]))
+            codes.append(tuple(Piece(*run[0], len(run), taken.index(run[0])) for run in runs))
+    return tuple(codes)
 
 
 @dataclass(frozen=True)
@@ -37,10 +58,11 @@ class Encoding:
     codes: Format
     table: tuple[float, ...] = ()  # the number that each code stands for, if that is not the code itself
     layout: Layout | None = None  # None until the weights are packed; a code of under 8 bits then has a byte to itself
+    most: int = 0  # the greatest code, if it was decoded from a narrower one and that matters to the instruction
 
     def __post_init__(self) -> None:
-        if self.table and not (self.codes.is_unsigned and self.is_sub_byte and len(self.table) == 1 << self.bits):
-            raise ValueError("a table needs unsigned codes of under 8 bits, and one number for each code")
+        if self.table and not (self.codes.is_unsigned and self.bits in (2, 4) and len(self.table) == 1 << self.bits):
+            raise ValueError("a table needs unsigned codes of 2 or 4 bits, and one number for each code")
         object.__setattr__(self, "table", struct.unpack(f"{len(self.table)}f", _as_f32(self.table)))
 
     @property
@@ -63,38 +85,70 @@ class Encoding:
         """Whether the codes are themselves the integers to multiply."""
         return self.codes.is_integer and not self.table
 
+    @functools.cached_property
+    def integers(self) -> Format | None:
+        """The narrowest format of integers that holds what the codes stand for, if there is one."""
+        if not self.table:
+            return self.codes if self.codes.is_integer else None
+        formats = (FORMATS[f"{sign}{bits}"] for bits in (4, 5, 6, 8) for sign in "us")
+        return next((each for each in formats if set(self.table) <= set(range(each.low, each.high + 1))), None)
+
+    @property
+    def numbers(self) -> Format:
+        """The format whose sign the operands have, once they are decoded."""
+        return self.integers or self.codes
+
     @property
     def values(self) -> tuple[float, ...]:
         """The number that each pattern of bits stands for, where the codes are integers or index a table."""
         count, low = 1 << self.bits, self.codes.low
         return self.table or tuple((pattern - low) % count + low for pattern in range(count))
 
-    @property
-    def holder(self) -> str:
-        """A format that holds every value exactly. The table of instructions knows the weights by this name."""
-        if self.table:
+    def holder(self, as_integers: bool) -> str:
+        """Names a format that holds every value exactly. The table of instructions knows the weights by this name."""
+        if self.table and not (as_integers and self.integers):
             low_halves = memoryview(_as_f32(self.table)).cast("H")[::2]
             return "f32" if any(low_halves) else "bf16"
-        return f"{self.codes.name[0]}4" if self.is_sub_byte else self.codes.name
+        return f"{self.numbers.name[0]}4" if self.numbers.bits < 4 else self.numbers.name
 
     @property
     def flipped(self) -> Self:
-        """Integers of the other signedness, which inverting the top bit leads to."""
-        return replace(self, codes=self.codes.flipped) if self.is_integer else self
+        """Integers of the other signedness, which inverting the top bit leads to. A table is moved instead."""
+        if not self.integers:
+            return self
+        moved = self.integers.flipped.low - self.integers.low
+        table = tuple(each + moved for each in self.table)
+        return replace(self, table=table) if table else replace(self, codes=self.codes.flipped)
+
+    @property
+    def least_group(self) -> int:
+        """The fewest codes that fill whole words."""
+        return WORD_BITS // math.gcd(self.bits, WORD_BITS)
+
+    @property
+    def words(self) -> int:
+        """How many words those fill."""
+        return self.least_group * self.bits // WORD_BITS
 
     def packed(self, columns: int, group: int) -> Self:
         """Lays it out in panels, for an instruction that sums `group` of K at once. A field is at least a byte."""
-        layout = Layout(columns, WORD_BITS // self.bits, min(group, 4)) if self.is_sub_byte else Layout(columns, group)
+        layout = Layout(columns, self.least_group, min(group, 4)) if self.is_sub_byte else Layout(columns, group)
         return replace(self, layout=layout)
 
+    def pieces(self, k: int) -> list[Piece]:
+        """Says where the bits of code `k` of a group lie, in a layout that has fields."""
+        assert self.layout is not None
+        width, (number, field) = WORD_BITS // self.layout.fields, divmod(k % self.layout.group, self.layout.fields)
+        return [each._replace(shift=each.shift + field * width) for each in _codes_in_a_field(self.bits, width)[number]]
+
     def to_fields(self) -> dict[str, Any]:
-        fields = {"codes": self.codes.name, "table": self.table, "layout": self.layout}
+        fields = {"codes": self.codes.name, "table": self.table, "layout": self.layout, "most": self.most}
         return {name: value for name, value in fields.items() if value}
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         layout = Layout(*fields["layout"]) if "layout" in fields else None
-        return cls(FORMATS[fields["codes"]], fields.get("table", ()), layout)
+        return cls(FORMATS[fields["codes"]], fields.get("table", ()), layout, fields.get("most", 0))
 
     def __str__(self) -> str:
         return self.name
@@ -110,8 +164,14 @@ _NF4 = (
     *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+# The levels of ggml's IQ4_NL and IQ4_XS, which lie closer together near zero.
+_IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+# The floats of one mantissa bit and two exponent bits. Doubled they are integers, and so suit an integer dot.
+_FP4 = tuple(sign * each for sign in (1, -1) for each in (0, 1, 2, 3, 4, 6, 8, 12))
 
 ENCODINGS: dict[str, Encoding] = {
     **{name: Encoding(format) for name, format in FORMATS.items()},
     "nf4": Encoding(FORMATS["u4"], table=_NF4),
+    "iq4": Encoding(FORMATS["u4"], table=_IQ4),
+    "fp4": Encoding(FORMATS["u4"], table=_FP4),
 }

@@ -49,7 +49,7 @@ FORMATS = {
         Format("s64", "i64", 64),
         Format("s32", "i32", 32),
         Format("s16", "i16", 16),
-        *(Format(f"{sign}{bits}", f"i{bits}", bits) for bits in (8, 4, 2) for sign in "su"),
+        *(Format(f"{sign}{bits}", f"i{bits}", bits) for bits in (8, 6, 5, 4, 3, 2) for sign in "su"),
     )
 }
 

@@ -13,6 +13,7 @@ Pairs = frozenset[tuple[str, str]]
 _MOST_UNPADDED_ROWS = 8
 ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
 _LINE_BITS = 512
+_MOST_S16, _MOST_BYTE = 2**15 - 1, 128
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Instruction:
     accumulates: bool = True  # otherwise it gives only the products, and an add follows
     unsigned_first: bool = False  # whether it wants an unsigned and a signed operand, in that order
     widening: str | None = None  # an intrinsic that, multiplying by ones, adds its 16-bit results in pairs
-    narrow_depth: int = 0  # how much of K those results can add up before they must be widened
     lookup: str | None = None  # an intrinsic that indexes a register of operands or of their bytes, to decode codes
     half_lookup: str | None = None  # one that indexes only 8 operands, so that a table of 16 takes two
+    byte_lookup: str | None = None  # one that indexes 16 bytes, for a table of integers
 
     def __post_init__(self) -> None:
         assert all(name in FORMATS for pair in self.accepts for name in pair)
@@ -49,7 +50,9 @@ class Instruction:
 
     @property
     def intrinsics(self) -> set[str]:
-        return {name for name in (self.intrinsic, self.widening, self.lookup, self.half_lookup) if name}
+        return {
+            name for name in (self.intrinsic, self.widening, self.lookup, self.half_lookup, self.byte_lookup) if name
+        }
 
     @property
     def on_tiles(self) -> bool:
@@ -77,7 +80,7 @@ class Instruction:
 
     def takes(self, activations: Format, weights: Encoding) -> bool:
         """Whether both decode to its operands exactly."""
-        return (activations.name, weights.holder) in self.accepts
+        return (activations.name, weights.holder(activations.is_integer)) in self.accepts
 
     def usable_tiles(self, activations: Format, weights: Encoding, is_blocked: bool) -> list[Tile]:
         """Lists its tiles, each as tall as the registers that decoding and rescaling leave allow."""
@@ -88,7 +91,7 @@ class Instruction:
 
     def after_decoding(self, tile: Tile, weights: Encoding, is_blocked: bool, stays_blocked: bool) -> Tile:
         """Gives `tile` back the rows that it lost to decoding and rescaling, once a panel is decoded ahead of it."""
-        wide = Encoding(self.decoded(weights.codes))
+        wide = self.widened(weights)
         for listed in (each for each in self.tiles if each[1] == tile[1] and each[0] <= _MOST_UNPADDED_ROWS):
             with_totals = (False,) if stays_blocked else (False, True)
             if any(tile[0] == self.tallest(listed, weights, is_blocked, totals)[0] for totals in with_totals):
@@ -97,34 +100,53 @@ class Instruction:
 
     def in_plain_code(self) -> Self:
         """Returns a stand-in that gives the same sums from the same packed weights, for a CPU that lacks it."""
-        absent: dict[str, Any] = dict.fromkeys(("intrinsic", "widening", "lookup", "half_lookup"))
-        return replace(self, **absent, narrow_depth=0, rows=1, reach=1, unroll=1)
+        absent: dict[str, Any] = dict.fromkeys(("intrinsic", "widening", "lookup", "half_lookup", "byte_lookup"))
+        return replace(self, **absent, rows=1, reach=1, unroll=1)
 
-    def sums_narrow(self, block: int | None) -> bool:
+    def narrow_depth(self, weights: Encoding) -> int:
+        """Returns how much of K its 16-bit results can add up before they must be widened, if it has such."""
+        return _MOST_S16 // (2 * _MOST_BYTE * self._most(weights)) * self.group if self.widening else 0
+
+    @staticmethod
+    def _most(weights: Encoding) -> int:
+        return weights.most or weights.numbers.high
+
+    def sums_narrow(self, weights: Encoding, block: int | None) -> bool:
         """Whether a block of K is short enough to be summed in 16 bits, and widened once."""
-        return bool(block and block <= self.narrow_depth)
+        return bool(block and block <= self.narrow_depth(weights))
 
-    def in_a_step(self, block: int | None) -> int:
+    def in_a_step(self, weights: Encoding, block: int | None) -> int:
         """Counts the instructions that add one step's products to a vector of sums."""
-        return 1 + (not self.accumulates) + bool(self.widening and not self.sums_narrow(block))
+        return 1 + (not self.accumulates) + bool(self.widening and not self.sums_narrow(weights, block))
 
     def decoded(self, format: Format) -> Format:
         """Returns what an operand in `format` is once it is ready to be multiplied."""
         wide = [each for each in FORMATS.values() if each.type == self.operand]
         return next((each for each in wide if each.is_unsigned == format.is_unsigned), wide[0])
 
+    def widened(self, weights: Encoding) -> Encoding:
+        """Returns the encoding of weights that have been decoded."""
+        return Encoding(self.decoded(weights.numbers), most=self._most(weights) if self.narrow_depth(weights) else 0)
+
+    def looks_up(self, weights: Encoding) -> bool:
+        """Whether `lookup` decodes them."""
+        return bool(self.lookup) and weights.bits <= 4
+
     def decode_steps(self, weights: Encoding) -> float:
         """Estimates how many instructions make one vector of operands from the weights' codes."""
         codes = weights.codes
         if codes.type == self.operand:
             return 0
-        if weights.is_sub_byte and (self.lookup or self.accumulator != "f32"):
-            return 1.5 if self.group * self.decoded(codes).bits == 32 else 4
+        joining = 2 * (_pieces_of_a_code(weights.packed(1, self.group)) - 1) if weights.is_sub_byte else 0
+        if weights.table and self.accumulator != "f32":
+            return (2.5 if self.operand == "i8" else 4.5) if self.byte_lookup else len(weights.table) + 2 * codes.bits
+        if weights.is_sub_byte and (self.looks_up(weights) or self.accumulator != "f32"):
+            return joining + (1.5 if self.group * self.decoded(codes).bits == 32 else 4)
         if weights.table:
             return 5 if self.half_lookup else len(weights.table) + 2 * codes.bits
         if self.accumulator != "f32" or not codes.is_code:
             return 1
-        return (3 if weights.is_sub_byte else 2 if codes.is_integer else 5) * self.group + self.group - 1
+        return (3 if weights.is_sub_byte else 2 if codes.is_integer else 5) * self.group + self.group - 1 + joining
 
     def sums_for(self, tile: Tile) -> int:
         """Counts the registers that hold one copy of the tile's sums."""
@@ -142,7 +164,8 @@ class Instruction:
         if self.reach > 1 and weights.codes.is_code and weights.codes.type != self.operand:
             needed += 3  # LLVM decodes several vectors at a time
         if weights.is_sub_byte:  # the words, which outlive a step, and a mask or a table, which may be in parts
-            return needed + vectors + (3 if weights.table and not self.lookup else 1)
+            constants = (2 if self.byte_lookup else 3) if weights.table and not self.lookup else min(weights.words, 2)
+            return needed + vectors + constants
         return needed + (3 if weights.codes.name == "fp8" else 0)
 
     def can_run(self, tile: Tile, weights: Encoding) -> bool:
@@ -167,3 +190,7 @@ class Instruction:
         """Whether a second set of sums fits, for the totals of rescaled blocks."""
         copies = self.chains_for(tile, weights)
         return not self.on_tiles and self.registers_for(tile, weights) + copies * self.sums_for(tile) <= self.registers
+
+
+def _pieces_of_a_code(packed: Encoding) -> float:
+    return sum(len(packed.pieces(k)) for k in range(packed.least_group)) / packed.least_group

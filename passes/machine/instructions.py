@@ -11,20 +11,23 @@ def _pairs(activations: str, weights: str) -> Pairs:
     return frozenset(itertools.product(activations.split(), weights.split()))
 
 
-_TO_BF16 = _pairs("bf16 fp8", "bf16 fp8 s8 u8 s4 u4")
-_TO_F32 = _pairs("f32 bf16 f16 fp8 s8 u8", "f32 bf16 f16 fp8") | _pairs("f32 bf16 f16 fp8", "s8 u8 s4 u4")
-_TO_S16 = _pairs("u8 s8", "s8 u8 u4")
-_SIGNED, _UNSIGNED, _U8_BY_S8 = _pairs("s8", "s8 u4"), _pairs("u8", "u8 u4"), _pairs("u8", "s8 u4")
-_MIXED_SIGNS = _U8_BY_S8 | _pairs("s8", "u8 u4")
-_NIBBLES = _pairs("s8", "u4")  # with full bytes of weights, the 16-bit sum of two products would saturate
+_SMALL = "u4 u5 u6"  # which are the same byte, whether that is signed or not
+_INTEGERS = f"s8 u8 s4 s5 s6 {_SMALL}"
+_TO_BF16 = _pairs("bf16 fp8", f"bf16 fp8 {_INTEGERS}")
+_TO_F32 = _pairs("f32 bf16 f16 fp8 s8 u8", "f32 bf16 f16 fp8") | _pairs("f32 bf16 f16 fp8", _INTEGERS)
+_TO_S16 = _pairs("u8 s8", f"s8 u8 {_SMALL}")
+_SIGNED, _UNSIGNED, _U8_BY_S8 = _pairs("s8", f"s8 {_SMALL}"), _pairs("u8", f"u8 {_SMALL}"), _pairs("u8", f"s8 {_SMALL}")
+_MIXED_SIGNS = _U8_BY_S8 | _pairs("s8", f"u8 {_SMALL}")
+_UNSATURATED = _pairs("s8", _SMALL)  # with full bytes of weights, the 16-bit sum of two products would saturate
+_PSHUFB_256, _PSHUFB_512, _TBL = "llvm.x86.avx2.pshuf.b", "llvm.x86.avx512.pshuf.b.512", "llvm.aarch64.neon.tbl1"
 
 _F32: dict[str, Any] = {"operand": "f32", "accepts": _TO_F32, "group": 1}
 _BF16: dict[str, Any] = {"operand": "bf16", "accepts": _TO_BF16}
 _I8: dict[str, Any] = {"operand": "i8", "accumulator": "i32"}
+_ARM_I8: dict[str, Any] = {**_I8, "byte_lookup": _TBL}
 _I16: dict[str, Any] = {"operand": "i16", "accepts": _TO_S16, "accumulator": "i32"}
 _VNNI: dict[str, Any] = {**_I8, "group": 4, "unsigned_first": True}
-# A 16-bit lane takes half of 32 products, each of at most 15 * 128.
-_PMADDUBSW: dict[str, Any] = {**_VNNI, "accepts": _NIBBLES, "chains": 2, "accumulates": False, "narrow_depth": 32}
+_PMADDUBSW: dict[str, Any] = {**_VNNI, "accepts": _UNSATURATED, "chains": 2, "accumulates": False}
 _PMADDWD: dict[str, Any] = {**_I16, "group": 2, "chains": 2, "accumulates": False}
 
 _tmm = partial(Instruction, lanes=16, registers=8, rows=16, depth=16, tiles=((32, 32),))
@@ -38,8 +41,8 @@ _mmla = partial(Instruction, lanes=4, registers=32, rows=2, reach=2, tiles=((6, 
 
 _AMX = (
     _tmm("tdpbf16ps", **_BF16, group=2, features=("amx-bf16",), lookup="llvm.x86.avx512.permvar.hi.512"),
-    _tmm("tdpbusd", **_I8, accepts=_U8_BY_S8, group=4, features=("amx-int8",)),
-    _tmm("tdpbssd", **_I8, accepts=_SIGNED, group=4, features=("amx-int8",)),
+    _tmm("tdpbusd", **_I8, accepts=_U8_BY_S8, group=4, features=("amx-int8",), byte_lookup=_PSHUFB_512),
+    _tmm("tdpbssd", **_I8, accepts=_SIGNED, group=4, features=("amx-int8",), byte_lookup=_PSHUFB_512),
 )
 
 _X86_FLOAT = (
@@ -64,6 +67,7 @@ _vpdpbusd_512 = partial(
     **_VNNI,
     features=("avx512vnni",),
     intrinsic="llvm.x86.avx512.vpdpbusd.512",
+    byte_lookup=_PSHUFB_512,
     fetch_slots=0.5,
     parameter_slots=1,
 )
@@ -73,7 +77,12 @@ _X86_INTEGER = (
     # For a few rows on weights that were packed for `tdpbssd`. It takes a second dot to undo the change of sign.
     _vpdpbusd_512("vpdpbusd.512.signed", accepts=_pairs("s8", "s8")),
     _ymm(
-        "vpdpbusd.256", **_VNNI, accepts=_MIXED_SIGNS, features=("avxvnni",), intrinsic="llvm.x86.avx512.vpdpbusd.256"
+        "vpdpbusd.256",
+        **_VNNI,
+        accepts=_MIXED_SIGNS,
+        features=("avxvnni",),
+        intrinsic="llvm.x86.avx512.vpdpbusd.256",
+        byte_lookup=_PSHUFB_256,
     ),
     _zmm(
         "vpmaddubsw.512",
@@ -81,16 +90,24 @@ _X86_INTEGER = (
         features=("avx512bw",),
         intrinsic="llvm.x86.avx512.pmaddubs.w.512",
         widening="llvm.x86.avx512.pmaddw.d.512",
+        byte_lookup=_PSHUFB_512,
     ),
-    _zmm("vpmaddwd.512", **_PMADDWD, features=("avx512bw",), intrinsic="llvm.x86.avx512.pmaddw.d.512"),
+    _zmm(
+        "vpmaddwd.512",
+        **_PMADDWD,
+        features=("avx512bw",),
+        intrinsic="llvm.x86.avx512.pmaddw.d.512",
+        byte_lookup=_PSHUFB_512,
+    ),
     _ymm(
         "vpmaddubsw.256",
         **_PMADDUBSW,
         features=("avx2",),
         intrinsic="llvm.x86.avx2.pmadd.ub.sw",
         widening="llvm.x86.avx2.pmadd.wd",
+        byte_lookup=_PSHUFB_256,
     ),
-    _ymm("vpmaddwd.256", **_PMADDWD, features=("avx2",), intrinsic="llvm.x86.avx2.pmadd.wd"),
+    _ymm("vpmaddwd.256", **_PMADDWD, features=("avx2",), intrinsic="llvm.x86.avx2.pmadd.wd", byte_lookup=_PSHUFB_256),
     _xmm("pmaddwd.128", **_PMADDWD, features=("sse2",), intrinsic="llvm.x86.sse2.pmadd.wd"),
 )
 
@@ -101,13 +118,13 @@ _ARM = (
         group=4,
         features=("bf16",),
         intrinsic="llvm.aarch64.neon.bfmmla",
-        lookup="llvm.aarch64.neon.tbl1",
+        lookup=_TBL,
     ),
     _neon("fmla", **_F32, features=("neon",)),
-    _mmla("smmla", **_I8, accepts=_SIGNED, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.smmla"),
-    _mmla("usmmla", **_I8, accepts=_U8_BY_S8, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.usmmla"),
-    _neon("sdot", **_I8, accepts=_SIGNED, group=4, features=("dotprod",), intrinsic="llvm.aarch64.neon.sdot"),
-    _neon("udot", **_I8, accepts=_UNSIGNED, group=4, features=("dotprod",), intrinsic="llvm.aarch64.neon.udot"),
+    _mmla("smmla", **_ARM_I8, accepts=_SIGNED, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.smmla"),
+    _mmla("usmmla", **_ARM_I8, accepts=_U8_BY_S8, group=8, features=("i8mm",), intrinsic="llvm.aarch64.neon.usmmla"),
+    _neon("sdot", **_ARM_I8, accepts=_SIGNED, group=4, features=("dotprod",), intrinsic="llvm.aarch64.neon.sdot"),
+    _neon("udot", **_ARM_I8, accepts=_UNSIGNED, group=4, features=("dotprod",), intrinsic="llvm.aarch64.neon.udot"),
     _neon("smlal", **_I16, group=1, features=("neon",)),
 )
 

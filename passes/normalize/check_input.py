@@ -24,7 +24,7 @@ _ON_TENSORS = _ANYWHERE | {
 }
 _ARITHMETIC = "arith.", "math."
 _FLOATS = "f32", "bf16", "f16", "f64", "f8E4M3FN"
-_ELEMENTS = *_FLOATS, "i1", "i2", "i4", "i8", "i16", "i32", "i64", "index"
+_ELEMENTS = *_FLOATS, "i1", "i2", "i3", "i4", "i5", "i6", "i8", "i16", "i32", "i64", "index"
 _EXPECTED = f"expected ranked tensors of {', '.join(_ELEMENTS)}"
 _MOVING_FP8 = _named("arith", "extf truncf constant select")
 

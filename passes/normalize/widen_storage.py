@@ -16,7 +16,7 @@ from ..ir.reductions import combiner_of, term_of
 from ..ir.scalars import constant, element_of, integer_type
 from ..ir.structured import is_structured
 
-_BITS = {"i1": 8, "i2": 8, "i4": 8, "index": 64}
+_BITS = {f"i{bits}": 8 for bits in range(1, 7)} | {"index": 64}
 
 
 class WidenStorage(Pass):

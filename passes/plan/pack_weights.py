@@ -9,18 +9,19 @@ Codes of under 8 bits are first gathered into words, and a rescale's scales are 
 `hoist-constants` has all that done once. Weights that a call brings are packed a panel at a time, by `tile-registers`.
 """
 
+import math
 from typing import Any
 
 from ..dialect.base import N, Operand
 from ..dialect.gemm import Gemm
 from ..ir.base import Pass, erase_dead_ops
-from ..ir.index import dims
+from ..ir.index import Index, dims
 from ..ir.mlir import before, func, functions, ir, refuse
 from ..ir.ordering import constant_values
 from ..ir.packing import into_panels, into_words, packed_map
 from ..ir.reshapes import behind_reshapes, collapse, expand
 from ..ir.structured import inner_axes
-from ..machine.encodings import Layout
+from ..machine.encodings import Encoding, Layout
 
 
 class PackWeights(Pass):
@@ -48,7 +49,8 @@ def _pack(gemm: Gemm, is_reused: bool) -> Gemm:
     assert layout is not None
     if not gemm.epilogue or not len(gemm.op.results):
         raise refuse(gemm.op, "is not on tensors with an epilogue; this pass runs between fuse and bufferize")
-    has_whole_groups = k.is_multiple_of(layout.group) and (gemm.block or 0) % layout.group == 0
+    block = gemm.block or layout.group
+    has_whole_groups = k.is_multiple_of(layout.group) and math.lcm(block, layout.group) in (block, layout.group)
     is_aligned = axes == tuple(sorted(axes)) and has_whole_groups
     if (layout.fields or gemm.block) and not is_aligned:
         raise refuse(gemm.op, f"needs N x K weights in whole steps of {layout.group}; run factor-scales first")
@@ -56,28 +58,39 @@ def _pack(gemm: Gemm, is_reused: bool) -> Gemm:
     fields: dict[str, Any] = {}
     with before(gemm.op):
         if layout.fields:
-            fields["rhs"] = into_panels(_words(gemm.rhs, layout), range(len(axes)), Layout(layout.columns, 1))
+            fields["rhs"] = _in_words(gemm.rhs, encoding)
         elif is_reused:
             fields["rhs"] = into_panels(gemm.rhs, list(map(sorted(axes).index, axes)), layout)
         if fields:
             fields |= {"encoding": encoding, "loops": gemm.loops._replace(rhs=tuple(sorted(axes)))}
-        parameters = tuple(_in_panels(each, layout.columns) for each in gemm.parameters)
+        in_panels: dict[ir.Value, ir.Value] = {}
+        parameters = tuple(_in_panels(each, layout.columns, in_panels) for each in gemm.parameters)
         sizes = *outer, n.round_up(layout.columns), k
     return gemm.rewrite(sizes=sizes, parameters=parameters, **fields)
 
 
-def _words(codes: ir.Value, layout: Layout) -> ir.Value:
-    groups = [range(codes.type.rank - 1), range(codes.type.rank - 1, codes.type.rank)]
-    words = into_words(collapse(codes, groups), layout)
-    return expand(words, groups, [*dims(codes)[:-1], dims(words)[1]])
+def _in_words(codes: ir.Value, encoding: Encoding) -> ir.Value:
+    assert encoding.layout is not None
+    rank, columns = codes.type.rank, encoding.layout.columns
+    groups = [range(rank - 1), range(rank - 1, rank)]
+    words = into_words(collapse(codes, groups), encoding)
+    panels = into_panels(expand(words, groups, [*dims(codes)[:-1], dims(words)[1]]), range(rank), Layout(columns, 1))
+    if encoding.words == 1:
+        return panels
+    *outer, count, _, _ = dims(panels)
+    groups = [*(range(axis, axis + 1) for axis in range(rank - 1)), range(rank - 1, rank + 2)]
+    return expand(
+        collapse(panels, groups), groups, [*outer, count // encoding.words, Index(encoding.words * columns), Index(1)]
+    )
 
 
-def _in_panels(parameter: Operand, columns: int) -> Operand:
-    """Packs a parameter into panels, if it has a value for each column."""
+def _in_panels(parameter: Operand, columns: int, done: dict[ir.Value, ir.Value]) -> Operand:
+    """Packs a parameter into panels, if it has a value for each column. Two that share their bytes are packed once."""
     value, map = parameter
     *batch, rows, _ = inner_axes(map, 3)
     if rows != N:
         return parameter
     *outer, panel, _, column, only = packed_map(Layout(columns, 1), map.n_dims, range(len(batch))).results
-    packed = into_panels(value, range(value.type.rank), Layout(columns, 1))
+    if (packed := done.get(source := behind_reshapes(value))) is None:
+        packed = done[source] = into_panels(value, range(value.type.rank), Layout(columns, 1))
     return Operand(packed, ir.AffineMap.get(map.n_dims, 0, [*outer, panel, list(map.results)[-1], column, only]))

@@ -12,8 +12,9 @@ from ..dialect.base import K, M, N, Operand
 from ..dialect.gemm import Gemm, emit_product
 from ..dialect.ops import GemmOp, Loops
 from ..ir.attributes import read_attribute
-from ..ir.generics import NamedBody, Read, Reads, by_name, elementwise, reduction
+from ..ir.generics import NamedBody, Read, Reads, by_name, elementwise, operands_of, reduction
 from ..ir.mlir import ancestors, arith, find_all, ir, refuse
+from ..ir.packing import number_of
 from ..ir.reshapes import behind_reshapes
 from ..ir.scalars import add, constant, element_of, multiply, type_of
 from ..ir.shapes import Shapes
@@ -21,7 +22,7 @@ from ..ir.structured import Axis, Blocked, copy, generic, projection, zeros
 from ..ir.windows import Windows
 from ..machine.formats import FORMATS, Format
 from ..machine.target import Target
-from .schemes import Scheme
+from .schemes import Scheme, granule_of
 
 SharedSums = dict[object, ir.Value]  # or padded copies, of activations, for the GEMMs that read the same ones
 
@@ -40,10 +41,11 @@ class CodeProduct:
         if instruction is None:
             raise refuse(gemm.op, f"multiplies {lhs} x {rhs}; {target.name} has no instruction for that")
         layout = rhs.packed(instruction.lanes, instruction.group).layout
-        self.step = layout.group if layout and (rhs.is_sub_byte or self.block) else 1
+        self.step = layout.group if layout and (rhs.is_sub_byte or self.block) else 1  # that K is padded to
+        self.granule = min(self.step, granule_of(scheme.weights, self.k))  # and each block
         # An integer dot wants one operand of each sign. Flipping the weights' top bit only moves their zero point.
         self.stored = rhs if instruction.takes(lhs, rhs) else rhs.flipped
-        self.shift = self.stored.codes.low - rhs.codes.low
+        self.shift = int(min(self.stored.values) - min(rhs.values)) if self.stored != rhs else 0
 
         self.activations = scheme.activations.codes
         if gemm.loops.lhs == (K, M):
@@ -62,9 +64,9 @@ class CodeProduct:
         def rescale(sums: ir.Value, *rest: ir.Value) -> list[ir.Value]:
             return [body(rest[-1], partial=sums, **by_name(reads, rest[:-1]))]
 
-        present = (self._in_stack(read) for read in reads.values() if read)
+        present = (self._in_stack(read) for read in operands_of(reads))
         parameters = tuple(Operand(read.tensor, projection(len(self.sizes), read.axes)) for read in present)
-        fields = {"block": round_up(self.block or 1, self.step), "parameters": parameters, "rescale": rescale}
+        fields = {"block": round_up(self.block or 1, self.granule), "parameters": parameters, "rescale": rescale}
         return self._gemm(self._flipped(), self.sizes[-2], self.gemm.id, scales_weights=scales_weights, **fields)
 
     def over_sums(self, format: Format, reads: Reads, body: NamedBody) -> ir.Value:
@@ -91,7 +93,7 @@ class CodeProduct:
         return read._replace(tensor=self.shapes.reshape(read.tensor, shape), axes=[*range(count), *axes])
 
     def _flipped(self) -> ir.Value:
-        if not self.shift:
+        if not self.shift or self.stored.table:
             return self.weights
         top_bit, shape = constant(element_of(self.weights), -abs(self.shift)), self.shapes.of(self.weights)
         flipped, maps = self.shapes.empty(shape, top_bit.type), [projection(2, [0, 1])] * 2
@@ -134,9 +136,18 @@ class CodeProduct:
 
     def weight_sums(self) -> ir.Value:
         """Emits the sums of the weights' codes as they were given, as `[N, 1]`."""
-        reads = {"q": Read(self.weights, [0, 1], self.scheme.weights.format, "s32")}
+        encoding = self.scheme.weights.encoding
+        reads = {"q": Read(self.weights, [0, 1], encoding.codes, encoding.codes.name)}
         shape, axes = ((self.n, 1), [0, None]) if self.k_axis else ((1, self.n), [None, 1])
-        sums = reduction(self.shapes, shape, "s32", axes, reads, lambda total, q: add(total, q), along=self.k_axis)
+        sums = reduction(
+            self.shapes,
+            shape,
+            "s32",
+            axes,
+            reads,
+            lambda total, q: add(total, number_of(q, encoding, total.type)),
+            along=self.k_axis,
+        )
         return self.shapes.reshape(sums, (self.n, 1))
 
     def _new_id(self) -> int:
@@ -145,8 +156,8 @@ class CodeProduct:
 
     def _aligned(self, codes: ir.Value) -> ir.Value:
         """Pads with zeros each block that is not a whole number of the micro-kernel's steps."""
-        if self.block and self.block % self.step:
-            block, gap = self.block, -self.block % self.step
+        if self.block and self.block % self.granule:
+            block, gap = self.block, -self.block % self.granule
         elif self.k % self.step:
             block, gap = round_up(self.k, self.step), 1  # one block; a plain k would have to cover the whole result
         else:

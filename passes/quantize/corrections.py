@@ -15,8 +15,8 @@ from types import SimpleNamespace
 from ..dialect.base import K, M, N
 from ..ir.generics import NamedBody, Read, elementwise, reduction
 from ..ir.mlir import arith, ir, math
+from ..ir.packing import number_of
 from ..ir.scalars import add, constant, convert, multiply, subtract
-from ..ir.structured import Blocked
 from ..machine.formats import FORMATS
 from .code_product import CodeProduct
 from .quantized import Parameter, Quantized
@@ -140,11 +140,12 @@ def _q(product: CodeProduct) -> Read:
 
 def _sum_of_weights(product: CodeProduct) -> ir.Value:
     def body(v: SimpleNamespace, total: ir.Value) -> ir.Value:
-        scaled = _times(v.q if v.zw is None else subtract(v.q, v.zw), v.sw)
+        q = number_of(v.q, w.encoding, total.type)
+        scaled = _times(q if v.zw is None else subtract(q, v.zw), v.sw)
         return add(total, scaled if v.ow is None else add(scaled, v.ow))
 
     w = product.scheme.weights
-    reads = {"q": Read(product.weights, [0, 1], w.format), **_weight_parameters(w, 0, (1, 1))}
+    reads = {"q": Read(product.weights, [0, 1], w.format, w.format.name), **_weight_parameters(w, 0, (1, 1))}
     return reduction(product.shapes, (product.n, 1), _F32, [0, None], reads, _by_name(body))
 
 
@@ -166,11 +167,7 @@ def _read(
     parameter: Parameter | None, row_loop: int, along: tuple[int, int | None] = (K, None), to: str = "f32"
 ) -> Read | None:
     """Reads a parameter. `along` is the loop that walks K, and how much of K each of its iterations covers."""
-    if parameter is None:
-        return None
-    loop, stride = along
-    groups = Blocked(loop, parameter.group // stride) if parameter.group and stride else None
-    return Read(parameter.values, [row_loop if parameter.for_each_row else None, groups], parameter.format, to)
+    return parameter and parameter.read(row_loop, *along, to)
 
 
 def _by_name(body: Callable[..., ir.Value]) -> NamedBody:

@@ -107,16 +107,16 @@ def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
             remark(gemm.id, "scheme", f"the {name} are dequantized to {wide}: {reason}")
         return found if isinstance(found, Quantized) and not reason else None
 
+    n, k = rhs.type.shape[:: 1 if gemm.loops.rhs[-1] == K else -1]
     found = recognize(rhs, gemm.loops.rhs[-2:].index(K), shapes)
-    weights = accepted("weights", found, partial(weights_objection, windows=windows))
+    weights = accepted("weights", found, partial(weights_objection, k=k, windows=windows))
     weights = weights or Quantized(rhs, gemm.encoding.codes)
     along = gemm.loops.lhs[-2:].index(K)
     found = recognize_windows(lhs.owner, windows, shapes) if windows else recognize(lhs, along, shapes)
-    activations = accepted("activations", found, partial(activations_objection, weights=weights, windows=windows))
+    activations = accepted("activations", found, partial(activations_objection, weights=weights, k=k, windows=windows))
     scheme = Scheme(activations or Quantized(lhs, gemm.activations), weights)
     if not scheme.activations.format.is_code and not weights.format.is_code:
         return None
-    n, k = rhs.type.shape[:: 1 if gemm.loops.rhs[-1] == K else -1]
     if scheme.is_integer:
         _require_exact(gemm, scheme, scheme.block or k)
     remark(gemm.id, "scheme", scheme.describe(n, k))

@@ -1,7 +1,8 @@
 """Recognizes an operand of a contraction as `(codes - zero_point) * scale + offset`.
 
 The formula may be one `linalg.generic` or a chain of them, of any rank, with any of its parameters
-left out, and the codes may index a table. It is restated for a matrix whose rows run along K.
+left out. The codes may index a table, and a scale or an offset may have two levels.
+It is restated for a matrix whose rows run along K.
 """
 
 from __future__ import annotations
@@ -33,6 +34,31 @@ class Parameter(NamedTuple):
     format: Format
     for_each_row: bool
     group: int | None  # how much of K one value serves, if not all
+    times: Parameter | None = None  # small integers for shorter groups, which multiply it, as in a K-quant
+    shift: int = 0  # of its bits, where it shares a byte
+
+    def read(self, row_loop: int, k_loop: int, stride: int | None = 1, to: str = "f32") -> Read:
+        """Reads it in a loop over rows, and in one along K that covers `stride` at a time."""
+        axes = (
+            row_loop if self.for_each_row else None,
+            Blocked(k_loop, self.group // stride) if self.group and stride else None,
+        )
+        return Read(
+            self.values, axes, self.format, to, self.times and self.times.read(row_loop, k_loop, stride, to), self.shift
+        )
+
+    def multiplied_out(self, shapes: Shapes) -> Parameter:
+        """Emits it with one level."""
+        if not self.times:
+            return self
+        group, for_each_row = (
+            math.gcd(self.group or 0, self.times.group or 0),
+            self.for_each_row or self.times.for_each_row,
+        )
+        (rows, groups), (other_rows, other_groups) = (shapes.of(each.values) for each in (self, self.times))
+        shape = rows if self.for_each_row else other_rows, groups if group == self.group else other_groups
+        values = elementwise(shapes, shape, "f32", {"product": self.read(0, 1, group)}, lambda product: product)
+        return Parameter(values, FORMATS["f32"], for_each_row, group or None)
 
 
 @dataclass(frozen=True)
@@ -50,7 +76,14 @@ class Quantized:
 
     @property
     def parameters(self) -> list[Parameter]:
-        return [each for each in (self.scale, self.zero_point, self.offset) if each]
+        """Every level of each that it has."""
+        return [
+            level
+            for each in (self.scale, self.zero_point, self.offset)
+            if each
+            for level in (each, each.times)
+            if level
+        ]
 
     @property
     def groups(self) -> set[int]:
@@ -97,7 +130,9 @@ def recognize(operand: ir.Value, k_axis: int, shapes: Shapes) -> Quantized | str
     if leaves[1] and not _may_be_in_range(leaves[1].source, codes.format):
         return "their zero point is outside the codes' range"
     scale, zero_point, offset = parameters
-    if zero_point and not (zero_point.format.is_integer and Encoding(codes.format, codes.table).is_integer):
+    if zero_point and not (
+        zero_point.format.is_integer and not zero_point.shift and Encoding(codes.format, codes.table).is_integer
+    ):
         offset, zero_point = matrix.as_offset(zero_point, scale, offset), None
     source = shapes.reshape(codes.source, shapes.of(operand))
     return Quantized(source, codes.format, scale, zero_point, offset, codes.table)
@@ -140,6 +175,8 @@ class _Leaf(NamedTuple):
     axes: list[Axis]
     format: Format
     table: tuple[float, ...] = ()
+    shift: int = 0
+    times: _Leaf | None = None
 
 
 def _is_pointwise(op: ir.OpView) -> bool:
@@ -182,7 +219,18 @@ class _Scalar(NamedTuple):
                 found.append(_Leaf(stored, [], format))
             elif format and (read := _Scalar(op, value)._read(stored)):
                 found.append(_Leaf(read[0], read[1], format))
+            elif format and format.bits < 8 and not are_codes and isinstance(stored.owner, arith.ShRUIOp):
+                read, amount = _Scalar(op, value)._read(stored.owner.lhs), stored.owner.rhs.owner
+                if read and isinstance(amount, arith.ConstantOp):
+                    found.append(_Leaf(*read, format, shift=amount.value.value))
         return found
+
+    def parameter(self) -> list[_Leaf]:
+        """Lists the one stored number that this is, or the product of one and a small integer, if it is either."""
+        factors = [leaf for each in self.operands(arith.MulFOp) for leaf in each.leaves()[-1:]]
+        factors.sort(key=lambda leaf: leaf.format.is_integer)
+        has_levels = [leaf.format.is_integer and leaf.format.is_code for leaf in factors] == [False, True]
+        return self.leaves()[-1:] or [factors[0]._replace(times=factors[1]) for _ in range(has_levels)]
 
     def _read(self, value: ir.Value) -> tuple[ir.Value, list[Axis]] | None:
         if value not in list(body_of(self.op).arguments)[:-1]:
@@ -208,7 +256,7 @@ def _without(kind: type, scalar: _Scalar) -> Iterator[tuple[_Scalar, _Leaf | Non
     """Yields the ways to see `scalar` as something combined with a parameter, or with none."""
     operands = scalar.operands(kind)
     for rest, parameter in (operands, operands[::-1]) if operands else ():
-        yield from ((rest, leaf) for leaf in parameter.leaves()[-1:])
+        yield from ((rest, leaf) for leaf in parameter.parameter())
     yield scalar, None
 
 
@@ -250,17 +298,20 @@ class _RowsAndDepth:
         if any(block != 1 for block in blocks.values()):
             return None
         shape = self.rows if row_loops else 1, product(extents[loop] for loop in k_loops)
-        return Parameter(self.shapes.reshape(self._spread(leaf, extents), shape), leaf.format, bool(row_loops), group)
+        values, times = (
+            self.shapes.reshape(self._spread(leaf, extents), shape),
+            leaf.times and self.parameter(leaf.times),
+        )
+        if leaf.times and not times:
+            return None
+        found = Parameter(values, leaf.format, bool(row_loops), group, times, leaf.shift)
+        return found if times and times.group else found.multiplied_out(self.shapes)
 
     def as_offset(self, zero_point: Parameter, scale: Parameter | None, offset: Parameter | None) -> Parameter:
         """Emits `offset - zero_point * scale`, for a zero point that is no code."""
         named = {"zero_point": zero_point, "scale": scale, "offset": offset}
-        given = [each for each in named.values() if each]
+        given = [level for each in named.values() if each for level in (each, each.times) if level]
         group, for_each_row = math.gcd(*(each.group or 0 for each in given)), any(each.for_each_row for each in given)
-
-        def read(each: Parameter) -> Read:
-            groups = Blocked(1, each.group // group) if each.group else None
-            return Read(each.values, [0 if each.for_each_row else None, groups], each.format)
 
         def body(zero_point: ir.Value, scale: ir.Value | None, offset: ir.Value | None) -> ir.Value:
             lowered = zero_point if scale is None else arith.mulf(zero_point, scale)
@@ -268,7 +319,7 @@ class _RowsAndDepth:
 
         shape = self.rows if for_each_row else 1, ceildiv(factors(self.depth)[0], group) if group else 1
         values = elementwise(
-            self.shapes, shape, "f32", {name: each and read(each) for name, each in named.items()}, body
+            self.shapes, shape, "f32", {name: each and each.read(0, 1, group) for name, each in named.items()}, body
         )
         return Parameter(values, FORMATS["f32"], for_each_row, group or None)
 

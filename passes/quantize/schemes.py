@@ -7,7 +7,7 @@ from ..core.integers import round_up
 from ..ir.reshapes import behind_reshapes
 from ..ir.structured import is_blockwise, is_structured
 from ..ir.windows import Windows
-from ..machine.encodings import WORD_BITS, Encoding
+from ..machine.encodings import Encoding
 from .quantized import Parameter, Quantized
 
 # Groups are padded to this much of K, which for a smaller group could cost more than the codes save.
@@ -27,7 +27,7 @@ class Scheme:
 
     @property
     def is_integer(self) -> bool:
-        return self.activations.encoding.is_integer and self.weights.encoding.is_integer
+        return self.activations.encoding.is_integer and self.weights.encoding.integers is not None
 
     @property
     def longest_exact_sum(self) -> int:
@@ -45,7 +45,7 @@ class Scheme:
             is_measured = is_structured(maker) and any(is_blockwise(each.owner) for each in maker.operands)
             kind = "dynamic int8" if is_measured else "static int8"
         stored = sum(math.prod(each.values.type.shape) * each.format.bits for each in weights.parameters)
-        step = _step(weights) if weights.encoding.is_sub_byte else 1
+        step = granule_of(weights, k) if weights.encoding.is_sub_byte else 1
         padding = round_up(self.block, step) / self.block if self.block else 1
         bits = weights.format.bits * padding + stored / (n * k)
         rows = f"activations: {activations.format}{_parameters(activations, 'row')}"
@@ -57,13 +57,15 @@ def _is_in_steps(weights: Quantized) -> bool:
     return bool(weights.groups) or weights.encoding.is_sub_byte
 
 
-def _step(weights: Quantized) -> int:
-    """Returns the most of K that a micro-kernel takes at once."""
-    return max(_ALIGNMENT, WORD_BITS // weights.format.bits)
+def granule_of(weights: Quantized, k: int) -> int:
+    """Returns what a block of K is padded to: the most that a micro-kernel takes at once, or a half of that."""
+    step = max(_ALIGNMENT, weights.encoding.least_group)
+    takes_halves = step > _LEAST_RAGGED_GROUP == math.gcd(*weights.groups) and k % step == 0
+    return _LEAST_RAGGED_GROUP if takes_halves else step
 
 
-def weights_objection(weights: Quantized, windows: Windows | None) -> str | None:
-    block, step = math.gcd(*weights.groups), _step(weights)
+def weights_objection(weights: Quantized, k: int, windows: Windows | None) -> str | None:
+    block, step = math.gcd(*weights.groups), granule_of(weights, k)
     # Zeros between the blocks, or a sum of the activations for each, would have every window stored.
     is_plain = not (weights.zero_point or weights.offset or block % step)
     if windows and _is_in_steps(weights) and not (is_plain and windows.groups == 1 and windows.depth % step == 0):
@@ -73,13 +75,13 @@ def weights_objection(weights: Quantized, windows: Windows | None) -> str | None
     return None
 
 
-def activations_objection(activations: Quantized, weights: Quantized, windows: Windows | None) -> str | None:
-    step = _step(weights)
+def activations_objection(activations: Quantized, weights: Quantized, k: int, windows: Windows | None) -> str | None:
+    step = granule_of(weights, k)
     if windows and _is_in_steps(weights):
         return "a convolution multiplies integers only by 8-bit weights with a scale for each channel"
     if activations.format.bits != 8 or activations.offset:
         return "only 8-bit codes with a scale and a zero point are multiplied as they are"
-    if activations.format.is_integer and not weights.encoding.is_integer:
+    if activations.format.is_integer and not weights.encoding.integers:
         return f"integer codes need integer weights, not {weights.encoding}"
     if activations.groups and activations.zero_point:
         return "a zero point needs one scale for the whole of K"
@@ -89,7 +91,7 @@ def activations_objection(activations: Quantized, weights: Quantized, windows: W
 
 
 def _magnitude(operand: Quantized) -> int:
-    format = operand.format
+    format = operand.encoding.numbers
     return format.high - format.low if operand.zero_point or operand.offset else max(-format.low, format.high)
 
 
@@ -104,4 +106,10 @@ def _parameters(operand: Quantized, row: str) -> str:
         return f"each {row}" if parameter.for_each_row else "the tensor"
 
     named = {"scale": operand.scale, "zero point": operand.zero_point, "offset": operand.offset}
-    return "".join(f", {each.format} {name} for {scope(each)}" for name, each in named.items() if each)
+
+    def second_level(parameter: Parameter) -> str:
+        return f" times {parameter.times.format} for {scope(parameter.times)}" if parameter.times else ""
+
+    return "".join(
+        f", {each.format} {name} for {scope(each)}{second_level(each)}" for name, each in named.items() if each
+    )

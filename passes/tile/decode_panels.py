@@ -28,7 +28,6 @@ from ..ir.scalars import constant
 from ..ir.structured import axes_of
 from ..machine import blocking
 from ..machine.choices import Plan
-from ..machine.encodings import Encoding
 from ..machine.target import Target
 
 
@@ -72,8 +71,9 @@ def _needs_decoding(gemm: Gemm) -> bool:
 
 def _decode_panels(gemm: Gemm) -> None:
     instruction, tile = (plan := gemm.require_plan()).instruction, plan.tile
-    wide = Encoding(instruction.decoded(gemm.encoding.codes))
-    if wide.codes.is_unsigned and instruction.takes(gemm.staged or gemm.activations, wide.flipped):
+    wide = instruction.widened(gemm.encoding)
+    is_small = gemm.encoding.numbers.bits < 8
+    if is_small and wide.codes.is_unsigned and instruction.takes(gemm.staged or gemm.activations, wide.flipped):
         wide = wide.flipped  # a code of under 8 bits is the same byte in either
     scales = _as_decode(gemm) if gemm.scales_weights and instruction.operand == "f32" else {}
     plan = Plan(instruction, instruction.after_decoding(tile, gemm.encoding, bool(gemm.block), not scales))

@@ -1,42 +1,51 @@
 """Packed weights to the operands of an instruction, in registers. Every code is decoded exactly."""
 
+import itertools
 import struct
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial, reduce
 
 from ..ir.buffers import load_vector, reinterpret, zip_words
 from ..ir.index import Index
 from ..ir.mlir import arith, call_intrinsic, ir, vector
-from ..ir.packing import choose
+from ..ir.packing import number_of
 from ..ir.scalars import constant, convert, element_of, integer_type, like
-from ..machine.encodings import WORD_BITS, Encoding
+from ..machine.encodings import WORD_BITS, Encoding, Piece
 from ..machine.instruction import Instruction
+
+_Words = Callable[[int], ir.Value]  # gives a word of a group, by its number, for a vector of columns
 
 
 def decode_step(
-    panel: ir.Value, step: Index, encoding: Encoding, instruction: Instruction
+    panel: ir.Value, step: Index, encoding: Encoding, instruction: Instruction, part: slice = slice(None)
 ) -> Iterator[Iterator[ir.Value]]:
     """Yields, for each of the instruction's steps in one stored step of a panel, a vector for each group of lanes.
 
-    The code for a vector is emitted only when it is asked for.
+    It takes only that `part` of the step's K. The code for a vector is emitted only when it is asked for.
     """
     assert encoding.layout is not None
-    width = instruction.lanes * (1 if encoding.layout.fields else instruction.group)
-    stored = (load_vector(panel, [0, step, column], width) for column in range(0, panel.type.shape[2], width))
-    if not encoding.layout.fields:
+    lanes, (columns, group, fields) = instruction.lanes, encoding.layout
+    if not fields:
+        stored = (load_vector(panel, [0, step, at * group], lanes * group) for at in range(0, columns, lanes))
         yield (_widen(each, encoding.codes.is_unsigned, instruction) for each in stored)
         return
-    words = list(stored)
-    for k in range(0, encoding.layout.group, instruction.group):
-        yield map(partial(_group_from_words, k=k, encoding=encoding, instruction=instruction), words)
+
+    @cache
+    def load(column: int, word: int) -> ir.Value:
+        return load_vector(panel, [0, step, word * columns + column], lanes)
+
+    for k in range(group)[part][:: instruction.group]:
+        for piece, column in itertools.product(encoding.pieces(k), range(0, columns, lanes)):
+            load(column, piece.word)
+        yield (_group_from_words(partial(load, at), k, encoding, instruction) for at in range(0, columns, lanes))
 
 
-def _group_from_words(words: ir.Value, k: int, encoding: Encoding, instruction: Instruction) -> ir.Value:
+def _group_from_words(words: _Words, k: int, encoding: Encoding, instruction: Instruction) -> ir.Value:
     """Emits one group of K as an operand. One with more codes than a word has fields takes two shifts."""
     assert encoding.layout is not None
     field = integer_type(WORD_BITS // encoding.layout.fields)
-    shifts = map(encoding.layout.shift, range(k, k + instruction.group, encoding.layout.fields))
-    first, *second = (_fields(words, shift, field, encoding, instruction) for shift in shifts)
+    pieces = map(encoding.pieces, range(k, k + instruction.group, encoding.layout.fields))
+    first, *second = (_fields(words, each, field, encoding, instruction) for each in pieces)
     return zip_words(first, second[0], WORD_BITS) if second else first
 
 
@@ -49,22 +58,57 @@ def _widen(stored: ir.Value, is_unsigned: bool, instruction: Instruction) -> ir.
     return reinterpret(vector.shuffle(halves, halves, list(range(1, halves.type.shape[0], 2))), operand)
 
 
-def _fields(words: ir.Value, shift: int, field: ir.Type, encoding: Encoding, instruction: Instruction) -> ir.Value:
-    """Emits the code at `shift` in each field, as an operand."""
-    operand = ir.Type.parse(instruction.operand)
-    if isinstance(operand, ir.FloatType) and not (instruction.lookup or encoding.table):
-        fields, top = reinterpret(words, field), field.width - encoding.bits
+def _fields(
+    words: _Words, pieces: list[Piece], field: ir.Type, encoding: Encoding, instruction: Instruction
+) -> ir.Value:
+    """Emits the code that has those pieces in each field, as an operand."""
+    operand, is_whole = ir.Type.parse(instruction.operand), len(pieces) == 1
+    word, shift = (words(pieces[0].word), pieces[0].shift) if is_whole else (_joined(words, pieces, field), 0)
+    is_float = isinstance(operand, ir.FloatType)
+    if is_float and not (instruction.looks_up(encoding) or encoding.table):
+        fields, top = reinterpret(word, field), field.width - encoding.bits
         at_top = arith.shli(fields, constant(fields.type, top - shift))
         codes = (arith.shrui if encoding.codes.is_unsigned else arith.shrsi)(at_top, constant(fields.type, top))
         return _widen(codes, False, instruction)
-    codes = reinterpret(arith.shrui(words, constant(words.type, shift)) if shift else words, field)
+    codes = reinterpret(_shifted(word, shift), field)
     if instruction.lookup:
         return _looked_up(codes, operand, encoding, instruction.lookup)
     if encoding.table and instruction.half_lookup:
         return _in_halves(codes, encoding, instruction.half_lookup)
+    if encoding.table and instruction.byte_lookup:
+        return _as_bytes(codes, encoding, instruction.byte_lookup)
     if encoding.table:
-        return _widen(choose(encoding.table, codes), False, instruction)
-    return _masked(codes if field == operand else arith.trunci(like(codes, operand), codes), encoding)
+        return _widen(number_of(codes, encoding, ir.F32Type.get() if is_float else operand), False, instruction)
+    codes = codes if field == operand else arith.trunci(like(codes, operand), codes)
+    return _masked(codes, encoding) if is_whole else codes
+
+
+def _shifted(words: ir.Value, shift: int) -> ir.Value:
+    return arith.shrui(words, constant(words.type, shift)) if shift else words
+
+
+def _joined(words: _Words, pieces: list[Piece], field: ir.Type) -> ir.Value:
+    """Emits words with the code at the bottom of each field, and zeros above it."""
+
+    def placed(piece: Piece) -> ir.Value:
+        moved = _shifted(words(piece.word), piece.shift - piece.at)
+        mask = sum((1 << piece.width) - 1 << piece.at + start for start in range(0, WORD_BITS, field.width))
+        return arith.andi(moved, constant(moved.type, mask))
+
+    return reduce(arith.ori, map(placed, pieces))
+
+
+def _as_bytes(codes: ir.Value, encoding: Encoding, lookup: str) -> ir.Value:
+    """Looks integers up. In a field of two bytes, the upper one's result is dropped."""
+    indices, field = _masked(reinterpret(codes, integer_type(8)), encoding), element_of(codes)
+    entries = itertools.islice(itertools.cycle(encoding.table), indices.type.shape[0])
+    signed = [ir.IntegerAttr.get(integer_type(8), (int(each) + 128) % 256 - 128) for each in entries]
+    table = arith.constant(indices.type, ir.DenseElementsAttr.get(signed, indices.type))
+    found = reinterpret(call_intrinsic(lookup, table.type, table, indices), field)
+    if field.width == 8:
+        return found
+    spare = constant(found.type, field.width - 8)
+    return (arith.shrui if encoding.numbers.is_unsigned else arith.shrsi)(arith.shli(found, spare), spare)
 
 
 def _masked(codes: ir.Value, encoding: Encoding) -> ir.Value:

@@ -18,7 +18,7 @@ it takes its steps from two or four stretches of K in turn, and the hardware fet
 
 If it sums K in blocks, a loop over the blocks goes round that one, and applies the
 rescale to each block's sums while they are in registers. A short
-block of 16-bit products is summed in 16 bits, and widened once.
+block of 16-bit products is summed in 16 bits, and widened once; a low tile does so for each part of a longer one.
 """
 
 from collections import deque
@@ -70,7 +70,7 @@ class _VectorKernel:
         self.kernel, self.encoding, self.layout = kernel, kernel.encoding, kernel.encoding.layout
         self.sums, self.depth, self.block = kernel.sums, kernel.depth, kernel.block
         self.columns, self.full_height = kernel.columns, kernel.plan.tile[0]
-        self.is_narrow = instruction.sums_narrow(self.block)
+        self.is_narrow = instruction.sums_narrow(self.encoding, self.block)
         self.decode_steps = instruction.decode_steps(self.encoding)
         wide = ir.VectorType.get([instruction.lanes], ir.Type.parse(instruction.accumulator))
         self.sum_type = narrow_type(instruction) if self.is_narrow else wide
@@ -122,22 +122,30 @@ class _VectorKernel:
         if not (self.kernel.accumulates or is_resident):
             self._store(totals, places)
         carried = totals if is_resident else []
-        with self._main_loop(self.depth.ceildiv(block), 1, carried, block // self.layout.group, height) as blocks:
-            start = blocks.index * block
-            depth = Index(block) if self.depth.is_multiple_of(block) else (self.depth - start).min(block)
-            first = rescaler.starts(blocks.index, places) or [constant(self.sum_type, 0)] * len(places)
-            sums = self._sum(blocks.index * (block // self.layout.group), depth, first)
-            known: dict[object, ir.Value] = {}
-            for position, (place, part) in enumerate(zip(places, sums, strict=True)):
-                part = widened(self.instruction, part) if self.is_narrow else part
-                if is_resident:
-                    total = blocks.carried[position]
-                    blocks.carried[position] = rescaler.apply(blocks.index, place, part, total, known)
-                else:
-                    total = load_vector(self.sums, place, self.instruction.lanes)
-                    self._store([rescaler.apply(blocks.index, place, part, total, known)], [place])
+        together, steps = max(self.layout.group // block, 1), max(block // self.layout.group, 1)
+        with self._main_loop(self.depth.ceildiv(block * together), 1, carried, steps, height) as trips:
+            for number in range(together):  # blocks that share a stored step
+                index, known = trips.index * together + number, dict[object, ir.Value]()
+                sums = rescaler.starts(index, places) or [constant(self.sum_type, 0)] * len(places)
+                sums = self._sum_block(trips.index * steps, number * block, sums)
+                for position, (place, part) in enumerate(zip(places, sums, strict=True)):
+                    part = widened(self.instruction, part) if self.is_narrow else part
+                    if is_resident:
+                        trips.carried[position] = rescaler.apply(index, place, part, trips.carried[position], known)
+                    else:
+                        total = load_vector(self.sums, place, self.instruction.lanes)
+                        self._store([rescaler.apply(index, place, part, total, known)], [place])
         if is_resident:
-            self._store(blocks.carried, places)
+            self._store(trips.carried, places)
+
+    def _sum_block(self, step: Index, skipped: int, sums: Sums) -> Sums:
+        """Adds the block that starts so much of K into a stored step."""
+        block, height = self.block or 0, len(sums) // len(self.columns)
+        if block < self.layout.group:
+            swap = partial(swap_quadrants, self.instruction, width=len(self.columns))
+            return swap(self._steps(step, block, deque([swap(sums)]), height, skipped=skipped)[0])[: len(sums)]
+        is_whole = self.depth.is_multiple_of(block)
+        return self._sum(step, Index(block) if is_whole else (self.depth - step * self.layout.group).min(block), sums)
 
     def _sum(self, first_step: Index, depth: Index, sums: Sums) -> Sums:
         """Adds `depth` of K."""
@@ -199,22 +207,48 @@ class _VectorKernel:
         return when(Index(1).at_most(left), lambda: last()[0], sums)
 
     def _steps(
-        self, first: Index, length: int, chains: deque[Sums], height: int, present: Index | None = None
+        self,
+        first: Index,
+        length: int,
+        chains: deque[Sums],
+        height: int,
+        present: Index | None = None,
+        skipped: int = 0,
     ) -> deque[Sums]:
-        """Adds `length` of K, from the stored step `first` on. The chains take turns."""
+        """Adds `length` of K, from so much into the stored step `first`. The chains take turns."""
         instruction, stored = self.instruction, self.layout.group
-        activations = Activations(self.kernel.lhs, instruction, height, first * stored, length, present)
-        for start in range(0, length, stored):
-            decoded = decode_step(self.weights, first + start // stored, self.encoding, instruction)
-            for part, weights in enumerate(decoded):
-                chains.append(self._step(activations, start + part * instruction.group, weights, chains.popleft()))
+        activations = Activations(self.kernel.lhs, instruction, height, first * stored + skipped, length, present)
+        decode = partial(
+            decode_step, encoding=self.encoding, instruction=instruction, part=slice(skipped, skipped + length)
+        )
+        decoded = (each for at in range(0, length, stored) for each in decode(self.weights, first + at // stored))
+        run = self._narrow_run(height, length)
+        for start in range(0, length, run):
+            sums = chains.popleft()
+            added = sums if run == instruction.group else [constant(narrow_type(instruction), 0)] * len(sums)
+            for k in range(start, start + run, instruction.group):
+                added = self._step(activations, k, next(decoded), added)
+            chains.append(
+                added if run == instruction.group else list(map(add, sums, map(partial(widened, instruction), added)))
+            )
         return chains
+
+    def _narrow_run(self, height: int, length: int) -> int:
+        """Returns how much of K is summed in 16 bits before it joins sums of 32, if there are registers for both."""
+        instruction = self.instruction
+        has_room = instruction.holds_totals((2 * height, self.layout.columns), self.encoding)
+        most = instruction.narrow_depth(self.encoding) if has_room and not self.is_narrow else 0
+        return max(
+            run
+            for run in range(instruction.group, max(most, instruction.group) + 1)
+            if length % run == 0 == run % instruction.group
+        )
 
     def _step(self, activations: Activations, k: int, weights: Iterator[ir.Value], sums: Sums) -> Sums:
         """Emits one step. LLVM keeps close to this order, so it decides which operands stay in registers."""
         instruction, width, sums = self.instruction, len(self.columns), list(sums)
         rows, operand = range(0, activations.height, instruction.rows), cache(partial(activations.operand, k=k))
-        formats = self.kernel.activations, self.encoding.codes
+        formats = self.kernel.activations, self.encoding.numbers
         if instruction.reach == 1:
             vectors = list(enumerate(weights))
             order = ((row, column, each) for row in rows for column, each in vectors)

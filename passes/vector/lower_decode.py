@@ -11,7 +11,7 @@ from ..dialect.micro_kernel import PanelDecode
 from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import merge_inner_axes
-from ..ir.index import Span, blocks, dim, loop, values
+from ..ir.index import Index, Span, blocks, dim, loop, values
 from ..ir.mlir import instead_of, ir, vector
 from ..machine.instruction import Instruction
 from .decoding import decode_step
@@ -35,20 +35,25 @@ class _Decoder:
         self.rescaler = Rescaler(decode.op.decode, decode.parameters, instruction.lanes) if decode.block else None
 
     def emit(self) -> None:
-        depth = dim(self.decode.panel, 1)
-        if not self.decode.block:
-            self._steps(Span.whole(depth))
+        depth, block = dim(self.decode.panel, 1), self.decode.block
+        if not block:
+            self._steps(Span.whole(depth), Index(0), slice(None))
             return
-        with blocks(depth, self.decode.block // self.group) as span:
-            self._steps(span)
+        steps, in_a_step = max(block // self.group, 1), max(self.group // block, 1)
+        with blocks(depth, steps) as span:
+            for number in range(in_a_step):
+                self._steps(
+                    span, span.offset // steps * in_a_step + number, slice(number * block, (number + 1) * block)
+                )
 
-    def _steps(self, span: Span) -> None:
+    def _steps(self, span: Span, block: Index, part: slice) -> None:
+        """Decodes that part of each of the stored steps, which is all in one block."""
         instruction, rescaler = self.instruction, self.rescaler
         steps, columns = self.group // instruction.group, range(0, self.decode.plan.tile[1], instruction.lanes)
-        block = span.offset // max((self.decode.block or 0) // self.group, 1)
         scales = rescaler.by_column(block, columns) if rescaler else {}
         with loop(span.offset, span.offset + span.size) as stored:
-            for step, vectors in enumerate(decode_step(self.codes, stored.index, self.decode.encoding, instruction)):
+            decoded = decode_step(self.codes, stored.index, self.decode.encoding, instruction, part)
+            for step, vectors in enumerate(decoded, (part.start or 0) // instruction.group):
                 known = dict(scales)
                 for column, weights in zip(columns, vectors, strict=True):
                     weights = rescaler.apply(block, (0, column), weights, None, known) if rescaler else weights

@@ -11,7 +11,6 @@ import pytest
 from helpers import assert_close, linear_graph, optional, random, run_python
 from huggingface_hub.errors import EntryNotFoundError
 from model_files import (
-    BLOCK_TYPES,
     Layer,
     awq_tensors,
     gptq_tensors,
@@ -257,18 +256,6 @@ def test_configurations_must_agree_and_be_json(tmp_path, rng):
 # GGUF
 
 
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
-def test_gguf_blocks(kind, tmp_path, rng):
-    gguf, blocks = optional("gguf"), random_blocks(rng, kind, 6, 512)
-    tensors = {"w": (kind, blocks), "experts": (kind, blocks.reshape(2, 3, -1))}
-    weights = gemmc.load_weights(write_blocks(tmp_path / "a.gguf", tensors))
-    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
-    for weight in weights.values():
-        assert (weight.bits, weight.group_size) == (4 if kind[1] == "4" else 8, 16 if kind == "Q6_K" else 32)
-        assert_array_equal(weight.dequantize(), expected)
-    assert_compiles(weights["w"], expected, rng)
-
-
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
 def test_gguf_floats(kind, tmp_path, rng):
     gguf, floats = optional("gguf"), random(rng, (2, 3, 5), kind.lower())
@@ -286,7 +273,7 @@ def test_a_split_gguf_is_read_whole(tmp_path):
 
 def test_other_gguf_is_refused_by_name(tmp_path, rng):
     refused(
-        write_blocks(tmp_path / "a.gguf", {"w": ("Q2_K", random_blocks(rng, "Q2_K", 1, 256))}), "'w' has the type Q2_K"
+        write_blocks(tmp_path / "a.gguf", {"w": ("Q8_K", random_blocks(rng, "Q8_K", 1, 256))}), "'w' has the type Q8_K"
     )
     refused(write_blocks(tmp_path / "b.gguf", {}, endianess=optional("gguf").GGUFEndian.BIG), "big-endian")
 

@@ -11,8 +11,8 @@ from helpers import assert_close, random, run_python
 import gemmc
 from gemmc import ops
 from gemmc.lowering import kernels
+from gemmc.machine import jit
 from gemmc.passes.core import limits
-from gemmc.runtime import jit
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

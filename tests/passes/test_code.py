@@ -35,7 +35,7 @@ def calls(asm):
 @pytest.mark.parametrize(("target", "cpu", "scheme"), KERNELS)
 def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme, monkeypatch):
     monkeypatch.setenv("GEMMC_CACHE", "0")
-    monkeypatch.setattr("gemmc.runtime.jit.object_code", lambda *_: b"")  # only the assembly is read
+    monkeypatch.setattr("gemmc.machine.jit.object_code", lambda *_: b"")  # only the assembly is read
     asm, loops = assembly_and_loops(graph_of(SCHEMES[scheme], 192, 4096), target, cpu)
     assert loops and not any(loop.spills for loop in loops)
     assert not calls(asm)

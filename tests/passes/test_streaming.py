@@ -10,10 +10,10 @@ from helpers import against_guard_page, assert_is_product, linear_graph, random
 
 import gemmc
 from gemmc import ops
+from gemmc.arrays.pages import empty_on_huge_pages
 from gemmc.driver.building import build_for_cpu
 from gemmc.machine.options import Options
 from gemmc.runtime.executable import Embedding
-from gemmc.runtime.pages import empty_on_huge_pages
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 

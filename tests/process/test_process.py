@@ -18,9 +18,9 @@ from helpers import run_python
 import gemmc
 from gemmc.commands.main import main
 from gemmc.commands.opt import main as opt
+from gemmc.machine import jit
 from gemmc.passes.ir.mlir import context
 from gemmc.process.progress import progress_bar
-from gemmc.runtime import jit
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,9 +13,9 @@ from gemmc import ops
 from gemmc.gpu import backends
 from gemmc.lowering import translating
 from gemmc.lowering.llvm_ir import llvm_ir_of
+from gemmc.machine import jit
 from gemmc.passes.gpu.machine.machines import GPUS
 from gemmc.passes.ir.mlir import context, ir
-from gemmc.runtime import jit
 from gemmc.storage import cache
 
 _libc = ctypes.CDLL(None)

@@ -8,8 +8,13 @@ from helpers import optional
 from safetensors.numpy import save_file
 
 # Where a block's f16 fields start. Any other bytes are a valid block.
-_HALVES = {"Q4_0": [0], "Q5_0": [0], "Q8_0": [0], "Q6_K": [208]} | {
-    kind: [0, 2] for kind in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+_HALVES = {
+    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), (0,)),
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+    "MXFP4": (),
 }
 BLOCK_TYPES = sorted(_HALVES)
 
@@ -67,6 +72,8 @@ def random_blocks(rng, kind, n, k):
     blocks = rng.integers(0, 256, (n, k // weights, size), np.uint8)
     for start in _HALVES.get(kind, ()):
         blocks[..., start : start + 2] = rng.normal(0, 0.01, (n, k // weights, 1)).astype(np.float16).view(np.uint8)
+    if kind == "MXFP4":
+        blocks[..., 0] = rng.integers(116, 124, blocks.shape[:2])
     return blocks.reshape(n, -1)
 
 

@@ -12,10 +12,10 @@ from machines import NATIVE
 import gemmc
 from gemmc import Blocking, ops
 from gemmc.commands.main import main
+from gemmc.machine import jit
 from gemmc.machine.options import Options
 from gemmc.passes.ir import mlir
 from gemmc.passes.machine.choices import Choice, Schedule
-from gemmc.runtime import jit
 from gemmc.tuning import search, timing
 from gemmc.tuning.candidates import Candidates, is_legal, with_choice
 from gemmc.tuning.extraction import sites_of

@@ -107,7 +107,7 @@ BAD = {
     "scale must be a NumPy array": lambda: QuantizedWeight(ONES, None),
     "must hold real numbers": lambda: QuantizedWeight(ONES, np.ones(4, complex)),
     "zero_point runs from 17 to 17": lambda: QuantizedWeight(BYTES, 1, 17, bits=4),
-    "bits must be 8, 4, 2, .* for int8 codes, not 3": lambda: QuantizedWeight(ONES, 1, bits=3),
+    "bits must be 8, 6, 5, 4, 3, 2, .* for int8 codes, not 7": lambda: QuantizedWeight(ONES, 1, bits=7),
     "for floats use gemmc.quantize_weight": lambda: QuantizedWeight(ONES.astype("f"), 1),
     "group_size must be a whole number": lambda: QuantizedWeight(ONES, 1, group_size=0),
     "must be positive": lambda: QuantizedWeight(ONES[:0], 1),
@@ -119,7 +119,7 @@ BAD = {
     "N a multiple of 16": lambda: QuantizedWeight.from_tinygemm(BYTES[:8], np.ones((2, 8, 2)), 32),
     "matrix of floats": lambda: quantize_weight(ONES, 4),
     "holds a NaN": lambda: quantize_weight(ONES * np.nan, 4),
-    "bits must be 8, 4, 2, 'fp8'.* 'nf4'": lambda: quantize_weight(ONES * 1.0, 5),
+    "bits must be 8, 6, 5, 4, 3, 2, 'fp8'.* 'nf4'": lambda: quantize_weight(ONES * 1.0, 7),
     "fp8 codes are symmetric": lambda: quantize_weight(ONES * 1.0, "fp8", symmetric=False),
     "2-bit int8 codes must be from -2 to 1": lambda: QuantizedWeight(2 * ONES, 1, bits=2),
     "bits must be 8 or 'fp8' for float8_e4m3fn codes": lambda: QuantizedWeight(ONES.astype(CODES["fp8"]), 1, bits=4),
@@ -184,7 +184,7 @@ def test_every_encoding_is_its_formula_in_as_many_bits_as_it_has(encoding, shape
         assert (w.shape, w.bits, w.encoding) == (shape, encoding.bits, encoding.name) and encoding.name in repr(w)
         assert w.scale.shape == w.offset.shape == (*shape[:-1], 5) and w.dequantize().dtype == np.float32
         np.testing.assert_allclose(w.dequantize(), weights.exact, atol=2e-7)
-    row_bytes = -(-shape[-1] // (8 // encoding.bits))
+    row_bytes = -(-shape[-1] * encoding.bits // 8)
     assert QuantizedWeight(given.codes, 1, bits=given.encoding).nbytes == np.prod(shape[:-1]) * row_bytes + 4
 
 

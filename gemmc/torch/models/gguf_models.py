@@ -112,7 +112,4 @@ def _with_halves_apart(entry: Entry, head_size: int) -> Weights:
     """
     stored = entry.read()
     rows = np.arange(entry.shape[0]).reshape(-1, head_size // 2, 2).swapaxes(1, 2).reshape(-1)
-    if not isinstance(stored, QuantizedWeight):
-        return stored[rows]
-    zero_point, offset = (None if each is None else each[rows] for each in (stored.zero_point, stored.offset))
-    return QuantizedWeight(stored.codes[rows], stored.scale[rows], zero_point, offset, stored.encoding)
+    return stored._rows(lambda each: each[rows]) if isinstance(stored, QuantizedWeight) else stored[rows]

@@ -147,7 +147,7 @@ def _with_bias(word: ir.Value, k: int, encoding: Encoding) -> tuple[ir.Value, ir
     """Emits a code as an f32 plus a bias, and that bias. On a GPU, setting a float's low bits beats converting."""
     format, f32 = encoding.codes, type_of("f32")
     if not encoding.is_integer:
-        return value_of(word, Index(k), encoding, f32), None
+        return value_of([word], Index(k), encoding, f32), None
 
     def number(value: int) -> ir.Value:
         return constant(word.type, value - (value >> 31 << 32))

@@ -8,9 +8,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ..machine.host import host
 from ..passes.core.errors import InternalError
 from ..passes.machine.target import BASELINES, architecture_of
+from .host import host
 from .llvm_calls import emit, run_once
 
 _LIBRARIES_PER_LINKER = 16

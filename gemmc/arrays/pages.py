@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.conversion import Array, aligned_empty
 from ..passes.core.integers import round_up
+from .conversion import Array, aligned_empty
 
 _HUGE_PAGE = 2 << 20
 _REGION = 64 << 20  # of addresses; memory is taken only as it is written

@@ -21,6 +21,9 @@ from .conv.gather_windows import GatherWindows
 from .conv.split_transposed import SplitTransposed
 from .core.errors import Error, InternalError
 from .dialect.ops import verify_dialect
+from .experts.add_choices import AddChoices
+from .experts.recognize_experts import RecognizeExperts
+from .experts.tile_experts import TileExperts
 from .fusion.fuse import Fuse
 from .fusion.group_gemms import GroupGemms
 from .fusion.group_rows import GroupRows
@@ -42,6 +45,7 @@ from .normalize.widen_storage import WidenStorage
 from .plan.bufferize import Bufferize
 from .plan.decode_activations import DecodeActivations
 from .plan.extract_kernels import ExtractKernels
+from .plan.gather_packed import GatherPacked
 from .plan.hoist_constants import HoistConstants
 from .plan.pack_weights import PackWeights
 from .plan.pass_destinations import PassDestinations
@@ -74,6 +78,7 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     IsolateContractions(),  # before infer-signature, which reads each convolution's geometry
     InferSignature(),
     FoldSizes(),
+    RecognizeExperts(),
     GuardBodies(),
     RecognizeAttention(),
     WidenStorage(),
@@ -86,10 +91,12 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     NormalizeContractions(),
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue
     Fuse(),
+    AddChoices(),
     GroupGemms(),
     # The instruction fixes the layout, and the layout fixes what can be done ahead of time.
     SelectInstruction(),
     PackWeights(),
+    GatherPacked(),
     DecodeActivations(),
     HoistConstants(),
     GroupRows(),  # after hoist-constants, which would part a group
@@ -104,6 +111,7 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     TileTransposes(),
     SplitRowClasses(),
     TileThreads(),
+    TileExperts(),  # which does its own threads, and leaves plain GEMMs
     SplitFewRows(),
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),

@@ -25,6 +25,7 @@ ORDER = [
     "passes/fusion",  # epilogues, and groups of GEMMs
     "passes/plan",  # instructions, layouts and constants
     "passes/tile",  # the loop nest
+    "passes/experts",  # rows that choose their weights
     "passes/attention",  # a softmax between two products
     "passes/vector",  # vector code
     "passes/amx",  # Intel's tile instructions

@@ -81,6 +81,16 @@ def _convolve(op: str, x: Array, w: Array, slides: list[Slide]) -> Array:
     return y.reshape(batch, *result, groups * filters)
 
 
+def _by_choices(x: Array, stack: Array, choices: Array) -> Array:
+    if ((choices < 0) | (choices >= len(stack))).any():
+        raise Error(f"a choice of 'experts' is outside its stack of {len(stack)}")
+    x = np.broadcast_to(x if x.ndim > choices.ndim else x[..., None, :], (*choices.shape, x.shape[-1]))
+    y = np.empty((*choices.shape, stack.shape[1]))
+    for expert, matrix in enumerate(stack):
+        y[choices == expert] = x[choices == expert] @ matrix.T
+    return y
+
+
 def _lstm(projected: Array, h: Array, c: Array, w_hh: Array, dtype: str, reverse: bool) -> tuple[Array, Array, Array]:
     def rounded(x: Array) -> Array:
         return x.astype(np.float32).astype(numpy_dtype(dtype)).astype(np.float64)
@@ -188,6 +198,8 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                     result = _on_the_fly(rounded(x).astype(np.float32), *value._parameters)
                 case "linear", (x, w):
                     result = rounded(x).astype(np.float64) @ rounded(w).astype(np.float64).mT
+                case "experts", (x, w, choices):
+                    result = _by_choices(*(rounded(each).astype(np.float64) for each in (x, w)), rounded(choices))
                 case "matmul", (a, b):
                     result = rounded(a).astype(np.float64) @ rounded(b).astype(np.float64)
                 case (("conv" | "conv_transpose"), operands):

@@ -28,17 +28,18 @@ from .bodies import BODIES, as_type, element_type
 from .composites import COMPOSITES
 from .quantizers import quantize, quantize_on_the_fly
 from .reducers import Reducer, over_axes, over_windows, window_means
-from .selections import banded, from_the_end, slice_of, taken, with_slice
+from .selections import banded, chosen_product, from_the_end, slice_of, taken, with_slice
 from .time_steps import over_time, slice_at, with_slice_at
 
 
 def to_mlir(graph: Graph) -> ir.Module:
     schedule, constants = graph._schedule(), graph._constants()
+    tables = {value._operands[0] for value in schedule if value._op == "take"}
     arguments = [*graph._inputs.values(), *constants]
     notes = [
         {"name": name} | (shape_note(value.shape) if any(isinstance(size, Dynamic) for size in value.shape) else {})
         for name, value in graph._inputs.items()
-    ] + [{"role": "constant"}] * len(constants)
+    ] + [{"role": "constant", **_codes_note(value, value in tables)} for value in constants]
     notes = [each | _sign_note(value) for each, value in zip(notes, arguments, strict=True)]
 
     module = ir.Module.create()
@@ -61,6 +62,15 @@ def to_mlir(graph: Graph) -> ir.Module:
 
 def _sign_note(value: Value) -> Notes:
     return {"dtype": value.dtype} if value.dtype in ("u8", SIZE) else {}
+
+
+def _codes_note(value: Value, is_table: bool) -> Notes:
+    """Describes codes that are gathered, or that are packed already. `passes/ir/packed.py` reads it."""
+    if value._op != "codes" or not (is_table or value._parameters[1:]):
+        return {}
+    held, *packed = value._parameters
+    known = {"layout": packed[0][:3], "flipped": packed[0][3]} if packed else {}
+    return {"codes": {"codes": held.encoding.codes.name, **known}}
 
 
 class _Emitter:
@@ -135,6 +145,9 @@ class _Emitter:
                 return self._pool(x, value)
             case (("linear" | "matmul"), (a, b)):
                 return self._product(a, b, value)
+            case "experts", (x, w, choices):
+                operands = self.rounded(x), self.rounded(w)
+                return chosen_product(shapes, *operands, self.held[choices], FORMATS[choices.dtype], value.shape)
             case (("conv" | "conv_transpose"), (x, w)):
                 slides, formats = [Slide(*each) for each in value._parameters], (FORMATS[x.dtype], FORMATS[w.dtype])
                 operands, accumulator = (self.rounded(x), self.rounded(w)), "s32" if value.dtype == "s32" else "f32"

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..passes.core.sizes import Shape
+from ..passes.core.sizes import Shape, product
 from ..passes.dialect.attention import BAND, Band
 from ..passes.ir.attributes import to_attribute
 from ..passes.ir.index import Index, Span
-from ..passes.ir.mlir import arith, ir, tensor
+from ..passes.ir.mlir import arith, ir, linalg, tensor
 from ..passes.ir.reshapes import tensor_type
-from ..passes.ir.scalars import constant, convert, element_of, type_of
+from ..passes.ir.scalars import constant, convert, element_of, type_of, widen
 from ..passes.ir.shapes import Shapes
-from ..passes.ir.structured import counters, generic, projection, slice_arguments
+from ..passes.ir.structured import counters, generic, projection, slice_arguments, zeros
+from ..passes.machine.formats import Format
 
 
 def _place(shapes: Shapes, starts: Shape, shape: Shape, steps: Sequence[int]) -> list[object]:
@@ -43,6 +44,24 @@ def taken(
 
     maps = [projection(len(shape), range(axis, axis + count)), ir.AffineMap.get_identity(len(shape))]
     return generic([indices], [shapes.empty(shape, element_of(table))], maps, body).result
+
+
+def chosen_product(
+    shapes: Shapes, x: ir.Value, stack: ir.Value, choices: ir.Value, format: Format, shape: Shape
+) -> ir.Value:
+    """Emits each row of x times the matrices that it chose, in the form that `recognize-experts` reads."""
+    rows, f32 = product(shapes.of(x)[:-1]), type_of("f32")
+    width = 1 if x.type.rank > choices.type.rank else shape[-2]
+
+    def body(item: ir.Value, choice: ir.Value, total: ir.Value) -> list[ir.Value]:
+        expert = arith.index_cast(ir.IndexType.get(), widen(choice, format, type_of("s64")))
+        weight = tensor.extract(stack, [expert, *(linalg.IndexOp(loop).result for loop in (2, 3))])
+        return [arith.addf(total, arith.mulf(convert(item, f32), convert(weight, f32)))]
+
+    inputs = [shapes.reshape(x, (rows, shapes.of(x)[-1])), shapes.reshape(choices, (rows, width))]
+    maps, sums = [projection(4, axes) for axes in ([0, 3], [0, 1], [0, 1, 2])], (rows, width, shape[-1])
+    op = generic(inputs, [zeros(shapes.empty(sums, f32))], maps, body, [3])
+    return shapes.reshape(shapes.record(op.result, sums), shape)
 
 
 def from_the_end(index: ir.Value, is_unsigned: bool, size: Index) -> ir.Value:

@@ -37,6 +37,7 @@ from .elementwise import (
     where,
 )
 from .indexing import arange, concatenate, take, update_cache
+from .mixtures import chosen_linear, experts
 from .pooling import avg_pool, max_pool
 from .products import linear, matmul
 from .recurrent import lstm
@@ -54,6 +55,7 @@ __all__ = [
     "broadcast_to",
     "cast",
     "ceil",
+    "chosen_linear",
     "clamp",
     "concatenate",
     "conv",
@@ -62,6 +64,7 @@ __all__ = [
     "dequantize",
     "erf",
     "exp",
+    "experts",
     "floor",
     "gelu",
     "hardsigmoid",

@@ -11,7 +11,6 @@ from ..graph.values import Value, as_size, constant_array, spelled
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_DIMENSION, MAX_ELEMENTS, MAX_VALUES
 from ..passes.core.sizes import Dynamic, Size, derived, product, spell
-from ..weights.quantized import QuantizedWeight
 from .operands import as_axis, as_value, gather
 from .views import reshape
 
@@ -26,8 +25,8 @@ def arange(start: Any, stop: Any = None) -> Value:
 
 def take(table: Any, indices: Any, axis: int = 0) -> Value:
     """Picks along an axis, as NumPy does. Rows of a `QuantizedWeight` are picked as codes, and come out as f32."""
-    is_quantized = isinstance(table, QuantizedWeight)
-    table, indices = as_value(table, "take's table"), _as_indices(indices)
+    table, indices = as_value(table, "take's table"), as_indices(indices, "take's indices")
+    is_quantized = len(table.shape) == 2 and (table._operands[0] if table._op == "gather" else table)._op == "weight"
     axis = as_axis(axis, table.shape, "take")
     if indices._op == "constant" and isinstance(size := table.shape[axis], int):
         known = constant_array(indices)
@@ -46,14 +45,14 @@ def take(table: Any, indices: Any, axis: int = 0) -> Value:
     return reshape(gather(floats, *order) if order else floats, (*indices.shape, table.shape[1]))
 
 
-def _as_indices(indices: Any) -> Value:
+def as_indices(indices: Any, what: str) -> Value:
     if isinstance(indices, Integral | list | tuple):
         try:
             indices = np.array(indices)
         except (ValueError, Error):
-            raise Error(f"take's indices must be whole numbers in an array, not {indices!r:.60}") from None
-    if (indices := as_value(indices, "take's indices")).dtype not in ("s64", "s32", "s8", "u8"):
-        raise Error(f"take's indices are {indices.dtype}; expected s64, s32, s8 or u8")
+            raise Error(f"{what} must be whole numbers in an array, not {indices!r:.60}") from None
+    if (indices := as_value(indices, what)).dtype not in ("s64", "s32", "s8", "u8"):
+        raise Error(f"{what} are {indices.dtype}; expected s64, s32, s8 or u8")
     return indices
 
 

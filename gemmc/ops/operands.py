@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ..passes.core.sizes import Dynamic, Shape, check_shape, spell
 from ..weights.kinds import element_type
 from ..weights.placed import PlacedCodes
 from ..weights.quantized import QuantizedWeight
+
+_weights: WeakKeyDictionary[QuantizedWeight, Value] = WeakKeyDictionary()  # so that ops which take one weight share it
 
 
 def as_value(x: Any, what: str) -> Value:
@@ -36,13 +39,14 @@ def as_value(x: Any, what: str) -> Value:
 
 def weight(w: QuantizedWeight) -> Value:
     """Returns the floats that a quantized weight stands for, as a value that is computed from its codes."""
-    w = w._plainest()
-    return weight_of(
-        codes_constant(w._codes),
-        {name: constant(each) for name, each in w._parameters.items()},
-        w.group_size,
-        w._places,
-    )
+    if w not in _weights:
+        plain = w._plainest()
+        parameters = {
+            name: Value(each.shape, dtype_name(each.dtype), "constant", _parameters=(np.ascontiguousarray(each),))
+            for name, each in plain._parameters.items()
+        }
+        _weights[w] = weight_of(codes_constant(plain._codes), parameters, w.group_size, w._places)
+    return _weights[w]
 
 
 def weight_of(codes: Value, parameters: Mapping[str, Value], group_size: int, places: Array | None) -> Value:

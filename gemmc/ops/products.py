@@ -28,7 +28,7 @@ def linear(x: Any, w: Any, bias: Any = None, *, activations: str | None = None) 
         )
     w, order = as_stored(w)
     x = x if order is None else gather(x, order)
-    y = _product(x if activations is None else _on_the_fly(x, w, activations), w, x.dtype)
+    y = _product(x if activations is None else on_the_fly(x, w, activations), w, x.dtype)
     return with_bias("linear", y, bias)
 
 
@@ -92,7 +92,7 @@ def dtype_of_product(a: Value, b: Value, of_floats: str) -> str:
     return of_floats
 
 
-def _on_the_fly(x: Value, w: Value, mode: Any) -> Value:
+def on_the_fly(x: Value, w: Value, mode: Any) -> Value:
     if not isinstance(mode, str) or mode not in ("int8", "int8-block"):
         raise Error(f"linear's activations must be None, 'int8' or 'int8-block', not {mode!r:.60}")
     if any(factors(size)[1] for size in w.shape):

@@ -6,16 +6,17 @@ the operands of a list to have one type. So a class declares each op, and `verif
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 from ..core.errors import Error
 from ..ir.attributes import from_attribute, read_attribute, to_attribute
-from ..ir.index import Span
+from ..ir.buffers import subview
+from ..ir.index import Index, Span
 from ..ir.mlir import inline, ir, once, refuse, register_operation, remembered
 from ..ir.scalars import element_of
-from ..ir.structured import Body, extract, footprint, maps_attribute
+from ..ir.structured import Body, extract, footprint, inner_axes, maps_attribute
 
 M, N, K = range(3)  # the loops of a product. Those of a batch are outside them, and are numbered below 0.
 
@@ -112,6 +113,14 @@ class Operand(NamedTuple):
 
     def part(self, loops: Sequence[Span]) -> "Operand":
         return Operand(extract(self.value, footprint(self.map, loops)), self.map)
+
+    def of_product(self, position: Mapping[int, Index]) -> "Operand":
+        """Returns a GEMM's parameter at that position of the loops outside M, N and the blocks."""
+        outer = [axis for axis in inner_axes(self.map, 3) if axis is not None and axis < 0]
+        view = subview(self.value, [*map(position.get, outer), *[None] * (self.value.type.rank - len(outer))])
+        inner = ir.AffineMap.get(3, 0, [ir.AffineDimExpr.get(max(loop, 0)) for loop in range(3 - self.map.n_dims, 3)])
+        own = [each.compose(inner) for each in list(self.map.results)[len(outer) :]]
+        return Operand(view, ir.AffineMap.get(3, 0, own))
 
 
 def with_maps(values: Iterable[ir.Value], op: ir.OpView) -> tuple[Operand, ...]:

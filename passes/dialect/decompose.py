@@ -15,7 +15,7 @@ from dataclasses import replace
 from ..ir import mlir
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.buffers import allocate
-from ..ir.index import Index, Span, dim, loop, values
+from ..ir.index import Index, Span, dim, dims, loop, values
 from ..ir.lookups import is_below, less
 from ..ir.mlir import arith, before, find_all, instead_of, ir, math, memref, tensor
 from ..ir.packing import packed_maps, value_of
@@ -30,13 +30,14 @@ from ..ir.structured import (
     empty,
     extract,
     generic,
+    inner_axes,
     projection,
     written_by,
     zeros,
 )
 from ..machine.formats import F32_MAX, FORMATS
 from .attention import Attention, Band, Placed
-from .base import M, Operand
+from .base import K, M, N, Operand
 from .gemm import Gemm, Place
 from .lazy_rows import LazyRowsOp, computed
 from .micro_kernel import MicroKernel, PanelDecode
@@ -55,7 +56,7 @@ class Decompose(Pass):
                 mlir.replace(rows, [whole])
         for gemm in Gemm.all_in(module):
             with before(gemm.op):
-                mlir.replace(gemm.op, _linalg_of(gemm).results)
+                mlir.replace(gemm.op, (_by_choices if gemm.chooses else _linalg_of)(gemm).results)
         for attention in Attention.all_in(module):
             with before(attention.op):
                 mlir.replace(attention.op, _attend(attention).results)
@@ -112,6 +113,43 @@ def _linalg_of(gemm: Gemm) -> ir.OpView:
     output = gemm.outputs[0] if is_whole else extract(gemm.outputs[0], list(map(Span.whole, matrix)))
     stores: Body = lambda _, __, total, old: [add(old, total) if gemm.accumulates else total]  # noqa: E731
     return replace(gemm, outputs=(output,), epilogue=stores).finish(sums)
+
+
+def _by_choices(gemm: Gemm) -> ir.OpView:
+    """Emits a batch of products of one row each, on copies of what each row chose."""
+    assert gemm.choices is not None
+    is_tensor, width = isinstance(gemm.lhs.type, ir.RankedTensorType), dim(gemm.choices, 1)
+    new, load, count = (
+        empty if is_tensor else allocate,
+        tensor.extract if is_tensor else memref.load,
+        gemm.sizes[M] * width,
+    )
+
+    def for_each_row(source: ir.Value, is_stack: bool) -> ir.Value:
+        shape = [count, *[Index(1)] * (not is_stack), *dims(source)[1:]]
+
+        def body(_: ir.Value) -> list[ir.Value]:
+            row, *rest = counters(len(shape))
+            expert = arith.index_cast(ir.IndexType.get(), load(gemm.choices, values([row // width, row % width])))
+            return [load(source, values([expert, *rest] if is_stack else [row // width, *rest[1:]]))]
+
+        return written_by(generic([], [new(shape, element_of(source))], [ir.AffineMap.get_identity(len(shape))], body))
+
+    def parameter(operand: Operand) -> Operand:
+        if (first := inner_axes(operand.map, 3)[0]) != M:
+            return operand._replace(value=for_each_row(operand.value, True)) if first == -1 else operand
+        map = ir.AffineMap.get(4, 0, [ir.AffineDimExpr.get(0), *operand.map.results])
+        return Operand(for_each_row(operand.value, False), map)
+
+    outputs = (new([count, gemm.place.columns], type_of("f32")),) if gemm.adds else gemm.outputs
+    operands = {"lhs": for_each_row(gemm.lhs, False), "rhs": for_each_row(gemm.rhs, True), "outputs": outputs}
+    loops, sizes = Loops((-1, M, K), gemm.loops.rhs, (-1, M, N)), (count, Index(1), *gemm.sizes[N:])
+    parameters = tuple(map(parameter, gemm.parameters))
+    op = _linalg_of(replace(gemm, **operands, parameters=parameters, loops=loops, sizes=sizes, choices=None))
+    if not gemm.adds:
+        return op
+    maps = [projection(2, [0, 1]), projection(2, [Blocked(0, gemm.adds), 1])]
+    return generic([written_by(op)], [zeros(gemm.outputs[0])], maps, lambda term, total: [add(total, term)], [0])
 
 
 def _reduce(operands: Sequence[Operand], sums: Operand, body: Body) -> ir.Value:

@@ -7,6 +7,9 @@
 With a rescale, each block of K is summed apart, and `total = rescale(sum, parameters..., total)` adds the blocks.
 With no epilogue, the one output gets the sums. A batch's sums are one matrix, whose rows are their axes up to M.
 
+With `choices`, of `[M, C]`, the weights are a stack, and row `m * C + c` of the sums takes the activations' row m and
+the weights `choices[m, c]`. With `adds` too, so many rows of the epilogue's results add up to each of the output.
+
 A pass reads the op as a `Gemm`, derives another by `dataclasses.replace` or `part`, and emits that.
 """
 
@@ -26,7 +29,7 @@ from ..ir.lookups import ravel, unravel
 from ..ir.mlir import before, find_all, ir, refuse, replace
 from ..ir.scalars import type_of
 from ..ir.shapes import Shapes
-from ..ir.structured import Body, axes_of, blocks_in, counters, extract, generic
+from ..ir.structured import Body, blocks_in, counters, extract, generic
 from ..ir.windows import Windows
 from ..machine.choices import Choice, Plan, Schedule
 from ..machine.encodings import Encoding
@@ -57,6 +60,8 @@ class Gemm:
     accumulator: Format  # of a sum of products
     id: int = 0
     windows: Windows | None = None
+    choices: ir.Value | None = None  # all inside the stack, whose loop is then the first of the parameters' maps
+    adds: int | None = None
     block: int | None = None  # of K. The parameters' maps are from the loops (batch..., m, n, block).
     parameters: tuple[Operand, ...] = ()
     decode: Body | None = None
@@ -81,12 +86,14 @@ class Gemm:
 
     @classmethod
     def of(cls, op: ir.OpView) -> Gemm:
-        (lhs,), (rhs,), parameters, inputs, sizes, place, of_windows, outputs = op.segments()
+        (lhs,), (rhs,), parameters, inputs, sizes, place, gathering, outputs = op.segments()
         operands, fields = with_maps((*parameters, *inputs), op), op.read()
         fields |= dict(zip(op.REGIONS, map(body_in, op.regions), strict=True))
         fields |= {"parameters": operands[: len(parameters)], "inputs": operands[len(parameters) :]}
         if "windows" in fields:
-            fields["windows"] = Windows.from_parts(fields["windows"], [lhs, *of_windows])
+            fields["windows"] = Windows.from_parts(fields["windows"], [lhs, *gathering])
+        if fields.pop("chooses", False):
+            [fields["choices"]] = gathering
         if place[4:]:
             fields["slice_of_k"] = Span(*map(Index, place[4:]))
         extents, own = tuple(map(Index, sizes)), Place(*map(Index, place[:4]))
@@ -106,8 +113,8 @@ class Gemm:
     def emit(self) -> ir.OpView:
         place = values([*self.place, *(vars(self.slice_of_k).values() if self.slice_of_k else ())])
         mapped = ([each.value for each in operands] for operands in (self.parameters, self.inputs))
-        of_windows = self.windows.operands()[1:] if self.windows else []
-        segments = [self.lhs], [self.rhs], *mapped, values(self.sizes), place, of_windows, self.outputs
+        gathering = self.windows.operands()[1:] if self.windows else [self.choices] * self.chooses
+        segments = [self.lhs], [self.rhs], *mapped, values(self.sizes), place, gathering, self.outputs
         results = [each.type for each in self.outputs if isinstance(each.type, ir.RankedTensorType)]
         op = dataclasses.replace(self, op=GemmOp.create(segments, self.parameters + self.inputs, results)).update().op
         for name, types in zip(op.REGIONS, op.arguments(bool(self.rescale)), strict=True):
@@ -151,6 +158,10 @@ class Gemm:
         return len(self.sizes) > 3
 
     @property
+    def chooses(self) -> bool:
+        return self.choices is not None
+
+    @property
     def products(self) -> Index:
         return Index.product(self.sizes[:-3])
 
@@ -183,13 +194,14 @@ class Gemm:
         at_once = 1 if self.rescale else plan.instruction.depth * plan.instruction.group
         depth = math.lcm(layout.group, self.block or 1, at_once)
         blocks = blocks_in(*(each.map for each in self.parameters))
-        groups = [(self.block or 1) * size for loop, size in blocks if loop == len(self.sizes) - 1]
+        groups = [(self.block or 1) * size for loop, size in blocks if loop == len(self.sizes) + self.chooses - 1]
         deepest = self.sizes[-1].upper_bound or math.inf  # a group that serves all of K may be cut
         return plan.tile[0], layout.columns, math.lcm(depth, *(size for size in groups if size < deepest))
 
     def spell(self, shape: Sequence[int | None]) -> str:
         sizes = (f"{name} = {size or 'dynamic'}" for name, size in zip("MNK", shape, strict=True))
-        return "a batch of " * self.is_batched + ", ".join(sizes)
+        chosen = f", by each row's choice from {self.rhs.type.shape[0]}" if self.chooses else ""
+        return "a batch of " * self.is_batched + ", ".join(sizes) + chosen
 
     def product(self, number: Index) -> Gemm:
         """Returns one product out of its batch, on views of its buffers."""
@@ -198,12 +210,6 @@ class Gemm:
 
         def view(whole: ir.Value, axes: Sequence[int | None]) -> ir.Value:
             return subview(whole, [position.get(axis) for axis in axes] + [None] * (whole.type.rank - len(axes)))  # type: ignore[arg-type]
-
-        def parameter(operand: Operand) -> Operand:
-            axes = [axis - len(batch) for axis in axes_of(operand.map) if axis is not None and axis < len(batch)]
-            inner = ir.AffineMap.get(3, 0, [ir.AffineDimExpr.get(max(loop, 0)) for loop in range(-len(batch), 3)])
-            own = [each.compose(inner) for each in list(operand.map.results)[len(axes) :]]
-            return Operand(view(operand.value, axes), ir.AffineMap.get(3, 0, own))
 
         extents, rows = (*batch, m, self.place.columns), self.loops.sums.index(M) + 1
         top, left = (
@@ -215,15 +221,16 @@ class Gemm:
             lhs=self.lhs if self.windows else view(self.lhs, self.loops.lhs),
             windows=self.windows and self.windows.of_group(position[-1]),
             rhs=view(self.rhs, self.loops.rhs),
-            parameters=tuple(map(parameter, self.parameters)),
+            parameters=tuple(each.of_product(position) for each in self.parameters),
             sizes=self.extents,
             loops=Loops(*(tuple(axis for axis in axes if axis >= 0) for axes in self.loops)),
         )
 
     def part(self, rows: Span, columns: Span, depth: Span, views: dict[Any, ir.Value] | None = None) -> Gemm:
         """Returns the GEMM on a block of M, N and K. Those that are cut alike share their operands' `views`."""
-        if self.is_batched:
-            raise refuse(self.op, "has a batch; run tile-threads first")
+        if self.is_batched or self.chooses:
+            kind, step = ("a batch", "threads") if self.is_batched else ("choices", "experts")
+            raise refuse(self.op, f"has {kind}; run tile-{step} first")
         views, spans, block = {} if views is None else views, (rows, columns, depth), self.block or 1
         real = self.real(columns)
         if self.windows is None and ("lhs", self.lhs) not in views:
@@ -276,7 +283,7 @@ class Gemm:
             return self.epilogue((row + self.place.top).value, (column + self.place.left).value, *scalars)
 
         identity = ir.AffineMap.get_identity(2)
-        if not self.is_batched:
+        if not (self.is_batched or self.chooses):
             sums = extract(sums, [Span.whole(self.sizes[M]), Span.whole(self.place.columns)])
         maps = [identity, *(each.map for each in self.inputs), *[identity] * len(self.outputs)]
         return generic([sums, *(each.value for each in self.inputs)], self.outputs, maps, body)
@@ -285,6 +292,8 @@ class Gemm:
 def emit_product(shapes: Shapes, operands: Sequence[ir.Value], loops: Loops, sizes: Shape, **fields: Any) -> ir.Value:
     """Emits a GEMM of two tensors, with no epilogue, and returns the matrix of its sums."""
     shape, extents = loops.matrix(sizes, product), tuple(map(shapes.index, sizes))
+    if (choices := fields.get("choices")) is not None:
+        shape = product(shapes.of(choices)), shape[1]
     sums = shapes.empty(shape, type_of("f32" if "rescale" in fields else fields["accumulator"]))
     lhs, rhs = operands
     gemm = Gemm(lhs, rhs, (sums,), extents, Place(extents[-2], *[Index(0)] * 3), loops, **fields)

@@ -31,7 +31,7 @@ class Loops(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         parts = re.split(",|->", text)
-        letters = _BATCH[: len(parts[-1]) - 2] + "mnk"
+        letters = _BATCH[: max(map(len, parts)) - 2] + "mnk"
         for part, own in itertools.zip_longest(parts, ("mk", "kn", "mn"), fillvalue=""):
             is_known = set(own) <= set(part) <= {*letters[:-3], *own}
             if not (is_known and len(set(part)) == len(part) and part[-1:] in own):
@@ -44,7 +44,7 @@ class Loops(NamedTuple):
         return product(extents[:rows]), product(extents[rows:])
 
     def to_fields(self) -> str:
-        letters = _BATCH[: len(self.sums) - 2] + "mnk"
+        letters = _BATCH[: max(map(len, self)) - 2] + "mnk"
         return "{},{}->{}".format(*("".join(letters[axis - 3] for axis in axes) for axes in self))
 
 
@@ -59,11 +59,11 @@ class GemmOp(Op):
     """A product with all that is fused to it. `gemm.py` defines its meaning."""
 
     OPERATION_NAME = "gemmc.gemm"
-    OPERANDS = "lhs", "rhs", "parameters*", "inputs*", "sizes*", "place*", "of_windows*", "outputs*"
+    OPERANDS = "lhs", "rhs", "parameters*", "inputs*", "sizes*", "place*", "gathering*", "outputs*"
     REQUIRED = _OF_CODES | {"loops": Loops.parse, "accumulator": FORMATS.__getitem__}
     OPTIONAL = (
-        {"id": int, "block": int, "windows": dict, "transient": tuple, "instances": tuple}
-        | dict.fromkeys(("accumulates", "scales_weights", "fresh_rows", "cached"), _flag)
+        {"id": int, "block": int, "adds": int, "windows": dict, "transient": tuple, "instances": tuple}
+        | dict.fromkeys(("accumulates", "scales_weights", "fresh_rows", "cached", "chooses"), _flag)
         | {"plan": Plan.from_fields, "staged": FORMATS.__getitem__, "panels": Encoding.from_fields}
         | {"schedule": Schedule.from_fields, "choice": Choice.from_fields}
     )
@@ -78,7 +78,7 @@ class GemmOp(Op):
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
-        (lhs,), (rhs,), parameters, inputs, sizes, place, _, outputs = self.segments()
+        (lhs,), (rhs,), parameters, inputs, sizes, place, gathering, outputs = self.segments()
         fields, results = self.read(), [each.type for each in self.results]
         loops, encoding, has_block = fields["loops"], fields["encoding"], fields.get("block", 0) > 0
         kind = ir.RankedTensorType if results else ir.MemRefType
@@ -90,7 +90,16 @@ class GemmOp(Op):
             yield "needs a size for each loop, and sums whose last axis is N"
         if len(place) not in (4, 6) or not all(isinstance(each.type, ir.IndexType) for each in (*sizes, *place)):
             yield "must have sizes and a place that are indices: four for the place, and two for any slice of K"
-        static = [Index(each).static for each in (*sizes[:-2], place[0], sizes[-1])]
+        chooses = "chooses" in fields
+        if (
+            chooses != (len(loops.rhs) > len(loops.sums))
+            or len(loops.lhs) > len(loops.sums)
+            or ("adds" in fields) > chooses
+        ):
+            yield "needs choices just if only its weights have a leading axis, and may add rows only then"
+        if chooses and [(each.type.rank, str(element_of(each))) for each in gathering] != [(2, "i32")]:
+            yield "must have its choices as a matrix of i32"
+        static = [None, *(Index(each).static for each in (*sizes[:-2], place[0], sizes[-1]))]
         if "windows" not in fields:
             yield from _shape_faults("activations", lhs, [static[axis - 3] for axis in loops.lhs])
         if encoding.layout:
@@ -102,7 +111,7 @@ class GemmOp(Op):
         if element_of(lhs).width < fields["activations"].bits or fields["accumulator"].name not in ("f32", "s32"):
             yield "must have activations that hold their format, and sum in f32 or s32"
         operands = with_maps((*parameters, *inputs), self)
-        yield from map_faults(operands[: len(parameters)], len(sizes))
+        yield from map_faults(operands[: len(parameters)], len(sizes) + chooses)
         yield from map_faults(operands[len(parameters) :], 2)
         decode, rescale, epilogue = (len(region.blocks) for region in self.regions)
         if (decode and rescale) or bool(decode or rescale) != has_block or (parameters and not has_block):

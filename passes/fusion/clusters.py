@@ -101,7 +101,7 @@ def clusters_in(block: ir.Block, shapes: Shapes) -> list[Cluster]:
 
 
 def _factors(gemm: Gemm) -> list[ir.Value]:
-    return [gemm.lhs, gemm.rhs, *(each.value for each in gemm.parameters)]
+    return [gemm.lhs, gemm.rhs, *(each.value for each in gemm.parameters), *[gemm.choices] * gemm.chooses]
 
 
 def _reads(op: ir.OpView, shapes: Shapes) -> list[Use]:

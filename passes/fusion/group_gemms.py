@@ -50,9 +50,14 @@ class GroupGemms(Pass):
         for gemm in Gemm.all_in(function):
             if gemm.epilogue is None or gemm.plan or not len(gemm.op.results):
                 raise refuse(gemm.op, "is not as fuse leaves it; run that just before")
-            if not gemm.is_one_fixed_matrix or gemm.lhs in constants:
+            if not gemm.is_one_fixed_matrix or gemm.lhs in constants or gemm.adds:
                 continue
-            key = behind_reshapes(gemm.lhs), gemm.lhs.type, gemm.loops.lhs, gemm.op.operation.block
+            choices = (
+                (behind_reshapes(gemm.choices), gemm.choices.type, gemm.rhs.type.shape[0])
+                if gemm.choices is not None
+                else None
+            )
+            key = behind_reshapes(gemm.lhs), gemm.lhs.type, gemm.loops.lhs, choices, gemm.op.operation.block
             candidates = sharing.setdefault(key, [])
             has_room = (members for members in candidates if len(members) < (self.most or _MOST_MEMBERS))
             members = next((members for members in has_room if _may_join(gemm, members, groups, times)), [])

@@ -167,7 +167,7 @@ def _sole_readers(run: Run, threads: int) -> list[Gemm]:
     is_plain = all(
         (gemm.lhs, gemm.loops.lhs, gemm.op.operation.block) == (result, (M, K), result.owner.operation.block)
         and gemm.is_one_fixed_matrix
-        and not (gemm.windows or gemm.activations.is_code or result in captured_values(gemm.op))
+        and not (gemm.windows or gemm.chooses or gemm.activations.is_code or result in captured_values(gemm.op))
         for gemm in gemms
     )
     if not is_plain or not is_elementwise(run[-1]) or len(in_groups(gemms)) > 1:

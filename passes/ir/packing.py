@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from functools import reduce
 
 from ..machine.encodings import WORD_BITS, Encoding, Layout, Piece
+from ..machine.formats import Format
 from .attributes import to_attribute
 from .index import Index, dim, dims, values
 from .mlir import arith, find_all, ir, tensor
+from .reshapes import collapse, expand
 from .scalars import constant, convert, element_of, integer_type, like, type_of, widen
 from .structured import Blocked, axes_of, counters, empty, generic, projection, written_by, zeros
 
@@ -57,6 +59,12 @@ def into_panels(source: ir.Value, axes: Sequence[int], layout: Layout, buffer: i
     return written_by(generic([source], [buffer], maps, lambda item, packed: [convert(item, packed.type)]))
 
 
+def flipped(codes: ir.Value, format: Format) -> ir.Value:
+    """Inverts the top bit of each code of a matrix, and the bits above it."""
+    bits, maps = constant(element_of(codes), -(1 << format.bits - 1)), [projection(2, [0, 1])] * 2
+    return generic([codes], [empty(dims(codes), bits.type)], maps, lambda code, _: [arith.xori(code, bits)]).result
+
+
 def into_words(codes: ir.Value, encoding: Encoding) -> ir.Value:
     """Gathers each group of an `[N, K]` matrix of codes into its words, which lie side by side."""
     (n, k), i32, count = dims(codes), integer_type(WORD_BITS), encoding.words
@@ -81,6 +89,22 @@ def into_words(codes: ir.Value, encoding: Encoding) -> ir.Value:
         words = generic([], [empty([n, groups * count], i32)], [ir.AffineMap.get_identity(2)], in_turn).result
     words.owner.attributes[WORDS] = to_attribute(encoding.to_fields())
     return words
+
+
+def packed_words(codes: ir.Value, encoding: Encoding) -> ir.Value:
+    """Packs codes of `[..., N, K]` in a layout that has fields."""
+    assert encoding.layout is not None
+    rank, columns = codes.type.rank, encoding.layout.columns
+    groups = [range(rank - 1), range(rank - 1, rank)]
+    words = into_words(collapse(codes, groups), encoding)
+    panels = into_panels(expand(words, groups, [*dims(codes)[:-1], dims(words)[1]]), range(rank), Layout(columns, 1))
+    if encoding.words == 1:
+        return panels
+    *outer, count, _, _ = dims(panels)
+    groups = [*(range(axis, axis + 1) for axis in range(rank - 1)), range(rank - 1, rank + 2)]
+    return expand(
+        collapse(panels, groups), groups, [*outer, count // encoding.words, Index(encoding.words * columns), Index(1)]
+    )
 
 
 def codes_behind(words: ir.OpView) -> ir.Value:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..core.sizes import Shape, product
 from .attributes import to_attribute
-from .index import IndexLike, split_mixed
+from .index import IndexLike, dims, split_mixed
 from .mlir import DYNAMIC, ir, memref, tensor
 from .scalars import element_of
 
@@ -59,3 +59,13 @@ def expand(value: ir.Value, groups: Sequence[range], sizes: Sequence[IndexLike])
     dynamic, static = split_mixed(sizes)
     type = ir.RankedTensorType.get(static, element_of(value))
     return tensor.expand_shape(type, value, to_attribute(groups), dynamic, static)
+
+
+def reshaped_like(value: ir.Value, model: ir.Value) -> ir.Value:
+    """Gives a tensor the type and the sizes of another that has as many elements."""
+    if value.type.rank == 0:
+        return expand(value, [], dims(model))
+    size = math.prod(model.type.shape) if model.type.has_static_shape else DYNAMIC
+    flat = collapse(value, [range(value.type.rank)])
+    flat = cast_tensor(flat, ir.RankedTensorType.get([size], model.type.element_type))
+    return cast_tensor(expand(flat, [range(model.type.rank)], dims(model)), model.type)

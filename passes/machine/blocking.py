@@ -217,3 +217,13 @@ def attention_blocks(group: int, tile_rows: int) -> tuple[int, int]:
     """
     run = max(round_up(_ROWS_OF_SCORES, tile_rows) // group, 1)
     return run, max(_MOST_QUERY_ROWS // group // run, 1) * run
+
+
+def rows_of_an_expert(tile_rows: int) -> int:
+    """Returns the most rows that are gathered at once. They and their results stay in L2."""
+    return round_up(2 * _MIN_RESIDENT_ROWS, tile_rows)
+
+
+def slices_of_an_expert(panels: int, threads: int) -> int:
+    """Returns how many runs an expert's panels are cut into: two for each thread, so that a quick one can help."""
+    return min(panels, 2 * threads) if threads > 1 else 1

@@ -59,7 +59,8 @@ class InferSignature(Pass):
         arguments, taken = [], {"out"}
         for position, (argument, given) in enumerate(zip(function.arguments, argument_notes(function), strict=True)):
             if given.get("role") == "constant" and DYNAMIC not in argument.type.shape:
-                arguments.append({"role": "constant", **described(argument, given)})
+                codes = {"codes": given["codes"]} if "codes" in given else {}
+                arguments.append({"role": "constant", **codes, **described(argument, given)})
                 continue
             name = given.get("name", f"arg{position}")
             if not isinstance(name, str) or name in taken:

@@ -13,10 +13,11 @@ Reductions of rows stay as they are.
 
 from ..conv.convolution import is_convolution
 from ..core.sizes import product
+from ..dialect.ops import GemmOp
 from ..ir import structured
 from ..ir.attributes import is_marked
 from ..ir.base import Pass, erase_dead_ops
-from ..ir.mlir import before, functions, ir, linalg, refuse, replace, users
+from ..ir.mlir import before, find_all, functions, ir, linalg, refuse, replace, users
 from ..ir.ordering import constant_values, operations_of
 from ..ir.reshapes import cast_tensor
 from ..ir.rows import works_by_rows
@@ -50,7 +51,7 @@ class NormalizeContractions(Pass):
                         if is_reduction(op):
                             _start_from_fills(op, shapes)
             constants = constant_values(function)
-            for number, op in enumerate(contractions):
+            for number, op in enumerate(contractions, len(find_all(function, GemmOp))):
                 with before(op):
                     _normalize(op, number, shapes, constants)
         erase_dead_ops(module)

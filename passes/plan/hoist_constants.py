@@ -15,6 +15,7 @@ from ..ir.annotations import argument_notes, result_notes, retype
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.mlir import arith, before, clone, func, functions, ir, linalg, refuse, replace, scf, tensor, users
 from ..ir.ordering import blocks_of, constant_values, inputs_of
+from ..ir.reshapes import behind_reshapes, reshaped_like
 
 
 class HoistConstants(Pass):
@@ -56,6 +57,9 @@ def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
     kept = [value for value in candidates if any(_stays(user, hoisted) for user in users(value))]
     if not given and not kept:
         return
+    roots = {value: behind_reshapes(value) for value in kept}
+    firsts = {root: value for value, root in reversed(roots.items())}  # one copy serves all its shapes
+    kept = [value for value in kept if firsts[roots[value]] == value]
 
     with ir.InsertionPoint(layer):
         prepare = func.FuncOp(PREPARE, ([value.type for value in given], []))
@@ -67,8 +71,12 @@ def _hoist(module: ir.Module, layer: func.FuncOp) -> None:
     dtypes = [{key: note[key] for key in note.keys() & {"dtype"}} for note in (notes[v.arg_number] for v in given)]
     retype(prepare, [{"name": f"constant{position}", **dtype} for position, dtype in enumerate(dtypes)])
 
-    for value in kept:
-        value.replace_all_uses_with(layer.entry_block.add_argument(value.type, value.location))
+    arguments = {roots[value]: layer.entry_block.add_argument(value.type, value.location) for value in kept}
+    for value, root in roots.items():
+        with ir.InsertionPoint.at_block_begin(layer.entry_block), value.location:
+            value.replace_all_uses_with(
+                arguments[root] if firsts[root] == value else reshaped_like(arguments[root], value)
+            )
     for op in reversed(hoisted):
         if not any(users(result) for result in op.results):
             op.erase()

@@ -15,13 +15,12 @@ from typing import Any
 from ..dialect.base import N, Operand
 from ..dialect.gemm import Gemm
 from ..ir.base import Pass, erase_dead_ops
-from ..ir.index import Index, dims
 from ..ir.mlir import before, func, functions, ir, refuse
 from ..ir.ordering import constant_values
-from ..ir.packing import into_panels, into_words, packed_map
-from ..ir.reshapes import behind_reshapes, collapse, expand
+from ..ir.packing import into_panels, packed_map, packed_words
+from ..ir.reshapes import behind_reshapes
 from ..ir.structured import inner_axes
-from ..machine.encodings import Encoding, Layout
+from ..machine.encodings import Layout
 
 
 class PackWeights(Pass):
@@ -58,7 +57,7 @@ def _pack(gemm: Gemm, is_reused: bool) -> Gemm:
     fields: dict[str, Any] = {}
     with before(gemm.op):
         if layout.fields:
-            fields["rhs"] = _in_words(gemm.rhs, encoding)
+            fields["rhs"] = packed_words(gemm.rhs, encoding)
         elif is_reused:
             fields["rhs"] = into_panels(gemm.rhs, list(map(sorted(axes).index, axes)), layout)
         if fields:
@@ -67,21 +66,6 @@ def _pack(gemm: Gemm, is_reused: bool) -> Gemm:
         parameters = tuple(_in_panels(each, layout.columns, in_panels) for each in gemm.parameters)
         sizes = *outer, n.round_up(layout.columns), k
     return gemm.rewrite(sizes=sizes, parameters=parameters, **fields)
-
-
-def _in_words(codes: ir.Value, encoding: Encoding) -> ir.Value:
-    assert encoding.layout is not None
-    rank, columns = codes.type.rank, encoding.layout.columns
-    groups = [range(rank - 1), range(rank - 1, rank)]
-    words = into_words(collapse(codes, groups), encoding)
-    panels = into_panels(expand(words, groups, [*dims(codes)[:-1], dims(words)[1]]), range(rank), Layout(columns, 1))
-    if encoding.words == 1:
-        return panels
-    *outer, count, _, _ = dims(panels)
-    groups = [*(range(axis, axis + 1) for axis in range(rank - 1)), range(rank - 1, rank + 2)]
-    return expand(
-        collapse(panels, groups), groups, [*outer, count // encoding.words, Index(encoding.words * columns), Index(1)]
-    )
 
 
 def _in_panels(parameter: Operand, columns: int, done: dict[ir.Value, ir.Value]) -> Operand:

@@ -12,8 +12,6 @@ In a loop over time, a result goes straight to its slice of the sequence, and ov
 element by element. Any other state is read whole while the next is computed, so the step ends by copying that over it.
 """
 
-import math
-
 from ..dialect.base import Op
 from ..dialect.gemm import Gemm
 from ..dialect.ops import GemmOp
@@ -21,7 +19,6 @@ from ..ir.annotations import Notes, argument_notes, result_notes, retype
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.index import Span, dims
 from ..ir.mlir import (
-    DYNAMIC,
     before,
     body_of,
     func,
@@ -36,7 +33,7 @@ from ..ir.mlir import (
     users,
 )
 from ..ir.ordering import blocks_of, move_up
-from ..ir.reshapes import behind_reshapes, cast_tensor, collapse, expand, is_reshape
+from ..ir.reshapes import behind_reshapes, cast_tensor, is_reshape, reshaped_like
 from ..ir.structured import indexing_maps, is_elementwise, slice_arguments
 from .pieces import destination_of, has_empty_destination, place_of, write_pieces_in_place
 
@@ -101,7 +98,7 @@ def _write_over(result: ir.Value, state: ir.Value) -> None:
 
 def _element_reads(kernel: ir.OpView) -> dict[int, tuple[ir.Value, ir.AffineMap]]:
     """Returns the scalar and the map of each input of an elementwise op or an epilogue, by its number."""
-    if isinstance(kernel, GemmOp) and len(kernel.epilogue.blocks):
+    if isinstance(kernel, GemmOp) and len(kernel.epilogue.blocks) and not Gemm.of(kernel).chooses:
         scalars = list(kernel.epilogue.blocks[0].arguments)[3:]
         inputs = zip(Gemm.of(kernel).numbered_inputs(), scalars, strict=False)
         return {number: (scalar, map) for (number, (_, map)), scalar in inputs}
@@ -145,7 +142,7 @@ def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
             writer = writer.dest.owner
         if is_fresh := isinstance(writer.dest.owner, tensor.EmptyOp) and _is_only_cut(writer.dest):
             with ir.InsertionPoint.after(writer.dest.owner):
-                writer.dest.replace_all_uses_with(_reshaped_like(output, writer.dest) if is_reshaped else output)
+                writer.dest.replace_all_uses_with(reshaped_like(output, writer.dest) if is_reshaped else output)
         return is_fresh
     position = destination_of(computed)
     if isinstance(writer.operands[position].owner, linalg.FillOp):
@@ -154,7 +151,7 @@ def _redirect(computed: ir.Value, output: ir.Value, is_reshaped: bool) -> bool:
     if not isinstance(buffer.owner, tensor.EmptyOp):
         return False
     with before(writer):
-        writer.operands[position] = _reshaped_like(output, buffer) if is_reshaped else output
+        writer.operands[position] = reshaped_like(output, buffer) if is_reshaped else output
     return True
 
 
@@ -164,15 +161,6 @@ def _is_only_cut(whole: ir.Value) -> bool:
         ["tensor.insert_slice"],
         ["tensor.insert_slice", "tensor.extract_slice"],
     )
-
-
-def _reshaped_like(output: ir.Value, buffer: ir.Value) -> ir.Value:
-    if output.type.rank == 0:
-        return expand(output, [], dims(buffer))
-    size = math.prod(buffer.type.shape) if buffer.type.has_static_shape else DYNAMIC
-    flat = collapse(output, [range(output.type.rank)])
-    flat = cast_tensor(flat, ir.RankedTensorType.get([size], buffer.type.element_type))
-    return cast_tensor(expand(flat, [range(buffer.type.rank)], dims(buffer)), buffer.type)
 
 
 def _may_share(argument: ir.Value, result: ir.Value) -> bool:

@@ -15,6 +15,7 @@ from ..dialect.gemm import Gemm
 from ..ir.annotations import schedule_of, target_of
 from ..ir.base import Pass, option, remark
 from ..ir.mlir import ir, refuse
+from ..ir.packed import known_packing
 from ..ir.structured import inner_axes
 from ..machine import blocking, costs
 from ..machine.choices import Plan, Schedule
@@ -39,7 +40,7 @@ class SelectInstruction(Pass, needs_target=True):
                 raise refuse(gemm.op, f"sums {lhs} x {rhs} in {sums}; {target.name} has no instruction for that{hint}")
             if rhs.layout:
                 raise refuse(gemm.op, "already has packed weights")
-            schedule = schedule_of(module, gemm.id)
+            schedule = Schedule() if gemm.chooses else schedule_of(module, gemm.id)
             plan, why = _tuned(gemm, schedule, target), "as tuned"
             if plan is None or self.settings():
                 plan, why = self._by_the_rules(gemm, plan.instruction if plan else instruction, target)
@@ -48,6 +49,8 @@ class SelectInstruction(Pass, needs_target=True):
 
     def _by_the_rules(self, gemm: Gemm, instruction: Instruction, target: Target) -> tuple[Plan, str]:
         (m, n, _), tiles = gemm.shape, self._candidates(gemm, instruction, target)
+        if not self.nr and (known := known_packing(gemm.rhs)) and known.encoding.layout:
+            tiles = [tile for tile in tiles if tile[1] == known.encoding.layout.columns] or tiles  # no second copy then
         threads = target.threads if gemm.is_one_fixed_matrix else 1
         slots = partial(_slots_in_a_step, gemm, instruction, target)
         tile = blocking.register_tile(tiles, m, n or blocking.TYPICAL_SIZE, threads, slots)

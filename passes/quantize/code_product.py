@@ -3,6 +3,7 @@
 Both operands are seen as matrices. A stack's lie one under another, and so do a convolution's groups of weights.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,14 @@ from ..dialect.gemm import Gemm, emit_product
 from ..dialect.ops import GemmOp, Loops
 from ..ir.attributes import read_attribute
 from ..ir.generics import NamedBody, Read, Reads, by_name, elementwise, operands_of, reduction
-from ..ir.mlir import ancestors, arith, find_all, ir, refuse
-from ..ir.packing import number_of
+from ..ir.index import Index
+from ..ir.lookups import computed, flattened
+from ..ir.mlir import ancestors, arith, find_all, ir, refuse, tensor
+from ..ir.packing import flipped, number_of
 from ..ir.reshapes import behind_reshapes
 from ..ir.scalars import add, constant, element_of, multiply, type_of
 from ..ir.shapes import Shapes
-from ..ir.structured import Axis, Blocked, copy, generic, projection, zeros
+from ..ir.structured import Axis, Blocked, copy, projection, zeros
 from ..ir.windows import Windows
 from ..machine.formats import FORMATS, Format
 from ..machine.target import Target
@@ -33,7 +36,8 @@ class CodeProduct:
         self.windows, self.sizes = Windows.of(gemm.lhs.owner), tuple(map(shapes.size, gemm.sizes))
         self.groups, self.stack = (self.windows.groups, ()) if self.windows else (1, self.sizes[:-3])
         self.m, self.k = product(self.stack) * self.sizes[-3], gemm.shape[K] or 0
-        self.n = (gemm.products.static or 1) * (gemm.shape[N] or 0)
+        self.experts = gemm.rhs.type.shape[:1] if gemm.chooses else []
+        self.n = math.prod(self.experts, start=gemm.products.static or 1) * (gemm.shape[N] or 0)
         self.sum_format = FORMATS["s32" if scheme.is_integer else "f32"]
 
         lhs, rhs = scheme.activations.format, scheme.weights.encoding
@@ -65,21 +69,43 @@ class CodeProduct:
             return [body(rest[-1], partial=sums, **by_name(reads, rest[:-1]))]
 
         present = (self._in_stack(read) for read in operands_of(reads))
-        parameters = tuple(Operand(read.tensor, projection(len(self.sizes), read.axes)) for read in present)
+        parameters = tuple(
+            Operand(read.tensor, projection(len(self.sizes) + len(self.experts), read.axes)) for read in present
+        )
         fields = {"block": round_up(self.block or 1, self.granule), "parameters": parameters, "rescale": rescale}
         return self._gemm(self._flipped(), self.sizes[-2], self.gemm.id, scales_weights=scales_weights, **fields)
 
     def over_sums(self, format: Format, reads: Reads, body: NamedBody) -> ir.Value:
         """Emits an elementwise op whose loops are M and N."""
+        if self.experts:
+            shape = self.shapes.of(self.gemm.outputs[0])
+            chosen = {name: read and self._as_chosen(read) for name, read in reads.items()}
+            return elementwise(self.shapes, shape, format, chosen, body)
         shape = *self.stack, self.sizes[-3], self.groups * self.sizes[-2]
         stacked = {name: read and self._in_stack(read) for name, read in reads.items()}
         return elementwise(self.shapes, shape, format, stacked, body)
 
+    def _as_chosen(self, read: Read) -> Read:
+        """Spreads an operand that is for each row of the activations, or for each expert's columns, over the sums."""
+        if list(read.axes) in ([M, N], [None, None]):
+            return read
+        shapes, (rows, n) = self.shapes, self.shapes.of(self.gemm.outputs[0])
+        flat, choices = flattened(shapes, read.tensor), flattened(shapes, self.gemm.choices)
+        width = shapes.of(self.gemm.choices)[1]
+
+        def body(row: Index, column: Index) -> ir.Value:
+            if read.axes[0] == M:
+                return tensor.extract(flat, [(row // shapes.index(width)).value])
+            expert = Index(arith.index_cast(ir.IndexType.get(), tensor.extract(choices, [row.value])))
+            return tensor.extract(flat, [(expert * shapes.index(n) + column).value])
+
+        return read._replace(tensor=computed(shapes, (rows, n), element_of(flat), body), axes=[M, N])
+
     def _in_stack(self, read: Read) -> Read:
         """Puts the stack's loops ahead of the operand's own."""
-        if not self.stack:
+        if not (stack := self.stack or self.experts):
             return read
-        count, (rows, _) = len(self.stack), read.axes
+        count, (rows, _) = len(stack), read.axes
 
         def shifted(axis: Axis) -> Axis:
             if isinstance(axis, Blocked):
@@ -87,18 +113,15 @@ class CodeProduct:
             return axis + count if isinstance(axis, int) else None
 
         axes = list(map(shifted, read.axes))
-        if not isinstance(rows, int):
+        if not isinstance(rows, int) or (self.experts and rows == M):
             return read._replace(axes=axes)
-        shape = *self.stack, self.sizes[rows - 3], self.shapes.of(read.tensor)[1]
+        shape = *stack, self.sizes[rows - 3], self.shapes.of(read.tensor)[1]
         return read._replace(tensor=self.shapes.reshape(read.tensor, shape), axes=[*range(count), *axes])
 
     def _flipped(self) -> ir.Value:
         if not self.shift or self.stored.table:
             return self.weights
-        top_bit, shape = constant(element_of(self.weights), -abs(self.shift)), self.shapes.of(self.weights)
-        flipped, maps = self.shapes.empty(shape, top_bit.type), [projection(2, [0, 1])] * 2
-        op = generic([self.weights], [flipped], maps, lambda code, _: [arith.xori(code, top_bit)])
-        return self.shapes.record(op.result, shape)
+        return self.shapes.record(flipped(self.weights, self.stored.codes), self.shapes.of(self.weights))
 
     def _gemm(self, weights: ir.Value, n: Any, number: int, **fields: Any) -> ir.Value:
         """Emits a GEMM of the activations by `weights`, with `n` columns in each product."""
@@ -108,7 +131,9 @@ class CodeProduct:
             lhs, weights = self.shared.setdefault(key, self._aligned(lhs)), self._aligned(weights)
         sizes: Shape = *self.sizes[:-2], n, self.shapes.of(lhs)[-1]
         loops = Loops((*batch, M, K), (*batch, N, K) if self.k_axis else (K, N), self.gemm.loops.sums)
-        of_lhs, of_rhs = (tuple(sizes[axis - 3] for axis in axes) for axes in loops[:2])
+        if self.experts:
+            loops, fields = self.gemm.loops, fields | {"choices": self.gemm.choices}
+        of_lhs, of_rhs = (tuple((*self.experts, *sizes)[axis - 3] for axis in axes) for axes in loops[:2])
         operands = self.shapes.reshape(lhs, of_lhs), self.shapes.reshape(weights, of_rhs)
         kinds = {"activations": self.scheme.activations.format, "encoding": self.stored, "accumulator": self.sum_format}
         return emit_product(self.shapes, operands, loops, sizes, id=number, **kinds, **fields)

@@ -50,7 +50,7 @@ class TileThreads(Pass, needs_target=True):
 
     def run(self, module: ir.Module) -> None:
         threads = target_of(module).threads
-        for group in Group.all_in(module):
+        for group in (group for group in Group.all_in(module) if not group.leader.chooses):
             with before(group.last):
                 _split(group, self._division(group, threads))
         erase_dead_ops(module)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..graph.graph import Graph
 from ..graph.outline import Outline
 from ..graph.source import Source, constants_of, key_of
 from ..graph.values import Value, constant_array
@@ -15,13 +16,14 @@ from ..runtime.executable import Embedding, Executable
 from ..runtime.native import native_symbols
 from ..runtime.preparation import Constant
 from ..runtime.program import Compiled, Loaded, Program
+from ..runtime.unpacking import Unpacking
 from ..storage.cache import cached
 from ..storage.stored import State
 from ..tuning.cpu_space import CpuSpace
 from ..tuning.lookup import Budget, Tuning, results_for
 from ..tuning.records import Record
 from ..weights.held import HeldArray
-from ..weights.placed import PlacedCodes
+from ..weights.placed import Packing, PlacedCodes
 
 if TYPE_CHECKING:
     from ..gpu.options import GpuOptions
@@ -62,6 +64,20 @@ def build_for_cpu(
         compiled.program, compiled.code, list(map(_unread, constants)), embedding, compiled.unpackings
     )
     return Build(compiled, executable, _outline(key), constants, options, tuning)
+
+
+def packing_for(graph: Graph, options: Options) -> Packing | None:
+    """Returns how a layer of the graph would pack its one weight's codes. It compiles no kernel."""
+
+    def trace() -> dict[int, Unpacking]:
+        with in_haste():
+            from ..lowering import stages as lowering
+
+            return lowering.unpackings_in(lowering.source_of(graph, options.target, options.settings))
+
+    unpackings = cached(("unpackings", key_of(graph), options.target, options.settings), trace)
+    of_codes = (unpackings.get(at) for at, each in enumerate(constants_of(graph)) if each._op == "codes")
+    return next((each.packing for each in of_codes if each and not each.moves), None)
 
 
 def build_for_gpu(

@@ -28,7 +28,7 @@ from .contents import Entry, ModelWeights, refusing
 PARTS = "format", "codes", "scale", "zero_point", "offset", "group_index", "table", *SECOND_LEVEL
 
 _INTEGER, _FP8, _TABLE = 0, 4, -1  # as the exponent's bits
-_FORMAT_KEY = re.compile(r"((?:.*\.)?weight(?:_[ih]h_l\d+(?:_reverse)?)?)_format")
+_FORMAT_KEY = re.compile(r"((?:.*\.)?(?:weight(?:_[ih]h_l\d+(?:_reverse)?)?|(?:gate_up|up|down)_proj))_format")
 
 
 def store_codes(weights: QuantizedWeight) -> dict[str, Array]:

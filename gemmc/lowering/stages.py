@@ -90,6 +90,11 @@ def run_tracing_constants(module: ir.Module, passes: Sequence[Pass]) -> dict[int
     return unpackings
 
 
+def unpackings_in(source: str) -> dict[int, Unpacking]:
+    with context(), collect_remarks():
+        return run_tracing_constants(ir.Module.parse(source), passes_until(HoistConstants.name))
+
+
 def build(source: str) -> Compiled[Program]:
     with context(), collect_remarks() as remarks:
         module = ir.Module.parse(source)

@@ -6,6 +6,8 @@ print(gemmc.torch.report(model))
 
 from .converted import new_layer as _new_layer  # noqa: F401  (pickles name the private names)
 from .convolution import Conv
+from .embedding import Embedding
+from .experts import Experts
 from .linear import Linear
 from .models.conversion import optimize
 from .models.pretrained import from_pretrained
@@ -16,4 +18,4 @@ from .recurrent import LSTM
 from .tracing import fuse as _fuse  # noqa: F401
 from .tracing import new_block as _new_block  # noqa: F401
 
-__all__ = ["LSTM", "Conv", "Linear", "from_pretrained", "optimize", "report"]
+__all__ = ["LSTM", "Conv", "Embedding", "Experts", "Linear", "from_pretrained", "optimize", "report"]

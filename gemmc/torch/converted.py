@@ -54,6 +54,8 @@ class Converted(nn.Module, Generic[Kernels]):
     _original: ClassVar[Any]  # the class that it was converted from
     _unpatched: ClassVar[tuple[object]]  # that class's `forward` as it then was
     _quantizes_activations: ClassVar[bool] = False
+    _holds_stacks: ClassVar[bool] = False
+    _also_reads: ClassVar[tuple[str, ...]] = ()  # private attributes that a trace must watch, as it does public ones
 
     _scheme: Precision  # for its activations, and for a weight that is a plain parameter
     _copies: dict[str, Copy]
@@ -77,6 +79,11 @@ class Converted(nn.Module, Generic[Kernels]):
     def transposed_groups(module: Any) -> int:
         """Returns `TensorForm.transposed_groups` for the module's weights."""
         return 0
+
+    @classmethod
+    def form_of(cls, module: Any, weight: Tensor) -> TensorForm:
+        """Returns the form of one of a module's weights, converted or not."""
+        return TensorForm.of(weight, cls.transposed_groups(module), cls._holds_stacks)
 
     def _settings(self) -> object:
         """Returns all that the kernels depend on besides the weights."""
@@ -102,10 +109,10 @@ class Converted(nn.Module, Generic[Kernels]):
                 return False
         return self._original.forward is self._unpatched[0]
 
-    def _by_pytorch(self, *inputs: Any) -> Any:
+    def _by_pytorch(self, *inputs: Any, forward: Any = None) -> Any:
         if any(is_placeholder(self._parameters.get(name)) for name in self.weight_names(self)):
             raise Error(NOT_THE_WEIGHT)
-        return self._original.forward(self, *inputs)
+        return (forward or self._original.forward)(self, *inputs)
 
     @outside_graphs
     def _current(self, weights: Sequence[Tensor | Store] | None = None) -> Kernels:
@@ -119,14 +126,14 @@ class Converted(nn.Module, Generic[Kernels]):
         return compiled.kernels
 
     def _matrix_for(self, name: str, weight: Any) -> WeightMatrix:
-        groups = self.transposed_groups(self)
+        arrangement = self.transposed_groups(self), self._holds_stacks
         if type(store := getattr(weight, "store", weight)) is Store:
-            if store.layout.transposed_groups == groups:
+            if store.layout.arrangement == arrangement:
                 return store.matrix if store.is_settled else store.for_call()
             weight = store.floats()  # it was packed for another kind of layer
         known = self._copies.get(name)
-        if known is None or known.matrix.layout.transposed_groups != groups or known.stamp != stamp_of(weight):
-            layout, stamp = TensorForm.of(weight, groups), stamp_of(weight)
+        if known is None or known.matrix.layout.arrangement != arrangement or known.stamp != stamp_of(weight):
+            layout, stamp = self.form_of(self, weight), stamp_of(weight)
             matrix = (
                 known.matrix.revised(weight, layout) if known else WeightMatrix.rounded(weight, layout, self._scheme)
             )
@@ -144,14 +151,14 @@ class Converted(nn.Module, Generic[Kernels]):
 
         An LSTM's widest weight shows the size of the groups.
         """
-        widest = max(self._matrices().values(), key=lambda each: each.layout.matrix_shape[1], default=None)
+        widest = max(self._matrices().values(), key=lambda each: each.layout.matrix_shape[-1], default=None)
         return widest.scheme.with_activations(self._scheme.activations) if widest else self._scheme
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Implements `to`, `cuda`, `half` and the like. Packed weights follow without being unpacked."""
         weights = {name: self._parameters.get(name) for name in self.weight_names(self)}
         layouts = {
-            name: _layout_after(function, TensorForm.of(each, self.transposed_groups(self)))
+            name: _layout_after(function, self.form_of(self, each))
             for name, each in weights.items()
             if type(each) is PackedWeight or (type(each) is nn.Parameter and each.dtype in FLOAT_DTYPES and each.is_cpu)
         }
@@ -209,7 +216,7 @@ class Converted(nn.Module, Generic[Kernels]):
         if type(weight) is PackedWeight:
             with suppress(UnfitWeights):  # they are about to be replaced
                 weight.store.settle()  # since the parts may be its own, which follow any write
-        matrix = WeightMatrix.of_codes(codes_of(parts), TensorForm.of(weight, self.transposed_groups(self)))
+        matrix = WeightMatrix.of_codes(codes_of(parts), self.form_of(self, weight))
         if is_placeholder(given := state.get(key)):
             require_unchanged(given)
         elif given is not None:  # floats, which count if the two differ
@@ -291,7 +298,7 @@ def base_of(original: type) -> type | None:
 
 
 def kind_of_class(original: type) -> type[Converted[Any]]:
-    """Returns `Linear`, `Conv` or `LSTM`: whichever a module of that class is converted into."""
+    """Returns the kind, such as `Linear`, that a module of that class is converted into."""
     if not (base := base_of(original)):
         raise Error(f"{original.__name__} is not a layer that gemmc converts")
     return next(kind for kind in Converted.__subclasses__() if kind.converts(base))
@@ -301,7 +308,10 @@ def kind_of_class(original: type) -> type[Converted[Any]]:
 def converted_class(kind: Any, original: Any) -> type[Converted[Any]]:
     """Returns the converted subclass of `original`. It has the same name, by which some code finds layers."""
     attributes = {"_original": original, "_unpatched": (original.forward,), "__module__": "gemmc.torch"}
-    return type(original.__name__, (kind, original), attributes)
+    if issubclass(kind, original):
+        return type(original.__name__, (kind,), attributes)
+    # A table's subclass comes first, so that its `forward` runs, and reaches the kernel through `super()`.
+    return type(original.__name__, (original, kind) if issubclass(kind, nn.Embedding) else (kind, original), attributes)
 
 
 def new_layer(original: Any) -> nn.Module:

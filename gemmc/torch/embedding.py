@@ -1,82 +1,64 @@
-"""Layers that take tensors by their addresses, run on PyTorch's threads, and share equal constants."""
+"""A converted `nn.Embedding`, whose rows are gathered from its codes."""
 
-import contextlib
-import ctypes
-import functools
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
-from importlib import resources
-from weakref import WeakValueDictionary
-
-import numpy as np
 import torch
+from torch import Tensor, nn
 
-from ..arrays.conversion import Array
-from ..driver.building import build_for_cpu
-from ..driver.layer import Layer
+from .. import ops
 from ..graph.graph import Graph
-from ..machine import jit
-from ..machine.options import Options
-from ..passes.core.errors import Error
-from ..passes.core.limits import MAX_THREADS
-from ..runtime.executable import Embedding
-from ..storage.cache import cached
-from ..tuning.lookup import Budget
+from ..graph.values import Value
+from . import operators
+from .calls import is_traced, needs_pytorch
+from .converted import Converted
+from .matrix import WeightMatrix
+from .tensor_layer import TensorLayer
+from .tensors import NAMES
 
-_SAMPLES = 256  # bytes, spread over a constant
-
-_constants: WeakValueDictionary[object, Array] = WeakValueDictionary()
-_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+_FORWARD = nn.Embedding.forward
 
 
-def compile_for_torch(graph: Graph) -> Layer:
-    """Compiles a graph to run on PyTorch's threads.
-
-    Call the layer's `_enter` with the addresses of contiguous inputs and outputs, and then the dynamic sizes.
-    """
-    options = Options.checked("host", min(torch.get_num_threads(), MAX_THREADS), None)
-    return Layer(build_for_cpu(graph, options, _budget.get(), embedding=Embedding(_parallel_for(), _shared)))
+def rows_at(table: Value, indices: Value, dtype: torch.dtype) -> Value:
+    """Gathers rows. A negative index is refused, and does not count from the end."""
+    return ops.cast(ops.take(table, ops.where(indices < 0, table.shape[0], indices)), NAMES[dtype])
 
 
-@contextlib.contextmanager
-def tuning_within(budget: Budget | None) -> Iterator[None]:
-    """Tunes, within that budget, each layer that this thread compiles inside the `with` block."""
-    token = _budget.set(budget)
-    try:
-        yield
-    finally:
-        _budget.reset(token)
+class PackedTable:
+    """A table's kernel, compiled at its first call, since a fused module does not call it."""
+
+    def __init__(self, matrix: WeightMatrix) -> None:
+        self.matrix, self.n = matrix, matrix.layout.shape[1]
+        self._layer: TensorLayer | None = None
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        if self._layer is None:
+            graph = Graph()
+            graph.output(
+                rows_at(self.matrix.held().value(), graph.input("input", ("M",), "s64"), self.matrix.layout.dtype)
+            )
+            self._layer = TensorLayer(graph)
+        return self._layer(indices.reshape(-1).long())[0].view(*indices.shape, self.n)
 
 
-def address_of(tensor: torch.Tensor) -> int:
-    """Returns a tensor's address, for reading. `stamps.py` would count `data_ptr` as a write."""
-    if not (address := tensor.const_data_ptr()) and tensor.numel():
-        raise Error("a tensor that has no memory behind it cannot be computed with")
-    return address
+class Embedding(Converted[PackedTable], nn.Embedding):
+    """What a table also is once `gemmc.torch.optimize` has quantized it."""
 
+    __module__ = "gemmc.torch"
 
-def addresses_of(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Returns `address_of` each tensor, in fewer steps."""
-    addresses = list(map(torch.Tensor.const_data_ptr, tensors))
-    return list(map(address_of, tensors)) if 0 in addresses else addresses
+    @staticmethod
+    def converts(base: type) -> bool:
+        return base is nn.Embedding
 
+    def forward(self, input: Tensor) -> Tensor:
+        is_plain = nn.Embedding.forward is _FORWARD and self.max_norm is None and self._is_usual(biases=())
+        if needs_pytorch(input) or not is_plain or input.dtype not in (torch.int64, torch.int32):
+            return self._by_pytorch(input, forward=nn.Embedding.forward)
+        if not is_traced():
+            return self._current()(input)
+        weight = self._parameters["weight"]
+        operands = operators.operand(weight), None, self._key, operators.trained(weight)
+        return operators.embedding(input, *operands, weight.shape[1], weight.dtype)
 
-@functools.cache
-def _parallel_for() -> int:
-    source = (resources.files(__package__) / "threads.ll").read_text("utf-8")
-    theirs = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
-    code = cached(("runtime", source), lambda: jit.glue_code(source))
-    library = jit.link(code, ["gemmc_torch_parallel_for"], {"torch_parallel_for": theirs})
-    library.detach()
-    return library["gemmc_torch_parallel_for"]
+    def _settings(self) -> None:
+        return None
 
-
-def _shared(constant: Array) -> Array:
-    """Returns an equal constant that is already in use, or else this one.
-
-    One weight is packed for a module, and again for each graph of `torch.compile` that it is in.
-    """
-    bits = constant.reshape(-1).view(np.uint8)
-    key = constant.shape, constant.dtype, bits[:: len(bits) // _SAMPLES | 1].tobytes()
-    known = _constants.setdefault(key, constant)
-    return known if known is not constant and np.array_equal(known.reshape(-1).view(np.uint8), bits) else constant
+    def _compile(self, matrices: list[WeightMatrix]) -> PackedTable:
+        return PackedTable(matrices[0])

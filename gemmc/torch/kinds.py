@@ -23,7 +23,8 @@ def kind_of(module: nn.Module) -> type[Converted[Any]]:
 
 
 def is_layer(module: nn.Module) -> bool:
-    return base_of(type(module)) is not None
+    """Whether gemmc converts such a module. A table counts only once it is converted, since few of them are."""
+    return isinstance(module, Converted) or base_of(type(module)) not in (None, nn.Embedding)
 
 
 def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -37,16 +38,21 @@ def weights_of(module: nn.Module) -> dict[str, Any]:
 
 def why_not_convertible(module: nn.Module) -> str | None:
     """Says why a plain layer cannot be converted, or returns None if it can."""
-    if not _computes_as_its_base(type(module)):
-        return f"{type(module).__name__} is a subclass, which may compute something else"
     base: Any = base_of(type(module))
-    is_patched = getattr(base.forward, "__globals__", {}).get("__name__") != base.__module__
+    if base is not nn.Embedding and not _computes_as_its_base(type(module)):
+        return f"{type(module).__name__} is a subclass, which may compute something else"
+    forward, kind = base.forward.__wrapped__ if kind_of(module)._holds_stacks else base.forward, kind_of(module)
+    is_patched = getattr(forward, "__globals__", {}).get("__name__") != base.__module__
     if is_patched or vars(module).keys() & {"forward", "_conv_forward"}:
         return "its forward has been replaced"
     if getattr(module, "proj_size", 0):
         return "it has a projection"
-    weights = list(weights_of(module).values())
-    if isinstance(module, nn.LSTM):
+    if getattr(module, "max_norm", None) is not None:
+        return "it rescales its rows as it reads them"
+    weights, width = list(weights_of(module).values()), None
+    if kind._holds_stacks or base is nn.Embedding:
+        names = []
+    elif isinstance(module, nn.LSTM):
         names, width = [name for name in module._flat_weights_names if name.startswith("bias")], 4 * module.hidden_size
     else:
         names, width = ["bias"] * (module.bias is not None), getattr(module, "out_channels", None)
@@ -58,9 +64,9 @@ def why_not_convertible(module: nn.Module) -> str | None:
     for weight in weights:
         if weight.dtype not in FLOAT_DTYPES or weight.dtype != weights[0].dtype or weight.layout != torch.strided:
             return f"its weight is {weight.dtype if weight.layout == torch.strided else weight.layout}"
-        if weight.ndim != 2 + len(getattr(module, "kernel_size", ())) or not weight.numel():
+        if weight.ndim != 2 + kind._holds_stacks + len(getattr(module, "kernel_size", ())) or not weight.numel():
             return "its weight is empty"
-    expected = weights[0].dtype, (width or weights[0].shape[kind_of(module).transposed_groups(module)],)
+    expected = weights[0].dtype, (width or weights[0].shape[kind.transposed_groups(module)],)
     biases = map(module._parameters.__getitem__, names)
     return (
         None if all((each.dtype, each.shape) == expected for each in biases) else "its bias does not match its weight"

@@ -14,7 +14,7 @@ from ..passes.core.sizes import spell
 from . import operators
 from .calls import is_traced, needs_pytorch
 from .converted import Converted, autocast
-from .embedding import address_of, compile_for_torch
+from .hosting import address_of, compile_for_torch
 from .matrix import WeightMatrix
 from .parameter import PackedWeight
 from .tensors import NAMES

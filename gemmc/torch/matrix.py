@@ -8,12 +8,16 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .. import ops
+from ..driver.building import packing_for
+from ..graph.graph import Graph
 from ..ops.held_weights import HeldWeights
 from ..passes.core.errors import Error
 from ..passes.core.sizes import spell
 from ..storage.stored import FORMAT, State, reading
 from ..weights.precision import Precision, Weights
 from ..weights.quantized import QuantizedWeight
+from .hosting import torch_options
 from .state import codes_of, parts_of
 from .tensors import DTYPES, FLOAT_DTYPES, NAMES, glance_at, ordinary_tensors, sharing
 
@@ -25,18 +29,31 @@ class TensorForm(NamedTuple):
     dtype: torch.dtype
     has_channels_last: bool = False
     transposed_groups: int = 0  # 0 if the outputs are the first axis; otherwise the inputs are, in so many groups
+    is_stack: bool = False  # whether an axis of experts comes before all that
 
     @classmethod
-    def of(cls, weight: Tensor, transposed_groups: int) -> Self:
+    def of(cls, weight: Tensor, transposed_groups: int, is_stack: bool = False) -> Self:
         if weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided or weight.device.type != "cpu":
             found = f"{weight.dtype if weight.layout == torch.strided else weight.layout} on {weight.device}"
             raise Error(f"a converted layer's weight must be float32, bfloat16 or float16 on the CPU, not {found}")
-        if weight.ndim < 2 or 0 in weight.shape or weight.shape[0] % (transposed_groups or 1):
+        if (
+            weight.ndim < 2
+            or 0 in weight.shape
+            or weight.shape[0] % (transposed_groups or 1)
+            or (is_stack and weight.ndim != 3)
+        ):
             raise Error(f"a converted layer's weight cannot have shape {spell(tuple(weight.shape))}")
-        return cls(weight.shape, weight.dtype, has_channels_last(weight), transposed_groups)
+        return cls(weight.shape, weight.dtype, has_channels_last(weight), transposed_groups, is_stack)
 
     @property
-    def matrix_shape(self) -> tuple[int, int]:
+    def arrangement(self) -> tuple[int, bool]:
+        """What the kind of layer decides, and the tensor does not show."""
+        return self.transposed_groups, self.is_stack
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        if self.is_stack:
+            return self.shape[0], *self.shape[1:][:: -1 if self.transposed_groups else 1]
         outputs = self.shape[1] * self.transposed_groups or self.shape[0]
         return outputs, self.shape.numel() // outputs
 
@@ -47,6 +64,8 @@ class TensorForm(NamedTuple):
 
     def by_rows(self, floats: Tensor) -> Tensor:
         """Returns a view of a weight with the matrix's order of elements."""
+        if self.is_stack:
+            return floats.mT if self.transposed_groups else floats
         if not self.transposed_groups:
             return floats.movedim(1, -1)
         return floats.unflatten(0, (self.transposed_groups, -1)).movedim(1, -1)
@@ -95,13 +114,26 @@ class WeightMatrix:
 
     def is_in(self, scheme: Precision) -> bool:
         """Whether that scheme would hold it as it is held."""
-        k = self.layout.matrix_shape[1]
+        k = self.layout.matrix_shape[-1]
         ours, theirs = ((each.weights, min(each.group_size or k, k)) for each in (self.scheme, scheme))
         return ours == theirs
 
     @property
     def nbytes(self) -> int:
         return self.held().nbytes
+
+    def leave_file(self, activations: str | None) -> None:
+        """Moves any codes that lie in a mapped file straight to the panels of a layer with those activations."""
+        if not (held := self.held()).is_mapped:
+            return
+        graph, (*stack, _, k) = Graph(), self.layout.matrix_shape
+        x, mode = (
+            graph.input("x", ("M", k), NAMES[self.layout.dtype]),
+            self.scheme.with_activations(activations).activations,
+        )
+        choices = [graph.input("choices", ("M", 1), "s64") for _ in stack]
+        graph.output((ops.chosen_linear if stack else ops.linear)(x, held.value(), *choices, activations=mode))
+        held.leave_file(packing_for(graph, torch_options()))
 
     def read(self) -> Weights:
         return self.held().read()

@@ -14,7 +14,7 @@ from .parameter import PackedWeight
 from .stamps import stamp_of
 from .store import Store
 
-_CHANGED = "a converted layer has changed its shape since this graph was traced; trace it again"
+CHANGED = "a converted layer has changed its shape since this graph was traced; trace it again"
 # Spelled out, since `torch.jit.trace` fails on the lists of symbolic ints that annotations would give.
 _CONV = (
     "(Tensor x, Tensor weight, Tensor? bias, Tensor layer, Tensor? trained, int n, "
@@ -65,7 +65,7 @@ def announces_changes(tensor: Tensor) -> bool:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Tensor, trained: Tensor | None, n: int) -> Tensor:
     kernels = kernels_for(layer, weight)
     if (kernels.n, kernels.has_bias) != (n, bias is not None):
-        raise Error(_CHANGED)
+        raise Error(CHANGED)
     return kernels(x, bias)
 
 
@@ -81,12 +81,48 @@ def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Tensor, _: Any,
     kernels, (*sizing, output_padding) = kernels_for(layer, weight), geometry
     shape = len(x), n, *convolved_sizes(x.shape[2:], *sizing)
     if kernels.has_bias != (bias is not None) or (y := kernels(x, bias, output_padding)).shape != shape:
-        raise Error(_CHANGED)
+        raise Error(CHANGED)
     return y
 
 
 def _like_conv(x: Tensor, weight: Tensor, bias: Any, layer: Tensor, _: Any, n: int, *geometry: Any) -> Tensor:
     return x.new_empty((x.shape[0], *convolved_sizes(x.shape[2:], *geometry[:-1]), n)).movedim(-1, 1)
+
+
+def _embedding(
+    indices: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    layer: Tensor,
+    trained: Tensor | None,
+    n: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    kernels = kernels_for(layer, weight)
+    if (kernels.n, kernels.matrix.layout.dtype) != (n, dtype):
+        raise Error(CHANGED)
+    return kernels(indices)
+
+
+def _experts(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    layer: Tensor,
+    trained: Tensor | None,
+    n: int,
+    choices: Tensor,
+    shares: Tensor | None,
+) -> Tensor:
+    if (kernels := kernels_for(layer, weight)).n != n:
+        raise Error(CHANGED)
+    return kernels(x, bias, choices, shares)
+
+
+def _like_experts(
+    x: Tensor, weight: Tensor, bias: Any, layer: Tensor, _: Any, n: int, choices: Tensor, shares: Any
+) -> Tensor:
+    return x.new_empty((*(choices.shape if shares is None else choices.shape[:-1]), n))
 
 
 def _lstm(
@@ -132,12 +168,16 @@ def _backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Any, ...]:
 linear = torch.library.custom_op("gemmc::linear", _linear, mutates_args=())
 conv = torch.library.custom_op("gemmc::conv", _conv, mutates_args=(), schema=_CONV)
 lstm = torch.library.custom_op("gemmc::lstm", _lstm, mutates_args=())
+embedding = torch.library.custom_op("gemmc::embedding", _embedding, mutates_args=())
+experts = torch.library.custom_op("gemmc::experts", _experts, mutates_args=())
 _refuse_gradient = torch.library.custom_op("gemmc::refuse_gradient", _refuse, mutates_args=())
 linear.register_fake(lambda x, weight, bias, layer, trained, n: x.new_empty((*x.shape[:-1], n)))
 conv.register_fake(_like_conv)
+embedding.register_fake(lambda indices, *rest: indices.new_empty((*indices.shape, rest[-2]), dtype=rest[-1]))
+experts.register_fake(_like_experts)
 lstm.register_fake(
     lambda x, h, c, *_: (x.new_empty((x.shape[0], *h.shape)), x.new_empty(h.shape), x.new_empty(h.shape))
 )
-for _operator in linear, conv, lstm:
+for _operator in linear, conv, lstm, embedding, experts:
     _operator.register_autograd(_backward, setup_context=_remember_shapes)
 _refuse_gradient.register_fake(lambda gradient, shape: gradient.new_empty(shape))

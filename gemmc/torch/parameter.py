@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ..storage.stored import State
+from ..weights.joining import concatenated, stacked
+from ..weights.quantized import QuantizedWeight
 from .calls import outside_graphs
 from .changes import Announcing
 from .keys import new_key, rebind
 from .marks import forbid_access
-from .matrix import WeightMatrix
+from .matrix import TensorForm, WeightMatrix
 from .store import Store
 from .tensors import FLOAT_DTYPES, ordinary_tensors
 
@@ -31,6 +33,7 @@ _ON_MEMORY = {
     )
 }
 _OWN = "store", "key"
+IS_LOADING = "_gemmc_is_loading"  # on a file's codes until they have their place, which a loader may join with others
 
 
 class PackedWeight(nn.Parameter, Announcing):
@@ -79,10 +82,7 @@ class PackedWeight(nn.Parameter, Announcing):
     def data(self, floats: Tensor) -> None:
         if not isinstance(floats, Tensor):
             raise TypeError(f"a weight's data has to be a tensor, not {type(floats).__name__}")
-        if (
-            type(floats) is PackedWeight
-            and floats.store.layout.transposed_groups == self.store.layout.transposed_groups
-        ):
+        if type(floats) is PackedWeight and floats.store.layout.arrangement == self.store.layout.arrangement:
             self.move_to(floats.store)
         elif not self.store.lends(floats := floats.data):
             self.move_to(Store(self.store.matrix, floats))
@@ -151,9 +151,32 @@ class PackedWeight(nn.Parameter, Announcing):
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     if function in _ON_MEMORY:
         args = tree_map_only(PackedWeight, lambda each: each.data.requires_grad_(each.requires_grad), args)
+    elif function in (torch.stack, torch.cat) and all(hasattr(each, IS_LOADING) for each in (args or [[None]])[0]):
+        return _joined(function, *args, **kwargs)
     elif function is torch._has_compatible_shallow_copy_type:
         return True  # so that `Module.to` sets `data`, and the weight stays one object
     return _as_for_a_tensor(function, *args, **kwargs)
+
+
+def of_file(codes: QuantizedWeight, dtype: torch.dtype) -> PackedWeight:
+    """Returns a file's codes as a tensor for Transformers' loader."""
+    layout = TensorForm(torch.Size(codes.shape), dtype, is_stack=len(codes.shape) > 2)
+    setattr(weight := PackedWeight(Store(WeightMatrix.of_codes(codes, layout))), IS_LOADING, True)
+    return weight
+
+
+def _joined(function: Any, tensors: Sequence[PackedWeight], dim: int = 0) -> Any:
+    """Stacks or concatenates a file's codes as codes, unless that would be along K."""
+    rank, parts = len(tensors[0].shape), [each.store.settle().codes() for each in tensors]
+    axis, is_new = dim % (rank + (function is torch.stack)), function is torch.stack
+    others = {each.shape if is_new else (*each.shape[:axis], *each.shape[axis + 1 :]) for each in parts}
+    if (
+        (axis or rank > 2 if is_new else axis == rank - 1)
+        or len(others) > 1
+        or any(each.group_index is not None for each in parts)
+    ):
+        return _as_for_a_tensor(function, tensors, dim)
+    return of_file(stacked(parts) if is_new else concatenated(parts, axis), tensors[0].dtype)
 
 
 def _as_for_a_tensor(function: Any, /, *args: Any, **kwargs: Any) -> Any:

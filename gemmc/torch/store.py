@@ -61,7 +61,7 @@ class Store(Announcing):
         self._codes: _Loan | None = None  # with the placeholder, under ""
         self._was_used = self._was_used_before = False  # since the layer's last call, and before that one
         if floats is not None:
-            self.layout = TensorForm.of(floats, matrix.layout.transposed_groups)
+            self.layout = TensorForm.of(floats, *matrix.layout.arrangement)
             with ordinary_tensors():
                 self._lend(_Loan({"": floats.detach()}, are_new=True))
 

@@ -13,7 +13,7 @@ from .changes import announce
 from .converted import Converted, Copy, converted_class
 from .keys import new_key
 from .kinds import kind_of, weights_of
-from .matrix import TensorForm, WeightMatrix
+from .matrix import WeightMatrix
 from .owners import has_aliases
 from .parameter import PackedWeight, steps_to_swap
 from .stamps import stamp_of
@@ -37,7 +37,7 @@ def convert(
         held = weight.store.settle() if type(weight) is PackedWeight else None
         if held and (held.is_rounded or held.is_in(scheme)):
             continue
-        layout = TensorForm.of(weight, kind.transposed_groups(layer))
+        layout = kind.form_of(layer, weight)
         if weight in codes:
             matrix = WeightMatrix.of_codes(codes[weight], layout)
         else:

@@ -9,7 +9,7 @@ from ..passes.core.errors import Error
 from ..passes.core.signature import Signature
 from ..passes.core.sizes import spell
 from ..runtime.arguments import bind_sizes, concrete_shape
-from .embedding import address_of, compile_for_torch
+from .hosting import address_of, compile_for_torch
 from .tensors import DTYPES
 
 _Kind = tuple[tuple[int, ...], torch.dtype]

@@ -9,7 +9,7 @@ import torch
 
 from ...driver.layer import Layer
 from ...passes.core.errors import Error, InternalError
-from ..embedding import tuning_within
+from ..hosting import tuning_within
 from .settings import BackendSettings
 
 KernelCall = TypeVar("KernelCall")

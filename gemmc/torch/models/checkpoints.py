@@ -14,9 +14,7 @@ from ...files.packed_layers import quantization_settings
 from ...files.saved import saved_weights
 from ...passes.core.errors import Error
 from ...weights.quantized import QuantizedWeight
-from ..matrix import TensorForm, WeightMatrix
-from ..parameter import PackedWeight
-from ..store import Store
+from ..parameter import of_file
 from ..tensors import sharing
 from .description import METHOD, Description
 
@@ -132,11 +130,9 @@ class _Unread:
         return self
 
     def to(self, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
-        stored = self._file[self._name]
+        stored = self._file._borrowed(self._name)
         if isinstance(stored, QuantizedWeight):
-            return PackedWeight(
-                Store(WeightMatrix.of_codes(stored, TensorForm(torch.Size(stored.shape), dtype or self.dtype)))
-            )
+            return of_file(stored, dtype or self.dtype)
         if self._name.endswith("weight") and stored.ndim < 6 and stored.dtype.name not in _FLOATS:
             what = f"{self._name} in {self._file._path} is {stored.dtype.name}"
             raise Error(f"{what}; from_pretrained takes floats of 16 bits or more, GPTQ and AWQ")

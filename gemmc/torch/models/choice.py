@@ -8,6 +8,7 @@ from torch import nn
 from ...weights.precision import is_skipped_by
 from ..converted import COPIES_ARE_PLAIN, Converted
 from ..kinds import layers_of, why_not_convertible
+from .tables import tables_of
 
 LEFT_ALONE = "_gemmc_left_alone"  # on a module: why
 
@@ -28,7 +29,7 @@ def skipped_by(patterns: list[str], model: nn.Module) -> Reasons:
 def left_alone(model: nn.Module, skipped: Reasons) -> Reasons:
     """Returns the layers that are not to be converted, each with the reason."""
     kept, reasons = dict(_kept_by_their_owners(model)) | skipped, Reasons()
-    for _, layer in layers_of(model):
+    for _, layer in (*layers_of(model), *tables_of(model)):
         if reason := kept.get(layer) or (not isinstance(layer, Converted) and why_not_convertible(layer)):
             reasons[layer] = reason
     return reasons

@@ -18,6 +18,7 @@ from ...weights.quantized import QuantizedWeight
 from ..calls import PLAIN
 from ..converted import Converted
 from ..convolution import Conv
+from ..experts import Experts
 from ..kinds import FOR_THE_BACKEND, is_layer, layers_of, weights_of
 from ..linear import Linear
 from ..parameter import PackedWeight
@@ -25,6 +26,7 @@ from ..takeover import convert
 from ..tracing import fuse, unfuse
 from .choice import LEFT_ALONE, Reasons, left_alone, skipped_by
 from .heap import return_freed_memory, reuse_freed_activations
+from .tables import holders_of, share_codes, tables_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,16 +40,17 @@ def optimize(
     group_size: int | None = None,
     skip: str | Iterable[str] = (),
 ) -> Model:
-    """Converts the model's linear layers, convolutions and LSTMs in place, for inference on the CPU, and returns it.
+    """Converts the model's linear layers, experts, convolutions and LSTMs in place, for the CPU, and returns it.
 
-    It also fuses the modules that hold them, by tracing each at its first call.
-    `weights` is None (as they are), "bf16", "f16", "int8", "int4", "int2", "fp8" or "nf4". `activations` is None,
-    "int8" or "int8-block". `skip` has patterns of module names, such as "lm_head" or "layers.0.*".
+    It also fuses the modules that hold them, by tracing each at its first call. `weights` is None (as they are),
+    "bf16", "f16", or a quantized scheme such as "int8", "int4", "fp8" or "nf4", which embedding tables take too.
+    `activations` is None, "int8" or "int8-block". `skip` has patterns of module names, such as "lm_head" or "*.mlp".
     """
     require_module("optimize", model)
     scheme = Precision.checked(weights, activations, group_size)
     reasons = left_alone(model, skipped := skipped_by(checked_patterns(skip), model))
     chosen = {name: layer for name, layer in layers_of(model) if layer not in reasons}
+    chosen |= {name: table for name, table in tables_of(model) if scheme.is_quantized and table not in reasons}
     for name, layer in chosen.items():
         if devices := [each.device for each in weights_of(layer).values() if each is not None and not each.is_cpu]:
             raise Error(f"{name or 'the model'} is on {devices[0]}; gemmc converts models on the CPU")
@@ -96,11 +99,19 @@ def convert_model(
         if (reason := reasons.get(module) or skipped.get(module)) and not isinstance(module, Converted):
             setattr(module, LEFT_ALONE, reason)
     _let_go_of_files(model, schemes)
-    owners = Counter(map(torch.Tensor.const_data_ptr, _tensors_of(model)))
-    for layer in with_progress(schemes, "converting"):
-        plain = {name: each for name, each in weights_of(layer).items() if type(each) is nn.Parameter}
+    owners, holders = Counter(map(torch.Tensor.const_data_ptr, _tensors_of(model))), holders_of(model)
+
+    def keeps_floats(weight: Any) -> bool:
+        """Whether a module that is not converted, or that is to hold it in another way, has the same memory."""
+        count, tied = owners[weight.const_data_ptr()] if type(weight) is nn.Parameter else 0, holders[id(weight)]
+        return count > 1 and not (count == len(tied) and share_codes(tied, schemes))
+
+    shared = {layer: [name for name, each in weights_of(layer).items() if keeps_floats(each)] for layer in schemes}
+    for layer in with_progress(
+        [each for each in schemes if not (shared[each] and isinstance(each, nn.Embedding))], "converting"
+    ):
         try:
-            convert(layer, schemes[layer], [name for name in plain if owners[plain[name].const_data_ptr()] > 1], codes)
+            convert(layer, schemes[layer], shared[layer], codes)
         except InternalError:
             raise
         except Error as error:
@@ -124,7 +135,11 @@ def _fuse_and_pack(model: nn.Module, skipped: Reasons) -> None:
     for module in model.modules():
         parts = list(module.modules())
         has_code = type(module).forward is not nn.Module.forward and not is_layer(module)
-        if has_code and skipped.keys().isdisjoint(parts) and any(isinstance(each, Linear | Conv) for each in parts):
+        if (
+            has_code
+            and skipped.keys().isdisjoint(parts)
+            and any(isinstance(each, Linear | Conv | Experts) for each in parts)
+        ):
             fuse(module)
             inner.update(parts)
         else:

@@ -10,7 +10,7 @@ from torch import nn
 from ...process.tables import aligned
 from ...runtime.explain import spell_bytes
 from ..converted import Converted
-from ..kinds import layers_of
+from ..kinds import kind_of, layers_of
 from ..parameter import PackedWeight
 from .choice import LEFT_ALONE, left_alone
 from .conversion import require_module
@@ -95,10 +95,15 @@ def _about_the_backend(model: nn.Module) -> list[str]:
     return backend.lines_about(model) if backend else []
 
 
-def _shape_of(module: Any) -> tuple[int, int]:
+def _shape_of(module: Any) -> Sequence[int]:
     """Returns a layer's N and K as a GEMM. An LSTM's are its first layer's, with the input and state side by side."""
     if isinstance(module, nn.LSTM):
         return 4 * module.hidden_size, module.input_size + module.hidden_size
+    if isinstance(module, nn.Embedding):
+        return module.weight.shape
+    if (kind := kind_of(module))._holds_stacks:
+        count, *sides = getattr(module, kind.weight_names(module)[0]).shape
+        return count, *sides[:: -1 if kind.transposed_groups(module) else 1]
     if hasattr(module, "kernel_size"):
         return module.out_channels, module.in_channels // module.groups * math.prod(module.kernel_size)
     return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else (module.nf, module.nx)

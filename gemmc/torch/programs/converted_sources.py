@@ -8,8 +8,8 @@ from torch import Tensor
 from ..operators import kernels_for
 from .nodes import Source
 
-CONVERTED = "gemmc.linear", "gemmc.conv"
-WEIGHT, LAYER, TRAINED = 1, 3, 4  # positions among the arguments of both
+CONVERTED = "gemmc.linear", "gemmc.conv", "gemmc.embedding", "gemmc.experts"
+WEIGHT, LAYER, TRAINED = 1, 3, 4  # positions among the arguments of each
 
 
 def sources_of_layer(layer: int, weight: int) -> dict[int, Source]:

@@ -10,7 +10,7 @@ from ...importing.facts import facts
 from ...importing.movement import narrowed, permuted, with_size
 from ...passes.core.errors import Error
 from ...passes.core.sizes import Dynamic, Size, factors, names_in
-from ..embedding import compile_for_torch
+from ..hosting import compile_for_torch
 from .nodes import Made, Node, as_traced, stand_in, translated
 from .stages import Run
 

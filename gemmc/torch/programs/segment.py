@@ -12,7 +12,7 @@ from ...passes.core.sizes import Shape, names_in
 from ...runtime.arguments import require_floor
 from ...runtime.chains import Link, chain_entry
 from ...runtime.executable import Executable
-from ..embedding import addresses_of
+from ..hosting import addresses_of
 from .nodes import Made, Node
 from .pieces import Input, Piece, inverse
 from .rooms import extended, in_its_room

@@ -11,9 +11,12 @@ from ...importing import layers, movement, resampling
 from ...importing.arithmetic import add, apply, scaled
 from ...importing.facts import equate_shapes, facts
 from ...importing.movement import positions
+from ...importing.ranking import greatest_few
 from ...ops.convolutions import each_axis, slides_of
 from ...passes.core.errors import Error
 from ...passes.core.sizes import Size, quotient
+from ..embedding import rows_at
+from ..experts import projected
 from ..tensors import DTYPES
 from .entries import PRODUCTS, op
 
@@ -70,6 +73,19 @@ def _converted_conv(
 ) -> Value:
     _require_fit(x, bias, kernels)
     return layers.convolved_by_groups(*kernels.geometry.operands(x, weight, bias, rest[-1]))
+
+
+@product("gemmc.experts")
+def _converted_experts(
+    x: Value, stack: Value, bias: Value | None, kernels: Any, trained: Any, n: int, choices: Value, shares: Value | None
+) -> Value:
+    _require_fit(x, bias, kernels)
+    for each in (x, shares) if shares is not None else (x,):
+        facts().equate(each.shape[0], choices.shape[0])
+    return projected(x, stack, bias, kernels.activations, choices, shares)
+
+
+op("gemmc.embedding")(lambda indices, table, bias, kernels, trained, n, dtype: rows_at(table, indices, dtype))
 
 
 def _require_fit(x: Value, bias: Value | None, kernels: Any) -> None:
@@ -279,3 +295,10 @@ def _flash_attention(
     scale: float | None = None,
 ) -> list[Value | None]:
     return [_attention(q, k, v, attn_mask, dropout_p, is_causal, scale), None]
+
+
+@op("topk")
+def _topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
+    if not (largest and sorted) or dim not in (-1, len(x.shape) - 1) or x.dtype not in FLOATS or not isinstance(k, int):
+        raise Error("gemmc finds only the greatest floats of the last axis, in order")
+    return greatest_few(x, k)

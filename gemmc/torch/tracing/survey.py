@@ -194,7 +194,7 @@ class Survey:
             self.cached_functions.append((thing, thing.cache_info().misses))
         if kind.__dictoffset__ and kind is not OrderedDict and type(table := _dict_of(thing)) is dict:
             if isinstance(thing, Converted):  # whose own code is not followed
-                self._add_names(name for name in table if not name.startswith("_"))
+                self._add_names((*(name for name in table if not name.startswith("_")), *thing._also_reads))
             self._attributes(table)
 
     def _tensor(self, tensor: Tensor) -> None:

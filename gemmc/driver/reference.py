@@ -199,7 +199,7 @@ def _evaluate(graph: Graph, inputs: tuple[Any, ...], named: dict[str, Any]) -> A
                 case "linear", (x, w):
                     result = rounded(x).astype(np.float64) @ rounded(w).astype(np.float64).mT
                 case "experts", (x, w, choices):
-                    result = _by_choices(*(rounded(each).astype(np.float64) for each in (x, w)), rounded(choices))
+                    result = _by_choices(rounded(x).astype(np.float64), rounded(w).astype(np.float64), rounded(choices))
                 case "matmul", (a, b):
                     result = rounded(a).astype(np.float64) @ rounded(b).astype(np.float64)
                 case (("conv" | "conv_transpose"), operands):

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..passes.core.errors import Error
+from ..passes.core.integers import ceildiv
 from ..passes.machine.encodings import ENCODINGS
-from .parameters import SECOND_LEVEL, multiplied_out
+from .parameters import SECOND_LEVEL, Parameters, multiplied_out
 from .placed import PlacedCodes
 from .quantized import QuantizedWeight
 
@@ -57,7 +58,7 @@ def _in_one_form(parts: Sequence[QuantizedWeight]) -> list[QuantizedWeight]:
 
     def restated(w: QuantizedWeight) -> QuantizedWeight:
         numbers = np.array(w._encoding.table, np.int8)[w.codes] if w._encoding.table and not is_shared else w.codes
-        count, parameters = -(-w.shape[-1] // group), {}
+        count, parameters = ceildiv(w.shape[-1], group), Parameters()
         for name in (name for name in ("scale", "zero_point", "offset") if name in names):
             given = getattr(w, name)
             values = np.zeros_like(w.scale) if given is None else given

@@ -71,16 +71,11 @@ def known_packing(codes: ir.Value) -> Packed | None:
     try:
         fields = from_attribute(notes["gemmc.codes"])
         encoding = Encoding.from_fields(fields)
-        columns, group, word_fields = encoding.layout or encoding.packed(1, 1).layout or ()
-        is_sound = not encoding.layout or (columns > 0 and encoding == encoding.packed(columns, word_fields or group))
+        columns, group, in_a_word = encoding.layout or (1, 1, 0)
+        is_packed = encoding == encoding.packed(columns, in_a_word or group) and in_a_word in (0, 1, 2, 4)
+        is_sound = encoding.codes.is_code and min(columns, group) > 0 and (is_packed or not encoding.layout)
     except (LookupError, TypeError, ValueError, AttributeError):
         is_sound = False
-    if (
-        not is_sound
-        or not encoding.codes.is_code
-        or element_of(source).width != 8
-        or word_fields not in (0, 1, 2, 4)
-        or group < 1
-    ):
+    if not is_sound or element_of(source).width != 8:
         raise refuse(function, f"has a gemmc.codes on argument {source.arg_number} that is no encoding of its bytes")
     return Packed(source, tuple(source.type.shape), encoding, bool(fields.get("flipped")))

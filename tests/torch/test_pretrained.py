@@ -220,7 +220,7 @@ def test_gguf_of_another_architecture_is_refused(tmp_path):
     ("settings", "options", "message"),
     [
         ({"num_hidden_layers": 3}, {}, "lacks model.layers.2.self_attn.q_proj.weight, .* and 6 more"),
-        ({"vocab_size": 65}, {}, "embed_tokens.weight .* has shape .* but the configuration makes it"),
+        ({"vocab_size": 65}, {}, "embed_tokens.weight has shape .* but the configuration makes it"),
         ({"hidden_size": "wide"}, {}, "does not describe a model that can be built"),
         ({"architectures": ["Theirs"], "auto_map": {"AutoModel": "code.Theirs"}}, {}, "no other code is run"),
         ({"architectures": ["pipeline"]}, {}, "must name a class in Transformers"),

@@ -134,7 +134,7 @@ def test_a_sentence_transformer(tmp_path):
     gemmc.torch.optimize(model, "int8", skip="LayerNorm").save(str(tmp_path / "saved"), create_model_card=False)
     again = library.SentenceTransformer(str(tmp_path / "saved"), device="cpu")
     np.testing.assert_array_equal(again.encode(["a b", "b"]), model.encode(["a b", "b"]))
-    assert "13 of 14 layers are converted" in gemmc.torch.report(again)
+    assert "14 of 15 layers are converted" in gemmc.torch.report(again)
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)

@@ -234,8 +234,8 @@ def test_the_report_says_why_a_layer_was_left_alone():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weights": "int3"}, "weights must be None"),
-        ({"activations": "int8"}, "needs weights='int8' or 'int4'"),
+        ({"weights": "int7"}, "weights must be None"),
+        ({"activations": "int8"}, "needs weights='int8' or .*'int4'"),
         ({"group_size": 32}, "group_size needs"),
         ({"weights": "int4", "group_size": 3}, "16 or more"),
         ({"skip": [3]}, "skip must be patterns"),

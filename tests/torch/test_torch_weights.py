@@ -546,10 +546,10 @@ def test_the_report_accounts_for_every_byte_and_block():
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
     config = transformers.MixtralConfig(vocab_size=64, num_hidden_layers=1, num_local_experts=4, **sizes)
     model = transformers.MixtralForCausalLM(config).eval()
-    others = (sum(each.nbytes for each in model.parameters()) - 5 * 64 * 64 * 4) / 1024
+    others = (sum(each.nbytes for each in model.parameters()) - (5 + 4 * 3) * 64 * 64 * 4) / 1024
     report = gemmc.torch.report(gemmc.torch.optimize(model))
-    assert f"their weights take 80 KiB. The other parameters take {others:.4g} KiB." in report
-    assert "experts.gate_up_proj" in report and "embed_tokens.weight" in report
+    assert f"their weights take 272 KiB. The other parameters take {others:.4g} KiB." in report
+    assert "4x128x64" in report and "mlp.gate.weight" in report and "embed_tokens.weight" in report
     assert report.endswith("The model will be traced at its first call.\n1 of 1 blocks are fused.")
 
 

@@ -54,11 +54,12 @@ class Loading:
         self._skipped = {module: _NOT_BEFORE for module, scheme in schemes.items() if scheme is None}
         self._skipped |= (by_patterns := skipped_by(skip, model))
         self._reasons = self._skipped | left_alone(model, by_patterns)
-        chosen = (layer for _, layer in (*layers_of(model), *tables_of(model)) if layer not in self._reasons)
+        layers = [*tables_of(model, of_any_kind=has_parts), *layers_of(model)]
+        chosen = (layer for _, layer in layers if layer not in self._reasons)
         self._schemes = {layer: scheme for layer in chosen if (scheme := schemes[layer])}
         self._has_parts = has_parts
         self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        self._slots, self._ignored = dict(_slots_of(model)), model._keys_to_ignore_on_load_missing
+        self._slots, self._ignored = dict(_slots_of(model, layers)), model._keys_to_ignore_on_load_missing
         if has_parts:  # which Transformers loads into buffers, by its own rules for their names
             model._keys_to_ignore_on_load_missing = {*(self._ignored or ()), rf"(weight\w*|_proj){_PART}"}
             for layer, slots in groupby(self._slots.values(), attrgetter("layer")):
@@ -163,10 +164,10 @@ def _misfit(what: str, found: Sequence[int], expected: Sequence[int]) -> Error:
     return Error(f"{what} shape {spell(found)}, but the configuration makes it {spell(expected)}; {advice}")
 
 
-def _slots_of(model: Any) -> Iterator[tuple[str, _WeightPlace]]:
+def _slots_of(model: Any, layers: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, _WeightPlace]]:
     """Yields each weight's key and place. Some models keep modules in a wider dtype, as 16 bits would overflow."""
     wider = model._get_dtype_plan(model.config.dtype)
-    for prefix, layer in (*layers_of(model), *tables_of(model)):
+    for prefix, layer in layers:
         for name, weight in weights_of(layer).items():
             if weight is not None and weight.ndim > 1 and weight.numel():
                 key, kind = f"{prefix}.{name}", kind_of(layer)

@@ -11,19 +11,20 @@ from ..converted import Converted
 from ..kinds import kind_of, why_not_convertible
 
 
-def tables_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yields the plain tables that are worth quantizing.
+def tables_of(model: nn.Module, of_any_kind: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """Yields the plain tables that are worth quantizing, or all that can be.
 
     In a Transformers model those are the ones for tokens. Its tables of positions and biases are small, and sensitive.
     """
     inside, for_tokens = set[nn.Module](), set[object]()
-    for owner in (each for each in model.modules() if hasattr(type(each), "base_model_prefix")):
-        inside.update(owner.modules())
+    for owner in model.modules():
+        if hasattr(type(owner), "base_model_prefix") or type(owner).__module__.startswith("transformers."):
+            inside.update(owner.modules())
         with suppress(NotImplementedError, AttributeError):
             for_tokens.add(id(owner.get_input_embeddings().weight))
     for name, table in model.named_modules():
         is_plain = isinstance(table, nn.Embedding) and not (isinstance(table, Converted) or why_not_convertible(table))
-        if is_plain and (table not in inside or id(table.weight) in for_tokens):
+        if is_plain and (of_any_kind or table not in inside or id(table.weight) in for_tokens):
             yield name, table
 
 

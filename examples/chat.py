@@ -2,12 +2,14 @@
 
 pip install ".[transformers]"
 python examples/chat.py [MODEL] [--weights int4]
+python examples/chat.py model.gguf
 """
 
 import argparse
 import time
+from pathlib import Path
 
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, TextStreamer, TokenizersBackend
 
 import gemmc
 
@@ -27,6 +29,13 @@ class TimedStreamer(TextStreamer):
         return f"[first token in {1e3 * (first - start):.0f} ms{rate}]"
 
 
+def tokenizer_of(model):
+    if not (path := Path(model).expanduser()).is_file():
+        return AutoTokenizer.from_pretrained(model)
+    # AutoTokenizer would first take seconds to make a configuration of the file.
+    return TokenizersBackend.from_pretrained(path.parent, gguf_file=path.name)
+
+
 def questions():
     try:
         yield from iter(lambda: input("> ").strip(), "")
@@ -37,14 +46,16 @@ def questions():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
+        "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name, a folder or a .gguf file"
     )
-    parser.add_argument("--weights", choices=("int8", "int4"), default="int8")
+    parser.add_argument("--weights", choices=("int8", "int4"), default="int8", help="for those that come as floats")
     parser.add_argument("--max-tokens", type=int, default=256, help="in one answer")
     arguments = parser.parse_args()
 
     model = gemmc.torch.from_pretrained(arguments.model, weights=arguments.weights, activations="int8-block")
-    tokenizer, messages = AutoTokenizer.from_pretrained(arguments.model), []
+    tokenizer, messages = tokenizer_of(arguments.model), []
+    if not tokenizer.chat_template:
+        parser.error(f"{arguments.model} has no chat template")
     for question in questions():
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")

@@ -32,13 +32,13 @@ def open_checkpoint(path: Path, file: ModelWeights | None) -> Checkpoint:
     if path.suffix.lower() == ".onnx" and path.is_file():
         raise Error(f"{path} is an ONNX graph, not a Transformers model; gemmc.load_weights reads its weights")
     if file is not None and path.suffix.lower() == ".gguf" and path.is_file():
-        from . import gguf_models
+        from . import gguf_models, gguf_tensors
 
         with refusing(f"{path} cannot be made a Transformers model"):
             kind = class_for(settings := gguf_models.configuration(file), None, path)
             with refusing("its sizes make no model", Exception), torch.device("meta"):
                 model = kind(configuration(kind, settings, path))
-            return Checkpoint(path, settings, None, ModelWeights(path, gguf_models.renamed(file, model)))
+            return Checkpoint(path, settings, None, ModelWeights(path, gguf_tensors.renamed(file, model)))
     source = folder_of(path) / "config.json"
     if not (settings := read_json(source)):
         raise Error(f"{source} is missing or empty, and from_pretrained needs it to know the architecture")

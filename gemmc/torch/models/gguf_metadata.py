@@ -10,23 +10,22 @@ from ...passes.core.limits import MAX_DIMENSION
 
 # These describe the file, its origin and its tokenizer.
 _DESCRIPTIVE = "GGUF.", "general.", "tokenizer.", "split.", "quantize.", "imatrix.", "training.", "mradermacher."
-# Keys of the architecture that take effect only together with another that is refused, or never.
+# Keys that take no effect in an architecture that has not taken them.
 _HARMLESS = {
-    "rope.scaling.finetuned", "rope.freq_base_swa", "attention.sliding_window_pattern",
-    "attention.layer_norm_epsilon", "expert_feed_forward_length", "expert_gating_func", "use_parallel_residual",
+    "rope.scaling.finetuned", "rope.freq_base_swa", "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon", "use_parallel_residual",
 }  # fmt: skip
 # Keys that are harmless with these values alone. In llama.cpp a scale of 0 is no scale.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
     "attention.rope_pattern": (True,),
-    "hidden_activation": ("silu",),
     "tensor_data_layout": ("reference", "Meta AI original pth"),
-    **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale"), (0, 1)),
+    **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(
         (
             "pooling_type", "nextn_predict_layers", "attn_logit_softcapping",
             "final_logit_softcapping", "attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.alpha",
-            "expert_used_count", "expert_group_count", "expert_group_used_count",
+            "expert_group_count", "expert_group_used_count",
         ),
         (0,),
     ),
@@ -52,12 +51,21 @@ class Hyperparameters:
             raise Error(f"it lacks {self._prefix}{key}")
         if not isinstance(value, Entry):
             return value
-        if value.kind == "strings" or value.shape != (self.layers,) or not self.layers:
-            raise Error(f"its {self._prefix}{key} is an array, but not of a number for each layer")
-        first, *others = value.read().tolist()
+        first, *others = self._numbers(key, value)
         if any(each != first for each in others):
             raise Error(f"its {self._prefix}{key} differs from layer to layer, which from_pretrained cannot obey")
         return first
+
+    def for_each_layer(self, key: str) -> list[Any] | None:
+        """Takes a key if it is an array, in which the layers may differ."""
+        if not isinstance(self._left.get(self._prefix + key), Entry):
+            return None
+        return self._numbers(key, self._left.pop(self._prefix + key))
+
+    def _numbers(self, key: str, array: Entry) -> list[Any]:
+        if array.kind == "strings" or array.shape != (self.layers,) or not self.layers:
+            raise Error(f"its {self._prefix}{key} is an array, but not of a number for each layer")
+        return array.read().tolist()
 
     def count(self, key: str, default: int | None = None) -> int:
         return require_count(self._prefix + key, self.take(key, default), MAX_DIMENSION)

@@ -1,53 +1,53 @@
 """llama.cpp's description of a model, in Transformers' terms."""
 
 import re
-from functools import partial
 from typing import Any
 
-import gguf
-import numpy as np
-
-from ...files.contents import Entry, ModelWeights, require_shape
+from ...files.contents import ModelWeights, require_shape
 from ...passes.core.errors import Error, require_count
-from ...weights.precision import Weights
-from ...weights.quantized import QuantizedWeight
+from .gguf_architectures import EPSILONS, Architecture, architecture_of
+from .gguf_attention import scale_settings, window_settings
 from .gguf_metadata import Hyperparameters
-from .gguf_rotary import DIVISORS, rope_parameters
+from .gguf_rotary import rotary_settings
 from .gguf_tokens import special_tokens
 
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-_TABLE, _QUERIES = "token_embd.weight", "blk.0.attn_q.weight"
+_TABLE, _ATTENTION = "token_embd.weight", "blk.0.attn_output.weight"
 _BIASES = {
     "attention_bias": re.compile(r"blk\.\d+\.attn_(q|k|v|output)\.bias"),
+    "use_qkv_bias": re.compile(r"blk\.\d+\.attn_[qkv]\.bias"),
     "mlp_bias": re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.bias"),
 }
+_SOFTMAX = 1  # among the values of expert_gating_func
 
 
 def configuration(file: ModelWeights) -> dict[str, Any]:
     """Returns what config.json would hold. Each key of the metadata is obeyed, known to be harmless, or refused."""
     metadata = file._metadata
-    if (architecture := metadata.get("general.architecture")) not in _CLASSES:
-        raise Error(f"its architecture is {architecture!r:.60}; from_pretrained knows {', '.join(_CLASSES)}")
+    architecture = architecture_of(metadata)
     if (kind := metadata.get("general.type", "model")) != "model":
         raise Error(f"its general.type is {kind!r:.60}, not 'model'")
-    keys = Hyperparameters(metadata, architecture)
-    if keys.take("expert_count", 0):
-        raise Error("its expert_count makes it a mixture of experts")
-    if missing := [name for name in (_TABLE, _QUERIES) if name not in file]:
+    keys, usual = Hyperparameters(metadata, metadata["general.architecture"]), architecture.usual
+    if missing := [name for name in (_TABLE, _ATTENTION) if name not in file]:
         raise Error(f"it lacks {', '.join(missing)}")
-    sizes = _sizes(keys, file)
-    rope = rope_parameters(keys, file, sizes["head_dim"], sizes["max_position_embeddings"])
-    epsilon = keys.real("attention.layer_norm_rms_epsilon")
-    keys.finish()
-    return {
-        "architectures": [_CLASSES[architecture]],
-        **sizes,
-        "rms_norm_eps": epsilon,
-        "rope_parameters": rope,
-        **{setting: any(map(names.fullmatch, file)) for setting, names in _BIASES.items()},
+    values: dict[str, Any] = _sizes(keys, file)
+    values |= _experts(keys, architecture, values["feed_forward_length"]) | _caps(keys, architecture)
+    values |= {key: keys.real(key) for key in EPSILONS if key in architecture.settings}
+    head_size, context, vocabulary = values["attention.key_length"], values["context_length"], values["vocab_size"]
+    keys.require("hidden_activation", getattr(usual, "hidden_act", None) or getattr(usual, "hidden_activation", "silu"))
+    settings = {
+        **architecture.fixed,
+        **{setting: values[key] for key, setting in architecture.settings.items() if key in values},
+        "vocab_size": vocabulary,
+        "head_dim": head_size,
+        **window_settings(keys, architecture, context),
+        **scale_settings(keys, architecture, head_size, values["embedding_length"] // values["attention.head_count"]),
+        **rotary_settings(keys, file, architecture, head_size, context),
+        **{setting: any(map(names.fullmatch, file)) for setting, names in _BIASES.items() if hasattr(usual, setting)},
         "tie_word_embeddings": "output.weight" not in file,
-        **special_tokens(metadata, sizes["vocab_size"]),
+        **special_tokens(metadata, vocabulary),
     }
+    keys.finish()
+    return settings
 
 
 def _sizes(keys: Hyperparameters, file: ModelWeights) -> dict[str, int]:
@@ -58,58 +58,55 @@ def _sizes(keys: Hyperparameters, file: ModelWeights) -> dict[str, int]:
     )
     # Before anything is made of these sizes, the tensors must bear them out.
     require_shape(_TABLE, file._entries[_TABLE], (vocabulary, width))
-    require_shape(f"by its head_count and key_length, {_QUERIES}", file._entries[_QUERIES], (heads * head_size, width))
+    require_shape(
+        f"by its head_count and key_length, {_ATTENTION}", file._entries[_ATTENTION], (width, heads * head_size)
+    )
     if head_size % 2:
         keys.refuse("attention.key_length", head_size, "needs an even number")
     if heads % (shared_heads := keys.count("attention.head_count_kv", heads)):
         keys.refuse("attention.head_count_kv", shared_heads, f"needs a divisor of the {heads} heads")
-    if 0 < (window := keys.real("attention.sliding_window", 0)) < context:
-        keys.refuse("attention.sliding_window", int(window), "attends to the whole context")
     keys.require("attention.value_length", head_size)
-    keys.require("attention.scale", head_size**-0.5, 0)
     keys.require("embedding_length_out", width, 0)
     if "tokenizer.ggml.tokens" in file._metadata:  # then llama.cpp counts those
         keys.ignore("vocab_size")
     keys.require("vocab_size", vocabulary)
     return {
         "vocab_size": vocabulary,
-        "max_position_embeddings": context,
-        "hidden_size": width,
-        "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": require_count("block_count", keys.layers, len(file)),
-        "num_attention_heads": heads,
-        "num_key_value_heads": shared_heads,
-        "head_dim": head_size,
+        "context_length": context,
+        "embedding_length": width,
+        "feed_forward_length": keys.count("feed_forward_length"),
+        "block_count": require_count("block_count", keys.layers, len(file)),
+        "attention.head_count": heads,
+        "attention.head_count_kv": shared_heads,
+        "attention.key_length": head_size,
     }
 
 
-def renamed(file: ModelWeights, model: Any) -> dict[str, Entry]:
-    """Returns the tensors, under the names of the model's parameters. A bias that the file lacks is zeros."""
-    config, entries = model.config, {}
-    stored = {name: entry for name, entry in file._entries.items() if name != DIVISORS}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
-    for ours, empty in model.state_dict().items():
-        name, shape = str(names.get_name(ours, try_suffixes=(".weight", ".bias"))), tuple(empty.shape)
-        if entry := stored.pop(name, None):
-            require_shape(name, entry, shape)
-            is_reordered = config.model_type == "llama" and (".attn_q." in name or ".attn_k." in name)
-            apart = partial(_with_halves_apart, entry, config.head_dim)
-            entries[ours] = entry._replace(read=apart) if is_reordered else entry
-        elif name.endswith(".bias"):
-            entries[ours] = Entry(shape, "float32", partial(np.zeros, shape, np.float32))
-        elif name != "output.weight":
-            raise Error(f"it lacks {name}")
-    for name in stored:
-        if not name.endswith(".bias") or np.any(np.asarray(file[name])):
-            raise Error(f"{type(model).__name__} has no place for {name!r:.200}")
-    return entries
+def _experts(keys: Hyperparameters, architecture: Architecture, dense_width: int) -> dict[str, int]:
+    width, shared_width = "expert_feed_forward_length", "expert_shared_feed_forward_length"
+    if "expert_count" not in architecture.settings:
+        keys.require("expert_count", 0)
+        keys.require("expert_used_count", 0)
+        keys.ignore(width, "expert_gating_func")
+        return {}
+    count = keys.count("expert_count")
+    if (used := keys.count("expert_used_count")) > count:
+        keys.refuse("expert_used_count", used, f"needs no more than the expert_count of {count}")
+    keys.require("expert_gating_func", _SOFTMAX)
+    values = {"expert_count": count, "expert_used_count": used}
+    if width in architecture.settings:
+        values[width] = keys.count(width, dense_width // used)
+    else:  # the model has no dense layers, and one width
+        values["feed_forward_length"] = keys.count(width, dense_width)
+    if shared_width in architecture.settings:
+        values[shared_width] = keys.count(shared_width, dense_width)
+    return values
 
 
-def _with_halves_apart(entry: Entry, head_size: int) -> Weights:
-    """Reads a weight with its rows in the order that Transformers' rotary embedding expects.
-
-    llama.cpp rotates neighbouring channels together, and Transformers those that are half a head apart.
-    """
-    stored = entry.read()
-    rows = np.arange(entry.shape[0]).reshape(-1, head_size // 2, 2).swapaxes(1, 2).reshape(-1)
-    return stored._rows(lambda each: each[rows]) if isinstance(stored, QuantizedWeight) else stored[rows]
+def _caps(keys: Hyperparameters, architecture: Architecture) -> dict[str, float | None]:
+    """Takes the soft caps that the model has. Its usual ones are llama.cpp's too."""
+    attention, final = "attn_logit_softcapping", "final_logit_softcapping"
+    caps = {key: getattr(architecture.usual, key) for key in (attention, final) if key in architecture.settings}
+    if not caps.get(attention):  # Gemma 3 has the setting, but its layers do not apply it
+        caps.pop(attention, None)
+    return {key: keys.real(key, usual or 0) or None for key, usual in caps.items()}

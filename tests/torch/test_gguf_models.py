@@ -1,12 +1,18 @@
-"""What `from_pretrained` makes of a GGUF file's metadata, against a decoder written in the file's own terms."""
+"""What `from_pretrained` makes of a GGUF file's metadata, against llama.cpp and a decoder in the file's own terms."""
+
+import io
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import assert_close, optional
+from matrix import IS_WHOLE_MATRIX
 
 import gemmc
 
 torch, transformers, gguf = optional("torch"), optional("transformers"), optional("gguf")
+decoders = optional("gguf_decoders")
 
 WIDTH, HEAD, TOKENS = 32, 16, np.arange(24)
 KEYS = {
@@ -35,27 +41,14 @@ def random_tensors(architecture="llama", more=()):
     return tensors | ({"rope_freqs.weight": DIVISORS} if "rope_freqs.weight" in more else {})
 
 
-def write(path, keys, tensors, architecture="llama"):
-    """A key gets the architecture's prefix, unless it starts with a slash."""
-    writer = gguf.GGUFWriter(path, architecture)
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    for key, value in (KEYS | keys).items():
-        if value is not None:
-            adders.get(type(value), writer.add_array)(key[1:] if key[0] == "/" else f"{architecture}.{key}", value)
-    for name, values in tensors.items():
-        writer.add_tensor(name, values)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    return path
-
-
 def opened(folder, keys, tensors=None, architecture="llama"):
-    path = write(folder / "a.gguf", keys, tensors or random_tensors(architecture), architecture)
+    path = decoders.write(folder / "a.gguf", architecture, KEYS | keys, tensors or random_tensors(architecture))
     return gemmc.torch.from_pretrained(path, skip="*")
 
 
-def logits(model):
+def logits(model, tokens=TOKENS):
     with torch.no_grad():
-        return model(torch.from_numpy(TOKENS)[None]).logits[0].numpy()
+        return model(torch.from_numpy(tokens)[None]).logits[0].numpy()
 
 
 def rotations(keys, tensors):
@@ -190,7 +183,7 @@ def test_an_exported_model_keeps_its_scaling(scaling, tmp_path):
         ("final_logit_softcapping", 30.0),
         ("hidden_activation", "gelu"),
         ("pooling_type", 3),
-        ("expert_count", 8),
+        ("expert_used_count", 2),
         ("rope.dimension_count", 8),
         ("rope.dimension_sections", [2, 3, 3, 0]),
         ("rope.freq_base", 0.0),
@@ -252,3 +245,107 @@ def test_the_tokens_that_end_generation(texts, keys, ends, tmp_path):
     keys = {f"/tokenizer.ggml.{key}": value for key, value in (keys | {"tokens": texts}).items()}
     generation = opened(tmp_path, keys).generation_config
     assert (generation.eos_token_id, generation.pad_token_id) == (ends, None)
+
+
+def decoder(folder, name, is_quantized=False, keys=None, changed=None, skip="*"):
+    path = decoders.write_decoder(folder / "a.gguf", name, is_quantized, keys, changed)
+    return gemmc.torch.from_pretrained(path, skip=skip)
+
+
+def llama_cpp_logits(name):
+    """Of the file in floats, and of the same weights as codes."""
+    with np.load(decoders.LOGITS) as stored:
+        return stored[name]
+
+
+def assert_as_llama_cpp(model, name, is_quantized):
+    actual, (of_floats, of_codes) = logits(model, decoders.TOKENS), llama_cpp_logits(name)
+    # llama.cpp looks GELU up in a table of f16, and rounds the activations that meet codes to int8.
+    assert_close(actual, of_floats, 1e-3 if name.startswith(("gemma", "starcoder2")) else 1e-5)
+    if is_quantized:
+        assert_close(actual, of_codes, 0.04)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize("name", [name for name in decoders.DECODERS if IS_WHOLE_MATRIX or "depth" not in name])
+def test_logits_are_those_of_llama_cpp(name, is_quantized, tmp_path):
+    assert_as_llama_cpp(decoder(tmp_path, name, is_quantized), name, is_quantized)
+
+
+def test_each_architecture_that_opens_is_checked_against_llama_cpp(tmp_path):
+    """A newer Transformers may bring more."""
+    checked = ", ".join(sorted({each.architecture for each in decoders.DECODERS.values()}))
+    with pytest.raises(gemmc.Error, match=f"its architecture is 'falcon'; from_pretrained knows {checked}$"):
+        opened(tmp_path, {}, architecture="falcon")
+
+
+def test_phi_3_keeps_the_window_that_llama_cpp_drops(tmp_path):
+    windowed = logits(decoder(tmp_path, "phi3", keys={"attention.sliding_window": 4}), decoders.TOKENS)
+    errors = np.abs(windowed - llama_cpp_logits("phi3")[0]).max(1)
+    assert errors[:4].max() < 1e-4 and errors[4:].min() > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen3", "expert_count", 4),
+        ("mixtral", "expert_used_count", 5),
+        ("mixtral", "attention.sliding_window", 4),
+        ("qwen3moe", "expert_count", None),
+        ("qwen3moe", "expert_gating_func", 2),
+        ("qwen3moe", "expert_weights_scale", 2.5),
+        ("qwen3moe", "expert_weights_norm", False),
+        ("qwen3moe", "expert_shared_feed_forward_length", 32),
+        ("gpt-oss", "attention.sliding_window", None),
+        ("gpt-oss", "rope.freq_base_swa", 1e4),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "attention.causal", False),
+        ("gemma3", "attention.scale", 0.25),
+        ("gemma3", "attention.sliding_window_pattern", [True]),
+        ("gemma3", "hidden_activation", "silu"),
+        ("gemma3", "rope.scaling.attn_factor", 0.5),
+        ("gemma3", "rope.dimension_count", 16),
+        ("phi3", "attention.sliding_window_pattern", 2),
+        ("phi3", "rope.dimension_count", 18),
+        ("phi3", "rope.scaling.type", "yarn"),
+        ("phi3", "rope.scaling.factor", 2.0),
+    ],
+)
+def test_what_an_architecture_cannot_obey_is_refused_by_name(name, key, value, tmp_path):
+    with pytest.raises(gemmc.Error, match=f"a.gguf.*{key}"):
+        decoder(tmp_path, name, keys={key: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "values", "message"),
+    [
+        ("phi3 with a long context", "rope_factors_long.weight", None, "both or neither of rope_factors_short"),
+        ("phi3", "rope_freqs.weight", DIVISORS, "no place for 'rope_freqs.weight'"),
+        ("gemma3", "rope_freqs.weight", np.ones(16, np.float32), "no place for 'rope_freqs.weight'"),
+        ("gemma2", "output.weight", np.ones((32, 64), np.float32), "lm_head.weight"),
+        ("qwen3moe", "blk.1.ffn_up_exps.weight", None, "lacks blk.1.ffn_up_exps.weight"),
+        ("qwen3moe", "blk.1.ffn_up_exps.weight", np.ones((3, 32, 64), np.float32), "blk.1.ffn_up_exps.weight"),
+        ("qwen3moe", "blk.1.ffn_up_exps.weight", np.ones((4, 32, 64), np.float32), "Q4_0 and float32"),
+    ],
+)
+def test_tensors_that_do_not_fit_an_architecture_are_refused(name, tensor, values, message, tmp_path):
+    with pytest.raises(gemmc.Error, match=message):
+        decoder(tmp_path, name, True, changed={tensor: values})
+
+
+def test_the_chat_example_takes_a_file_alone(tmp_path, monkeypatch, capsys):
+    """The model's table is such that it answers the template's last token with c, and then ends its turn."""
+    tokens = ["<|im_end|>", "a", "b", "c", "ab", *(f"[{number}]" for number in range(27))]
+    keys = {"model": "gpt2", "tokens": tokens, "merges": ["a b"], "token_type": [3] + [1] * 31, "eos_token_id": 0}
+    keys = {f"/tokenizer.ggml.{key}": value for key, value in keys.items()}
+    keys["/tokenizer.chat_template"] = "{{ messages[-1].content }}b"
+    tensors = {name: 0 * each + (each.ndim == 1) for name, each in random_tensors().items()}
+    tensors["token_embd.weight"] = np.eye(32, dtype=np.float32)
+    tensors["output.weight"] = np.zeros((32, 32), np.float32)
+    tensors["output.weight"][[3, 0], [4, 3]] = 1
+    monkeypatch.setattr(
+        "sys.argv", ["chat.py", str(decoders.write(tmp_path / "a.gguf", "llama", KEYS | keys, tensors))]
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "chat.py", run_name="__main__")
+    assert capsys.readouterr().out.startswith("> c\n[first token")

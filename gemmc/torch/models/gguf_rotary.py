@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import gguf
 import numpy as np
 
 from ...arrays.conversion import Array
@@ -48,7 +47,7 @@ def rotary_tensors(architecture: Architecture) -> tuple[str, ...]:
 
 
 def _has_longrope(architecture: Architecture) -> bool:
-    return gguf.MODEL_TENSOR.ROPE_FACTORS_LONG in gguf.MODEL_TENSORS[architecture.number]
+    return hasattr(architecture.usual, "original_max_position_embeddings")
 
 
 def _rotated_part(keys: Hyperparameters, head_size: int, may_be_partial: bool) -> tuple[int, dict[str, float]]:

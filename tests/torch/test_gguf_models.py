@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_close, optional
-from matrix import IS_WHOLE_MATRIX
+from matrix import IS_WHOLE_MATRIX, sampled
 
 import gemmc
 
@@ -270,6 +270,14 @@ def assert_as_llama_cpp(model, name, is_quantized):
 @pytest.mark.parametrize("name", [name for name in decoders.DECODERS if IS_WHOLE_MATRIX or "depth" not in name])
 def test_logits_are_those_of_llama_cpp(name, is_quantized, tmp_path):
     assert_as_llama_cpp(decoder(tmp_path, name, is_quantized), name, is_quantized)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3moe", "gemma3"])
+@sampled
+def test_converted_layers_give_those_logits_too(name, tmp_path):
+    model = decoder(tmp_path, name, True, skip="input_layernorm")  # since each fused block takes seconds to compile
+    assert isinstance(model.model.layers[0].self_attn.q_proj, gemmc.torch.Linear)
+    assert_as_llama_cpp(model, name, True)
 
 
 def test_each_architecture_that_opens_is_checked_against_llama_cpp(tmp_path):

@@ -1,12 +1,12 @@
-"""llama.cpp's Q4_0 matrix product as a peer, through ctypes.
+"""The matrix products of llama.cpp and ik_llama.cpp as peers, through ctypes.
 
-Set GGML_LIB to a libggml-cpu.so that was built with GGML_NATIVE=ON. The weights go into its
-repacking buffer and its threads persist, as they do in llama.cpp itself.
+Set GGML_LIB to llama.cpp's libggml-cpu.so, built with GGML_NATIVE=ON. The weights go into its repacking buffer and its
+threads persist, as they do in llama.cpp itself.
 """
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import c_size_t, c_void_p
 from typing import Any
@@ -20,6 +20,7 @@ from gemmc.passes.machine.formats import FORMATS
 from gemmc.weights import subbytes
 
 _F32, _Q4_0 = 0, 2  # from ggml.h
+_EXTRA = 320  # the offset of a tensor's `extra`
 _BLOCK = np.dtype([("scale", "<f2"), ("codes", "u1", 16)])
 
 
@@ -50,37 +51,83 @@ def llama_peers(problem: TimedLinear, threads: int) -> Iterator[dict[str, TimedC
     )
     with ExitStack() as cleanup:
         is_peer = is_q4_0 and problem.activations and "GGML_LIB" in os.environ
-        yield {"llama.cpp": _product(_Ggml(os.environ["GGML_LIB"]), problem, threads, cleanup)} if is_peer else {}
+        if not (is_peer and isinstance(w, QuantizedWeight)):
+            yield {}
+            return
+        operands = [_blocks(w)], [problem.real_x()]
+        yield {"llama.cpp": llama_products(os.environ["GGML_LIB"], _Q4_0, *operands, threads, True, cleanup)}
 
 
-def _product(ggml: _Ggml, problem: TimedLinear, threads: int, cleanup: ExitStack) -> TimedCall:
-    assert isinstance(problem.w, QuantizedWeight) and problem.bias is None
-    (m, k), n = problem.x.shape, problem.w.shape[0]
-    backend, settings = ggml.backend_cpu_init(), ctypes.create_string_buffer(1 << 12)
+def llama_products(
+    path: str,
+    kind: int,
+    blocks: Sequence[Array],
+    inputs: Sequence[Array],
+    threads: int,
+    repacks: bool,
+    cleanup: ExitStack,
+) -> TimedCall:
+    """Returns a call that multiplies each input by its blocks of that type, and gives the last result."""
+    ggml, settings = _Ggml(path), ctypes.create_string_buffer(1 << 12)
+    backend = ggml.backend_cpu_init()
     ggml.threadpool_params_init(settings, threads)
     pool = ggml.threadpool_new(settings)
     cleanup.callback(ggml.threadpool_free, pool)
     cleanup.callback(ggml.backend_free, backend)
     ggml.backend_cpu_set_threadpool(backend, pool)
     ggml.backend_cpu_set_n_threads(backend, threads)
+    return _products(ggml, backend, kind, blocks, inputs, _repacking_buffers(ggml) if repacks else None, cleanup)[0]
 
-    constants, variables = (ggml.init(_Context(1 << 20, None, True)) for _ in range(2))
-    w, x = ggml.new_tensor_2d(constants, _Q4_0, k, n), ggml.new_tensor_2d(variables, _F32, k, m)
-    y, graph = ggml.mul_mat(variables, w, x), ggml.new_graph(variables)
-    ggml.build_forward_expand(graph, y)
-    for context, kind in (constants, _repacking_buffers(ggml)), (variables, ggml.backend_cpu_buffer_type()):
+
+def ik_products(
+    path: str,
+    kind: int,
+    blocks: Sequence[Array],
+    inputs: Sequence[Array],
+    threads: int,
+    repacks: bool,
+    cleanup: ExitStack,
+) -> TimedCall:
+    """Does as `llama_products`, with ik_llama.cpp's libggml.so."""
+    ggml = _Ggml(path)
+    cleanup.callback(ggml.backend_free, backend := ggml.backend_cpu_init())
+    ggml.backend_cpu_set_n_threads(backend, threads)
+    run, weights = _products(ggml, backend, kind, blocks, inputs, None, cleanup)
+    for tensor in weights * repacks:
+        ctypes.CDLL(path).iqk_repack_tensor(c_void_p(tensor))
+    return run
+
+
+def _products(
+    ggml: _Ggml,
+    backend: int,
+    kind: int,
+    blocks: Sequence[Array],
+    inputs: Sequence[Array],
+    buffers: int | None,
+    cleanup: ExitStack,
+) -> tuple[TimedCall, list[int]]:
+    constants, variables = (ggml.init(_Context(1 << 21, None, True)) for _ in range(2))
+    ws = [ggml.new_tensor_2d(constants, int(kind), x.shape[1], len(w)) for w, x in zip(blocks, inputs, strict=True)]
+    xs, graph = [ggml.new_tensor_2d(variables, _F32, *x.shape[::-1]) for x in inputs], ggml.new_graph(variables)
+    for w, x in zip(ws, xs, strict=True):
+        ggml.build_forward_expand(graph, y := ggml.mul_mat(variables, w, x))
+    for context, own in (constants, buffers), (variables, None):
         cleanup.callback(ggml.free, context)
-        cleanup.callback(ggml.backend_buffer_free, ggml.backend_alloc_ctx_tensors_from_buft(context, kind))
-    for tensor, array in (w, _blocks(problem.w)), (x, problem.real_x()):
+        memory = ggml.backend_alloc_ctx_tensors_from_buft(context, own or ggml.backend_cpu_buffer_type())
+        cleanup.callback(ggml.backend_buffer_free, memory)
+    if buffers and not c_void_p.from_address(ws[0] + _EXTRA).value:  # it repacks only some types
+        return _products(ggml, backend, kind, blocks, inputs, None, cleanup)
+    for tensor, array in zip((*ws, *xs), (*blocks, *inputs), strict=True):
         ggml.backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
-    result = np.ctypeslib.as_array(ctypes.cast(ggml.get_data(y), ctypes.POINTER(ctypes.c_float)), (m, n))
-    compute = ggml.backend_graph_compute
+    shape, compute = (len(inputs[-1]), len(blocks[-1])), ggml.backend_graph_compute
+    result = np.ctypeslib.as_array(ctypes.cast(ggml.get_data(y), ctypes.POINTER(ctypes.c_float)), shape)
 
     def run() -> Array:
         compute(backend, graph)
         return result
 
-    return run
+    return run, ws
 
 
 def _blocks(w: QuantizedWeight) -> Array:

@@ -208,6 +208,13 @@ def test_the_sample_with_attention_opens_whole(folder):
     assert with_weights(np.ones(200, np.float32)).tolist() == list(range(200))
 
 
+@pytest.mark.parametrize("folder", SAMPLES[1:], ids=lambda folder: folder.name)
+def test_the_sample_with_a_table_and_experts_opens_whole(folder):
+    table, values, graph, inputs, result = pickle.loads((folder / "mixtures.pickle").read_bytes())
+    np.testing.assert_array_equal(table.dequantize(), values)
+    assert_close(gemmc.compile(graph)(*inputs), result)
+
+
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: folder.name)
 def test_the_sample_tuning_result_is_found_and_used(folder, empty_cache, monkeypatch):
     """The name of its file is part of the format."""

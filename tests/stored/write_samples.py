@@ -15,6 +15,8 @@ import transformers
 
 import gemmc
 from gemmc import ops
+from gemmc.files.contents import Mapped
+from gemmc.files.gguf_blocks import BLOCKS
 from gemmc.files.saved import store_codes
 from gemmc.passes.machine.blocking import Grid
 from gemmc.passes.machine.choices import Choice, Schedule
@@ -135,6 +137,30 @@ def write_layer_samples(folder):
     (folder / "layers.pickle").write_bytes(pickle.dumps((graph, inputs, results, gemmc.compile(text)), 5))
 
 
+def write_mixture_samples(folder):
+    """A table with two levels of scales, which a head shares, round quantized experts; and a model with both."""
+    rng, graph = np.random.default_rng(0), gemmc.Graph()
+    blocks = rng.integers(0, 256, (6, 1, 144), np.uint8)
+    blocks[..., :4] = np.float16([2**-10, 2**-8]).view(np.uint8)
+    table = BLOCKS["Q4_K"].weights(Mapped(blocks, lambda: None))
+    up, down = (gemmc.quantize_weight(rng.standard_normal(s, np.float32) / 8, 5) for s in ((3, 8, 256), (3, 256, 8)))
+    x = ops.take(table, graph.input("ids", ("M",), "s64"))
+    choices, shares = graph.input("choices", ("M", 2), "s64"), graph.input("shares", ("M", 2))
+    graph.output(ops.linear(ops.experts(x, choices, shares, up, down), table))
+    inputs = [np.array([5, 0]), np.array([[2, 0], [1, 2]]), np.float32([[0.25, 0.75], [0.5, 0.5]])]
+    sample = table, table.dequantize(), graph, inputs, gemmc.reference(graph, *inputs)
+    (folder / "mixtures.pickle").write_bytes(pickle.dumps(sample, 5))
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 16, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    mixture = {"intermediate_size": 8, "num_local_experts": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    config = transformers.MixtralConfig(**sizes, **mixture, initializer_range=0.2)
+    model, tokens = gemmc.torch.optimize(transformers.MixtralForCausalLM(config).eval(), "int8"), torch.arange(6)[None]
+    with torch.no_grad():
+        torch.save({"model": model, "tokens": tokens, "logits": model(tokens).logits}, folder / "mixture.pt")
+    model.save_pretrained(folder / "mixture")
+
+
 def gpu_layer():
     instance = "f16_rc_8x64x128_1x4x1_8x16x32_padmnk_v8x8x8_mem3_streamed_direct_split1"
     graph, w = gemmc.Graph(), gemmc.QuantizedWeight(np.full((8, 64), 3, np.uint8), np.ones((8, 2)), 2, bits=4)
@@ -180,6 +206,7 @@ def main():
     (folder / record.subject.path.name).write_text(json.dumps(record.to_state(), indent=1) + "\n")
     write_encoding_samples(folder)
     write_layer_samples(folder)
+    write_mixture_samples(folder)
     write_torch_samples(folder)
     write_convolution_samples(folder)
     write_transformers_samples(folder)

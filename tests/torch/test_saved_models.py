@@ -152,6 +152,16 @@ def test_the_sample_folders_and_fused_models_open_whole(kind, folder):
     assert sum(isinstance(each, gemmc.QuantizedWeight) for each in gemmc.load_weights(folder / kind).values()) >= 4
 
 
+def test_the_sample_with_a_tied_table_and_experts_opens_whole(pytestconfig):
+    folder = pytestconfig.rootpath / "tests/stored/format2"
+    pickled, tokens, logits = torch.load(folder / "mixture.pt", weights_only=False).values()
+    for model in pickled, gemmc.torch.from_pretrained(folder / "mixture"):
+        assert isinstance(model.model.layers[0].mlp.experts, gemmc.torch.Experts)
+        assert isinstance(model.model.embed_tokens, gemmc.torch.Embedding)
+        with torch.no_grad():
+            assert distance(model(tokens).logits, logits) < 1e-5
+
+
 def test_layers_that_transformers_joined_in_a_folder_of_format_1(tmp_path):
     """It joined their formats too."""
     from safetensors.numpy import save_file

@@ -40,8 +40,11 @@ model: $(READY)
 	$(BIN)/python -m benchmarks.model
 
 # Optional: with these, `gemmc bench` has more peers than NumPy, the Ray example runs, and so do their tests.
+# Transformers imports torchao if it is installed, and PEFT's adapters bitsandbytes, which is slow and noisy. So those two
+# lie in a folder of their own, where only the tests look.
 peers: $(READY)
-	$(INSTALL) torch==2.13.0 onnx onnxruntime ray transformers peft sentence-transformers gguf
+	$(INSTALL) torch==2.13.0 onnx onnxruntime ray transformers peft sentence-transformers gguf compressed-tensors
+	test -d .venv/apart || $(INSTALL) --no-deps --target .venv/apart torchao bitsandbytes
 
 # Optional: an OpenCL device on the CPU, from conda-forge, and NVIDIA's assembler. The tests of GPU targets use them.
 gpu-tools: $(READY)

@@ -4,11 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.conversion import Array
 from ..passes.core.errors import Error
+from ..passes.machine.encodings import ENCODINGS
+from ..weights.placement import Placement
 from ..weights.quantized import QuantizedWeight
-from .contents import Entry, require_shape, split_bytes
+from .contents import Entry, require_shape
+from .mapped_codes import in_file, transposed, weight_of
 from .quantization_config import FORMAT_KEYS, group_size
+
+# A word holds four even channels and then four odd ones.
+_IN_A_WORD = Placement(tuple(tuple(range(4 * at, 4 * at + 4)) for at in (0, 4, 1, 5, 2, 6, 3, 7)), 4)
 
 
 def awq_layer(parts: dict[str, Entry], settings: dict[str, Any], choices: list[dict[str, Any]]) -> Entry:
@@ -30,12 +35,8 @@ def awq_layer(parts: dict[str, Entry], settings: dict[str, Any], choices: list[d
         raise Error("zero_point is false, but its qzeros are not all 8")
 
     def read() -> QuantizedWeight:
-        codes, zeros = (_by_channel(parts[part].read()) for part in ("qweight", "qzeros"))
-        return QuantizedWeight(codes, parts["scales"].read().T, zeros, bits=4, group_size=size)
+        codes = transposed(in_file(parts["qweight"], (k, 8 * words), ENCODINGS["u4"], _IN_A_WORD))
+        zeros = in_file(parts["qzeros"], (groups, 8 * words), ENCODINGS["u4"], _IN_A_WORD).read()
+        return weight_of(codes, parts["scales"].read().T, zeros.T, size)
 
     return Entry((8 * words, k), "AWQ4", read, is_quantized=True)
-
-
-def _by_channel(words: Array) -> Array:
-    """Unpacks words into a row of codes for each channel. A word holds four even channels and then four odd ones."""
-    return split_bytes(words, 4).reshape(len(words), -1, 2, 4).transpose(1, 3, 2, 0).reshape(-1, len(words))

@@ -22,6 +22,13 @@ from ..weights.quantized import QuantizedWeight
 _FROM_DAMAGE = Error, OSError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError
 
 
+class Mapped(NamedTuple):
+    """Bytes of a mapped file."""
+
+    octets: Array
+    give_back: Callable[[], None]  # their pages, which come again when they are read
+
+
 class Entry(NamedTuple):
     """A tensor that has not been read."""
 
@@ -29,6 +36,8 @@ class Entry(NamedTuple):
     kind: str  # NumPy's name for the dtype, or the format's for the quantization
     read: Callable[[], Any]
     is_quantized: bool = False
+    mapped: Callable[[], Mapped] | None = None  # its bytes, if they are a safetensors file's
+    widened: str = ""  # from what and to what, if no encoding is its type's own
 
 
 class LinearNode(NamedTuple):
@@ -73,13 +82,6 @@ class ModelWeights(Mapping[str, Array | QuantizedWeight]):
     def __repr__(self) -> str:
         quantized = sum(entry.is_quantized for entry in self._entries.values())
         return f"<the {len(self)} tensors of {self._path}, {quantized} of them quantized>"
-
-
-class Mapped(NamedTuple):
-    """Bytes of a mapped file."""
-
-    octets: Array
-    give_back: Callable[[], None]  # their pages, which come again when they are read
 
 
 class DataFile:

@@ -15,6 +15,7 @@ from ..passes.core.errors import Error
 from ..passes.core.sizes import check_shape
 from .contents import DataFile, Entry, ModelWeights, parts_of, refusing
 from .gguf_blocks import BLOCKS
+from .gguf_widening import widening_of
 from .locations import beside
 
 _PLAIN = "F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64"
@@ -91,6 +92,8 @@ def _entry(tensor: gguf.ReaderTensor, data: DataFile) -> Entry:
     (count, size), rows = gguf.GGML_QUANT_SIZES[tensor.tensor_type], shape[:-1] or (1,)
     check_shape(shape)
     blocks = data.mapper(tensor.data_offset, (*rows, shape[-1] // count, size))
+    if kind not in BLOCKS and (wider := widening_of(tensor.tensor_type)):
+        return Entry((*rows, shape[-1]), kind, lambda: wider.weights(blocks()), True, widened=wider.describe())
     return Entry((*rows, shape[-1]), kind, lambda: BLOCKS[kind].weights(blocks()), is_quantized=True)
 
 
@@ -141,9 +144,12 @@ class _CheckedReader(gguf.GGUFReader):
     def _get_tensor_info_field(self, orig_offs: int) -> gguf.ReaderField:
         field = super()._get_tensor_info_field(orig_offs)
         *_, sizes, (number,), _ = field.parts
-        kind = next((each.name for each in gguf.GGMLQuantizationType if each == number), f"number {number}")
-        if kind not in (*_PLAIN, *BLOCKS):
-            raise Error(f"{field.name!r:.200} has the type {kind}; gemmc reads F32, F16, BF16, {', '.join(BLOCKS)}")
+        kind = next((each for each in gguf.GGMLQuantizationType if each == number), None)
+        if kind is None or not (kind.name in (*_PLAIN, *BLOCKS) or widening_of(kind)):
+            raise Error(
+                f"{field.name!r:.200} has the type {f'number {number}' if kind is None else kind.name}, "
+                "which the installed gguf package does not decode to numbers that an encoding holds"
+            )
         if len(sizes) > 4:
             raise Error(f"its header gives {field.name!r:.200} {len(sizes)} axes")
         self._require(math.prod(sizes.tolist()) // 8)  # before the library multiplies them in 64 bits

@@ -1,5 +1,6 @@
 """A folder's quantization settings, and which of GPTQ's and AWQ's change what the tensors mean."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -90,17 +91,18 @@ def require_understood(settings: dict[str, Any]) -> None:
     """Refuses any key of a GPTQ or AWQ configuration that is neither obeyed nor known to be harmless."""
     if _plain(settings.get("backend")) == "llm-awq":  # any other names a kernel, not a layout
         raise Error("its backend is 'llm-awq', which has a layout of its own; gemmc reads AWQ's gemm layout")
-    _require_known(settings, {*_OBEYED, "backend"}, "its quantization config")
+    require_known(settings, {*_OBEYED, *_HARMLESS, "backend"}, _NEUTRAL, "its quantization config")
     for pattern, override in _overrides(settings).items():
-        _require_known(override, _FOR_ONE_LAYER, f"the dynamic setting {pattern!r:.80}")
+        require_known(override, _FOR_ONE_LAYER | _HARMLESS, _NEUTRAL, f"the dynamic setting {pattern!r:.80}")
 
 
-def _require_known(settings: dict[str, Any], obeyed: set[str], where: str) -> None:
+def require_known(settings: dict[str, Any], known: set[str], only: Mapping[str, tuple[Any, ...]], where: str) -> None:
+    """Refuses any key that is not null, unless it is `known` or has one of the values that `only` gives it."""
     for key, value in settings.items():
-        if value is None or key in obeyed or key in _HARMLESS or value in _NEUTRAL.get(key, ()):
+        if value is None or key in known or value in only.get(key, ()):
             continue
-        reason = "which gemmc cannot obey" if key in _NEUTRAL else "a key that gemmc does not know"
-        advice = "" if key in _NEUTRAL else "; remove it if it does not change what the model computes"
+        reason = "which gemmc cannot obey" if key in only else "a key that gemmc does not know"
+        advice = "" if key in only else "; remove it if it does not change what the model computes"
         raise Error(f"{where} sets {key:.80} to {value!r:.60}, {reason}{advice}")
 
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from ..passes.core.errors import Error
 from .contents import DataFile, Entry, ModelWeights, read_json, refusing
 from .locations import beside, folder_of
-from .packed_layers import with_layers_joined
+from .methods import with_weights_joined
 from .weight_files import NoSafetensors, named_weights
 
 _DTYPES = {
@@ -27,7 +27,7 @@ _SHARD = re.compile(r"(?P<stem>.*\D)(?P<number>\d+)(?P<rest>-of-(?P<count>\d+)\D
 
 def read(path: Path) -> ModelWeights:
     entries = _in_folder(path) if path.is_dir() else _in_file(path)
-    return ModelWeights(path, with_layers_joined(entries, folder_of(path)))
+    return ModelWeights(path, with_weights_joined(entries, folder_of(path)))
 
 
 def _in_folder(folder: Path) -> dict[str, Entry]:
@@ -103,9 +103,10 @@ def _in_file(path: Path) -> dict[str, Entry]:
             names, header = checked.keys(), json.loads(file.read(length))
         data, entries = DataFile(path), {}
         for name in names:
-            kind, shape, (start, _) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
+            kind, shape, (start, end) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
             if kind not in _DTYPES:
                 raise Error(f"{name!r:.200} has the type {kind}, which gemmc does not read")
             dtype = np.dtype(_DTYPES[kind])
-            entries[name] = Entry(tuple(shape), dtype.name, data.reader(8 + length + start, dtype, tuple(shape)))
+            reader, mapper = data.reader(at := 8 + length + start, dtype, tuple(shape)), data.mapper(at, (end - start,))
+            entries[name] = Entry(tuple(shape), dtype.name, reader, mapped=mapper)
         return entries

@@ -14,7 +14,7 @@ from .tensors import FLOAT_DTYPES
 # What a subclass may define and still be the layer that it derives from.
 _HARMLESS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
 
-FOR_THE_BACKEND = "its weight is a tensor subclass, as torchao's are"
+FOR_THE_BACKEND = "its weight is a tensor subclass whose codes gemmc does not take"
 
 
 def kind_of(module: nn.Module) -> type[Converted[Any]]:

@@ -168,10 +168,18 @@ _NF4 = (
 _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 # The floats of one mantissa bit and two exponent bits. Doubled they are integers, and so suit an integer dot.
 _FP4 = tuple(sign * each for sign in (1, -1) for each in (0, 1, 2, 3, 4, 6, 8, 12))
+# The numbers in the grids of ggml's IQ1, IQ2, IQ3_XXS and IQ3_S. Half of IQ1's are these with a negative scale.
+_GRIDS = {
+    "iq1": (-7, 1, 9, 0),
+    "iq2": (-43, -25, -8, 8, 25, 43, *[0] * 10),
+    "iq3": tuple(sign * each for sign in (1, -1) for each in (2, 6, 10, 14, 18, 22, 26, 31)),
+    "iq3s": tuple(range(-15, 16, 2)),
+}
 
 ENCODINGS: dict[str, Encoding] = {
     **{name: Encoding(format) for name, format in FORMATS.items()},
     "nf4": Encoding(FORMATS["u4"], table=_NF4),
     "iq4": Encoding(FORMATS["u4"], table=_IQ4),
     "fp4": Encoding(FORMATS["u4"], table=_FP4),
+    **{name: Encoding(FORMATS["u2" if len(table) == 4 else "u4"], table=table) for name, table in _GRIDS.items()},
 }

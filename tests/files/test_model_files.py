@@ -190,13 +190,16 @@ def test_the_zero_points_of_awq_and_of_both_gptq_versions(tmp_path):
 
 
 @pytest.mark.parametrize("is_act_order", [False, True])
-@pytest.mark.parametrize(("bits", "version", "k"), [(4, 1, 128), (4, 2, 80), (8, 1, 80), (8, 2, 32), (2, 1, 64)])
+@pytest.mark.parametrize(
+    ("bits", "version", "k"), [(4, 1, 128), (4, 2, 80), (8, 1, 80), (8, 2, 32), (2, 1, 64), (3, 1, 96)]
+)
 def test_gptq(bits, version, k, is_act_order, tmp_path, rng):
-    layer = random_layer(rng, 48, k, bits)
+    layer = random_layer(rng, 64 if bits == 3 else 48, k, bits)
     layer = layer._replace(groups=rng.permutation(layer.groups)) if is_act_order else layer
     tensors = gptq_tensors("up.", layer, version) | {"up.bias": np.ones(48)}
     weights = gemmc.load_weights(write_folder(tmp_path, tensors, V1 if version == 1 else V2))
     assert sorted(weights) == ["up.bias", "up.weight"]
+    assert weights["up.weight"].bits == bits
     assert_holds(weights["up.weight"], layer)
     assert_compiles(weights["up.weight"], layer.floats(), rng)
 
@@ -218,6 +221,21 @@ def test_gptqmodel_borrows_for_a_zero_point_of_zero(tmp_path, rng):
     assert_holds(gemmc.load_weights(write_folder(tmp_path, tensors, settings))["weight"], layer)
 
 
+@pytest.mark.parametrize("release", ["2.2.0", "6.0.3", "7.0.0"])
+def test_gptqmodels_3_bit_zero_points(release, tmp_path, rng):
+    layer = random_layer(rng, 64, 64, 3)
+    layer.zeros[[0, 10, 21]] = 0
+    words = in_words((layer.zeros.T - 1) % 8, 3)
+    if release < "6.1":  # it took ones from whole words, those of each third word from each first
+        words = in_words(layer.zeros.T, 3) - in_words(np.ones((1, 64), int), 3)[:, ::-1]
+    tensors, settings = (
+        gptq_tensors("", layer) | {"qzeros": words},
+        V1 | {"meta": {"quantizer": f"gptqmodel:{release}"}},
+    )
+    assert_holds(gemmc.load_weights(write_folder(tmp_path, tensors, settings))["weight"], layer)
+    refused(write_folder(tmp_path, tensors, V1 | {"meta": {"quantizer": "gptqmodel"}}), "does not name its version")
+
+
 @pytest.mark.parametrize("settings", [None, AWQ | {"version": "GEMM"}, {"w_bit": 4, "q_group_size": 32}])
 def test_awq(settings, tmp_path, rng):
     layer = random_layer(rng, 24, 64)
@@ -233,7 +251,8 @@ def test_awq(settings, tmp_path, rng):
         ({"quant_method": "hqq"}, {}, "hqq"),
         (AWQ | {"version": "gemv"}, {}, "'gemv' layout"),
         (AWQ, {}, "in AWQ's gemm layout, scales has shape"),
-        (V1, {"qzeros": np.zeros((2, 3), np.int32)}, "3-bit codes"),
+        (V1, {"qzeros": np.zeros((2, 3), np.int32)}, "3-bit codes fill words three at a time"),
+        (V1, {"qzeros": np.zeros((2, 5), np.int32)}, "5-bit codes"),
         (V1, {"qzeros": np.zeros((1, 4), np.int32)}, "qzeros has shape"),
         (V1, {"qweight": np.zeros((8, 32), np.int16)}, "qweight is int16"),
         (V1, {"scales": np.ones(32, np.float16)}, "needs a matrix named scales"),

@@ -75,6 +75,13 @@ def optional(name):
     return importlib.import_module(name) if os.environ.get("GEMMC_TEST_NO_SKIPS") else pytest.importorskip(name)
 
 
+def installed_apart(name):
+    """An optional library that `make peers` keeps off the path, since others would import it at every start."""
+    if (folder := os.path.join(sys.prefix, "apart")) not in sys.path:
+        sys.path.append(folder)
+    return optional(name)
+
+
 def kernels_of_a_call(layer, after):
     """The text of each kernel that `@layer` calls, once for each call, as that pass left it."""
     functions = dict(re.findall(r"^  func.func (?:private )?@(\w+)(.*?)^  \}", layer.ir(after), re.M | re.S))

@@ -39,6 +39,9 @@ def random_layer(rng, n, k, bits=4, group_size=32):
 
 def in_words(fields, bits, dtype=np.uint32):
     """Along the last axis, the first field lowest, and padded with zeros."""
+    if bits == 3:  # whose fields run on from one word into the next
+        stream = (fields[..., None] >> np.arange(3) & 1).astype(np.uint8).reshape(len(fields), -1)
+        return np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view(dtype)
     count = 8 * np.dtype(dtype).itemsize // bits
     fields = np.pad(fields, [(0, 0), (0, -fields.shape[1] % count)]).reshape(len(fields), -1, count)
     return (fields.astype(np.int64) << bits * np.arange(count)).sum(-1).astype(dtype)

@@ -1,5 +1,6 @@
 """What the tests of quantized layers share. The references here use nothing of gemmc's."""
 
+import os
 from typing import NamedTuple
 
 import ml_dtypes
@@ -17,7 +18,9 @@ ADDED = {
     "test-fp4": Encoding(FORMATS["u4"], table=(*_FP4, *(-each for each in _FP4))),
     "test-lut2": Encoding(FORMATS["u2"], table=(0.3, -1.7, 1.1, -0.45)),
 }
-EVERY_ENCODING = {name: each for name, each in ENCODINGS.items() if each.codes.is_code} | ADDED
+# Tables of integers, as iq4 is. A default run compiles them only in tests/files/test_gguf_widening.py.
+_RARE = () if os.environ.get("GEMMC_TEST_EVERYTHING") else ("iq1", "iq2", "iq3", "iq3s")
+EVERY_ENCODING = {name: each for name, each in ENCODINGS.items() if each.codes.is_code and name not in _RARE} | ADDED
 
 
 def installed(name, monkeypatch):

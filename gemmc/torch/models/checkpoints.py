@@ -1,5 +1,6 @@
 """A model's files as Transformers' loader takes them: a configuration, and tensors that are read when they are due."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import transformers
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from ...files.contents import ModelWeights, read_json, refusing
+from ...files.layer_parts import is_for_activations
 from ...files.locations import folder_of
 from ...files.packed_layers import quantization_settings
 from ...files.saved import saved_weights
@@ -19,6 +21,7 @@ from ..tensors import sharing
 from .description import METHOD, Description
 
 _FLOATS = "float64", "float32", "float16", "bfloat16"
+_NOT_ROUNDED = "The files' quantization of activations is not applied: they are floats, or as `activations` says."
 
 
 class Checkpoint(NamedTuple):
@@ -26,6 +29,7 @@ class Checkpoint(NamedTuple):
     settings: dict[str, Any]  # of config.json, less its quantization
     description: Description | None  # if gemmc saved it
     file: ModelWeights | None  # None for a format that only Transformers reads
+    notes: tuple[str, ...] = ()  # for `report`: where the model is not held or run as its files say
 
 
 def open_checkpoint(path: Path, file: ModelWeights | None) -> Checkpoint:
@@ -38,7 +42,8 @@ def open_checkpoint(path: Path, file: ModelWeights | None) -> Checkpoint:
             kind = class_for(settings := gguf_models.configuration(file), None, path)
             with refusing("its sizes make no model", Exception), torch.device("meta"):
                 model = kind(configuration(kind, settings, path))
-            return Checkpoint(path, settings, None, ModelWeights(path, gguf_tensors.renamed(file, model)))
+            tensors = ModelWeights(path, gguf_tensors.renamed(file, model))
+            return Checkpoint(path, settings, None, tensors, _widenings(file))
     source = folder_of(path) / "config.json"
     if not (settings := read_json(source)):
         raise Error(f"{source} is missing or empty, and from_pretrained needs it to know the architecture")
@@ -46,11 +51,37 @@ def open_checkpoint(path: Path, file: ModelWeights | None) -> Checkpoint:
     for each in settings, settings.get("text_config"):
         if isinstance(each, dict):
             each.pop("quantization_config", None)
+            each.pop("compression_config", None)
     if (method := quantization.get("quant_method")) == METHOD:
         return Checkpoint(source, settings, Description.from_settings(quantization), file)
     if quantization and not any(entry.is_quantized for entry in (file._entries.values() if file else ())):
-        raise Error(f"{source} says that it is quantized by {method!r:.60}, but it has no GPTQ or AWQ layer")
-    return Checkpoint(source, settings, None, file)
+        raise Error(f"{source} says that it is quantized by {method!r:.60}, but it has no layer that gemmc reads")
+    if file is None or not _rounds_activations(quantization):
+        return Checkpoint(source, settings, None, file)
+    entries = {name: entry for name, entry in file._entries.items() if not is_for_activations(name)}
+    return Checkpoint(source, settings, None, ModelWeights(path, entries), (_NOT_ROUNDED,))
+
+
+def _widenings(file: ModelWeights) -> tuple[str, ...]:
+    """Says which types of tensor take more bits than they do in the file."""
+    names = defaultdict(list)
+    for name, entry in file._entries.items():
+        names[entry.widened].append(name)
+    return tuple(
+        f"Widened, with the same values, {how}: {first}{f' and {len(others)} more' * bool(others)}."
+        for how, (first, *others) in names.items()
+        if how
+    )
+
+
+def _rounds_activations(quantization: dict[str, Any]) -> bool:
+    """Whether the files ask for quantized activations or a quantized cache."""
+    if (method := quantization.get("quant_method")) != "compressed-tensors":
+        return method == "fp8"
+    groups = quantization["config_groups"].values()
+    return "kv_cache_scheme" in quantization or any(
+        group.get("input_activations") or group.get("output_activations") for group in groups
+    )
 
 
 def class_for(settings: dict[str, Any], chosen: Any, source: Path) -> Any:
@@ -135,6 +166,6 @@ class _Unread:
             return of_file(stored, dtype or self.dtype)
         if self._name.endswith("weight") and stored.ndim < 6 and stored.dtype.name not in _FLOATS:
             what = f"{self._name} in {self._file._path} is {stored.dtype.name}"
-            raise Error(f"{what}; from_pretrained takes floats of 16 bits or more, GPTQ and AWQ")
+            raise Error(f"{what}; from_pretrained takes floats of 16 bits or more, and codes with their scales")
         # A copy, in PyTorch's own memory, is one that `stamps.py` can watch.
         return sharing(np.asarray(stored)).to(dtype=dtype, copy=True)

@@ -27,6 +27,7 @@ from ..tracing import fuse, unfuse
 from .choice import LEFT_ALONE, Reasons, left_alone, skipped_by
 from .heap import return_freed_memory, reuse_freed_activations
 from .tables import holders_of, share_codes, tables_of
+from .torchao_weights import adopt_torchao_weights, has_torchao_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,8 +48,9 @@ def optimize(
     `activations` is None, "int8" or "int8-block". `skip` has patterns of module names, such as "lm_head" or "*.mlp".
     """
     require_module("optimize", model)
-    scheme = Precision.checked(weights, activations, group_size)
-    reasons = left_alone(model, skipped := skipped_by(checked_patterns(skip), model))
+    scheme = Precision.checked(weights, activations, group_size, has_codes=has_torchao_weights(model))
+    adopt_torchao_weights(model, skipped := skipped_by(checked_patterns(skip), model))
+    reasons = left_alone(model, skipped)
     chosen = {name: layer for name, layer in layers_of(model) if layer not in reasons}
     chosen |= {name: table for name, table in tables_of(model) if scheme.is_quantized and table not in reasons}
     for name, layer in chosen.items():

@@ -24,6 +24,7 @@ from .checkpoints import Checkpoint
 from .description import Description
 from .leftovers import MissingHead, require_exact_fit
 from .quantizer import Config
+from .summary import NOTES
 
 # A configuration may name kernels on the hub, which would be downloaded and run.
 _DEFAULTS = {"attn_implementation": None, "experts_implementation": None, "use_kernels": False}
@@ -111,7 +112,7 @@ def _file_in(name: Any, file: str, request: Request) -> Path | None:
 
 
 def _load(name: Any, checkpoint: Checkpoint, request: Request) -> Any:
-    source, settings, saved, file = checkpoint
+    source, settings, saved, file, notes = checkpoint
     kind = checkpoints.class_for(settings, request.model_class, source)
     options = _DEFAULTS | {
         key: each for key, each in request.options.items() if key not in request.place and each is not None
@@ -136,6 +137,7 @@ def _load(name: Any, checkpoint: Checkpoint, request: Request) -> Any:
         )
     require_exact_fit(model, found, file, file._path if file else source.parent, bool(request.model_class))
     model.hf_quantizer.finish(model)
+    setattr(model, NOTES, notes)
     return model
 
 

@@ -18,6 +18,8 @@ from .fusion import about_fusion
 
 Take = Callable[[Iterable[Any]], int]
 
+NOTES = "_gemmc_notes"  # on a model: sentences about how its files were read
+
 _NOT_CALLED = "optimize has not been called on it"
 
 
@@ -52,6 +54,7 @@ def report(model: nn.Module) -> str:
             f"{len(converted)} of {len(layers)} layers are converted, and their weights take "
             f"{spell_bytes(sum(converted))}. The other parameters take {spell_bytes(sum(others))}.",
             "A layer's shape is N x K. The error is its weights' relative distance from the floats.",
+            *(note for each in model.modules() for note in vars(each).get(NOTES, ())),
             *about_fusion(model),
             *_about_the_backend(model),
         ]

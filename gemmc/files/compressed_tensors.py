@@ -67,7 +67,8 @@ def _object(value: Any, name: str) -> dict[str, Any]:
 def _scheme(given: dict[str, Any], where: str) -> _Scheme:
     require_known(given, _WEIGHT_KEYS, _WEIGHT_VALUES, where)
     kind, bits, size = given.get("type", "int"), given.get("num_bits", 8), given.get("group_size")
-    if (encoding := f"{'fp' if kind == 'float' else 's'}{bits!r}") not in weight_encodings():
+    encoding = f"s{bits!r}" if kind == "int" else "fp8" * (bits == 8)
+    if encoding not in weight_encodings():
         raise Error(f"{where} has num_bits {bits!r:.60}; gemmc reads int of 2 to 6 or 8 bits, and float of 8")
     strategy = given.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
     sizes: Any = {"tensor": (MAX_DIMENSION, MAX_DIMENSION), "channel": (1, MAX_DIMENSION), "group": (1, size)}

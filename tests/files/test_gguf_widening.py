@@ -8,6 +8,7 @@ from helpers import assert_close, linear_graph, optional, random
 from model_files import BLOCK_TYPES, random_blocks, write_blocks
 
 import gemmc
+from gemmc.files.saved import load_codes, store_codes
 
 gguf = optional("gguf")
 Kind = gguf.GGMLQuantizationType
@@ -41,7 +42,8 @@ def test_every_type_that_gguf_decodes_is_tested():
 def test_values_are_the_librarys(kind, tmp_path, rng):
     blocks = finite_blocks(rng, kind, 600, 512).reshape(3, 200, -1)  # a slab and part of another
     stack = opened(tmp_path, kind, blocks)["w"]
-    np.testing.assert_array_equal(stack.dequantize(), gguf.dequantize(blocks, Kind[kind]))
+    for each in stack, load_codes(store_codes(stack)):
+        np.testing.assert_array_equal(each.dequantize(), gguf.dequantize(blocks, Kind[kind]))
     assert (stack.encoding, 8 * stack.nbytes / (600 * 512)) == WIDENED[kind]
 
 

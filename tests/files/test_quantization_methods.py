@@ -264,4 +264,6 @@ def test_from_pretrained_keeps_the_codes(write, scheme, tmp_path):
     model = gemmc.torch.from_pretrained(folder, skip=["self_attn", "gate_proj", "up_proj", "lm_head"])
     assert_close(model(tokens).logits.numpy(), expected(tokens).logits.numpy())
     assert model.get_submodule(name)._description() == scheme
+    model.save_pretrained(tmp_path / "saved")
+    assert_array_equal(gemmc.load_weights(tmp_path / "saved")[f"{name}.weight"].dequantize(), layer.weight.numpy())
     assert ("activations is not applied" in gemmc.torch.report(model)) == (write in (static_int8, block_fp8))

@@ -10,8 +10,8 @@ from gemmc.arrays.conversion import Array
 from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import Measurement, measure
 from gemmc.commands.timed_linear import TimedLinear, random_array
+from gemmc.profiling import limits
 
-from . import limits
 from .llama import llama_peers
 
 
@@ -56,7 +56,7 @@ def run(mode: Mode, shape: str, threads: int, rounds: int) -> Measurement:
     """Its `probes` are the least seconds that the arithmetic, and reading the weights, could each take."""
     problem = problem_for(mode, shape)
     probes = {
-        "arithmetic": limits.arithmetic(*mode.operands, threads),
+        "arithmetic": limits.arithmetic(limits.instruction_for(*mode.operands), threads),
         "memory": limits.memory(problem.w.nbytes, threads),
     }
     needed = {"arithmetic": len(problem.x) * math.prod(problem.w.shape), "memory": problem.w.nbytes}

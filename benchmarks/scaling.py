@@ -14,8 +14,9 @@ from gemmc.arrays.conversion import aligned_empty
 from gemmc.commands.measure import race
 from gemmc.commands.timed_linear import TimedCall
 from gemmc.machine.host import host
+from gemmc.profiling import limits
 
-from . import limits, markdown, without_cache
+from . import markdown, without_cache
 from .modes import MODES, Mode, problem_for
 
 _BASE, _LARGE = "256x1024x1024", "256x4096x4096"
@@ -33,7 +34,7 @@ def _call(mode: Mode, shape: str, threads: int) -> TimedCall:
 def row(mode: Mode) -> list[str]:
     times = race({shape: _call(mode, shape, 1) for shape in (_BASE, *_TENFOLD.values())}, _ROUNDS)
     each = {shape: time / math.prod(map(int, shape.split("x"))) for shape, time in times.items()}
-    probes = {threads: limits.arithmetic(*mode.operands, threads) for threads in (1, 2)}
+    probes = {threads: limits.arithmetic(limits.instruction_for(*mode.operands), threads) for threads in (1, 2)}
     runs = {f"gemmc {threads}": _call(mode, _LARGE, threads) for threads in probes}
     times = race(runs | {f"limit {threads}": probe.run for threads, probe in probes.items()}, _ROUNDS)
     most = times["limit 1"] / times["limit 2"] * probes[2].amount / probes[1].amount

@@ -26,6 +26,7 @@ from .graph.values import Value
 from .importing.onnx import from_onnx
 from .machine.options import Blocking
 from .passes.core.errors import Error
+from .profiling.report import profile
 from .version import __version__ as __version__
 from .weights.quantized import QuantizedWeight
 from .weights.rounding import quantize_weight
@@ -42,6 +43,7 @@ __all__ = [
     "from_onnx",
     "load_weights",
     "ops",
+    "profile",
     "quantize_weight",
     "reference",
 ]

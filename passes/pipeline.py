@@ -10,6 +10,7 @@ from .abi.lower_to_llvm import LowerToLLVM
 from .abi.outline_threads import OutlineThreads
 from .abi.plan_workspace import PlanWorkspace
 from .abi.return_faults import ReturnFaults
+from .abi.time_kernels import TimeKernels
 from .amx.emulate_amx import EmulateAmx
 from .amx.lower_amx import LowerAmx
 from .amx.outline_tiles import OutlineTiles
@@ -106,6 +107,7 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
 )
 # Each of these works within one function, so that kernels can be compiled apart.
 FOR_EACH_KERNEL: tuple[Pass, ...] = (
+    TimeKernels(),
     # Outermost first: each level sizes its blocks by what the one above left it.
     TileRows(),
     TileTransposes(),

@@ -47,6 +47,7 @@ ORDER = [
     "gemmc/frontend",  # a graph, as linalg
     "gemmc/runtime",  # loading and calling machine code
     "gemmc/lowering",  # running the passes
+    "gemmc/profiling",  # `profile`, and the machine's limits
     "gemmc/tuning",  # the autotuner
     "gemmc/gpu/emulator",  # a GPU in NumPy
     "gemmc/gpu",  # lowering, drivers, calls and tuning for GPUs

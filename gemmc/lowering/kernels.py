@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..machine import jit
 from ..machine.host import default_threads
+from ..passes.abi.time_kernels import number_of
 from ..passes.core.errors import InternalError
 from ..passes.core.remarks import Remark
 from ..passes.core.signature import GEMMS, KERNEL, LAYER
@@ -21,6 +22,7 @@ from ..passes.pipeline import FOR_EACH_KERNEL, internal_error, run_passes
 from ..process.background import Background
 from ..runtime.program import Program
 from ..storage.cache import look_up, store
+from .kernel_facts import facts_of
 from .translating import program_of, translate
 
 _MOST_THREADS = 8  # the passes feed LLVM from one thread, so more would only wait
@@ -43,6 +45,7 @@ def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
     calls = [(op.callee.value, read_attribute(op, GEMMS, ())) for op in find_all(module, func.CallOp)]
     pieces = _take_out_kernels(module)
     texts = {name: text_of(piece) for name, piece in pieces.items()}
+    facts = tuple((number_of(name), facts_of(piece)) for name, piece in pieces.items())
     kernels: dict[str, _Kernel] = {name: found for name in texts if (found := look_up(("kernel", texts[name])))}
     with Background(min(default_threads() + 1, _MOST_THREADS)) as background:
 
@@ -60,7 +63,7 @@ def compile_kernels(module: ir.Module, entry: str = LAYER) -> MachineCode:
         kernels, code = {name: kernels.get(name) or pending[name].result() for name in texts}, caller.result()
     remarks = [_in_graph(each, gemms) for name, gemms in calls if name in kernels for each in kernels[name].remarks]
     llvm_ir = *program.llvm_ir, *(each.llvm_ir for each in kernels.values())
-    whole = replace(program, llvm_ir=llvm_ir)
+    whole = replace(program, llvm_ir=llvm_ir, kernels=facts)
     return MachineCode(whole, (code, *(each.code for each in kernels.values())), remarks)
 
 

@@ -1,4 +1,4 @@
-"""Loads `pool.ll` and `memory.ll`, once for the process."""
+"""Loads `pool.ll`, `memory.ll` and `profile.ll`, once for the process."""
 
 import ctypes
 import functools
@@ -11,12 +11,15 @@ from ..passes.core.limits import MAX_THREADS
 from ..passes.machine.target import architecture_of
 from ..storage.cache import cached
 
-_FUNCTIONS = (
+_SYMBOLS = (
     "gemmc_parallel_for",
     "gemmc_acquire_workspace",
     "gemmc_release_workspace",
     "gemmc_free_spare_workspace",
     "gemmc_count_overlaps",
+    "gemmc_kernel_begins",
+    "gemmc_kernel_ends",
+    "gemmc_profile_log",
 )
 _MAILBOX_BYTES = 256
 
@@ -27,10 +30,10 @@ def runtime_source(*names: str) -> str:
 
 @functools.cache
 def native_symbols() -> dict[str, int]:
-    source = runtime_source("pool", "memory", architecture_of(host().features))
-    library = jit.link(cached(("runtime", source), lambda: jit.glue_code(source)), [*_FUNCTIONS, "gemmc_mailboxes"])
+    source = runtime_source("pool", "memory", "profile", architecture_of(host().features))
+    library = jit.link(cached(("runtime", source), lambda: jit.glue_code(source)), [*_SYMBOLS, "gemmc_mailboxes"])
     # Workers run this code until the process ends, so it must outlive the interpreter's shutdown.
     library.detach()
     mailboxes = library["gemmc_mailboxes"]
     os.register_at_fork(after_in_child=lambda: ctypes.memset(mailboxes, 0, MAX_THREADS * _MAILBOX_BYTES))
-    return {name: library[name] for name in _FUNCTIONS}
+    return {name: library[name] for name in _SYMBOLS}

@@ -19,11 +19,12 @@ from ..weights.placed import Packing, PlacedCodes
 from ..weights.placement import Placement
 from .arguments import concrete_shape
 from .native import native_symbols
-from .program import Program
+from .program import KernelFacts, Program
 from .unpacking import Unpacking
 
 Constant = HeldArray | PlacedCodes | Callable[[], Array]
 
+LOADED_KERNELS: dict[int, KernelFacts] = {}  # a profile may outlive their layers
 _loaded: WeakValueDictionary[tuple[bytes, ...], Any] = WeakValueDictionary()
 
 
@@ -32,7 +33,8 @@ def load(program: Program, code: tuple[bytes, ...]) -> Any:
     if (library := _loaded.get(code)) is None:
         functions = {program.layer.name, *(part.function for part in program.parts if part.function)}
         exports = [name + suffix for name in functions for suffix in ("", WORKSPACE_SUFFIX)]
-        library = _loaded[code] = jit.link(code, exports)
+        library = _loaded[code] = jit.link(code, exports, native_symbols())
+        LOADED_KERNELS.update(program.kernels)
     return library
 
 

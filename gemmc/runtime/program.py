@@ -21,6 +21,14 @@ class Part(NamedTuple):
     packing: Packing | None = None
 
 
+class KernelFacts(NamedTuple):
+    """What a profile says of a kernel."""
+
+    name: str
+    instruction: str | None  # that does its multiply-accumulates
+    threads: int
+
+
 @dataclass(frozen=True)
 class Program:
     llvm_ir: tuple[str, ...]  # the modules that were compiled apart: the layer's own, and one for each kernel
@@ -28,6 +36,7 @@ class Program:
     layer: Signature
     prepare: Signature | None
     parts: tuple[Part, ...] = ()
+    kernels: tuple[tuple[int, KernelFacts], ...] = ()  # each with its number in a profile's log
 
 
 AnyProgram = TypeVar("AnyProgram")  # that, or a GPU's, which also has a `layer` and a `prepare`

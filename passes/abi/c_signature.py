@@ -21,7 +21,7 @@ from ..ir.attributes import is_marked, to_attribute
 from ..ir.base import Pass
 from ..ir.buffers import address_of, descriptor_fields, memref_at, memref_from, offset_pointer, pointer_type, words_of
 from ..ir.index import Index
-from ..ir.mlir import DYNAMIC, before, find_all, func, functions, instead_of, ir, llvm, memref, refuse, replace, users
+from ..ir.mlir import DYNAMIC, before, find_all, func, functions, ir, llvm, memref, refuse, replace, users
 from ..ir.outlining import drop_arguments
 
 _RUNTIME = "workspace", "parallel_for"
@@ -33,16 +33,17 @@ class CSignature(Pass):
     def run(self, module: ir.Module) -> None:
         every = [op for op in module.body.operations if isinstance(op, func.FuncOp)]
         kernels = {function.sym_name.value for function in every if is_marked(function, KERNEL)}
-        for function in every:
+        for function in (each for each in every if is_marked(each, KERNEL) or not each.is_external):
             (_rewrite_private if mlir.is_private(function) else _rewrite_entry)(function)
         for function in functions(module):
             calls = find_all(function, func.CallOp)
             needs_runtime = any(call.callee.value in kernels for call in calls)
             runtime = [parameters(function, kind)[0] for kind in _RUNTIME] if needs_runtime else []
             for call in calls:
-                with instead_of(call):
+                with before(call):
                     words = [word for operand in call.operands for word in words_of(operand, address_of)]
-                    func.CallOp([], call.callee.value, words + runtime * (call.callee.value in kernels))
+                    words += runtime * (call.callee.value in kernels)
+                    replace(call, func.CallOp([each.type for each in call.results], call.callee.value, words).results)
 
 
 def _rewrite_entry(function: func.FuncOp) -> None:

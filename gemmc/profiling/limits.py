@@ -1,34 +1,39 @@
-"""What the machine can do at best: a mode's instruction on registers alone, and reading bytes with no arithmetic.
+"""What the machine can do at best: an instruction on registers alone, and reading bytes with no arithmetic.
 
-The instruction is the one that gemmc's vector kernels use for the mode, so AMX can pass the limit.
+A matrix unit is set beside the vector instruction for the same operands, so AMX can pass the limit.
 """
 
 import functools
+import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from gemmc.arrays.pages import empty_on_huge_pages
-from gemmc.lowering.translating import translate
-from gemmc.machine import jit
-from gemmc.machine.targets import resolve_target
-from gemmc.passes.abi.lower_to_llvm import LowerToLLVM
-from gemmc.passes.ir.annotations import set_target
-from gemmc.passes.ir.buffers import load_vector, memref_at, pointer_type, reinterpret
-from gemmc.passes.ir.index import Index, loop, values
-from gemmc.passes.ir.mlir import arith, context, func, ir, memref, vector
-from gemmc.passes.ir.scalars import constant, element_of, integer_type
-from gemmc.passes.machine.formats import FORMATS
-from gemmc.passes.machine.instructions import INSTRUCTIONS
-from gemmc.passes.vector.products import multiply_accumulate
-from gemmc.runtime.native import native_symbols
-from gemmc.runtime.preparation import call
+from ..arrays.pages import empty_on_huge_pages
+from ..lowering.translating import translate
+from ..machine import jit
+from ..machine.host import host
+from ..machine.targets import resolve_target
+from ..passes.abi.lower_to_llvm import LowerToLLVM
+from ..passes.ir.annotations import set_target
+from ..passes.ir.buffers import load_vector, memref_at, pointer_type, reinterpret
+from ..passes.ir.index import Index, loop, values
+from ..passes.ir.mlir import arith, context, func, ir, memref, vector
+from ..passes.ir.scalars import constant, element_of, integer_type
+from ..passes.machine.formats import FORMATS
+from ..passes.machine.instructions import INSTRUCTIONS
+from ..passes.vector.products import multiply_accumulate
+from ..runtime.native import native_symbols
+from ..runtime.preparation import call
 
 _TRIPS = 500_000
 _LINE = 64
 _STREAMS = 4  # for each thread; more gain nothing
 _LEAST_READ = 32 << 20  # bytes in a call, so that starting the threads does not count
+_LEAST_SIZE, _MOST_SIZE = 256 << 10, 1 << 30  # bytes; the one fits any L2, and the other no cache
+_RUNS, _SETTLE_SECONDS = 12, 0.05  # the second until a framework's idle threads have stopped spinning
 
 
 class Probe(NamedTuple):
@@ -36,10 +41,41 @@ class Probe(NamedTuple):
     amount: int  # of multiply-accumulates or of bytes, in one run
 
 
+def instruction_for(lhs: str, rhs: str) -> str:
+    """Names this CPU's vector instruction for those formats."""
+    listed = map(INSTRUCTIONS.__getitem__, resolve_target("host", 1).instructions)
+    return next(each.name for each in listed if (lhs, rhs) in each.accepts and not each.on_tiles)
+
+
 @functools.cache
-def arithmetic(lhs: str, rhs: str, threads: int) -> Probe:
-    listed = map(INSTRUCTIONS.__getitem__, resolve_target("host", threads).instructions)
-    instruction = next(each for each in listed if (lhs, rhs) in each.accepts and not each.on_tiles)
+def arithmetic_rate(instruction: str, threads: int) -> float:
+    """Measures multiply-accumulates a second."""
+    return _rate(arithmetic(instruction, threads))
+
+
+def memory_rate(size: int, threads: int) -> float:
+    """Measures the bytes a second at which about that many can be read again and again."""
+    return _memory_rate(min(max(1 << (size * 3 // 4).bit_length(), _LEAST_SIZE), _MOST_SIZE), threads)
+
+
+@functools.cache
+def _memory_rate(size: int, threads: int) -> float:
+    return _rate(memory(size, threads))
+
+
+def _rate(probe: Probe) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    return probe.amount / min(timeit.repeat(probe.run, number=1, repeat=_RUNS))
+
+
+@functools.cache
+def arithmetic(name: str, threads: int) -> Probe:
+    instruction = INSTRUCTIONS[name]
+    lhs, rhs = min(
+        instruction.accepts, key=lambda pair: (FORMATS[pair[0]].type != instruction.operand, pair[1] != "u4", pair)
+    )
+    if instruction.on_tiles or not host().features.issuperset(instruction.features):
+        instruction = INSTRUCTIONS[instruction_for(lhs, rhs)]
     formats, chains = (FORMATS[lhs], FORMATS[rhs]), instruction.registers * 3 // 4
 
     def emit(own: ir.Value) -> None:
@@ -61,7 +97,6 @@ def arithmetic(lhs: str, rhs: str, threads: int) -> Probe:
     return Probe(run, threads * _TRIPS * chains * instruction.lanes * instruction.group)
 
 
-@functools.lru_cache(2)
 def memory(size: int, threads: int) -> Probe:
     """Reads `size` bytes again and again, from whichever cache they fit."""
     stream = max(size // (threads * _STREAMS * _LINE), 1) * _LINE

@@ -1,0 +1,54 @@
+"""Opens and closes the log that kernels write to, in `runtime/profile.ll`."""
+
+import ctypes
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ..arrays.conversion import Array
+from ..passes.core.errors import Error
+from ..runtime.native import native_symbols
+
+MOST_ENTRIES = 1 << 22
+ENTRY = np.dtype([(field, np.int64) for field in ("kernel", "start", "stop", "products", "bytes", "address")])
+
+_in_use = threading.Lock()
+
+
+class _Log(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("room", "count", "clock", "entries"))
+
+
+@functools.cache
+def _entries() -> Array:
+    """They are never freed, since another thread's kernel may end as the log closes. Only written pages take memory."""
+    return np.zeros(MOST_ENTRIES, ENTRY)
+
+
+def now() -> int:
+    """Reads the log's clock, in nanoseconds."""
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+
+
+@contextmanager
+def logging_kernels() -> Iterator[Callable[[], Array]]:
+    """Gives a function that returns the entries so far."""
+    log, entries = _Log.from_address(native_symbols()["gemmc_profile_log"]), _entries()
+
+    def so_far() -> Array:
+        if (count := log.count) > MOST_ENTRIES:
+            raise Error(f"{count} kernels ran, and a profile holds {MOST_ENTRIES}; profile a shorter stretch")
+        return entries[:count].copy()
+
+    if not _in_use.acquire(blocking=False):
+        raise Error("another profile is open; a process has one at a time")
+    try:
+        log.count, log.clock, log.entries, log.room = 0, time.CLOCK_MONOTONIC, entries.ctypes.data, MOST_ENTRIES
+        yield so_far
+    finally:
+        log.room = 0
+        _in_use.release()

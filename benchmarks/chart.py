@@ -8,7 +8,8 @@ import argparse
 import matplotlib
 from matplotlib.figure import Figure
 
-from .modes import MODES
+from gemmc.commands.modes import MODES
+
 from .page import PAGE, parts_in
 
 GEMMC_COLOUR = "#d1495b"

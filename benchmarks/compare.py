@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gemmc.commands.measure import Measurement
+from gemmc.commands.modes import MODES, share_of_limit
 from gemmc.machine.host import host
 from gemmc.process.progress import progress_bar
 
 from . import counted, markdown, without_cache
-from .modes import MODES, run, share_of_limit
+from .llama import run_beside_llama
 
 SHAPES = (
     "1x2304x768",  # one token, weights in cache
@@ -115,7 +116,7 @@ def main(modes: Sequence[str] = tuple(MODES), left_out: Sequence[str] = ()) -> N
     results: dict[int, Results] = {threads: {} for threads in arguments.threads}
     for mode, shape in progress_bar([(mode, shape) for mode in arguments.modes for shape in arguments.shapes]):
         for threads, cells in results.items():
-            measured = run(MODES[mode], shape, threads, arguments.rounds)
+            measured = run_beside_llama(MODES[mode], shape, threads, arguments.rounds)
             seconds = {name: time for name, time in measured.seconds.items() if name.partition("-")[0] not in left_out}
             cells[mode, shape] = replace(measured, seconds=seconds)
     if arguments.summary:

@@ -15,6 +15,8 @@ import numpy as np
 
 from gemmc import QuantizedWeight
 from gemmc.arrays.conversion import Array
+from gemmc.commands.measure import Measurement
+from gemmc.commands.modes import Mode, problem_for, run
 from gemmc.commands.timed_linear import TimedCall, TimedLinear
 from gemmc.passes.machine.formats import FORMATS
 from gemmc.weights import subbytes
@@ -146,3 +148,8 @@ def _repacking_buffers(ggml: _Ggml) -> int:
         if ctypes.string_at(ggml.backend_buft_name(kind)) == b"CPU_REPACK":
             return int(kind)
     raise SystemExit("the library that GGML_LIB names was built without GGML_CPU_REPACK")
+
+
+def run_beside_llama(mode: Mode, shape: str, threads: int, rounds: int) -> Measurement:
+    with llama_peers(problem_for(mode, shape), threads) as more:
+        return run(mode, shape, threads, rounds, more)

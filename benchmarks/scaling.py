@@ -12,12 +12,12 @@ from functools import partial
 import gemmc
 from gemmc.arrays.conversion import aligned_empty
 from gemmc.commands.measure import race
+from gemmc.commands.modes import MODES, Mode, problem_for
 from gemmc.commands.timed_linear import TimedCall
 from gemmc.machine.host import host
 from gemmc.profiling import limits
 
 from . import markdown, without_cache
-from .modes import MODES, Mode, problem_for
 
 _BASE, _LARGE = "256x1024x1024", "256x4096x4096"
 _TENFOLD = {"M": "2560x1024x1024", "N": "256x10240x1024", "K": "256x1024x10240"}

@@ -11,11 +11,11 @@ import gemmc
 from gemmc.arrays.accuracy import relative_error
 from gemmc.arrays.dtypes import numpy_dtype
 from gemmc.commands.measure import race
+from gemmc.commands.modes import MODES, float_weights, problem_for
 from gemmc.commands.timed_linear import TimedLinear, random_array
 from gemmc.machine.host import host
 
 from . import without_cache
-from .modes import MODES, float_weights, problem_for
 
 N, K = 14336, 4096
 ROWS = (1, 128)

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from gemmc.commands.measure import Measurement
+from gemmc.commands.modes import MODES
 from gemmc.machine.host import host
 from gemmc.process.progress import progress_bar
 
 from . import counted, without_cache
 from .chart import GEMMC_COLOUR, new_figure
-from .modes import MODES, run
+from .llama import run_beside_llama
 
 ROWS = (1, 2, 4, 8, 16, 32, 64, 256)
 _COLUMNS = 3
@@ -58,7 +59,9 @@ def main() -> None:
     figure, weights = new_figure(8), math.prod(map(int, arguments.weights.split("x")))
     panels = figure.subplots(-(-len(MODES) // _COLUMNS), _COLUMNS).flat
     for axes, mode in zip(panels, progress_bar(MODES.values()), strict=False):
-        points = {m: run(mode, f"{m}x{arguments.weights}", arguments.threads, arguments.rounds) for m in ROWS}
+        points = {
+            m: run_beside_llama(mode, f"{m}x{arguments.weights}", arguments.threads, arguments.rounds) for m in ROWS
+        }
         draw(axes, mode.title, weights, points)
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)

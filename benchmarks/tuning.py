@@ -12,10 +12,10 @@ from collections.abc import Iterator
 
 import gemmc
 from gemmc.arrays.conversion import Array, aligned_empty
+from gemmc.commands.modes import MODES, Mode, problem_for
 from gemmc.machine.host import host
 
 from . import counted, markdown, without_cache
-from .modes import MODES, Mode, problem_for
 
 # The values of M for each N x K.
 SHAPES = {

@@ -53,6 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gemmc {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the CPU, its caches and the chosen target")
+    check = commands.add_parser("check", help="test and time every scheme and op on this hardware, and print a report")
+    check.add_argument("--target", default="host", help=f"{_TARGET_HELP}; or a GPU: {', '.join(GPU_TARGETS)}")
+    check.add_argument("--threads", type=int, help="default: the CPUs that this process may use")
+    check.add_argument("--only", default="", metavar="TEXT", help="test only the cases with this in their name")
+    check.add_argument("--no-speed", action="store_true", help="time nothing")
     bench = commands.add_parser("bench", help="time linear layers and ONNX models beside whichever peers are installed")
     _add_layers(bench, _TARGET_HELP)
     bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
@@ -92,6 +97,10 @@ def _run(arguments: argparse.Namespace) -> int:
 
         print(describe_machine())
         return 0
+    if arguments.command == "check":
+        from .check import check
+
+        return check(arguments)
     if arguments.command == "export":
         return _export(arguments)
     if arguments.command == "cache":

@@ -28,6 +28,7 @@ class Measurement:
     seconds: dict[str, float]  # for one call, by contender
     left_out: dict[str, float]  # the peers that were wrong, with their errors
     probes: dict[str, float]  # seconds for each of those that took turns with the contenders
+    alone: float | None = None  # gemmc's seconds on one thread
 
     @property
     def speedup(self) -> float:

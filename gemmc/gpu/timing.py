@@ -113,6 +113,16 @@ class GpuBench:
             count = min(int(_BURST_SECONDS / (first := burst(1))), _MOST_IN_BURST)
             return burst(count) if count else first
 
+    def copy_rate(self) -> float:
+        """Measures the bytes a second that a copy on the device reads and writes."""
+        with self.device.queue() as queue:
+            ends, stamps = [Address(queue.allocate(_ROTATING_BYTES // 2), 0) for _ in range(2)], []
+            for turn in range(5):
+                queue.copy(ends[turn % 2], ends[1 - turn % 2], _ROTATING_BYTES // 2)
+                queue.finish()
+                stamps.append(time.perf_counter())
+        return _ROTATING_BYTES / float(np.diff(stamps).min())
+
     def _rotating(self, queue: Any) -> list[list[Any]]:
         held, arguments = self.default.held, self.signature.with_role("constant")
         sizes = [size_of(each, {}) for each in arguments]

@@ -41,9 +41,9 @@ class Probe(NamedTuple):
     amount: int  # of multiply-accumulates or of bytes, in one run
 
 
-def instruction_for(lhs: str, rhs: str) -> str:
-    """Names this CPU's vector instruction for those formats."""
-    listed = map(INSTRUCTIONS.__getitem__, resolve_target("host", 1).instructions)
+def instruction_for(lhs: str, rhs: str, target: str = "host") -> str:
+    """Names the target's vector instruction for those formats."""
+    listed = map(INSTRUCTIONS.__getitem__, resolve_target(target, 1).instructions)
     return next(each.name for each in listed if (lhs, rhs) in each.accepts and not each.on_tiles)
 
 

@@ -1,18 +1,18 @@
-"""The kinds of layer that the benchmarks time, each on random weights."""
+"""The kinds of linear layer that `gemmc check` and the benchmarks time, each on random weights."""
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-import gemmc
-from gemmc.arrays.conversion import Array
-from gemmc.arrays.dtypes import numpy_dtype
-from gemmc.commands.measure import Measurement, measure
-from gemmc.commands.timed_linear import TimedLinear, random_array
-from gemmc.profiling import limits
-
-from .llama import llama_peers
+from .. import Layer, QuantizedWeight, compile, quantize_weight
+from ..arrays.conversion import Array
+from ..arrays.dtypes import numpy_dtype
+from ..profiling import limits
+from .measure import Measurement, measure
+from .timed_linear import TimedCall, TimedLinear, random_array
 
 
 class Mode(NamedTuple):
@@ -42,9 +42,9 @@ def float_weights(n: int, k: int) -> Array:
 
 
 @functools.lru_cache(1)
-def _weights(mode: Mode, n: int, k: int) -> Array | gemmc.QuantizedWeight:
+def _weights(mode: Mode, n: int, k: int) -> Array | QuantizedWeight:
     w = float_weights(n, k)
-    return gemmc.quantize_weight(w, mode.bits, mode.group_size) if mode.bits else w.astype(numpy_dtype(mode.dtype))
+    return quantize_weight(w, mode.bits, mode.group_size) if mode.bits else w.astype(numpy_dtype(mode.dtype))
 
 
 def problem_for(mode: Mode, shape: str) -> TimedLinear:
@@ -52,19 +52,30 @@ def problem_for(mode: Mode, shape: str) -> TimedLinear:
     return TimedLinear(random_array((m, k), numpy_dtype(mode.dtype)), _weights(mode, n, k), None, mode.activations)
 
 
-def run(mode: Mode, shape: str, threads: int, rounds: int) -> Measurement:
-    """Its `probes` are the least seconds that the arithmetic, and reading the weights, could each take."""
+def run(
+    mode: Mode,
+    shape: str,
+    threads: int,
+    rounds: int,
+    more: Mapping[str, TimedCall] = {},
+    target: str = "host",
+    alone: bool = False,
+) -> Measurement:
+    """Its `probes` are the least seconds that the arithmetic, and reading the weights, could each take.
+
+    With `alone`, it also times a layer for one thread.
+    """
     problem = problem_for(mode, shape)
     probes = {
-        "arithmetic": limits.arithmetic(limits.instruction_for(*mode.operands), threads),
+        "arithmetic": limits.arithmetic(limits.instruction_for(*mode.operands, target), threads),
         "memory": limits.memory(problem.w.nbytes, threads),
     }
     needed = {"arithmetic": len(problem.x) * math.prod(problem.w.shape), "memory": problem.w.nbytes}
-    with llama_peers(problem, threads) as more:
-        layer, runs = _layer(mode, *problem.w.shape, threads), {name: probe.run for name, probe in probes.items()}
-        measured = measure(layer, problem, threads, rounds, more, runs)
-    least = {name: seconds * needed[name] / probes[name].amount for name, seconds in measured.probes.items()}
-    return replace(measured, probes=least)
+    layer, runs = _layer(mode, *problem.w.shape, target, threads), {name: probe.run for name, probe in probes.items()}
+    runs |= {"alone": partial(_layer(mode, *problem.w.shape, target, 1), problem.x)} if alone else {}
+    measured = measure(layer, problem, threads, rounds, more, runs)
+    least = {name: measured.probes[name] * needed[name] / probe.amount for name, probe in probes.items()}
+    return replace(measured, probes=least, alone=measured.probes.get("alone"))
 
 
 def share_of_limit(measured: Measurement) -> float:
@@ -72,5 +83,5 @@ def share_of_limit(measured: Measurement) -> float:
 
 
 @functools.lru_cache(2)
-def _layer(mode: Mode, n: int, k: int, threads: int) -> gemmc.Layer:
-    return gemmc.compile(problem_for(mode, f"1x{n}x{k}").graph(), threads=threads)
+def _layer(mode: Mode, n: int, k: int, target: str, threads: int) -> Layer:
+    return compile(problem_for(mode, f"1x{n}x{k}").graph(), target, threads)

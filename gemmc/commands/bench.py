@@ -19,6 +19,7 @@ from ..process.progress import progress_bar
 from ..process.tables import aligned
 from .measure import measure
 from .subjects import Case, cases_of
+from .text_loss import losses_on_text, table_of_losses
 from .timed_linear import TimedLinear, random_array
 from .whole_models import table_of, timed_model, whole_graphs
 
@@ -33,6 +34,7 @@ def bench(arguments: argparse.Namespace) -> int:
         raise Error("--sizes is for a whole ONNX model")
     models = [timed_model(path, graph, arguments, threads) for path, graph in graphs.items()]
     cases = [(case, [case.m] if case.m else rows) for case in cases_of(arguments, rows, graphs)]
+    losses = losses_on_text(arguments, threads)
 
     results = []
     with progress_bar(total=sum(len(sizes) for _, sizes in cases), unit="shape") as progress:
@@ -44,6 +46,7 @@ def bench(arguments: argparse.Namespace) -> int:
     report = {"cpu": host().model, "target": arguments.target, "threads": threads}
     report |= {"weights": arguments.weights, "activations": arguments.activations, "results": results}
     report |= {"models": models} if models else {}
+    report |= {"losses": losses} if losses else {}
     print(json.dumps(report, indent=2) if arguments.json else _text(report))
     return 0
 
@@ -82,8 +85,10 @@ def _quantization(problem: TimedLinear, kind: str, floats: Array | None, result:
 def _text(report: dict[str, Any]) -> str:
     scheme = "".join(f", {report[part]} {part}" for part in ("weights", "activations") if report[part])
     title = f"{report['cpu']}, target {report['target']}, threads {report['threads']}{scheme}; times in microseconds"
-    layers, models = report["results"], report.get("models")
-    return "\n".join([title, *(_table(layers) if layers else []), *(table_of(models) if models else [])])
+    tables = {"results": _table, "models": table_of, "losses": table_of_losses}
+    return "\n".join(
+        [title, *(line for key, table in tables.items() if report.get(key) for line in table(report[key]))]
+    )
 
 
 def _table(results: list[dict[str, Any]]) -> list[str]:

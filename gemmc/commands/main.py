@@ -57,6 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_layers(bench, _TARGET_HELP)
     bench.add_argument("--rows", type=counts, default=[1, 128], metavar="M,M", help="for models (default: 1,128)")
     bench.add_argument("--sizes", type=sizes, default={}, metavar="NAME=N,...", help="for a whole ONNX model")
+    bench.add_argument("--text", metavar="FILE", help="also show a language model's loss on this UTF-8 text")
+    bench.add_argument("--tokens", type=int, help="the most of the text to take (default: 4096)")
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
     tune = commands.add_parser("tune", help="find the fastest kernels for linear layers, for later compiles to use")
     _add_layers(tune, f"{_TARGET_HELP}; or a GPU: {', '.join(GPU_TARGETS)}")

@@ -71,8 +71,15 @@ def _check_group(arguments: argparse.Namespace) -> None:
         raise Error(f"--group must be from 16 to {MAX_DIMENSION}; K or more gives one scale for each channel")
 
 
+def is_shape(subject: str) -> bool:
+    """Whether it is meant as a shape, even a mistyped one, and not as a model."""
+    return bool(re.fullmatch(r"([-0-9.,]*|[mM])([xX\u00d7*][-0-9.,]*)+|[0-9]+", subject)) and not os.path.exists(
+        subject
+    )
+
+
 def _cases(subject: str, may_have_none: bool) -> list[Case]:
-    if not re.fullmatch(r"([-0-9.,]*|[mM])([xX\u00d7*][-0-9.,]*)+|[0-9]+", subject) or os.path.exists(subject):
+    if not is_shape(subject):
         if not (layers := distinct_linears(subject)) and not may_have_none:
             raise Error(f"{subject} has no linear layer: no float or quantized matrix that is not an embedding table")
         return [Case(each.name, each.count, None, each.n, each.k, each.load, each.stored_as) for each in layers]

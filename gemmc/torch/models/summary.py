@@ -85,6 +85,11 @@ def _other_rows(model: nn.Module, left: Container[int], take: Take) -> Iterator[
         yield _Row("(biases, norms and other vectors)", (), size, "not converted")
 
 
+def bytes_of(model: nn.Module) -> int:
+    """Returns the bytes that a model's parameters take, as they are held."""
+    return sum(map(_bytes_in, model.parameters()))
+
+
 def _bytes_in(tensor: Any) -> int:
     if type(tensor) is PackedWeight:
         return tensor.store.settle().nbytes + tensor.store.lent_bytes

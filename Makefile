@@ -32,6 +32,7 @@ docs: $(READY)
 benchmarks: peers
 	$(INSTALL) matplotlib
 	$(BIN)/python -m benchmarks.schemes
+	$(BIN)/python -m benchmarks.int4
 	$(BIN)/python -m benchmarks.page
 	$(BIN)/python -m benchmarks.chart
 

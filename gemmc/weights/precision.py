@@ -29,6 +29,8 @@ class Precision(NamedTuple):
     weights: str | None = None
     activations: str | None = None
     group_size: int | None = None
+    may_mix: bool = False  # whether some of a model's layers may have more bits, as in the default int4
+    importance: tuple[float, ...] | None = None  # of each column's squared error, for the search for scales
 
     @classmethod
     def checked(cls, weights: Any, activations: Any, group_size: Any, has_codes: bool = False) -> Self:
@@ -41,7 +43,7 @@ class Precision(NamedTuple):
         if activations and weights not in (fitting := schemes_for_quantized_activations()) and not has_codes:
             raise Error(f"activations={activations!r} needs weights={' or '.join(map(repr, fitting))}, not {weights!r}")
         if group_size is None:
-            return cls(weights, activations, default_group_size(weights))
+            return cls(weights, activations, default_group_size(weights), may_mix=weights == "int4")
         if weights not in schemes():
             raise Error(f"group_size needs weights={either(schemes())}, not {weights!r}")
         if require_count("group_size", group_size, MAX_DIMENSION) < _LEAST_GROUP:
@@ -55,6 +57,11 @@ class Precision(NamedTuple):
         return cls(scheme_of(codes._encoding), None, group_size)
 
     @property
+    def formats(self) -> Self:
+        """The same, less what only guides the rounding."""
+        return self._replace(may_mix=False, importance=None)
+
+    @property
     def is_quantized(self) -> bool:
         return self.weights in schemes()
 
@@ -65,8 +72,10 @@ class Precision(NamedTuple):
     def apply(self, floats: Array, is_symmetric: bool = True) -> tuple[Weights, float]:
         """Rounds `[N, K]` floats. Returns new weights as a layer holds them, and their relative error."""
         if encoding := schemes().get(self.weights or ""):
+            # A layer may since have been given a weight of another width.
+            importance = self.importance if len(self.importance or ()) == floats.shape[-1] else None
             try:
-                return quantize_with_error(floats, bits_of(encoding), self.group_size, is_symmetric)
+                return quantize_with_error(floats, bits_of(encoding), self.group_size, is_symmetric, importance)
             except Error as error:
                 raise UnfitWeights(str(error)) from None
         if self.weights is None or numpy_dtype(self.weights) == floats.dtype:

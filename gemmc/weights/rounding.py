@@ -1,6 +1,6 @@
 """`quantize_weight`: floats to codes, with a search for each group's scale."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ from .quantized import QuantizedWeight
 _SUB_BYTE_STRETCHES = (0.9, 0.95, 1, 1.05, 1.1, 1.17, 1.25, 1.4, 1.6, 1.85, 2.2)
 _BYTE_STRETCHES = (0.985, 1, 1.005)  # six more would take 1% off the error, in twice the time
 _TABLE_STRETCHES = (0.9, 1, 1.1, 1.25, 1.5, 2)  # fewer, since each is tried in two ways
+_WEIGHTED_STRETCHES = (0.88, 0.91, 0.94, 1, 1.03)  # close together, to put the columns that matter on a code
+_LEAST_IMPORTANCE = 1e-6  # of the greatest, so that every group has a best scale
 _FP8_STRETCHES = (1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65)
 _CHUNK = 1 << 18  # elements: few enough to stay in cache, and enough that the threads seldom wait for the GIL
 _SHORT_GROUP = 64  # up to this, NumPy's loops run across the groups and not along them
@@ -47,9 +49,12 @@ def quantize_weight(w: Any, bits: int | str, group_size: int | None = None, symm
 
 
 def quantize_with_error(
-    w: Any, bits: int | str, group_size: int | None, symmetric: bool = True
+    w: Any, bits: int | str, group_size: int | None, symmetric: bool = True, importance: Sequence[float] | None = None
 ) -> tuple[QuantizedWeight, float]:
-    """Quantizes as `quantize_weight` does, and also returns the result's relative distance from `w`."""
+    """Quantizes as `quantize_weight` does, and also returns the result's relative distance from `w`.
+
+    A symmetric search weighs each column's squared error by its `importance`, such as its input's mean square.
+    """
     w = as_constant(w, "quantize_weight's w")
     if w.ndim < 2 or w.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
         raise Error(
@@ -61,8 +66,9 @@ def quantize_with_error(
     step = max(_CHUNK // w.shape[1], 1)
     chunks = [slice(start, start + step) for start in range(0, len(w), step)]
     codes = np.empty(w.shape, numpy_dtype(element_type(encoding)))
+    shares = None if importance is None else np.maximum(np.divide(importance, max(importance)), _LEAST_IMPORTANCE)
     with Background(default_threads()) as pool:
-        fits = pool.map(lambda rows: _search_rows(w[rows], size, encoding, symmetric), chunks)
+        fits = pool.map(lambda rows: _search_rows(w[rows], size, encoding, symmetric, shares), chunks)
         scale, offset = map(np.vstack, zip(*fits, strict=True))
 
         def round_all(scale: Array, offset: Array) -> Array:
@@ -97,20 +103,32 @@ def _encoding(bits: Any, symmetric: Any) -> Encoding:
 
 
 @np.errstate(all="ignore")
-def _search_rows(w: Array, size: int, encoding: Encoding, symmetric: bool) -> tuple[Array, Array]:
+def _search_rows(
+    w: Array, size: int, encoding: Encoding, symmetric: bool, importance: Array | None
+) -> tuple[Array, Array]:
     w = w.astype(np.float32, copy=False)
     if not np.isfinite(w).all():
         raise Error("quantize_weight's w holds a NaN, an infinity or a number past the range of f32")
-    whole = w.shape[1] // size * size
-    parts = [w[:, :whole].reshape(-1, size), *([w[:, whole:]] if whole < w.shape[1] else [])]
-    fits = [_search(groups, encoding, symmetric) for groups in parts]
+    parts = _in_groups(w, size)
+    shares = (
+        [None] * len(parts)
+        if importance is None
+        else _in_groups(np.tile(importance.astype(np.float32), (len(w), 1)), size)
+    )
+    fits = [_search(groups, encoding, symmetric, each) for groups, each in zip(parts, shares, strict=True)]
     scale, offset = (np.hstack([each.reshape(len(w), -1) for each in column]) for column in zip(*fits, strict=True))
     return scale, offset
 
 
-def _search(groups: Array, encoding: Encoding, symmetric: bool) -> tuple[Array, Array]:
+def _in_groups(rows: Array, size: int) -> list[Array]:
+    """Returns the whole groups, one to a row, and then any short ones."""
+    whole = rows.shape[1] // size * size
+    parts = [rows[:, :whole].reshape(-1, size), *([rows[:, whole:]] if whole < rows.shape[1] else [])]
+    return [np.asarray(each, order="F" if each.shape[1] <= _SHORT_GROUP else "C") for each in parts]
+
+
+def _search(groups: Array, encoding: Encoding, symmetric: bool, importance: Array | None) -> tuple[Array, Array]:
     """Rounds with each candidate, refits the scale to those codes by least squares, and keeps the best."""
-    groups = np.asarray(groups, order="F" if groups.shape[1] <= _SHORT_GROUP else "C")
     low, high = groups.min(axis=1, keepdims=True), groups.max(axis=1, keepdims=True)
     # The extreme keeps its sign, so that it can have the extra negative code. Dividing by it keeps squares finite.
     extreme = np.where(high > -low, high, low)
@@ -118,7 +136,9 @@ def _search(groups: Array, encoding: Encoding, symmetric: bool) -> tuple[Array, 
     groups = groups / unit
     exact, codes = np.empty_like(groups), np.empty_like(groups)
     if symmetric:
-        fits = [_fit(np.multiply(groups, end, out=exact), end, encoding, codes) for end in _ends(encoding)]
+        roots = None if importance is None else np.sqrt(importance)
+        ends = _ends(encoding, _stretches(encoding) if roots is None else _WEIGHTED_STRETCHES)
+        fits = [_fit(np.multiply(groups, end, out=exact), end, encoding, codes, roots) for end in ends]
     else:
         placed = _placements(groups, encoding, exact)
         fits = [_fit_with_offset(groups, _nearest(each, encoding, codes)) for each in placed]
@@ -150,13 +170,13 @@ def _stretches(encoding: Encoding) -> tuple[float, ...]:
     return _SUB_BYTE_STRETCHES if encoding.is_sub_byte else _BYTE_STRETCHES
 
 
-def _ends(encoding: Encoding) -> list[float]:
+def _ends(encoding: Encoding, stretches: tuple[float, ...]) -> list[float]:
     """Returns the values that the search tries mapping a group's extreme to."""
     if not encoding.codes.is_integer:
         return [FP8_MAX * stretch for stretch in _FP8_STRETCHES]
     least, most = min(encoding.values), max(encoding.values)
     ends = (least, most) if encoding.table else (least,)
-    stretched = (end * stretch for end in ends if end for stretch in _stretches(encoding))
+    stretched = (end * stretch for end in ends if end for stretch in stretches)
     return list(dict.fromkeys([*_plain_ends(encoding), *stretched]))
 
 
@@ -166,13 +186,17 @@ def _plain_ends(encoding: Encoding) -> tuple[float, float]:
     return (max(-least, most), min(least, -most)) if encoding.table else (-most, least + 0.5)
 
 
-def _fit(exact: Array, end: float, encoding: Encoding, scratch: Array) -> _Fit:
+def _fit(exact: Array, end: float, encoding: Encoding, scratch: Array, roots: Array | None) -> _Fit:
     """Returns the least-squares scale, and its error, for the codes nearest to `exact`.
 
-    It works from what rounding loses, which is small, so that nothing cancels. It overwrites both arrays.
+    It works from what rounding loses, which is small, so that nothing cancels. It overwrites `exact` and `scratch`.
+    `roots` are the square roots of the elements' importance.
     """
     codes = _nearest(exact, encoding, scratch)
     lost = np.subtract(exact, codes, out=exact)
+    if roots is not None:
+        lost *= roots
+        codes *= roots
     along = _dot(lost, codes)
     correction = along / np.maximum(_dot(codes, codes), 1e-30)
     return _Fit((1 + correction) / end, np.zeros_like(along), (_dot(lost, lost) - correction * along) / end**2)

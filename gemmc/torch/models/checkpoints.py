@@ -19,6 +19,7 @@ from ...weights.quantized import QuantizedWeight
 from ..parameter import of_file
 from ..tensors import sharing
 from .description import METHOD, Description
+from .heads import Peek
 
 _FLOATS = "float64", "float32", "float16", "bfloat16"
 _NOT_ROUNDED = "The files' quantization of activations is not applied: they are floats, or as `activations` says."
@@ -136,6 +137,16 @@ def scaled_activations(file: ModelWeights, prefix: str) -> dict[str, int]:
     vectors = {name: entry.shape for name, entry in file._entries.items() if name.endswith(".scales")}
     names = {name: name.removesuffix(".scales").removeprefix(f"{prefix}.") for name in vectors}
     return {names[name]: shape[0] for name, shape in vectors.items() if len(shape) == 1}
+
+
+def peek_into(file: ModelWeights, prefix: str) -> Peek:
+    """Returns a function that reads floats ahead of their turn. `prefix` is the base model's, which a file may lack."""
+
+    def peek(key: str) -> torch.Tensor | None:
+        stored = next((file[name] for name in (key, key.removeprefix(f"{prefix}.")) if name in file._entries), None)
+        return sharing(stored.astype(np.float32)) if isinstance(stored, np.ndarray) else None
+
+    return peek
 
 
 def state_dict(file: ModelWeights, is_described: bool) -> dict[str, Any]:

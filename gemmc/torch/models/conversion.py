@@ -26,6 +26,7 @@ from ..takeover import convert
 from ..tracing import fuse, unfuse
 from .choice import LEFT_ALONE, Reasons, left_alone, skipped_by
 from .heap import return_freed_memory, reuse_freed_activations
+from .mixing import mixed
 from .tables import holders_of, share_codes, tables_of
 from .torchao_weights import adopt_torchao_weights, has_torchao_weights
 
@@ -46,6 +47,7 @@ def optimize(
     It also fuses the modules that hold them, by tracing each at its first call. `weights` is None (as they are),
     "bf16", "f16", or a quantized scheme such as "int8", "int4", "fp8" or "nf4", which embedding tables take too.
     `activations` is None, "int8" or "int8-block". `skip` has patterns of module names, such as "lm_head" or "*.mlp".
+    With no `group_size`, "int4" gives more bits to a language model's head, tables and most sensitive layers.
     """
     require_module("optimize", model)
     scheme = Precision.checked(weights, activations, group_size, has_codes=has_torchao_weights(model))
@@ -56,16 +58,21 @@ def optimize(
     for name, layer in chosen.items():
         if devices := [each.device for each in weights_of(layer).values() if each is not None and not each.is_cpu]:
             raise Error(f"{name or 'the model'} is on {devices[0]}; gemmc converts models on the CPU")
-    convert_model(model, dict.fromkeys(_still_open_to(scheme, chosen), scheme), reasons, skipped, {})
+    schemes = mixed(model, dict.fromkeys(chosen.values(), scheme))
+    convert_model(
+        model, {layer: schemes[layer] for layer in _still_open_to(scheme, chosen, schemes)}, reasons, skipped, {}
+    )
     return model
 
 
-def _still_open_to(scheme: Precision, chosen: Mapping[str, nn.Module]) -> list[nn.Module]:
+def _still_open_to(
+    scheme: Precision, chosen: Mapping[str, nn.Module], schemes: Mapping[nn.Module, Precision]
+) -> list[nn.Module]:
     """Returns the layers that can take the precision. One that was rounded before has lost the floats to round anew."""
     new = [layer for layer in chosen.values() if not isinstance(layer, Converted)]
     if scheme.weights is None:
         return new
-    rounded = {name: layer for name, layer in chosen.items() if _is_rounded_otherwise(layer, scheme)}
+    rounded = {name: layer for name, layer in chosen.items() if _is_rounded_otherwise(layer, schemes[layer])}
     if not rounded:
         return list(chosen.values())
     name, layer = next(iter(rounded.items()))

@@ -19,6 +19,8 @@ from .scaled import ScaledActivation
 
 METHOD = "gemmc"
 
+_KEYS = "weights", "activations", "group_size"  # what is saved of a precision
+
 
 @dataclass
 class Description:
@@ -52,9 +54,9 @@ class Description:
             return cls(_checked(rest), exceptions, widths)
 
     def to_settings(self) -> dict[str, Any]:
-        exceptions = {name: each and each._asdict() for name, each in self.exceptions.items()}
+        exceptions = {name: each and _settings_of(each) for name, each in self.exceptions.items()}
         optional = {"exceptions": exceptions, "scaled_activations": self.scaled_activations}
-        settings = {"quant_method": METHOD, "format": FORMAT, **self.usual._asdict()}
+        settings = {"quant_method": METHOD, "format": FORMAT, **_settings_of(self.usual)}
         return settings | {key: value for key, value in optional.items() if value}
 
     def is_needed_for(self, model: Any) -> bool:
@@ -84,13 +86,17 @@ def short_name(model: Any, name: str) -> str:
 
 
 def _scheme_of(layer: nn.Module) -> Precision | None:
-    return layer._scheme_in_use() if isinstance(layer, Converted) else None
+    return layer._scheme_in_use().formats if isinstance(layer, Converted) else None
+
+
+def _settings_of(scheme: Precision) -> dict[str, Any]:
+    return {key: getattr(scheme, key) for key in _KEYS}
 
 
 def _checked(settings: Mapping[str, Any]) -> Precision:
-    if unknown := settings.keys() - set(Precision._fields):
+    if unknown := settings.keys() - set(_KEYS):
         raise Error(f"it has the unknown key {min(unknown)!r:.60}")
-    weights, activations, group_size = map(settings.get, Precision._fields)
+    weights, activations, group_size = map(settings.get, _KEYS)
     # A file's own groups may be of any size, a whole channel included.
     size = group_size and require_count("group_size", group_size, MAX_DIMENSION)
-    return Precision.checked(weights, activations, None)._replace(group_size=size or None)
+    return Precision.checked(weights, activations, None).formats._replace(group_size=size or None)

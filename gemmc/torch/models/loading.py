@@ -25,7 +25,9 @@ from ..store import Store
 from .choice import left_alone, skipped_by
 from .conversion import convert_model
 from .description import Description, named_modules
+from .heads import Peek
 from .heap import return_freed_memory
+from .mixing import mixed, with_head_weighed
 from .scaled import ScaledActivation
 from .tables import holders_of, share_codes, tables_of
 
@@ -44,7 +46,9 @@ class _WeightPlace(NamedTuple):
 class Loading:
     """Converts a model on the meta device as it loads. `has_parts` says that the files hold codes that gemmc saved."""
 
-    def __init__(self, model: Any, description: Description, skip: list[str], has_parts: bool) -> None:
+    def __init__(
+        self, model: Any, description: Description, skip: list[str], has_parts: bool, peek: Peek | None
+    ) -> None:
         self._model, self._errors, modules = model, list[Error](), dict(named_modules(model))
         for name, width in description.scaled_activations.items():
             if name in modules and not modules[name].state_dict() and not modules[name]._modules:
@@ -56,7 +60,7 @@ class Loading:
         self._reasons = self._skipped | left_alone(model, by_patterns)
         layers = [*tables_of(model, of_any_kind=has_parts), *layers_of(model)]
         chosen = (layer for _, layer in layers if layer not in self._reasons)
-        self._schemes = {layer: scheme for layer in chosen if (scheme := schemes[layer])}
+        self._schemes = mixed(model, {layer: scheme for layer in chosen if (scheme := schemes[layer])}, peek)
         self._has_parts = has_parts
         self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self._slots, self._ignored = dict(_slots_of(model, layers)), model._keys_to_ignore_on_load_missing
@@ -123,9 +127,8 @@ class Loading:
         codes |= self._unpack_the_rest()
         has_codes = {layer: any(map(_is_quantized, weights_of(layer).values())) for layer in self._schemes}
         schemes = {layer: own if has_codes[layer] else self._for_floats(layer) for layer, own in self._schemes.items()}
-        convert_model(
-            self._model, {layer: each for layer, each in schemes.items() if each}, self._reasons, self._skipped, codes
-        )
+        chosen = with_head_weighed(self._model, {layer: each for layer, each in schemes.items() if each})
+        convert_model(self._model, chosen, self._reasons, self._skipped, codes)
 
     def _unpack_the_rest(self) -> dict[nn.Parameter, QuantizedWeight]:
         """Gives floats to the modules that are not converted, and returns the codes that they had."""

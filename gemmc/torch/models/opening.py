@@ -120,8 +120,9 @@ def _load(name: Any, checkpoint: Checkpoint, request: Request) -> Any:
     config, rest = checkpoints.configuration(kind, settings, source, **options, return_unused_kwargs=True)
     has_parts = bool(file and saved_weights(file))
     has_codes = has_parts or any(each.is_quantized for each in (file._entries.values() if file else ()))
-    description = (saved or Description()).overridden(request.scheme)
+    description = (saved or Description()).overridden(request.scheme.formats if has_parts else request.scheme)
     Precision.checked(description.usual.weights, description.usual.activations, None, has_codes)
+    peek = checkpoints.peek_into(file, kind.base_model_prefix) if file else None
     if file:
         description.scaled_activations = checkpoints.scaled_activations(file, kind.base_model_prefix)
         rest["state_dict"] = checkpoints.state_dict(file, bool(saved))
@@ -133,7 +134,7 @@ def _load(name: Any, checkpoint: Checkpoint, request: Request) -> Any:
             **rest | ({} if file else request.place) | {"ignore_mismatched_sizes": True, "output_loading_info": True},
             config=config,
             dtype=request.dtype or rest.get("torch_dtype") or ("auto" if saved else torch.float32),
-            quantization_config=Config(description, request.skip, has_parts or bool(saved), finishes=False),
+            quantization_config=Config(description, request.skip, has_parts or bool(saved), finishes=False, peek=peek),
         )
     require_exact_fit(model, found, file, file._path if file else source.parent, bool(request.model_class))
     model.hf_quantizer.finish(model)

@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...passes.core.errors import Error
 from .description import METHOD, Description
+from .heads import Peek
 from .loading import Loading
 from .saving import with_description
 
@@ -23,9 +24,11 @@ class Config(QuantizationConfigMixin):
     `finishes` is false for the latter, which completes the loading itself.
     """
 
-    def __init__(self, description: Description, skip: list[str], has_parts: bool, finishes: bool) -> None:
+    def __init__(
+        self, description: Description, skip: list[str], has_parts: bool, finishes: bool, peek: Peek | None = None
+    ) -> None:
         self.quant_method, self.description, self.skip = METHOD, description, skip
-        self.has_parts, self.finishes = has_parts, finishes
+        self.has_parts, self.finishes, self.peek = has_parts, finishes, peek
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> Self:
@@ -49,7 +52,7 @@ class Quantizer(HfQuantizer):
 
     def preprocess_model(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
-        self.loading = Loading(model, config.description, config.skip, config.has_parts)
+        self.loading = Loading(model, config.description, config.skip, config.has_parts, config.peek)
 
     def param_needs_quantization(self, model: Any, name: str, **_: Any) -> bool:
         return self.loading.takes(name)

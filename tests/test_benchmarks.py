@@ -4,9 +4,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from benchmarks import compare, limits, page
-from benchmarks.modes import MODES
+from benchmarks import compare, page
 from gemmc.commands.measure import Measurement
+from gemmc.commands.modes import MODES
+from gemmc.profiling import limits
 
 
 def test_the_page_names_benchmarks_that_exist_and_each_replaces_only_its_own_part():
@@ -31,6 +32,6 @@ def test_the_summary_has_the_pages_columns_and_names_the_worst_shape():
 
 @pytest.mark.parametrize("operands", sorted({mode.operands for mode in MODES.values()}))
 def test_each_mode_has_a_limit_on_this_cpu(operands):
-    probe = limits.arithmetic(*operands, threads=2)
+    probe = limits.arithmetic(instruction := limits.instruction_for(*operands), threads=2)
     probe.run()
-    assert probe.amount == 2 * limits.arithmetic(*operands, threads=1).amount > 0
+    assert probe.amount == 2 * limits.arithmetic(instruction, threads=1).amount > 0

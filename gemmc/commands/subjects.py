@@ -13,7 +13,7 @@ from ..arrays.conversion import Array
 from ..arrays.dtypes import dtype_name, numpy_dtype
 from ..passes.core.errors import Error, require_count
 from ..passes.core.limits import MAX_DIMENSION
-from ..weights.kinds import bits_of, default_group_size, schemes, schemes_for_quantized_activations
+from ..weights.kinds import bits_of, default_group_size, either, schemes, schemes_for_quantized_activations
 from .models import distinct_linears
 from .timed_linear import TimedLinear, random_array
 
@@ -58,7 +58,7 @@ def cases_of(arguments: argparse.Namespace, rows: Sequence[int], whole: Collecti
     cases = [case for subject in arguments.subjects for case in _cases(subject, subject in whole)]
     has_codes, fitting = bool(whole) or any(case.stored_as for case in cases), schemes_for_quantized_activations()
     if arguments.activations and arguments.weights not in fitting and (arguments.weights or not has_codes):
-        raise Error(f"--activations needs --weights {' or '.join(fitting)}, or a file of quantized weights")
+        raise Error(f"--activations needs --weights of {either(fitting)}, or a file of quantized weights")
     for case in cases:
         _check_memory(case.m or max(rows), case.n, case.k)
     return cases

@@ -126,7 +126,7 @@ def test_bench_fails_on_wrong_numbers(monkeypatch, capsys):
         (["1000000x1000000x1000000"], "GiB"),
         (["4x4x4", "--group", "32"], "--group needs --weights"),
         (["4x4x4", "--weights", "int4", "--group", "0"], "--group must be from 16"),
-        (["4x4x4", "--weights", "fp8", "--activations", "int8"], "--activations needs --weights int8 or int4"),
+        (["4x4x4", "--weights", "fp8", "--activations", "int8"], "--activations needs --weights of 'int8', "),
         (["a.safetensors", "--activations", "int8"], "or a file of quantized weights"),
         (["4x4x4", "--threads", "0"], "threads must be"),
         (["4x4x4", "--target", "z80"], "unknown target"),

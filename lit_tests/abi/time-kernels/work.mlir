@@ -1,5 +1,5 @@
-// RUN: gemmc-opt %s --target=avx2 --gemmc-pipeline=until=extract-kernels --time-kernels=enabled=1 | FileCheck %s
-// RUN: gemmc-opt %s --target=avx2 --gemmc-pipeline=until=time-kernels | FileCheck %s --check-prefix=OFF
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 until=extract-kernels" --time-kernels=enabled=1 | FileCheck %s
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 until=time-kernels" | FileCheck %s --check-prefix=OFF
 
 // 3 x 16 x 8 multiply-accumulates, on 8 x 16 weights of four bytes.
 // CHECK-LABEL: func.func private @gemm_

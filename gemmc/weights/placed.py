@@ -128,7 +128,8 @@ class PlacedCodes:
             return self.memory
         shape, starts = packing.geometry()
         packed = empty_on_huge_pages(shape, np.dtype(np.uint8))
-        packed[:, -1] = 0  # for any columns of padding
+        if packing.encoding.layout and packing.shape[-2] % packing.encoding.layout.columns:
+            packed[:, -1] = 0  # for the columns of padding
         self._move(packed, starts, packing.placement)
         return packed
 

@@ -5,7 +5,7 @@ READY := .venv/installed
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint docs benchmarks model peers gpu-tools
+.PHONY: demo test test-all lint docs chart benchmarks model peers gpu-tools
 
 demo: $(READY)
 	$(BIN)/gemmc info
@@ -28,13 +28,19 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/walkthrough.py
 
-# Set GGML_LIB and LLAMA_BIN to have llama.cpp among the peers; see benchmarks/llama.py and benchmarks/models.py.
-benchmarks: peers
+# Times whole models beside their peers, and draws the README's chart. It needs LLAMA_BIN and IK_LLAMA_BIN; see
+# benchmarks/whole.py. Without its dependencies, OpenVINO comes with no telemetry.
+chart: peers
 	$(INSTALL) matplotlib
+	$(INSTALL) --no-deps openvino
+	$(BIN)/python -m benchmarks.page whole
+	$(BIN)/python -m benchmarks.chart
+
+# All the other figures. Set GGML_LIB to have llama.cpp among the peers of single layers; see benchmarks/llama.py.
+benchmarks: chart
 	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.int4
-	$(BIN)/python -m benchmarks.page
-	$(BIN)/python -m benchmarks.chart
+	$(BIN)/python -m benchmarks.page compare sweep
 
 # Figures for CPUs that are not at hand. It needs llvm-mca; see benchmarks/model.py.
 model: $(READY)

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the table of linear layers in docs/performance.md, so the two agree. Times nothing.
+"""Draws the README's chart from the table of whole models in docs/performance.md, so the two agree. Times nothing.
 
 python -m benchmarks.chart [--output docs/speed.svg]
 """
@@ -7,8 +7,6 @@ import argparse
 
 import matplotlib
 from matplotlib.figure import Figure
-
-from gemmc.commands.modes import MODES
 
 from .page import PAGE, parts_in
 
@@ -25,22 +23,22 @@ def main() -> None:
     parser.add_argument("--output", default="docs/speed.svg")
     output = parser.parse_args().output
 
-    machine, table = parts_in(PAGE.read_text("utf-8"))["compare"].text.strip().split(".\n\n")
-    cells = (line.strip("| ").split(" | ") for line in table.splitlines()[2:])
-    rows = sorted((float(mean), float(worst), MODES[mode].title) for mode, mean, worst, *_ in cells)
-    means, worsts, titles = zip(*rows, strict=True)
+    machine, table = parts_in(PAGE.read_text("utf-8"))["whole"].text.strip().split(".\n\n")
+    titles, ratios, _, peers = zip(*(line.strip("| ").split(" | ") for line in table.splitlines()[2:]), strict=True)
 
-    figure = new_figure(3.2)
+    figure = new_figure(1 + 0.22 * len(titles))
     axes = figure.subplots()
-    bars = axes.barh(titles, means, color=GEMMC_COLOUR, label="mean of nine shapes")
-    axes.bar_label(bars, fmt="%.2fx", padding=3, fontweight="bold")
-    axes.scatter(worsts, titles, s=18, color="black", zorder=3, label="the worst shape")
-    axes.axvline(1, color="black", linestyle=":", label="the fastest peer")
-    axes.set_xlabel("speed over the fastest of NumPy, PyTorch, oneDNN, FBGEMM, ONNX Runtime and llama.cpp")
+    colours = [GEMMC_COLOUR if float(ratio) >= 1 else "#8d99ae" for ratio in ratios]
+    bars = axes.barh(titles, list(map(float, ratios)), color=colours)
+    fastest = (listed.split(", ")[0].rpartition(" ")[0] for listed in peers)
+    axes.bar_label(bars, [f"{ratio}x {name}" for ratio, name in zip(ratios, fastest, strict=True)], padding=3)
+    axes.axvline(1, color="black", linestyle=":", zorder=0)
+    axes.set_xlabel("speed over the faster of ik_llama.cpp and llama.cpp, or of ONNX Runtime and OpenVINO")
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
-    axes.legend(loc="lower right", frameon=False)
-    figure.suptitle(f"gemmc's speed on a linear layer: {machine}")
+    axes.margins(x=0.25, y=0.01)
+    axes.invert_yaxis()
+    figure.suptitle(f"gemmc's speed on whole models: {machine}")
     figure.savefig(output, metadata={"Date": None})
 
 

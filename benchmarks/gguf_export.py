@@ -6,17 +6,22 @@ llama-quantize smol-f16.gguf smol-q4_0.gguf Q4_0
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gguf
 
+Made = Callable[[str, tuple[int, ...]], tuple[Any, gguf.GGMLQuantizationType]]  # from a name and a shape
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 _YARN_KEYS = {"attention_factor": "attn_factor"} | {key: key for key in ("beta_fast", "beta_slow", "truncate")}
 
 
-def write_gguf(model: Any, path: str | Path, kind: str = "F16", tokenizer: Any = None) -> None:
-    """`kind` is that of the matrices: any that the `gguf` package can write. `tokenizer` must work as SmolLM's."""
+def write_gguf(model: Any, path: str | Path, kind: str | Made = "F16", tokenizer: Any = None) -> None:
+    """`kind` is that of the matrices: any that the `gguf` package can write, or a function that makes each tensor.
+
+    `tokenizer` must work as SmolLM's.
+    """
     config = model.config
     writer = gguf.GGUFWriter(path, config.model_type)
     _describe(writer, model)
@@ -27,14 +32,18 @@ def write_gguf(model: Any, path: str | Path, kind: str = "F16", tokenizer: Any =
 
     names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
     for name, parameter in model.named_parameters():  # which leaves out a tied head
+        theirs = str(names.get_name(name, try_suffixes=(".weight", ".bias")))
+        if callable(kind):
+            blocks, stored = kind(name, tuple(parameter.shape))
+            writer.add_tensor(theirs, blocks, raw_dtype=stored)
+            continue
         values = parameter.detach().float().numpy()
         if config.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
             # llama.cpp rotates neighbours, and Transformers a head's two halves.
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
-        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(str(theirs), gguf.quantize(values, stored), raw_dtype=stored)
+        writer.add_tensor(theirs, gguf.quantize(values, stored), raw_dtype=stored)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

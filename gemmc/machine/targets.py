@@ -51,6 +51,8 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
         decode_cost=_DECODE_COSTS.get(machine.vendor, 1),
         # Measured on Ice Lake. Zen 4 and Sapphire Rapids, which have bf16, are later designs.
         has_slow_loads="avx512f" in features and "avx512bf16" not in machine.features,
+        # One stream gets three quarters of the bandwidth on Ice Lake. On Zen 5 it gets all, and several get less.
+        most_streams=1 if is_amd and "avx512f" in machine.features else 4,
     )
 
 

@@ -35,6 +35,8 @@ _ON_MEMORY = {
 _OWN = "store", "key"
 IS_LOADING = "_gemmc_is_loading"  # on a file's codes until they have their place, which a loader may join with others
 
+_CPU = torch.device("cpu")
+
 
 class PackedWeight(nn.Parameter, Announcing):
     """A parameter with no memory of its own. Ops on it run on floats that its store lends, and give plain tensors."""
@@ -69,6 +71,10 @@ class PackedWeight(nn.Parameter, Announcing):
     @property
     def dtype(self) -> torch.dtype:
         return self.store.layout.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return _CPU
 
     @property
     @outside_graphs

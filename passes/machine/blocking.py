@@ -24,10 +24,12 @@ _MAX_KC = 2048
 _SHALLOW = 512  # bytes of weights in a column
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
+ROWS_FROM_L1 = 48  # up to so many overlap better with memory if their weights come in blocks that fit L1
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
-_FAR_AHEAD, _NEAR_AHEAD = 12 << 10, 2 << 10
+_FAR_AHEAD, _NEAR_AHEAD = 8 << 10, 4 << 10
+PARAMETERS_AHEAD = 512
 _CACHE_WAY = 4096  # bytes, in L1
 _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
 KEYS, _ROWS_OF_SCORES = 256, 24  # the scores of so many keys and rows take 24 KiB
@@ -63,20 +65,20 @@ def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slo
     return min(tiles, key=cost)
 
 
-def streams(height: int, full_height: int, panel_bytes: int) -> int:
-    """Returns at how many places a tile reads its panel at once. One gets only 3/4 of memory's bandwidth.
+def streams(height: int, full_height: int, panel_bytes: int, most: int) -> int:
+    """Returns at how many places a tile reads its panel at once, on a core that gains from at `most` so many.
 
     A full tile usually has neighbours that prefetch for it.
     """
-    most = 1 if height == full_height else 4 if height < STREAMING_ROWS else 2
+    most = min(most, 1 if height == full_height else 4 if height < STREAMING_ROWS else 2)
     return max(count for count in (1, 2, 4) if count == 1 or count <= min(most, panel_bytes // _LEAST_STREAM))
 
 
 def run_ahead(decode_steps: float, is_low: bool, streams: int) -> int:
-    """Returns how many bytes ahead a tile prefetches, if decoding leaves it too few loads to keep memory busy."""
+    """Returns how many bytes ahead a tile prefetches, if it has too few loads in flight to keep memory busy."""
     if decode_steps > 1:
         return _FAR_AHEAD
-    return _NEAR_AHEAD if decode_steps and is_low and streams == 1 else 0
+    return _NEAR_AHEAD if is_low and streams == 1 else 0
 
 
 def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:
@@ -179,6 +181,11 @@ class Budgets(NamedTuple):
     tiles: int  # for a Kc x Nr block of weights that a matrix unit reads, which only L1 is fast enough for
 
 
+def depth_in(budget: int, columns: int, bits: int, granule: int) -> int:
+    """Returns how much of a panel's K fits in so many bytes."""
+    return max(8 * budget // (columns * bits) // granule, 1) * granule
+
+
 def cache_blocks(
     k: int | None,
     granules: tuple[int, int, int],
@@ -197,7 +204,7 @@ def cache_blocks(
         return CacheBlocks(2 * mr, nr, round_up(k, group), reason)
     lhs_bytes = lhs_bits // 8
     budget = budgets.tiles if level == "L1" else budgets.weights
-    deepest = max(min(8 * budget // (nr * rhs_bits), _MAX_KC * max(2 // lhs_bytes, 1)), group)
+    deepest = min(depth_in(budget, nr, rhs_bits, group), max(_MAX_KC * max(2 // lhs_bytes, 1), group))
     k = k or 2 * (deepest := deepest // group * group)
     kc = share(k, ceildiv(k, deepest), group)
     depth = ("a panel's whole K fits" if kc >= k else "Kc x Nr of weights fills") + f" its share of {level}"

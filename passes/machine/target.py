@@ -51,6 +51,7 @@ class Target:
     decode_cost: int  # multiply-accumulate slots that one instruction of decoding takes away
     emulated: tuple[str, ...] = ()  # those of the instructions for which plain code stands in
     has_slow_loads: bool = False  # whether, beside two 512-bit FMAs, a cycle has room for only one load
+    most_streams: int = 4  # that a core gains from reading at once
 
     def __post_init__(self) -> None:
         features = set(self.features)
@@ -62,6 +63,7 @@ class Target:
         for budget in Budgets(*self.budgets):
             require_count("a cache budget", budget, MAX_DIMENSION)
         require_count("the thread count", self.threads, MAX_THREADS)
+        require_count("the count of streams", self.most_streams, 4)
         require_count("one more than the decode cost", self.decode_cost + 1, 100)
 
     @property

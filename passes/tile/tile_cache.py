@@ -15,9 +15,11 @@ down to the register tile; a dynamic K gets a nest of each kind. Rows are divide
 upper bound. The GEMMs of a group share the loop over rows, and a chain the loop over columns too.
 
 Rows that make a single register tile reuse no weights. They take all of K as one block, and so read
-the weights in the order in which they lie.
+the weights in the order in which they lie. So do a few dozen rows, in blocks that fit L1, where the first tile
+leaves them for the others.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from ..core.integers import round_up
@@ -40,6 +42,7 @@ class _Chosen(NamedTuple):
     nc: int
     kc: int
     whole_k_rows: int  # up to this many rows take all of K at once
+    low_kc: int | None  # for a few more rows
 
 
 class TileCache(Pass, needs_target=True):
@@ -70,11 +73,17 @@ class TileCache(Pass, needs_target=True):
         if tuned := gemm.choice and gemm.choice.cache:
             rule = CacheBlocks(*tuned, reason="as tuned")
         few = 0 if self.kc or tuned or gemm.stages_weights or level != "L2" or not k or k <= rule.kc else mr
+        low_kc = blocking.depth_in(budgets.tiles, nr, bits[1], group) if few and not self.nc else None
         if k and m and m <= few:
-            rule, few = CacheBlocks(rule.mc, nr, k, "so few rows reuse no weights"), 0
+            rule, few, low_kc = CacheBlocks(rule.mc, nr, k, "so few rows reuse no weights"), 0, None
+        elif low_kc and m and m <= blocking.ROWS_FROM_L1:
+            rule, low_kc = CacheBlocks(rule.mc, nr, low_kc, "so few rows share their weights in L1"), None
         nc, kc = self.nc or rule.nc, self.kc or rule.kc
-        chosen = _Chosen(self.mc or rule.mc, round_up(min(nc, n or nc), nr), round_up(min(kc, k or kc), group), few)
+        chosen = _Chosen(
+            self.mc or rule.mc, round_up(min(nc, n or nc), nr), round_up(min(kc, k or kc), group), few, low_kc
+        )
         reason = ("as asked" if self.settings() else rule.reason) + f"; up to {few} rows take K whole" * bool(few)
+        reason += f", and up to {blocking.ROWS_FROM_L1} take {low_kc} of it" * bool(low_kc)
         remark(gemm.id, "caches", f"{chosen.mc}x{chosen.nc}x{chosen.kc} (Mc x Nc x Kc): {reason}")
         return chosen
 
@@ -90,15 +99,21 @@ def _tile(group: Group, chosen: dict[int, _Chosen]) -> None:
         copies: dict[Any, ir.Value] = {}
         on_rows = group.parts(rows, [Span.whole(chain[0].extents[N]) for chain in group.chains], Span.whole(k))
         for chain in Group([stage_activations(gemm, copies) for gemm in on_rows]).chains:
-            with blocks(chain[0].extents[N], min(chosen[gemm.id].nc for gemm in chain)) as columns:
+            width = Index(min(chosen[gemm.id].nc for gemm in chain))
+            if m.static is None and all(chosen[gemm.id].low_kc for gemm in chain):
+                panels = math.lcm(*(gemm.granules[1] for gemm in chain))
+                width = select(rows.size.at_most(blocking.ROWS_FROM_L1), panels, width)
+            with blocks(chain[0].extents[N], width) as columns:
                 for gemm in parts_of(chain, Span.whole(rows.size), columns, Span.whole(k), {}):
                     _over_depth(gemm, chosen[gemm.id], has_dynamic_rows=m.static is None)
     group.erase()
 
 
 def _over_depth(gemm: Gemm, chosen: _Chosen, has_dynamic_rows: bool) -> None:
-    (m, n, k), (_, _, kc, few) = gemm.extents, chosen
-    step = select(m.at_most(few), round_up(k.upper_bound or kc, kc), kc) if few and has_dynamic_rows else Index(kc)
+    (m, n, k), (_, _, kc, few, low_kc), step = gemm.extents, chosen, Index(chosen.kc)
+    if few and has_dynamic_rows:
+        step = select(m.at_most(blocking.ROWS_FROM_L1), low_kc or kc, kc)
+        step = select(m.at_most(few), round_up(k.upper_bound or kc, kc), step)
     if is_one_block(k, step):
         gemm.emit()
         return

@@ -14,7 +14,7 @@ Each lane is one output channel, so no sum is ever reduced across lanes. Every h
 the same generator. One to a few rows have too few sums to hide the instruction's latency, so they
 stream several steps of K at once into separate sums. Where the instruction can pick a group from a
 register, as Arm's can, one load of each row serves several steps. A low tile waits for memory, so
-it takes its steps from two or four stretches of K in turn, and the hardware fetches each of them.
+on most cores it takes its steps from two or four stretches of K in turn, for the hardware to fetch.
 
 If it sums K in blocks, a loop over the blocks goes round that one, and applies the
 rescale to each block's sums while they are in registers. A short
@@ -70,6 +70,7 @@ class _VectorKernel:
         self.kernel, self.encoding, self.layout = kernel, kernel.encoding, kernel.encoding.layout
         self.sums, self.depth, self.block = kernel.sums, kernel.depth, kernel.block
         self.columns, self.full_height = kernel.columns, kernel.plan.tile[0]
+        self.most_streams = target.most_streams
         self.is_narrow = instruction.sums_narrow(self.encoding, self.block)
         self.decode_steps = instruction.decode_steps(self.encoding)
         wide = ir.VectorType.get([instruction.lanes], ir.Type.parse(instruction.accumulator))
@@ -107,13 +108,15 @@ class _VectorKernel:
     @contextmanager
     def _main_loop(self, stop: Index, step: int, carried: Sums, steps: int, height: int) -> Iterator[Loop]:
         """Emits the outermost loop over K, which prefetches. A trip takes `steps` stored steps of the panel."""
-        with fetching_loop(stop, step, carried, self.kernel.ahead, steps * self.weights.type.shape[2]) as main:
+        per_trip = steps * self.weights.type.shape[2]
+        with fetching_loop(stop, step, carried, self.kernel.ahead, per_trip, min(self.most_streams, 2)) as main:
             yield main
-        distance = self.kernel.run_ahead or blocking.run_ahead(
-            self.decode_steps, height < self.full_height, self._streams(height)
-        )
+        is_low = height < self.full_height
+        distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, is_low, self._streams(height))
         if main.op and distance and not self.kernel.cached:
             run_ahead(main.op, self.weights, distance)
+            for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler and is_low else ()):
+                run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
 
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Cell], totals: Sums) -> None:
         """Emits the loop over blocks. The totals stay in registers if there is room, and otherwise in L1."""
@@ -195,7 +198,7 @@ class _VectorKernel:
         if self.block or self.decode_steps > 1 or self.kernel.cached or self.kernel.run_ahead:
             return 1
         size = (self.depth.upper_bound or 0) * self.layout.columns * self.encoding.bits // 8
-        return blocking.streams(height, self.full_height, size)
+        return blocking.streams(height, self.full_height, size, self.most_streams)
 
     def _short_step(self, sums: Sums, height: int) -> Sums:
         """Adds the part of a group at the end of K. The weights have zeros there; the activations must not be read."""

@@ -9,8 +9,8 @@ Otherwise the first row tile waits for memory and the others leave it idle, and 
 cost the sum of the two times, not the greater. Each line is asked for once, since a redundant
 prefetch costs as much as a load.
 
-A single tile leaves its streams to the hardware. But in a loop that decodes, so few instructions are
-loads that too few misses are in flight, so each line also asks for one a little way ahead.
+A single tile that reads several streams leaves them to the hardware. With one stream, too few misses are
+in flight, so each line also asks for one a little way ahead.
 
 A prefetch past the end of the weights is harmless.
 """
@@ -30,14 +30,16 @@ from ..ir.scalars import bytes_of, element_of
 _MOST_TILES = 16
 _MOST_UNROLLED = 16
 _LEAST_BURST = 8  # lines; with fewer, a stretch is so short that starting it is much of its time
-_STREAMS = 2  # that a tile's share of the block is fetched as
 
 
 @contextmanager
 def fetching_loop(
-    stop: Index, step: int, carried: Sequence[ir.Value], ahead: Ahead | None, per_trip: int
+    stop: Index, step: int, carried: Sequence[ir.Value], ahead: Ahead | None, per_trip: int, streams: int
 ) -> Iterator[Loop]:
-    """Emits a loop that reads `per_trip` elements of a panel in each trip, and fetches its share of `ahead`."""
+    """Emits a loop that reads `per_trip` elements of a panel in each trip, and fetches its share of `ahead`.
+
+    It does that at so many places at once.
+    """
     trips = stop // step
     if ahead is None or trips.static == 1:
         with loop(0, stop, step, carried) as plain:
@@ -51,8 +53,8 @@ def fetching_loop(
     stretches = trips.ceildiv(length)
     start = select(takes_part, (tile + sharers - tiles) * stretches * burst, 0)
     with loop(0, stretches, carried=carried) as stretch:
-        for stream in range(_STREAMS):
-            _ask_for(weights, start + (stretch.index + stretches * stream) * (burst // _STREAMS), burst // _STREAMS)
+        for stream in range(streams):
+            _ask_for(weights, start + (stretch.index + stretches * stream) * (burst // streams), burst // streams)
         first = stretch.index * length
         with loop(first * step, (first + length).min(trips) * step, step, stretch.carried) as inner:
             yield inner

@@ -34,6 +34,11 @@ class Rescaler:
         self.addend = addends[0] if gives_starts and addends and not others else None
         self.summed = self.partial if self.addend is None else first.result
 
+    @property
+    def panels(self) -> list[ir.Value]:
+        """The buffers of those parameters that have a value for each column."""
+        return [buffer for scalar, buffer in self.buffers.items() if self.loops[scalar] == {N}]
+
     def starts(self, block: Index, places: list[Cell]) -> list[ir.Value] | None:
         known: dict[object, ir.Value] = {}
         return None if self.addend is None else [self._vector(self.addend, block, place, known) for place in places]

@@ -57,6 +57,10 @@ _PURE_OWNERS = (
     re.Match,
     torch.Tensor,
 )
+# PyTorch's own code names these, but no call's result depends on them. They are most of a model's dicts.
+_BOOKKEEPING = {f"_{way}state_dict_{when}hooks" for way in ("", "load_") for when in ("", "pre_", "post_")}
+_BOOKKEEPING |= {"_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"}
+_BOOKKEEPING |= {"_non_persistent_buffers_set"}
 _PURE_OWNER_NAMES = "mappingproxy", "lock", "RLock", "generator", "_lru_cache_wrapper", "function", "property"
 
 
@@ -127,7 +131,8 @@ class Observer:
         if code not in self._seen:
             self._seen.add(code)
             self.followed.update([code] * (role == _FOLLOWED and not code.co_filename.startswith(_TORCH)))
-            self.survey.extend((*reads.names, code.co_name, *names), key_of(code) if role == _FOLLOWED else None)
+            named = reads.names - _BOOKKEEPING if code.co_filename.startswith(_TORCH) else reads.names
+            self.survey.extend((*named, code.co_name, *names), key_of(code) if role == _FOLLOWED else None)
         elif names:
             self.survey.extend(names)
 

@@ -24,6 +24,7 @@ from gemmc.commands.timed_linear import TimedCall
 from gemmc.files.contents import Mapped
 from gemmc.files.gguf_blocks import BLOCKS
 from gemmc.machine.host import host
+from gemmc.profiling import limits
 
 from .llama import ik_products, llama_products
 
@@ -78,11 +79,12 @@ def time_type(kind: str, rows: int, count: int, threads: int, rounds: int) -> st
         for name, run in runs.items():
             if not (error := relative_error(run(), exact)) < 0.05:
                 raise SystemExit(f"{name} is off by {error:.1%} on {kind}")
-        seconds = race(runs, rounds)
+        reading = limits.memory(size := sum(w.nbytes for w in weights), threads)
+        seconds = race(runs | {"reading": reading.run}, rounds)
     best = {name: min(seconds[name], seconds[name + "+"]) for name in _PEERS if name in seconds}
     ratios = "".join(f", {time / seconds['gemmc']:.2f} of {name}'s speed" for name, time in best.items())
-    size, elements = sum(w.nbytes for w in weights), sum(n * k for n, k in shapes)
-    rate = f"{size / seconds['gemmc'] / 1e9:.1f} GB/s, {2 * rows * elements / seconds['gemmc'] / 1e9:.0f} Gop/s"
+    elements, share = sum(n * k for n, k in shapes), size / reading.amount * seconds["reading"] / seconds["gemmc"]
+    rate = f"{share:.0%} of the bandwidth, {2 * rows * elements / seconds['gemmc'] / 1e9:.0f} Gop/s"
     return f"{kind:8}{8 * size / elements:5.2f} bits, {1e3 * seconds['gemmc']:6.2f} ms, {rate}{ratios}"
 
 

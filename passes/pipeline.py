@@ -53,6 +53,7 @@ from .plan.pass_destinations import PassDestinations
 from .plan.select_instruction import SelectInstruction
 from .quantize.factor_scales import FactorScales
 from .tile.decode_panels import DecodePanels
+from .tile.read_in_place import ReadInPlace
 from .tile.share_micro_kernels import ShareMicroKernels
 from .tile.split_row_classes import SplitRowClasses
 from .tile.tile_cache import TileCache
@@ -114,6 +115,7 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     SplitRowClasses(),
     TileThreads(),
     TileExperts(),  # which does its own threads, and leaves plain GEMMs
+    ReadInPlace(),
     SplitFewRows(),
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),

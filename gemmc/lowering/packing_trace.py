@@ -1,5 +1,7 @@
 """Finds the constants that `@layer_prepare` only rearranges, and how."""
 
+import math
+
 from ..passes.ir.mlir import func, ir, linalg, terminator
 from ..passes.ir.packed import flipped_bits, packing_of
 from ..passes.ir.reshapes import behind_reshapes
@@ -26,6 +28,9 @@ def trace(result: ir.Value) -> tuple[int | None, Packing | None, tuple[Move, ...
     packing, value, moves = None, behind_reshapes(result), []
     if (found := packing_of(result)) and found.encoding.codes.is_code:
         packing, value = Packing(found.shape, found.encoding, found.is_flipped), found.source
+        rows, k = math.prod(found.shape[:-1]), found.shape[-1]
+        if (given := math.prod(value.type.shape) // rows) != k:
+            moves.append(Move((rows, given), (rows, k), (("loop", 0), ("loop", 1))))
     while move := _move_of(value.owner):
         moves.append(move)
         value = behind_reshapes(value.owner.inputs[0])

@@ -46,8 +46,9 @@ class HeldWeights:
         """Returns the floats as a value of a new graph."""
         if not self._parameters:
             return held_constant(self._matrix)
+        codes = held_constant(self._matrix)
         parameters = {name: held_constant(each) for name, each in self._parameters.items()}
-        return weight_of(held_constant(self._matrix), parameters, self._group_size, self._places)
+        return weight_of(codes, parameters, self._group_size, self._places)
 
     def read(self) -> Array | QuantizedWeight:
         """Returns the weights, exactly as they were given. Codes stay where they lie."""

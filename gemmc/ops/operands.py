@@ -40,12 +40,12 @@ def as_value(x: Any, what: str) -> Value:
 def weight(w: QuantizedWeight) -> Value:
     """Returns the floats that a quantized weight stands for, as a value that is computed from its codes."""
     if w not in _weights:
-        plain = w._plainest()
+        codes = codes_constant((plain := w._plainest())._codes)  # first, which is its place in the layer's IR
         parameters = {
             name: Value(each.shape, dtype_name(each.dtype), "constant", _parameters=(np.ascontiguousarray(each),))
             for name, each in plain._parameters.items()
         }
-        _weights[w] = weight_of(codes_constant(plain._codes), parameters, w.group_size, w._places)
+        _weights[w] = weight_of(codes, parameters, w.group_size, w._places)
     return _weights[w]
 
 

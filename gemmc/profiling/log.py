@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,8 +26,11 @@ class _Log(ctypes.Structure):
 
 @functools.cache
 def _entries() -> Array:
-    """They are never freed, since another thread's kernel may end as the log closes. Only written pages take memory."""
-    return np.zeros(MOST_ENTRIES, ENTRY)
+    """They are never freed, since another thread's kernel may end as the log closes.
+
+    Only written pages take memory. NumPy's own would be huge pages, and the first write to one takes milliseconds.
+    """
+    return np.frombuffer(mmap.mmap(-1, MOST_ENTRIES * ENTRY.itemsize, mmap.MAP_PRIVATE), ENTRY)
 
 
 def now() -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +34,7 @@ class Profile:
     """What `gemmc.profile` gives. Print it, or read `seconds`, `outside_seconds` and `kernels`."""
 
     _log: Array | None = None
+    _kernels: list[KernelTime] | None = None
     seconds: float
 
     @property
@@ -45,9 +45,14 @@ class Profile:
         covered = reached - np.maximum(log["start"], np.r_[0, reached][:-1])
         return self.seconds - int(covered.sum()) / 1e9
 
-    @cached_property
+    @property
     def kernels(self) -> list[KernelTime]:
         """Lists them, the longest first. The first reading measures the limits, which takes a second or two."""
+        if self._kernels is None:
+            self._kernels = self._summed()
+        return self._kernels
+
+    def _summed(self) -> list[KernelTime]:
         from .limits import arithmetic_rate, memory_rate
 
         log = self._entries()

@@ -8,6 +8,7 @@ perhaps `flipped`, and a layer that packs them in the same way shares that copy.
 
 from typing import NamedTuple
 
+from ..core.integers import round_up
 from ..machine.encodings import Encoding
 from ..machine.formats import format_of_type
 from .attributes import from_attribute, is_marked, read_attribute
@@ -19,7 +20,7 @@ from .structured import indexing_maps, is_copy, is_elementwise
 
 
 class Packed(NamedTuple):
-    source: ir.Value  # with as many elements as `shape`
+    source: ir.Value  # with the elements of `shape`, less any that only fill a row's last words
     shape: tuple[int, ...]  # `[..., N, K]`
     encoding: Encoding
     is_flipped: bool = False  # whether the top bit of each code was inverted on the way
@@ -34,7 +35,7 @@ def packing_of(packed: ir.Value) -> Packed | None:
         source = op.inputs[0] if layout else packed
     if is_marked(words := behind_reshapes(source).owner, WORDS):
         found, codes = Encoding.from_fields(read_attribute(words, WORDS)), codes_behind(words)
-        shape = *(source if layout else codes).type.shape[:-1], codes.type.shape[-1]
+        shape = *(source if layout else codes).type.shape[:-1], round_up(codes.type.shape[-1], found.least_group)
         encoding, source = Encoding(found.codes, layout=found.layout), codes
     elif layout and (format := format_of_type(element_of(packed))):
         shape, encoding = tuple(source.type.shape), Encoding(format, layout=layout)

@@ -17,6 +17,7 @@ ELEMENTWISE_GRAIN = 1 << 14
 _L1_ELEMENTS = 1 << 12
 # Below this many rows the time goes into reading the weights, not into arithmetic.
 STREAMING_ROWS = 3
+COLUMNS_IN_PLACE = 2048  # whose sums, for that many rows, stay in L1
 MIN_K_SLICE = 256
 TYPICAL_SIZE = 768  # stands for a dynamic N where a choice must be made at compile time
 # Storing and reloading the sums costs under 1% at this depth; more only crowds out rows.

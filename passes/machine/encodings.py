@@ -85,13 +85,12 @@ class Encoding:
         """Whether the codes are themselves the integers to multiply."""
         return self.codes.is_integer and not self.table
 
-    @functools.cached_property
+    @property
     def integers(self) -> Format | None:
         """The narrowest format of integers that holds what the codes stand for, if there is one."""
         if not self.table:
             return self.codes if self.codes.is_integer else None
-        formats = (FORMATS[f"{sign}{bits}"] for bits in (4, 5, 6, 8) for sign in "us")
-        return next((each for each in formats if set(self.table) <= set(range(each.low, each.high + 1))), None)
+        return _narrowest_holder(self.table)
 
     @property
     def numbers(self) -> Format:
@@ -183,3 +182,9 @@ ENCODINGS: dict[str, Encoding] = {
     "fp4": Encoding(FORMATS["u4"], table=_FP4),
     **{name: Encoding(FORMATS["u2" if len(table) == 4 else "u4"], table=table) for name, table in _GRIDS.items()},
 }
+
+
+@functools.lru_cache(256)
+def _narrowest_holder(table: tuple[float, ...]) -> Format | None:
+    formats = (FORMATS[f"{sign}{bits}"] for bits in (4, 5, 6, 8) for sign in "us")
+    return next((each for each in formats if set(table) <= set(range(each.low, each.high + 1))), None)

@@ -65,6 +65,8 @@ class _Dots:
 
     def _prefetch(self, rows: list[Index]) -> None:
         size, length = bytes_of(element_of(self.matrix)), dim(self.matrix, 1).static or 0
+        if length * size > _AHEAD:  # each row is then a stream that the hardware follows
+            return
         for row, start in itertools.product(rows, range(0, length, LINE_BYTES // size)):
             memref.prefetch(
                 self.matrix,

@@ -1,5 +1,6 @@
 """Calling a layer, and asking it about itself."""
 
+import contextlib
 import gc
 import os
 import sys
@@ -177,9 +178,10 @@ def test_idle_workers_go_to_sleep():
     workers = set(os.listdir("/proc/self/task")) - before
 
     def are_asleep():
-        return all(
-            Path(f"/proc/self/task/{worker}/stat").read_text().rpartition(") ")[2][0] == "S" for worker in workers
-        )
+        with contextlib.suppress(OSError):  # one of the compile's threads has just ended
+            alive = workers.intersection(os.listdir("/proc/self/task"))
+            states = [Path(f"/proc/self/task/{each}/stat").read_text().rpartition(") ")[2][0] for each in alive]
+            return set(states) == {"S"}
 
     assert workers and any(are_asleep() or time.sleep(0.05) for _ in range(400))
 

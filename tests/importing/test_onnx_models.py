@@ -142,8 +142,8 @@ def test_options_quantize_the_float_weights_that_skip_does_not_name(file):
     assert_matches(layer, file, FEED, 2e-2)
     with pytest.warns(UserWarning, match="'sideways', which matches no"):
         gemmc.from_onnx(file, "int4", skip="sideways")
-    with pytest.raises(gemmc.Error, match="int3"):
-        gemmc.from_onnx(file, "int3")
+    with pytest.raises(gemmc.Error, match="int7"):
+        gemmc.from_onnx(file, "int7")
 
 
 def test_weights_in_another_file_are_read_and_never_remembered(file, tmp_path):

@@ -193,3 +193,18 @@ def test_mlir_text_may_be_a_batch(rng):
     a, b, c = random(rng, (3, 4, 5)), random(rng, (3, 5, 6)), random(rng, (3, 4, 6))
     expected = a @ b + c
     assert_close(layer(a, b, c, out=c), expected)
+
+
+@also_on("avx2", "x86-64", dtype="f32")
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_a_few_rows_read_input_weights_where_they_lie(is_turned, dtype, target, rng):
+    """N is more than a block of columns, and no size is whole vectors. Nothing past the weights may be read."""
+    graph, n, k = gemmc.Graph(), 2048 + 37, 43
+    x, w = graph.input("x", ("M", k), dtype), graph.input("w", (n, k) if is_turned else (k, n), dtype)
+    graph.output(ops.relu(ops.linear(x, w) if is_turned else x @ w))
+    layer, weights = compile_for(graph, target, 1), against_guard_page(random(rng, w.shape, dtype), "end")
+    assert "up to 3 rows a thread read the weights where they lie" in layer.explain()
+    for rows in 0, 1, 3, 4:
+        given = random(rng, (rows, k), dtype)
+        exact = given.astype(float) @ (weights.T if is_turned else weights).astype(float)
+        assert_close(layer(given, weights), np.maximum(exact, 0).astype(given.dtype))

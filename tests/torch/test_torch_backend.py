@@ -202,9 +202,8 @@ def test_converted_layers_fuse_and_are_not_packed_twice(layers):
     block, x = gemmc.torch.optimize(Block(), "int4", "int8-block"), torch.randn(2, 5, 32)
     assert_all_in_gemmc(block, x, tolerance=1e-2, but=["item", "_local_scalar_dense"])
     assert re.search(r"quantize to int8-block.*\(2 times\)", layers[0].explain())
-    assert id(max(block.up._current().layer()._executable.constants, key=np.size)) in map(
-        id, layers[0]._executable.constants
-    )
+    codes = max(block.up._current().layer()._executable.constants, key=np.size)
+    assert any(np.shares_memory(codes, each) for each in layers[0]._executable.constants)
     block.load_state_dict(Block().state_dict())
     assert distance(compiled(block)(x), block(x)) < 1e-2
     with torch.enable_grad(), pytest.raises(gemmc.Error, match="has no gradients"):

@@ -232,7 +232,8 @@ def test_a_recurrent_op_sees_autocast(kind):
         pytest.skip("PyTorch has no such kernel for this CPU")
     fast = compiled(model)
     assert_same(fast(x), model(x), 0)
-    assert kind.__name__.lower() in ops_run_by(fast, x) and about(model).count("left rnn") == 2
+    kinds_of_result = {each[0].dtype for each in model(x)}  # a report has one line for equal ops
+    assert kind.__name__.lower() in ops_run_by(fast, x) and about(model).count("left rnn") == len(kinds_of_result)
 
 
 def test_only_gemmc_traces_recurrent_modules_and_in_any_thread():
@@ -260,17 +261,17 @@ def test_only_gemmc_traces_recurrent_modules_and_in_any_thread():
     ],
 )
 def test_mode_and_options_ask_for_tuning(given, budget, monkeypatch):
-    from gemmc.torch import embedding
+    from gemmc.torch import hosting
 
-    budgets, build = [], embedding.build_for_cpu
+    budgets, build = [], hosting.build_for_cpu
 
     def untuned(graph, options, budget, **more):
         budgets.append(budget)
         return build(graph, options, **more)
 
-    monkeypatch.setattr(embedding, "build_for_cpu", untuned)
+    monkeypatch.setattr(hosting, "build_for_cpu", untuned)
     assert_as_eager(plain(), torch.randn(4, 16), **given)
-    assert budgets == [budget] and embedding._budget.get() is None
+    assert budgets == [budget] and hosting._budget.get() is None
 
 
 @pytest.mark.parametrize(

@@ -226,6 +226,7 @@ def test_a_block_holds_its_layers_only_weights_and_gives_them_back():
     plain, model = pair("llama", "int4", dtype=torch.bfloat16)
     layers = {name: each for name, each in model.named_modules() if isinstance(each, gemmc.torch.Linear)}
     before = copy.deepcopy(model.state_dict())
+    plain.get_input_embeddings().weight.copy_(model.get_input_embeddings().weight)
     for name, layer in layers.items():
         plain.get_submodule(name).weight.copy_(layer.weight)
     assert differ(plain, model) < 4e-2 and fusion_of(model).startswith("The model is one native call.")

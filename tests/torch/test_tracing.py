@@ -248,10 +248,10 @@ def test_writes_in_place_reach_the_arguments():
 
 
 def test_an_op_that_the_table_lacks_stays_in_its_place_and_is_named():
-    plain, model = pair(lambda m, x: m.linear(functional.dropout(m.linear(x).cumsum(0).topk(16).values, 0.5)))
+    plain, model = pair(lambda m, x: m.linear(functional.dropout(m.linear(x).cumsum(0).sort().values, 0.5)))
     for rows in 3, 5:
         assert_same(plain, model, torch.randn(rows, 16), says="is 2 native calls, and leaves to PyTorch cumsum")
-    assert {"cumsum", "topk"} <= (ran := ops_run_by(model, torch.randn(7, 16))) and not ran & {"mm", "linear"}
+    assert {"cumsum", "sort"} <= (ran := ops_run_by(model, torch.randn(7, 16))) and not ran & {"mm", "linear"}
 
 
 def test_errors_are_eagers_own():

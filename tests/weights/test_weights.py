@@ -275,10 +275,10 @@ def test_an_lstm_cuts_codes_of_every_encoding_into_gates(encoding, rng):
 
 def test_a_stored_graph_needs_only_the_low_bits_of_each_code(encoding, rng):
     graph = stack_graph(random_encoded(rng, encoding, (2, 5, 71), 16).quantized)
-    *rest, codes = map(constant_array, graph._constants())
+    codes, *rest = map(constant_array, graph._constants())
     noise = rng.integers(0, 256, codes.shape, np.uint8) & (0xFF00 >> 8 - encoding.bits & 0xFF)
-    loaded = load_graph(store_graph(key_of(graph), [*rest, (codes.view(np.uint8) ^ noise).view(codes.dtype)]))
-    assert constant_array(loaded._constants()[-1]).tobytes() == codes.tobytes()
+    loaded = load_graph(store_graph(key_of(graph), [(codes.view(np.uint8) ^ noise).view(codes.dtype), *rest]))
+    assert constant_array(loaded._constants()[0]).tobytes() == codes.tobytes()
     assert key_of(loaded) == key_of(graph)
 
 

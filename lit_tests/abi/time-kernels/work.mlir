@@ -1,5 +1,8 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 until=extract-kernels" --time-kernels=enabled=1 | FileCheck %s
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 until=time-kernels" | FileCheck %s --check-prefix=OFF
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 until=time-kernels" --run | FileCheck %s --check-prefix=OFF
+// RUN: not gemmc-opt %s --time-kernels=enabled=maybe 2>&1 | FileCheck %s --check-prefix=BAD
+
+// BAD: error: time-kernels: the option enabled must be true or false
 
 // 3 x 16 x 8 multiply-accumulates, on 8 x 16 weights of four bytes.
 // CHECK-LABEL: func.func private @gemm_

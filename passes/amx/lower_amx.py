@@ -122,7 +122,7 @@ class _TileKernel:
             main_loop = loop(first, first + whole // group, self.steps, tiles)
         else:
             per_trip = self.steps * self.weights.type.shape[2]
-            main_loop = fetching_loop(whole // group, self.steps, tiles, self.kernel.ahead, per_trip)
+            main_loop = fetching_loop(whole // group, self.steps, tiles, self.kernel.ahead, per_trip, streams=2)
         with main_loop as main:
             main.carried = self._step(self.lhs, self.weights, main.index, main.carried, rows)
         if depth.is_multiple_of(self.tile_depth):

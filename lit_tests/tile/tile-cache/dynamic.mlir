@@ -1,8 +1,9 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 until=decode-panels" --tile-cache="mc=8 nc=16 kc=2" --run \
 // RUN:   | FileCheck %s
 
-// A dynamic K that turns out to be one block has no loop.
+// A dynamic K that turns out to be one block has no loop. The first branch is for rows that read the weights in place.
 // CHECK-LABEL: func.func private @gemm_
+// CHECK:         } else {
 // CHECK:         scf.if
 // CHECK-COUNT-2:   scf.for
 // CHECK-NOT:       scf.for

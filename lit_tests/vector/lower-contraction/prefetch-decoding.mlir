@@ -3,7 +3,7 @@
 
 // A loop that decodes also asks for lines a little way ahead, into L1.
 // CHECK-LABEL: func.func private @gemm_
-// CHECK:         memref.prefetch {{.*}}, %c3072], read, locality<3>, data
+// CHECK:         memref.prefetch {{.*}}, %c2048], read, locality<3>, data
 // CHECK-NEXT:    vector.load
 func.func @f(%x: tensor<?x64xf32>, %q: tensor<16x64xi8> {gemmc.role = "constant"},
              %sw: tensor<16x2xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {

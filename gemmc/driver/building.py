@@ -57,7 +57,8 @@ def build_for_cpu(
             background.start(native_symbols)  # LLVM compiles the thread pool while Python imports MLIR
             from ..lowering import stages as lowering
 
-            return lowering.build(lowering.source_of(graph, options.target, options.settings, schedules))
+            settings = {**options.settings, "time-kernels": {"enabled": 1}}
+            return lowering.build(lowering.source_of(graph, options.target, settings, schedules))
 
     compiled = cached(("layer", key, options.target, options.settings, schedules), build)
     executable = Executable(

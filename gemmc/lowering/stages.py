@@ -9,7 +9,6 @@ from ..frontend.emitter import to_mlir
 from ..graph.graph import Graph
 from ..graph.source import Mlir, Source
 from ..machine.options import Settings
-from ..passes.abi.time_kernels import TimeKernels
 from ..passes.core.errors import Error, InternalError
 from ..passes.core.remarks import Remark
 from ..passes.core.signature import PREPARE
@@ -103,7 +102,6 @@ def build(source: str) -> Compiled[Program]:
         unpackings = run_tracing_constants(module, shared)
         prepare, parts = split_preparation(module)
         run_passes(module, FOR_THE_GRAPH[len(shared) :])
-        module.operation.attributes[f"gemmc.{TimeKernels.name}"] = to_attribute({"enabled": 1})
         try:
             program, code, of_kernels = compile_kernels(module)
         except InternalError as fault:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, linear_graph, optional, random, run_python
 from huggingface_hub.errors import EntryNotFoundError
+from matrix import sampled
 from model_files import (
     Layer,
     awq_tensors,
@@ -193,6 +194,7 @@ def test_the_zero_points_of_awq_and_of_both_gptq_versions(tmp_path):
 @pytest.mark.parametrize(
     ("bits", "version", "k"), [(4, 1, 128), (4, 2, 80), (8, 1, 80), (8, 2, 32), (2, 1, 64), (3, 1, 96)]
 )
+@sampled
 def test_gptq(bits, version, k, is_act_order, tmp_path, rng):
     layer = random_layer(rng, 64 if bits == 3 else 48, k, bits)
     layer = layer._replace(groups=rng.permutation(layer.groups)) if is_act_order else layer

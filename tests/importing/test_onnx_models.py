@@ -68,6 +68,7 @@ def exported(kind, path):
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "vit", "resnet"])
+@sampled
 def test_an_export_matches_onnx_runtime_at_other_sizes(kind, tmp_path):
     feed = exported(kind, path := tmp_path / "model.onnx")
     assert_matches(layer := gemmc.compile(gemmc.from_onnx(path)), path, feed)

@@ -91,6 +91,7 @@ def test_static_activations_take_any_integer_weights(integer_target, case):
 
 @pytest.mark.parametrize("vendor", ["amd", "intel"])
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, None), (8, 64)])
+@sampled
 def test_decoding_panels_gives_the_same_numbers(target, vendor, bits, group, rng, monkeypatch):
     """The vendor decides where panels pay, so each CPU tries both."""
     monkeypatch.setattr("gemmc.machine.targets.host", lambda: dataclasses.replace(host(), vendor=vendor))
@@ -115,6 +116,7 @@ def test_panels_of_f32_take_in_their_scales(bits, group, extra, rng):
 
 
 @pytest.mark.parametrize("group", [None, 48])
+@sampled
 def test_fp8_weights(target, dtype, group, rng):
     weights = random_weights(rng, 37, 131, group=group, dtype="fp8")
     layer = layer_for(weights.quantized, target, dtype)

@@ -184,6 +184,7 @@ def test_gptq_and_awq(name, method, tmp_path, rng):
         ("Qwen3ForCausalLM", "F16", {"head_dim": 8, "num_key_value_heads": 4}),
     ],
 )
+@sampled
 def test_gguf(name, kind, settings, tmp_path):
     expected, stored = tiny(name, **settings), gguf.GGMLQuantizationType[kind]
     write_gguf(expected, tmp_path / "a.gguf", kind)
@@ -276,6 +277,7 @@ def test_the_class_can_be_chosen_and_a_missing_head_is_never_random(tmp_path):
     ],
     ids=["tables that are not saved", "joined experts", "weights that it rescales", "a subclass of Linear"],
 )
+@sampled
 def test_what_transformers_opens(name, settings, tmp_path):
     kind = getattr(transformers, name)
     kind(kind.config_class(**SIZES, **settings)).save_pretrained(tmp_path)

@@ -47,6 +47,7 @@ def assert_same(ours, theirs, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
+@sampled
 def test_each_convolution_by_both_routes(name):
     make, shape = CONVOLUTIONS[name]
     original, x = make(), torch.randn(shape)

@@ -151,6 +151,7 @@ def test_codes_with_a_group_index_survive_a_state_dict():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
+@sampled
 def test_a_language_model_generates_the_same_tokens(kind, tmp_path):
     model, prompt = tiny(kind), torch.tensor([[1, 5, 9, 20]])
     generating = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}

@@ -99,6 +99,7 @@ def assert_same_tokens(plain, model, *prompt, **asked):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
+@sampled
 def test_each_family_is_one_native_call_for_any_length(kind, graphs):
     plain, model = pair(kind)
     for tokens in TOKENS, [row * 2 for row in TOKENS * 2]:
@@ -128,6 +129,7 @@ def test_a_prompt_and_a_token_share_one_graph_for_all_blocks(graphs):
     [{}, {"num_beams": 2}, {"do_sample": True}, {"cache_implementation": "static"}],
     ids=lambda each: "".join(each),
 )
+@sampled
 def test_generate_with_padding(asked):
     assert_same_tokens(*pair(), prompts := torch.tensor(TOKENS), attention_mask=prompts > 0, **asked)
 

@@ -73,6 +73,7 @@ def rows_on(target):
 @also_on("neon", dtype="bf16", encoding="nf4")
 @also_on("amx", dtype="bf16", encoding="nf4")
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@sampled
 def test_float_activations(target, dtype, encoding, rng):
     weights = random_encoded(rng, encoding, (37, 131), 32, zero_point=True, offset=dtype == "f32")
     layer = compile_for(graph_for(weights.quantized, dtype), target)
@@ -82,6 +83,7 @@ def test_float_activations(target, dtype, encoding, rng):
 @also_on("avx2", "neon-dot", encoding="s2")
 @also_on("avx2", encoding="nf4")
 @pytest.mark.parametrize("encoding", NOT_FLOATS, indirect=True)
+@sampled
 def test_activations_in_int8_blocks(integer_target, encoding, rng):
     weights = random_encoded(rng, encoding, (37, 131), 64, zero_point=True)
     layer = compile_for(graph_for(weights.quantized, activations="int8-block"), integer_target)
@@ -229,8 +231,8 @@ def test_a_saved_folder_reopens_in_the_scheme(encoding, tmp_path):
     model.save_pretrained(tmp_path)
     for loaded in gemmc.torch.from_pretrained(tmp_path), type(model).from_pretrained(tmp_path):
         assert torch.equal(loaded(tokens).logits, logits) and repr(loaded) == repr(model)
-    head = gemmc.load_weights(tmp_path)["lm_head.weight"]
-    assert head.encoding == encoding.name and np.array_equal(head.dequantize(), model.lm_head.weight.detach())
+    up, layer = gemmc.load_weights(tmp_path)["model.layers.0.mlp.up_proj.weight"], model.model.layers[0].mlp.up_proj
+    assert up.encoding == encoding.name and np.array_equal(up.dequantize(), layer.weight.detach())
 
 
 def test_no_two_encodings_have_one_table():

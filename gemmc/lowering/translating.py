@@ -42,6 +42,15 @@ def translate_apart(module: ir.Module) -> list[str]:
                 with before(op):
                     llvm.LLVMFuncOp(name, op.function_type)
             kernels[kernel].body.append(op)
+    declared = {
+        read_attribute(op, "sym_name", ""): op
+        for op in every
+        if isinstance(op, llvm.LLVMFuncOp) and not len(op.body.blocks)
+    }
+    for piece in kernels.values():
+        for name in dict.fromkeys(call.callee.value for call in find_all(piece, llvm.CallOp) if call.callee):
+            if name in declared and declared[name].operation.parent == module.operation:
+                declared[name].operation.clone(ip=ir.InsertionPoint(piece.body))
     for piece in (module, *kernels.values()):
         set_target(piece, target_of(module))
         pieces.append(translate(piece))

@@ -4,6 +4,7 @@ A matrix unit is set beside the vector instruction for the same operands, so AMX
 """
 
 import functools
+import statistics
 import time
 import timeit
 from collections.abc import Callable
@@ -65,7 +66,7 @@ def _memory_rate(size: int, threads: int) -> float:
 
 def _rate(probe: Probe) -> float:
     time.sleep(_SETTLE_SECONDS)
-    return probe.amount / min(timeit.repeat(probe.run, number=1, repeat=_RUNS))
+    return probe.amount / statistics.median(timeit.repeat(probe.run, number=1, repeat=_RUNS))
 
 
 @functools.cache

@@ -31,7 +31,12 @@ def main() -> None:
     colours = [GEMMC_COLOUR if float(ratio) >= 1 else "#8d99ae" for ratio in ratios]
     bars = axes.barh(titles, list(map(float, ratios)), color=colours)
     fastest = (listed.split(", ")[0].rpartition(" ")[0] for listed in peers)
-    axes.bar_label(bars, [f"{ratio}x {name}" for ratio, name in zip(ratios, fastest, strict=True)], padding=3)
+    axes.bar_label(
+        bars,
+        [f"{ratio}x {name}" for ratio, name in zip(ratios, fastest, strict=True)],
+        padding=3,
+        bbox={"color": "white", "pad": 0},
+    )
     axes.axvline(1, color="black", linestyle=":", zorder=0)
     axes.set_xlabel("speed over the faster of ik_llama.cpp and llama.cpp, or of ONNX Runtime and OpenVINO")
     axes.spines[["top", "right"]].set_visible(False)

@@ -18,12 +18,16 @@ from gemmc.machine.host import host
 from . import counted, decoders, encoders, markdown
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{float(f'{1e3 * seconds:.4g}'):g}"
+
+
 def row(title: str, seconds: dict[str, float]) -> list[str]:
     """gemmc counts with the slower of its routes, and the peers with the fastest of them."""
     ours = max(time for name, time in seconds.items() if name.startswith("gemmc"))
     peers = sorted((time, name) for name, time in seconds.items() if not name.startswith("gemmc"))
-    listed = ", ".join(f"{name} {1e3 * time:.4g}" for time, name in peers)
-    return [title, f"{peers[0][0] / ours:.2f}", f"{1e3 * ours:.4g}", listed]
+    listed = ", ".join(f"{name} {_milliseconds(time)}" for time, name in peers)
+    return [title, f"{peers[0][0] / ours:.2f}", _milliseconds(ours), listed]
 
 
 def main() -> None:

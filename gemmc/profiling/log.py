@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import mmap
-import threading
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from ..runtime.native import native_symbols
 MOST_ENTRIES = 1 << 22
 ENTRY = np.dtype([(field, np.int64) for field in ("kernel", "start", "stop", "products", "bytes", "address")])
 
-_in_use = threading.Lock()
+_openers: dict[int, object] = {}  # by process, so that a forked child can open its own
 
 
 class _Log(ctypes.Structure):
@@ -48,11 +48,11 @@ def logging_kernels() -> Iterator[Callable[[], Array]]:
             raise Error(f"{count} kernels ran, and a profile holds {MOST_ENTRIES}; profile a shorter stretch")
         return entries[:count].copy()
 
-    if not _in_use.acquire(blocking=False):
+    if _openers.setdefault(process := os.getpid(), so_far) is not so_far:
         raise Error("another profile is open; a process has one at a time")
     try:
         log.count, log.clock, log.entries, log.room = 0, time.CLOCK_MONOTONIC, entries.ctypes.data, MOST_ENTRIES
         yield so_far
     finally:
         log.room = 0
-        _in_use.release()
+        del _openers[process]

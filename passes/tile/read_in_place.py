@@ -89,4 +89,5 @@ def _add_rows(gemm: Gemm, sums: ir.Value) -> None:
             views = [
                 view for at in places for view in (extract(gemm.lhs, [rows, at]), extract(gemm.rhs, [at, columns]))
             ]
-            generic(views, [sums], [projection(2, axes) for axes in (*[[0, None], [None, 1]] * count, [0, 1])], body)
+            maps = [projection(2, [0, None]), projection(2, [None, 1])] * count + [projection(2, [0, 1])]
+            generic(views, [sums], maps, body)

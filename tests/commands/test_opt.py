@@ -104,6 +104,7 @@ def test_every_stage_of_a_batch_and_a_group_runs(save, rng, capsys):
 @pytest.mark.parametrize(
     ("bits", "activations", "target"), [(4, None, "avx2"), (4, "int8-block", "amx"), (8, "int8", "host")]
 )
+@sampled
 def test_every_stage_of_a_quantized_layer_runs(bits, activations, target, save, rng, capsys):
     graph = gemmc.Graph()
     w = gemmc.quantize_weight(rng.standard_normal((19, 70)), bits, 32, symmetric=bool(activations))

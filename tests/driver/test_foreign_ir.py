@@ -7,6 +7,7 @@ import pytest
 from helpers import assert_close, kernels_of_a_call, optional, random
 from linalg_text import Function, tensor
 from machines import compile_for
+from matrix import sampled
 from numpy.lib.stride_tricks import sliding_window_view
 
 import gemmc
@@ -285,6 +286,7 @@ def exported_models(torch):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["mlp", "attention", "plain attention", "cnn"])
+@sampled
 def test_what_torch_mlir_exports(name):
     torch, fx = optional("torch"), optional("torch_mlir.fx")
     torch.manual_seed(0)

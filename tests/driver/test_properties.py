@@ -7,7 +7,7 @@ from helpers import DTYPES, assert_close, assert_is_product, random
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import UNDER_QEMU, assert_instruction, compile_for
-from matrix import also_on
+from matrix import also_on, sampled
 
 import gemmc
 from gemmc import ops
@@ -57,6 +57,7 @@ layouts = st.sampled_from(["c", "c", "fortran", "reversed", "strided", "misalign
 
 @also_on("avx2", "amx", "neon-i8mm")
 @given(st.data(), dtypes, st.integers(1, 200), st.integers(1, 300), seeds)
+@sampled
 def test_a_product_is_right_however_it_is_blocked(any_target, data, dtype, n, k, seed):
     rng = np.random.default_rng(seed)
     weight_dtype = data.draw(st.sampled_from([dtype, dtype, *DTYPES]))

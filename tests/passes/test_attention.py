@@ -11,7 +11,7 @@ from helpers import DTYPES, against_guard_page, assert_close, kernels_of_a_call,
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import assert_instruction, compile_for
-from matrix import also_on
+from matrix import also_on, sampled
 
 import gemmc
 from gemmc import ops
@@ -52,6 +52,7 @@ def test_a_prompt_and_one_token_on_every_target(target, dtype, rng):
         ((18, 2), (80, 16), {"causal": True}),
     ],
 )
+@sampled
 def test_any_lengths(heads, sizes, options, rng):
     graph = graph_of(partial(ops.attention, **options), **named(*operands(rng, 1, 1, heads, sizes)))
     layer = gemmc.compile(graph, threads=3)
@@ -167,6 +168,7 @@ def decoding_step(dtype):
 
 
 @also_on("neon", dtype="f16")
+@sampled
 def test_a_cache_is_updated_in_place(target, dtype, rng):
     x, graph = random(rng, (2, 6, 23, 16)), decoding_step(dtype)
     k, v = (x[:, 4:5] * 2).astype(DTYPES[dtype]), x[:, 5:].astype(DTYPES[dtype])

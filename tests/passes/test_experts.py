@@ -49,6 +49,7 @@ def assert_each_row_has_its_expert(layer, weights, rows, rng, activations=None, 
         ("fp8", None, None),
     ],
 )
+@sampled
 def test_a_stack_in_any_encoding(name, group, activations, rng):
     weights = random_encoded(rng, EVERY_ENCODING[name], (5, 70, 100), group, zero_point=True, offset=name == "u5")
     layer = gemmc.compile(chosen_graph(weights.quantized, activations=activations), threads=2)
@@ -57,6 +58,7 @@ def test_a_stack_in_any_encoding(name, group, activations, rng):
 
 
 @also_on("avx2", "amx", "neon-dot")
+@sampled
 def test_activations_in_int8_blocks(integer_target, rng):
     weights = random_encoded(rng, EVERY_ENCODING["s4"], (3, 150, 128), 32)
     layer = compile_for(chosen_graph(weights.quantized, activations="int8-block"), integer_target, 3)

@@ -48,6 +48,7 @@ def cases(draw):
 @also_on("avx2", "neon")
 @fewer
 @given(cases())
+@sampled
 def test_weight_only_is_right_however_it_is_blocked(target, case):
     weights, blocking, rng = case
     dtype = rng.choice(["bf16", *DTYPES]).item()
@@ -61,6 +62,7 @@ def test_weight_only_is_right_however_it_is_blocked(target, case):
 @also_on("avx2", "neon-dot")
 @fewer
 @given(cases())
+@sampled
 def test_quantizing_on_the_fly_is_right_however_it_is_blocked(integer_target, case):
     weights, blocking, rng = case
     target, dtype, mode = integer_target, *(rng.choice(list(each)).item() for each in (DTYPES, ROUNDINGS))

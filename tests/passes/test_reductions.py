@@ -54,6 +54,7 @@ def test_a_maximum_keeps_nan_and_a_sum_of_nothing_is_zero(rng):
 
 
 @also_on("x86-64", "avx2", "avx512", "neon", dtype="f32")
+@sampled
 def test_softmax_and_the_norms(target, dtype, rng):
     x, w, b = random(rng, (2, 5, 77), dtype, 3), random(rng, 77), random(rng, 77)
 

@@ -84,5 +84,5 @@ def installed_apart(name):
 
 def kernels_of_a_call(layer, after):
     """The text of each kernel that `@layer` calls, once for each call, as that pass left it."""
-    functions = dict(re.findall(r"^  func.func (?:private )?@(\w+)(.*?)^  \}", layer.ir(after), re.M | re.S))
+    functions = dict(re.findall(r"^  func.func (?:private )?@(\w+)([^\n]*\{\n.*?)^  \}", layer.ir(after), re.M | re.S))
     return [functions[name] for name in re.findall(r"call @(\w+)", functions["layer"])]

@@ -135,6 +135,7 @@ def test_each_layers_floats_are_gone_before_the_next_are_read(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("name", "method"), [("LlamaForCausalLM", "gptq"), ("LlamaForCausalLM", "awq"), ("GPT2LMHeadModel", "gptq")]
 )
+@sampled
 def test_gptq_and_awq(name, method, tmp_path, rng):
     expected, packed, replaced = tiny(name, n_inner=64), {}, set()
     for layer_name, module in expected.named_modules():

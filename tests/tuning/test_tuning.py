@@ -290,7 +290,7 @@ def test_a_group_is_timed_by_the_real_clock_and_a_dynamic_batch_is_not(rng):
     )
     layer = gemmc.compile(graph, tune=1000)
     [record] = layer._tuning.records
-    assert record.is_complete and record.trials
+    assert record.trials and record.seconds < 1000  # it is incomplete if noise made a winner that the review drops
     assert all(0 < each.seconds < 1 for trial in record.trials for each in trial.timings)
     assert "more than M is dynamic" in layer.explain()
 

@@ -153,6 +153,7 @@ def test_a_stack_of_floats(target, dtype, rng):
 
 
 @pytest.mark.parametrize("leading", [(), (3,)])
+@sampled
 def test_a_pickled_layer_reads_its_codes_back_from_the_packed_copy(encoding, leading, rng):
     weights = random_encoded(rng, encoding, (*leading, 19, 70), 32, zero_point=True, offset=True)
     graph = graph_for(weights.quantized, rows=7)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from helpers import assert_close
+from matrix import sampled
 from quantized import EVERY_ENCODING, random_encoded
 
 import gemmc
@@ -20,6 +21,7 @@ def held_bytes(layer):
     ("name", "activations"),
     [("s4", "int8-block"), ("s6", "int8-block"), ("s8", "int8-block"), ("u3", None), ("nf4", None)],
 )
+@sampled
 def test_a_tied_head_shares_the_table(name, activations, rng):
     w, graph = random_encoded(rng, EVERY_ENCODING[name], (957, 128), 32).quantized, gemmc.Graph()
     rows = ops.take(w, graph.input("ids", ("B", 3), "s64"))

@@ -1,13 +1,12 @@
 """The part of `gemmc check` that times a GPU."""
 
-import time
 from importlib.util import find_spec
 
 from .. import Graph, ops
 from ..gpu.compiler import executable_for
 from ..gpu.options import GpuOptions
 from ..gpu.problem import GpuProblem
-from ..gpu.timing import GpuBench
+from ..gpu.timing import GpuBench, seconds_of
 from ..passes.core.errors import Error
 from ..passes.gpu.machine.instances import Workload
 from ..passes.machine.formats import FORMATS
@@ -15,7 +14,7 @@ from ..tuning.lookup import Tuning
 from ..tuning.space import Sample
 
 _SHAPES = (1, 14336, 4096), (16, 4096, 4096), (256, 4096, 4096), (2048, 4096, 4096)
-_ROUNDS, _BURST = 5, 32
+_ROUNDS, _BURST = 5, 128
 
 
 def device_of(target: str, threads: int | None) -> tuple[str, str]:
@@ -65,12 +64,13 @@ def _pytorch_seconds(m: int, n: int, k: int) -> float | None:
         return None
     x, copies = (torch.randn(shape, dtype=torch.float16, device="cuda") for shape in ((m, k), (8, n, k)))
 
-    def burst() -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+    torch.nn.functional.linear(x, copies[0])  # which makes the library's handle, as a capture may not
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
         for turn in range(_BURST):
             torch.nn.functional.linear(x, copies[turn % len(copies)])
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / _BURST
 
-    return min(burst() for _ in range(_ROUNDS))
+    def burst() -> None:
+        captured.replay()
+        torch.cuda.synchronize()
+
+    return min(seconds_of(burst) for _ in range(_ROUNDS)) / _BURST

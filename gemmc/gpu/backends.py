@@ -18,7 +18,7 @@ from .code_objects import link
 def assembly(source: str, gpu: Gpu) -> str:
     if gpu.family == "opencl":
         return _spirv(source, "--text").decode()
-    machine = _machine(gpu)
+    machine = _machine(gpu, has_wgmma="wgmma." in source)
     return str(machine.emit_assembly(_optimized(source, machine)))
 
 
@@ -33,11 +33,12 @@ def relocatable(source: str, gpu: Gpu) -> bytes:
     return bytes(machine.emit_object(_optimized(source, machine)))
 
 
-def _machine(gpu: Gpu) -> llvm.TargetMachine:
+def _machine(gpu: Gpu, has_wgmma: bool = False) -> llvm.TargetMachine:
     jit.initialize()
-    # PTX 7.8, of CUDA 11.8, is the oldest with sm_90.
-    triple, features = ("amdgcn-amd-amdhsa", "") if gpu.family == "amd" else ("nvptx64-nvidia-cuda", "+ptx78")
-    return llvm.Target.from_triple(triple).create_target_machine(gpu.name, features, 3, "pic", "default")
+    # PTX 7.8, of CUDA 11.8, is the oldest with sm_90. `wgmma` needs 8.0, and a target that no later GPU takes.
+    name, version = (f"{gpu.name}a", "+ptx80") if has_wgmma else (gpu.name, "+ptx78")
+    triple, features = ("amdgcn-amd-amdhsa", "") if gpu.family == "amd" else ("nvptx64-nvidia-cuda", version)
+    return llvm.Target.from_triple(triple).create_target_machine(name, features, 3, "pic", "default")
 
 
 def _optimized(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:

@@ -54,6 +54,7 @@ class Cuda(Driver):
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         )
         self.capability = 10 * major + minor
+        self.has_warpgroups = self.capability == 90
         self._context = _call("DevicePrimaryCtxRetain", handle)  # the one that PyTorch and CuPy use
 
     def call(self, function: str, *arguments: Any) -> Any:
@@ -69,6 +70,9 @@ class Cuda(Driver):
 
     def exchange_capture_mode(self, mode: int) -> int:
         return int(_call("ThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(mode)))
+
+    def begin_capture(self, stream: int, mode: int) -> None:
+        _call("StreamBeginCapture", stream, _bindings().CUstreamCaptureMode(mode))
 
     def capturing_graph(self, stream: int) -> int | None:
         status, _, graph, *_ = _results("StreamGetCaptureInfo", stream)

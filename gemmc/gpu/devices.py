@@ -1,7 +1,7 @@
 """What a layer needs of a device, whichever driver is behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -70,6 +70,7 @@ class Device(ABC):
     name: str
     dlpack: tuple[int, int] | None = None  # its type and number, if it can share tensors
     shared_bytes: int | None = None  # that a block may have, unless the target's name settles that
+    has_warpgroups = False
 
     @abstractmethod
     def load(self, code: bytes, frames: Sequence[Frame]) -> list[Any]:
@@ -77,3 +78,13 @@ class Device(ABC):
 
     @abstractmethod
     def queue(self, stream: int = 0) -> AbstractContextManager[Queue]: ...
+
+    def replay_of(self, work: Callable[[Queue], None]) -> Callable[[], None]:
+        """Returns a function that does the work and waits for it, with as little Python as the driver allows."""
+
+        def replay() -> None:
+            with self.queue() as queue:
+                work(queue)
+                queue.finish()
+
+        return replay

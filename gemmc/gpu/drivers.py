@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,12 +17,12 @@ from .launch_lists import Address
 
 _RELAXED = 2  # a mode of stream capture
 CAPTURING = 1  # a stream's status
-_NO_DESTRUCTOR_SYNC = 1
+_NO_DESTRUCTOR_SYNC = _NON_BLOCKING = 1
 
 
 @dataclass(eq=False)
 class Handle:
-    """An address on the device, or a module."""
+    """An address on the device, or one of the driver's objects."""
 
     value: int
 
@@ -47,6 +47,13 @@ class Driver(Device):
     def exchange_capture_mode(self, mode: int) -> int:
         """Sets this thread's mode of stream capture, and returns the former one."""
 
+    def begin_capture(self, stream: int, mode: int) -> None:
+        self.call("StreamBeginCapture", stream, mode)
+
+    def end_capture(self, stream: int) -> int:
+        """Returns the graph."""
+        return int(self.call("StreamEndCapture", stream))
+
     def dynamic_shared_bytes(self, function: int, frame: Frame) -> int:
         """Returns how much dynamic shared memory each launch of the function must ask for."""
         return 0
@@ -70,7 +77,7 @@ class Driver(Device):
         return handle
 
     def _release(self, function: str, value: int) -> None:
-        """Frees a buffer or a module with the driver function of that name.
+        """Frees a buffer or an object with the driver function of that name.
 
         Those functions wait for any work that uses it. Called as they are, they would end a graph's capture.
         """
@@ -100,6 +107,24 @@ class Driver(Device):
             finally:
                 for buffer in queue.temporaries:
                     self.call("MemFreeAsync", buffer.value, stream)
+
+    def replay_of(self, work: Callable[[Queue], None]) -> Callable[[], None]:
+        with self.current():
+            stream = self.owned(self.call("StreamCreate", _NON_BLOCKING), "StreamDestroy")
+            self.begin_capture(stream.value, _RELAXED)
+            try:
+                with self.queue(stream.value) as queue:
+                    work(queue)
+            finally:
+                graph = self.owned(self.end_capture(stream.value), "GraphDestroy")
+            executable = self.owned(self.call("GraphInstantiate", graph.value, 0), "GraphExecDestroy")
+
+        def replay() -> None:
+            with self.current():
+                self.call("GraphLaunch", executable.value, stream.value)
+                self.call("StreamSynchronize", stream.value)
+
+        return replay
 
 
 class _Stream(Queue):

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint8, c_uint16, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from ..passes.core.errors import Error
@@ -24,6 +24,14 @@ _FUNCTIONS: dict[str, tuple[str, Any, list[Any]]] = {
     "DeviceGetName": ("DeviceGetName", None, [c_char_p, c_int, c_int]),
     "ThreadExchangeStreamCaptureMode": ("ThreadExchangeStreamCaptureMode", None, [POINTER(c_int)]),
     "StreamSynchronize": ("StreamSynchronize", None, [c_void_p]),
+    "StreamCreate": ("StreamCreateWithFlags", c_void_p, [c_uint]),
+    "StreamDestroy": ("StreamDestroy", None, [c_void_p]),
+    "StreamBeginCapture": ("StreamBeginCapture", None, [c_void_p, c_int]),
+    "StreamEndCapture": ("StreamEndCapture", None, [c_void_p, POINTER(c_void_p)]),
+    "GraphInstantiate": ("GraphInstantiateWithFlags", c_void_p, [c_void_p, c_uint64]),
+    "GraphLaunch": ("GraphLaunch", None, [c_void_p, c_void_p]),
+    "GraphDestroy": ("GraphDestroy", None, [c_void_p]),
+    "GraphExecDestroy": ("GraphExecDestroy", None, [c_void_p]),
     "RuntimeGetVersion": ("RuntimeGetVersion", c_int, []),
     "StreamGetCaptureInfo": ("StreamGetCaptureInfo_v2", None, [c_void_p] * 6),
     "UserObjectCreate": ("UserObjectCreate", c_void_p, [c_void_p, c_void_p, c_uint, c_uint]),
@@ -94,6 +102,10 @@ class Hip(Driver):
     def exchange_capture_mode(self, mode: int) -> int:
         _call("ThreadExchangeStreamCaptureMode", exchanged := c_int(mode))
         return exchanged.value
+
+    def end_capture(self, stream: int) -> int:
+        _call("StreamEndCapture", stream, ctypes.byref(graph := c_void_p()))
+        return graph.value or 0
 
     def capturing_graph(self, stream: int) -> int | None:
         status, graph = c_int(), c_void_p()

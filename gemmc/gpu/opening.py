@@ -35,9 +35,10 @@ def _opener(gpu: Gpu, is_emulated: bool) -> Callable[[Gpu], Device]:
 
 
 def as_present(gpu: Gpu) -> Gpu:
-    """Returns the target with no more shared memory than the device here has, or unchanged if there is no device."""
+    """Returns the target with no more than the device here has, or unchanged if there is no device."""
     try:
-        present = open_device(gpu, False).shared_bytes
+        present = open_device(gpu, False)
     except Error:  # which the layer reports, when it is called
         return gpu
-    return gpu if present is None else replace(gpu, shared_bytes=min(gpu.shared_bytes, present))
+    gpu = gpu if present.has_warpgroups else gpu.without_warpgroups()
+    return replace(gpu, shared_bytes=min(gpu.shared_bytes, present.shared_bytes or gpu.shared_bytes))

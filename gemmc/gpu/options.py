@@ -26,9 +26,10 @@ class GpuOptions:
 
     @classmethod
     def for_this_device(cls, state: State) -> Self:
-        """Restores pickled options, but drops an instance that needs more shared memory than this device has."""
+        """Restores pickled options, but drops an instance that needs more than this device has."""
         options = cls.checked(state["target"], state["instance"], state["emulate"])
-        if options.instance and Instance.named(options.instance).shared_bytes(options.gpu) > options.gpu.shared_bytes:
+        gpu, instance = options.gpu, options.instance and Instance.named(options.instance)
+        if instance and (instance.shared_bytes(gpu) > gpu.shared_bytes or instance.warp_tile not in gpu.warp_tiles):
             return replace(options, instance=None)
         return options
 

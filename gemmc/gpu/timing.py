@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,14 +22,21 @@ from ..tuning.lookup import Tuning
 from ..tuning.space import Sample
 from ..weights.quantized import QuantizedWeight
 from .compiler import executable_for
+from .devices import Queue
 from .executable import GpuExecutable
 from .launch_lists import Address
 from .options import GpuOptions
 from .problem import GpuProblem
 
-_BURST_SECONDS, _MOST_IN_BURST = 2e-3, 64
+_BURST_SECONDS, _MOST_IN_BURST = 4e-3, 128
 _ROTATING_BYTES, _MOST_COPIES = 512 << 20, 64  # twice the largest cache, where a few copies come to that
 _GROUP = 128  # of the codes that are timed
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 class GpuBench:
@@ -40,9 +47,10 @@ class GpuBench:
         self.graph = self._graph(problem.workload)
         self._contenders: dict[Schedule, GpuExecutable] = {}
         self._operands: dict[int, tuple[list[Any], Any]] = {}
+        self._bursts: dict[tuple[GpuExecutable, Sample], tuple[int, Callable[[], None]]] = {}
         self.default = self.contender(Schedule())
         self.signature = self.default.compiled.program.layer
-        self.device, self._copies, self._turns = self.default.device, list[list[Any]](), itertools.count()
+        self.device, self._copies = self.default.device, list[list[Any]]()
 
     def _random(self, shape: Sequence[int], dtype: str, scale: float = 1) -> Array:
         pattern = self.rng.standard_normal(100_003) * (40 if FORMATS[dtype].is_integer else scale)
@@ -79,6 +87,7 @@ class GpuBench:
     def keep_weights_of(self, contenders: Sequence[Any]) -> None:
         kept = (self.default, *contenders)
         self._contenders = {schedule: each for schedule, each in self._contenders.items() if each in kept}
+        self._bursts = {key: each for key, each in self._bursts.items() if key[0] in kept}
 
     def _sizes(self, m: int) -> dict[str, int]:
         return {"M": m // self.problem.workload.multiples[0]}
@@ -93,25 +102,34 @@ class GpuBench:
         return 0 if error <= TOLERANCES[self.signature.arguments[-1].dtype] else error
 
     def seconds(self, contender: GpuExecutable, sample: Sample) -> float:
-        """Returns the mean time of a call in a burst, in which each launch overlaps the work of those before."""
+        """Returns the mean time of a call in a burst."""
+        if (contender, sample) not in self._bursts:
+            first = seconds_of(self._burst(contender, sample, 1))
+            count = min(math.ceil(_BURST_SECONDS / first), _MOST_IN_BURST)
+            self._bursts[contender, sample] = count, self._burst(contender, sample, count)
+        count, burst = self._bursts[contender, sample]
+        return seconds_of(burst) / count
+
+    def _burst(self, contender: GpuExecutable, sample: Sample, count: int) -> Callable[[], None]:
+        """Returns a function that makes so many calls. It has run once, since a driver's first time is slow."""
+        sizes = self._sizes(sample.m)
         with self.device.queue() as queue:
             if sample.m not in self._operands:
-                size = size_of(self.signature.arguments[-1], self._sizes(sample.m))
                 inputs = [queue.upload(each, keep=True) for each in self._inputs(sample.m)]
-                self._operands[sample.m] = inputs, queue.allocate(size, keep=True)
-            inputs, output = self._operands[sample.m]
+                self._operands[sample.m] = (
+                    inputs,
+                    queue.allocate(size_of(self.signature.arguments[-1], sizes), keep=True),
+                )
             copies = self._rotating(queue) if sample.from_memory else [self.default.held]
+            queue.finish()
+        inputs, output = self._operands[sample.m]
 
-            def burst(count: int) -> float:
-                queue.finish()
-                start = time.perf_counter()
-                for turn in itertools.islice(self._turns, count):
-                    contender.run(queue, inputs, [output], self._sizes(sample.m), copies[turn % len(copies)])
-                queue.finish()
-                return (time.perf_counter() - start) / count
+        def calls(queue: Queue) -> None:
+            for held in itertools.islice(itertools.cycle(copies), count):
+                contender.run(queue, inputs, [output], sizes, held)
 
-            count = min(int(_BURST_SECONDS / (first := burst(1))), _MOST_IN_BURST)
-            return burst(count) if count else first
+        (burst := self.device.replay_of(calls))()
+        return burst
 
     def copy_rate(self) -> float:
         """Measures the bytes a second that a copy on the device reads and writes."""
@@ -123,7 +141,7 @@ class GpuBench:
                 stamps.append(time.perf_counter())
         return _ROTATING_BYTES / float(np.diff(stamps).min())
 
-    def _rotating(self, queue: Any) -> list[list[Any]]:
+    def _rotating(self, queue: Queue) -> list[list[Any]]:
         held, arguments = self.default.held, self.signature.with_role("constant")
         sizes = [size_of(each, {}) for each in arguments]
         while len(self._copies) < min(math.ceil(_ROTATING_BYTES / sum(sizes)), _MOST_COPIES):

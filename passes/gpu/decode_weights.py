@@ -126,9 +126,9 @@ def _weight(code: ir.Value, zero_point: _Given, scale: _Given, offset: _Given, s
         return term if shrink is None else arith.mulf(term, shrink)
 
     weight = code if zero_point is None else arith.subf(code, zero_point)
-    if (factor := shrink if scale is None else shrunk(scale)) is not None:
-        weight = arith.mulf(weight, factor)
-    return weight if offset is None else arith.addf(weight, shrunk(offset))
+    if (factor := shrink if scale is None else shrunk(scale)) is None:
+        return weight if offset is None else arith.addf(weight, offset)
+    return arith.mulf(weight, factor) if offset is None else math.fma(weight, factor, shrunk(offset))
 
 
 def _range_of(weights: Quantized, n: int, shapes: Shapes) -> tuple[Parameter, Parameter]:

@@ -21,7 +21,16 @@ from ..ir.index import Index, remembering_constants, values, when
 from ..ir.lookups import is_below
 from ..ir.mlir import arith, before, clone, find_all, ir, replace, scf, terminator, users
 from .ir.attributes import RowClass, gpu_of, instance_of, set_classes
-from .ir.launches import HOT, TILES, barrier, commit_copies, phase_of, wait_for_copies
+from .ir.launches import (
+    HOT,
+    TILES,
+    barrier,
+    commit_copies,
+    phase_of,
+    show_to_warpgroups,
+    wait_for_copies,
+    wait_for_products,
+)
 from .machine.instances import Instance
 from .machine.machines import Gpu
 
@@ -37,6 +46,15 @@ _ON_SHARED_MEMORY = {"copy", "commit", "read"}
 
 def _schedule(instance: Instance, gpu: Gpu) -> list[_Issue]:
     stages = instance.stages
+    if instance.divides_k:
+        return [
+            _Issue("fetch", 1),
+            _Issue("read multiply"),
+            _Issue("stream", stages if instance.pipeline != "compv3" else 1),
+        ]
+    if instance.by_warpgroups:  # the tile before is still being multiplied, so its buffer is not free yet
+        arriving = _Issue("commit", 1), _Issue("fetch", 2)
+        return [_BARRIER, _Issue("read multiply"), _Issue("copy", stages - 2), *arriving]
     if instance.reads_ahead(gpu):
         arriving = _Issue("commit", 1), _Issue("fetch", 2)
         return [_BARRIER, *arriving, _Issue("multiply"), _Issue("stream", 1), _BARRIER, _Issue("read", 1)]
@@ -71,7 +89,7 @@ class _Pipeline:
         self.buffer = next((op.result for op in loop.body.operations if isinstance(op, arith.RemUIOp)), None)
         self.has_copies = "copy" in self.phases.values()
 
-        ahead = {name: step.ahead for step in self.schedule for name in step.names.split()}
+        self.ahead = ahead = {name: step.ahead for step in self.schedule for name in step.names.split()}
         # The values that outlive an iteration, each for the tiles that have been made and not yet used.
         self.carried = [
             (tile, result)
@@ -104,6 +122,8 @@ class _Pipeline:
         self._tail(0, (self.tiles - stop).static)
         if self.has_copies:  # any of a tile past the last must land before the memory has another use
             wait_for_copies()
+        if self.instance.by_warpgroups:
+            wait_for_products()
         return self.sums
 
     def _prologue(self) -> None:
@@ -176,6 +196,9 @@ class _Pipeline:
         """Emits a barrier that was put off until it had something to guard."""
         if self.owes_barrier:
             if self.has_copies:
-                wait_for_copies(but=self.buffers - 2)
+                wait_for_copies(but=self.ahead["copy"] - 1)
+            if self.instance.by_warpgroups:
+                show_to_warpgroups()
+                wait_for_products(but=1)
             barrier()
         self.owes_barrier = False

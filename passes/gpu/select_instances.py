@@ -94,6 +94,6 @@ def _explain(gemm: Gemm, gpu: Gpu, workload: Workload, chosen: list[tuple[RowCla
         rows = f"up to {most} rows, " if most else "more rows, " * (len(chosen) > 1)
         frame = f"{instance.threads(gpu)} threads and {instance.shared_bytes(gpu) / KIB:g} KiB of shared memory"
         remark(gemm.id, "instance", f"{instance}\n  {rows}{why}; {frame}")
-        instruction = warp_tile(gpu, instance.warp_tile, Index(0), instance.layout).instruction
+        instruction = warp_tile(gpu, instance, Index(0)).instruction
         flushes = "; it takes subnormal numbers for zero" * gpu.flushes_subnormals
         remark(gemm.id, "instruction", f"{instruction}, on {instance.dtype} with f32 sums{flushes}")

@@ -12,11 +12,13 @@
                                                   the epilogue, on the sums in registers
 
 Each phase is an `scf.execute_region`, and waits for the one before: `pipeline-tiles` overlaps them. On NVIDIA `copy`
-does the work of the first two, by `cp.async`. For few rows `stream` fetches each weight to the lane that multiplies it.
+does the work of the first two, by `cp.async`. For few rows `stream` fetches each weight to the lane that multiplies it,
+and if the warps divide K among them, `fetch` does so for the activations, and the loop needs no shared memory.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from ..dialect.base import K
@@ -28,9 +30,10 @@ from ..ir.index import Index, Span, remembering_constants, trips_of, values
 from ..ir.mlir import instead_of, ir, move_here, refuse, scf
 from ..ir.scalars import type_of
 from ..ir.structured import extract
+from .ir import launches
 from .ir.accesses import joined
 from .ir.attributes import RowClass, gpu_of, instance_of, set_classes
-from .ir.launches import TILES, barrier, commit_copies, launch, phase, shared_memory, wait_for_copies
+from .ir.launches import TILES, barrier, launch, phase, shared_memory
 from .machine.machines import Gpu
 from .warps.epilogues import store_directly, store_shuffled
 from .warps.shared_tiles import SharedTile
@@ -74,20 +77,22 @@ class _Thread:
     def __init__(self, gemm: Gemm, gpu: Gpu, thread: Index) -> None:
         self.gemm, self.gpu, self.thread, self.instance = gemm, gpu, thread, instance_of(gemm.op)
         instance, warp = self.instance, thread // gpu.lanes
-        self.tile = warp_tile(gpu, instance.warp_tile, thread % gpu.lanes, instance.layout)
+        self.tile = warp_tile(gpu, instance, thread % gpu.lanes)
         self.summed = gemm.slice_of_k or Span.whole(gemm.extents[K])
         # The warps' tiles alternate, so that each row of them is one band of the block.
-        (height, width, depth), (down, across, _) = instance.warp_tile, instance.warps
+        (height, width, depth), (down, across, deep) = instance.warp_tile, instance.warps
+        self.layer = warp // across % deep  # along K
         self.top = warp // across % down * height
         self.tops = [self.top + number * down * height for number in range(instance.repeats[0])]
         self.lefts = [warp % across * width + number * across * width for number in range(instance.repeats[1])]
 
-        self.memory, self.weights = shared_memory(), self._weights()
-        self.stagings = self._stagings()
+        self.memory, self.activations, self.weights = shared_memory(), self._matrix(0), self._weights()
+        self.stagings = [] if instance.divides_k else self._stagings()
         self.depth = self.span = depth // self.tile.groups  # of a lane's run of K, in one step and in one load
         self.columns = [left + each for left in self.lefts if instance.is_streamed for each in self.tile.columns]
         if instance.is_streamed:
-            self.span = min(self.weights.span, instance.block[2] // self.tile.groups)
+            self.span = min(self.weights.span, instance.block[2] // deep // self.tile.groups)
+        self.steps = self.span // self.depth  # for each load
         for column in self.columns:
             self.weights.before_loop(column)
 
@@ -107,12 +112,13 @@ class _Thread:
         instance, (m, n, k) = self.instance, self.instance.block
         buffers, element = instance.buffers(self.gpu), type_of(instance.dtype)
         threads = self.thread, instance.threads(self.gpu)
-        of_a = Staging(self._matrix(0), SharedTile(self.memory, 0, (buffers, m, k), element), *threads)
+        tile = partial(SharedTile, self.memory, element=element, in_panels=instance.by_warpgroups)
+        of_a = Staging(self.activations, tile(0, (buffers, m, k)), *threads)
         if instance.is_streamed:
             return [of_a]
         shape = (buffers, k, n) if self.tile.reads_transposed else (buffers, n, k)
         kind = Staging if self.weights.k_axis or self.tile.reads_transposed else TurnedStaging
-        return [of_a, kind(self.weights, SharedTile(self.memory, of_a.tile.end, shape, element), *threads)]
+        return [of_a, kind(self.weights, tile(of_a.tile.end, shape), *threads)]
 
     def emit(self) -> None:
         instance, zeros = self.instance, self.tile.zeros()
@@ -136,7 +142,7 @@ class _Thread:
         if instance.epilogue == "direct":
             store_directly(epilogue, instance, bands)
         else:
-            store_shuffled(epilogue, instance, bands, self.memory, self.thread, instance.threads(self.gpu))
+            store_shuffled(epilogue, instance, bands, self.memory, self.layer, self.thread, instance.threads(self.gpu))
         epilogue.erase()
 
     def _one_tile(self, number: Index, sums: list[Registers]) -> list[Registers]:
@@ -158,38 +164,73 @@ class _Thread:
 
         for each in self.stagings:
             stage(each)
+        own = _grouped("fetch", lambda: self._fetch_own_rows(k())) if instance.divides_k else []
         streamed = _grouped("stream", lambda: self._stream(k())) if instance.is_streamed else []
         if copied:
-            commit_copies()
-            wait_for_copies()
-        barrier()
-        steps = self.span // self.depth
-        for load in range(instance.repeats[2] // steps):
-            fetched = streamed[load * len(self.columns) :][: len(self.columns)]
-            decoded = _grouped("multiply", partial(self._decode, fetched, k, load)) if fetched else []
-            for step in range(steps):
-                operands = _grouped("read", partial(self._read, buffer, load, step))
-                in_registers = [each[step] for each in decoded]
-                sums = _grouped("multiply", partial(self._multiply, operands, in_registers, sums))
-        barrier()
+            launches.commit_copies()
+            launches.wait_for_copies()
+        with self._reading_shared_memory():
+            for load in range(instance.repeats[2] // self.steps):
+                fetched = streamed[load * len(self.columns) :][: len(self.columns)]
+                decoded = _grouped("multiply", partial(self._decode, fetched, k, load)) if fetched else []
+                for step in range(self.steps):
+                    read = partial(self._finish_own_rows, own, k) if own else partial(self._read, buffer)
+                    operands = _grouped("read", partial(read, load * self.steps + step))
+                    in_registers = [each[step] for each in decoded]
+                    sums = _grouped("multiply", partial(self._multiply, operands, in_registers, sums))
         return sums
 
-    def _start_of(self, load: int) -> Index:
-        """Returns where this lane's span starts, within a tile of K."""
-        return (self.tile.group + load * self.tile.groups) * self.span
+    @contextmanager
+    def _reading_shared_memory(self) -> Iterator[None]:
+        if self.instance.by_warpgroups:
+            launches.show_to_warpgroups()
+            barrier()
+            phase("multiply", launches.open_products)
+            yield
+            phase("multiply", launches.commit_products)
+            launches.wait_for_products()
+            barrier()
+        elif self.stagings:
+            barrier()
+            yield
+            barrier()
+        else:
+            yield
+
+    def _start_of(self, load: int, step: int = 0) -> Index:
+        """Returns where this lane's span starts within a tile of K, or a later step of it."""
+        groups = self.tile.groups
+        return (
+            self.layer * groups + self.tile.group + load * groups * self.instance.warps[2]
+        ) * self.span + step * self.depth
 
     def _stream(self, k: Index) -> Iterable[Registers]:
-        loads = range(self.instance.block[2] // (self.span * self.tile.groups))
+        loads = range(self.instance.repeats[2] // self.steps)
         places = ((column, k + self._start_of(load)) for load in loads for column in self.columns)
         return (self.weights.fetch(*place, self.span) for place in places)
+
+    def _own_rows(self, k: Index, step: int) -> list[tuple[Index, Index]]:
+        """Returns where this lane's activations for one step are."""
+        start = k + self._start_of(*divmod(step, self.steps))
+        return [(top + row, start) for top in self.tops for row in self.tile.rows]
+
+    def _fetch_own_rows(self, k: Index) -> Iterable[Registers]:
+        places = (place for step in range(self.instance.repeats[2]) for place in self._own_rows(k, step))
+        return (self.activations.fetch(*place, self.depth) for place in places)
+
+    def _finish_own_rows(self, fetched: list[Registers], k: Callable[[], Index], step: int) -> Iterable[Registers]:
+        places, count = self._own_rows(k(), step), len(self.tile.rows)
+        pairs = zip(fetched[step * len(places) :], places, strict=False)
+        rows = [joined(self.activations.finish(registers, *place, self.depth)) for registers, place in pairs]
+        return (rows[at : at + count] for at in range(0, len(rows), count))
 
     def _decode(self, fetched: list[Registers], k: Callable[[], Index], load: int) -> Iterable[Registers]:
         for registers, column in zip(fetched, self.columns, strict=True):
             scalars = self.weights.finish(registers, column, k() + self._start_of(load), self.span)
             yield [joined(scalars[at : at + self.depth]) for at in range(0, self.span, self.depth)]
 
-    def _read(self, buffer: Index, load: int, step: int) -> Iterable[Registers]:
-        k, (of_a, *of_b) = self._start_of(load) + step * self.depth, self.stagings
+    def _read(self, buffer: Index, step: int) -> Iterable[Registers]:
+        k, (of_a, *of_b) = self._start_of(*divmod(step, self.steps)), self.stagings
         yield from (self.tile.read_a(of_a.tile, buffer, top, k, self.depth) for top in self.tops)
         yield from (self.tile.read_b(each.tile, buffer, left, k, self.depth) for each in of_b for left in self.lefts)
 

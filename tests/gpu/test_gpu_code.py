@@ -38,8 +38,10 @@ def assemble(layer, gpu, folder):
     """Each kernel's spilled bytes."""
     [ptxas] = [Path(each, "bin", "ptxas") for each in optional("nvidia.cuda_nvcc").__path__]
     (folder / "layer.ptx").write_bytes(layer._compiled.code)
-    command = [ptxas, "--verbose", "--warning-as-error", f"-arch={gpu}", "layer.ptx", "-o", "layer.cubin"]
+    target = re.search(rf"target ({gpu}a?)", layer._compiled.code.decode())[1]
+    command = [ptxas, "--verbose", "--warning-as-error", f"-arch={target}", "layer.ptx", "-o", "layer.cubin"]
     report = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+    assert "Performance Loss" not in report  # as when it makes each `wgmma` wait for the last
     found = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report)
     return {name: int(stack) + int(spilled) for name, stack, spilled in found}
 
@@ -76,8 +78,8 @@ def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind,
     if gpu.startswith("sm"):
         spills, text = assemble(layer, gpu, tmp_path), layer._compiled.code.decode()
         assert spills.keys() >= set(gemms) and not any(spills.values())
-        assert f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32" in text
-        assert kind != "square" or ("ldmatrix" in text and "cp.async.cg" in text)
+        assert re.search(rf"(mma.sync.aligned.m16n8k16.row.col|wgmma.mma_async\S+).f32.{dtype}.{dtype}", text)
+        assert kind != "square" or (("wgmma" if gpu == "sm_90" else "ldmatrix") in text and "cp.async.cg" in text)
         return
     assert re.search(rf"v_mfma_f32_\w+?_?{dtype}", layer.asm())
     kernels = amd_kernels(layer._compiled.code)

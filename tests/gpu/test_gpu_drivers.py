@@ -45,6 +45,11 @@ def test_a_captured_graph_keeps_what_it_reads_until_it_is_destroyed(gpu, tmp_pat
     run_on_a_fake_driver("graphs", gpu, tmp_path)
 
 
+@pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
+def test_a_timed_burst_is_one_replay_of_a_graph(gpu, tmp_path):
+    run_on_a_fake_driver("bursts", gpu, tmp_path)
+
+
 def test_kernels_fit_the_shared_memory_of_the_device_that_is_present(tmp_path):
     assert "and a block has 99" in run_on_a_fake_driver("shared_memory", "sm_90", tmp_path)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpus import small
+from gpus import by_warpgroups, small
 from helpers import assert_is_product, linear_graph, random
 
 import gemmc
@@ -18,8 +18,8 @@ RNG = np.random.default_rng(0)
 X, W = random(RNG, (67, 200), "f16"), random(RNG, (72, 200), "f16")
 
 
-def compiled(gpu, **changes):
-    layer = gemmc.compile(linear_graph(W, dtype="f16"), gpu, emulate=True, instance=str(small(gpu, **changes)))
+def compiled(gpu, form=small, **changes):
+    layer = gemmc.compile(linear_graph(W, dtype="f16"), gpu, emulate=True, instance=str(form(gpu, **changes)))
     return layer, layer._program.kernels.splitlines()
 
 
@@ -42,6 +42,21 @@ def test_removing_any_barrier_is_a_race(gpu, pipeline):
     for number in where(lines, "gpu.barrier"):
         with pytest.raises(Fault, match=r"in the kernel gemm_\w+_0, thread \d+ of block \d+ races on shared memory"):
             run(layer, lines[:number] + lines[number + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        ("nvvm.fence.proxy", "was written with no fence since"),
+        ("nvvm.wgmma.wait", "is still being multiplied"),
+        ("cp.async.wait", "has not been copied yet"),
+        ("gpu.barrier", "was written with no barrier since"),
+    ],
+)
+def test_a_warpgroup_that_does_not_wait_is_a_race(op, message):
+    layer, lines = compiled("sm_90", by_warpgroups)
+    with pytest.raises(Fault, match=message):
+        run(layer, [line for line in lines if op not in line])
 
 
 def test_not_waiting_for_a_copy_is_a_race():
@@ -104,8 +119,8 @@ def test_swapping_two_lanes_of_the_manuals_layout_gives_wrong_numbers(gpu, name,
 
 @pytest.mark.parametrize("gpu", ["gfx942", "sm_80"])
 def test_swapping_lanes_in_the_compiler_gives_wrong_numbers(gpu, monkeypatch):
-    def swapped(gpu, shape, lane, layout):
-        return warp_tiles.warp_tile(gpu, shape, Index(arith.xori(lane.value, Index(1).value)), layout)
+    def swapped(gpu, instance, lane):
+        return warp_tiles.warp_tile(gpu, instance, Index(arith.xori(lane.value, Index(1).value)))
 
     monkeypatch.setenv("GEMMC_CACHE", "0")
     monkeypatch.setattr("gemmc.passes.gpu.tile_warps.warp_tile", swapped)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from gpus import SEARCHES_LONG, TESTED, compile_on, dtype_on, few_rows, small
+from gpus import SEARCHES_LONG, TESTED, along_k, by_warpgroups, compile_on, dtype_on, few_rows, small
 from helpers import DTYPES, assert_close, assert_is_product, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
@@ -142,6 +142,32 @@ def test_streamed_floats(gpu, pipeline, rng):
     layer = compile_on(product_graph("M", 72, "8*K", dtype), gpu, instance)
     for m, tiles in (1, 1), (3, 4), (19, 8):
         check(layer, rng, m, 72, tiles * instance.block[2] - 8, dtype)
+
+
+@also_on("gfx942", "opencl", pipeline="compv4")
+@pytest.mark.parametrize("pipeline", ["compv3", "compv4", "mem3"])
+def test_warps_along_k(gpu, pipeline, rng):
+    instance, dtype = along_k(gpu, pipeline=pipeline), dtype_on(gpu)
+    layer = compile_on(product_graph("M", 40, "8*K", dtype), gpu, instance)
+    for m, k in (1, 0), (1, 8), (3, 2 * instance.block[2]), (19, 7 * instance.block[2] - 8):
+        check(layer, rng, m, 40, k, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "changes"),
+    [
+        ("f16", "rc", {"pipeline": "mem4", "block": (128, 256, 64), "warps": (8, 1, 1), "warp_tile": (16, 256, 16)}),
+        ("bf16", "rr", {"block": (256, 128, 64), "warps": (8, 1, 1), "epilogue": "direct"}),
+        ("f16", "rr", {"block": (64, 128, 128), "warp_tile": (16, 64, 16), "vectors": (2, 2, 2)}),
+        ("bf16", "rc", {"block": (64, 64, 64), "warp_tile": (16, 64, 16), "vectors": (1, 1, 1)}),
+    ],
+)
+def test_warpgroups_take_every_tail(dtype, layout, changes, rng):
+    instance = by_warpgroups("sm_90", dtype=dtype, layout=layout, **changes)
+    layer = compile_on(product_graph("M", 264, "8*K", dtype, layout), "sm_90", instance)
+    assert "wgmma" in layer.explain()
+    for tiles in 0, 1, 2, 3, 6:
+        check(layer, rng, 130, 264, max(tiles * instance.block[2] - 8 * (tiles % 2), 0), dtype, layout)
 
 
 @pytest.mark.parametrize(

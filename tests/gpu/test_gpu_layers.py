@@ -60,7 +60,7 @@ def test_every_tile_has_a_use_and_every_name_reads_back(gpu):
         ({"split": 8}, r"divisibility: K has too few tiles \(7\) for 8 slices"),
         ({"vectors": (3, 8, 8)}, "vector alignment: a vector has a power of two"),
         ({"warps": (4, 1, 1)}, "warp fit: 4x1x1 warps of 32x32x16 do not fit in 64x64x32"),
-        ({"warps": (1, 1, 2)}, "warp fit: a block has one warp along K"),
+        ({"warps": (1, 1, 2)}, "warp fit: several warps along K need a streamed B"),
         ({"block": (96, 64, 32)}, "warp fit: the block tile and the warps must be powers of two"),
         ({"block": (64, 64, 16)}, "warp fit: a tile of 64x64x16 is too small"),
         ({"warp_tile": (16, 16, 16)}, "warp fit: gfx942 has the warp tiles 32x32x16 and 16x16x32"),

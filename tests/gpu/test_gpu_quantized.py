@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from gpus import SEARCHES_LONG, TESTED, assert_is_quantized_product, compile_on, dtype_on, few_rows, small
+from gpus import (
+    SEARCHES_LONG,
+    TESTED,
+    along_k,
+    assert_is_quantized_product,
+    by_warpgroups,
+    compile_on,
+    dtype_on,
+    few_rows,
+    small,
+)
 from helpers import DTYPES, assert_close, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,6 +53,11 @@ def test_int4_with_zero_points(gpu, form, changes, dtype, rng):
     """Through shared memory, and for few rows in registers. The last group is short."""
     instance = form(gpu, dtype=dtype_on(gpu, dtype), **changes)
     check(gpu, instance, rng, 19, 72, 648, dtype, bits=4, group=64, codes="u8", zero_point=True)
+
+
+@pytest.mark.parametrize(("form", "split"), [(along_k, 1), (by_warpgroups, 2)])
+def test_int4_with_offsets_on_hopper(form, split, rng):
+    check("sm_90", form("sm_90", split=split), rng, 19, 72, 1160, "f16", bits=4, group=64, offset=True)
 
 
 @also_on("gfx942", form=few_rows)

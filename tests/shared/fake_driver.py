@@ -22,11 +22,13 @@ from helpers import DTYPES, assert_close, random
 import gemmc
 from gemmc import ops
 from gemmc.commands.main import main as command
-from gemmc.gpu import cuda
+from gemmc.gpu import cuda, timing
 from gemmc.gpu.options import GpuOptions
+from gemmc.gpu.problem import GpuProblem
 from gemmc.gpu.tuning import GpuSpace
-from gemmc.passes.gpu.machine.instances import Instance
+from gemmc.passes.gpu.machine.instances import Instance, Workload
 from gemmc.passes.machine.choices import Choice, Schedule
+from gemmc.tuning.space import Sample
 
 _SAME = {
     "ModuleLaunchKernel": "LaunchKernel",
@@ -34,6 +36,7 @@ _SAME = {
     "Free": "MemFree",
     "MallocAsync": "MemAllocAsync",
     "FreeAsync": "MemFreeAsync",
+    "StreamCreateWithFlags": "StreamCreate",
     "StreamGetCaptureInfo_v2": "StreamGetCaptureInfo",
 }
 STREAM, GRAPH = 0x7700, 0x8800
@@ -67,6 +70,7 @@ class Driver:
             [None],
             None,
         )
+        self.captured = []
         self.hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))(self.dispatch)
         ctypes.c_void_p.in_dll(ctypes.CDLL(path), "hook").value = ctypes.cast(self.hook, ctypes.c_void_p).value
 
@@ -159,6 +163,30 @@ class Driver:
         self.graph = Graph()
         yield self.graph
         self.graph = None
+
+    def StreamCreate(self, result):
+        put(result, STREAM)
+
+    StreamDestroy = GraphDestroy = Init
+
+    def StreamBeginCapture(self, stream, mode):
+        assert (stream, low(mode)) == (STREAM, 2)
+        self.graph = Graph()
+
+    def StreamEndCapture(self, stream, result):
+        self.captured.append(self.graph)
+        self.graph = None
+        put(result, len(self.captured))
+
+    def GraphInstantiateWithFlags(self, result, graph):
+        put(result, graph)
+
+    def GraphLaunch(self, executable, stream):
+        self.log.append(("replay", stream))
+        replay(self.captured[executable - 1])
+
+    def GraphExecDestroy(self, executable):
+        self.destroy(self.captured[executable - 1])
 
     def destroy(self, graph):
         for address in graph.temporaries:
@@ -436,6 +464,20 @@ def graphs(driver, target):
         assert os.wait()[1] == 0
 
 
+def bursts(driver, target):
+    timing._ROTATING_BYTES, workload = (
+        1 << 14,
+        Workload(1, (1, 64, 64), (1, 64, 64), "f16", "f16", False, "rc", (8, 8, 8)),
+    )
+    driver.learn(timing.GpuBench(GpuProblem(workload), GpuOptions.checked(target, None, True)).graph, target)
+    bench, sample = timing.GpuBench(GpuProblem(workload), GpuOptions.checked(target, None, False)), Sample(1, True)
+    assert bench.seconds(bench.default, sample) > 0
+    assert driver.took(lambda: bench.seconds(bench.default, sample))[1] == [("replay", STREAM), ("wait", STREAM)]
+    bench = None
+    while gc.collect() or driver.memory:
+        time.sleep(0.01)
+
+
 def shared_memory(driver, target):
     def become(capability):
         driver.capability = capability
@@ -464,8 +506,11 @@ def shared_memory(driver, target):
     become(120)
     small = gemmc.compile(graph, target)
     assert all(kib_of(each) <= 99 for each in (small, *pickle.loads(pickle.dumps([default, given]))))
-    with pytest.raises(gemmc.Error, match=r"shared memory: it needs \d+ KiB, and a block has 99"):
+    assert ".target sm_90a" in default.asm() and ".target sm_90\n" in small.asm()
+    with pytest.raises(gemmc.Error, match="warp fit: sm_90 has the warp tiles 16x16x16 and 8x16x32"):
         gemmc.compile(graph, target, instance=name)
+    with pytest.raises(gemmc.Error, match=r"shared memory: it needs \d+ KiB, and a block has 99"):
+        gemmc.compile(graph, target, instance="f16_rr_128x256x64_2x4x1_16x16x16_nopad_v8x8x8_mem3_shuffle_split1")
     space = GpuSpace(small._options)
     assert not space.is_legal(site.problem, tuned)
     candidates = space.candidates(site.problem).for_class(Schedule(), site.problem.classes[0])
@@ -473,7 +518,7 @@ def shared_memory(driver, target):
     assert command(["instances", "4096x4096x4096", "--target", target]) == 0
 
 
-SCENARIOS = {each.__name__: each for each in (calls, graphs, shared_memory)}
+SCENARIOS = {each.__name__: each for each in (calls, graphs, bursts, shared_memory)}
 
 
 def main(library, target, scenario):

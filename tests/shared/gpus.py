@@ -9,13 +9,13 @@ import pytest
 from helpers import ROUNDING
 
 import gemmc
-from gemmc.gpu.opening import open_device
+from gemmc.gpu.opening import as_present, open_device
 from gemmc.passes.gpu.machine.instances import Instance
 from gemmc.passes.gpu.machine.machines import GPUS
 
 TESTED = "gfx942", "sm_80", "opencl"
 SEARCHES_LONG = "GEMMC_TEST_EXAMPLES" in os.environ  # only then do property tests wait for PoCL's compiler
-INSTRUCTIONS = {"amd": "v_mfma", "nvidia": "mma.sync", "opencl": "fma"}
+INSTRUCTIONS = {"amd": "v_mfma", "nvidia": "mma", "opencl": "fma"}
 
 # Small, so that a few hundred rows and columns are many blocks.
 _SMALL = {
@@ -38,6 +38,18 @@ def few_rows(target, **changes):
     return small(target, **FEW_ROWS[GPUS[target].family] | changes)
 
 
+def along_k(target, **changes):
+    """Four warps divide K."""
+    m, n, _ = (base := few_rows(target)).warp_tile
+    return dataclasses.replace(base, **{"block": (m, n, 4 * base.block[2]), "warps": (1, 1, 4)} | changes)
+
+
+def by_warpgroups(target, **changes):
+    return small(
+        target, **{"block": (64, 128, 64), "warps": (4, 1, 1), "warp_tile": (16, 128, 16), "pipeline": "mem3"} | changes
+    )
+
+
 @functools.cache
 def has_device(target):
     try:
@@ -57,6 +69,8 @@ def need_opencl():
 def compile_on(graph, target, instance=None, emulate=False):
     if target == "opencl" and not emulate:
         need_opencl()
+    if instance and Instance.named(str(instance)).warp_tile not in as_present(GPUS[target]).warp_tiles:
+        emulate = True
     layer = gemmc.compile(graph, target, emulate=emulate or not has_device(target), instance=instance and str(instance))
     assert not instance or f"{instance}\n" in layer.explain()
     assert "GEMM 0" not in layer.explain() or INSTRUCTIONS[GPUS[target].family] in layer.explain()

@@ -10,7 +10,7 @@ import numpy as np
 from ...arrays.conversion import Array
 from ...arrays.dtypes import numpy_dtype
 from ...passes.ir.attributes import integers
-from ...passes.ir.mlir import arith, ir, name_of
+from ...passes.ir.mlir import arith, ir, llvm, name_of
 from ...passes.machine.formats import format_of_type
 
 ArrayFunction = Callable[..., Any]
@@ -143,6 +143,12 @@ def function_of(op: ir.OpView) -> ArrayFunction | None:
     if name in ("arith.constant", "index.constant"):
         value = _constant(op)
         return lambda: [value]
+    if name == "llvm.mlir.zero":  # the sums of `wgmma` are a struct
+        zeros = uniform([0] * len(llvm.StructType(op.result.type).body), np.float32)
+        return lambda: [zeros]
+    if name == "llvm.extractvalue":
+        position = integers(op.attributes["position"])
+        return lambda x: [x[..., position]]
     if name == "vector.to_elements":
         return lambda x: [x[..., at : at + 1] for at in range(x.shape[-1])]
     if name == "ub.poison":  # what the canonicalizer leaves of a value that nothing uses

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...arrays.conversion import Array
+from ...arrays.dtypes import numpy_dtype
 from ...passes.gpu.machine.machines import Gpu
 from ...passes.ir.attributes import integers, read_attribute
 from ...passes.ir.mlir import DYNAMIC, ir, name_of
@@ -70,7 +71,20 @@ def instruction_of(op: ir.OpView, gpu: Gpu) -> Action | None:
         case "nvvm.cp.async.wait.group":
             but = read_attribute(op, "n")
             return lambda machine: machine.shared.wait(but)
-        case "rocdl.sched.barrier" | "rocdl.sched.group.barrier" | "rocdl.s.setprio":
+        case "memref.extract_aligned_pointer_as_index":  # of shared memory, for a descriptor
+            return lambda *_: [uniform(0)]
+        case "nvvm.fence.proxy":
+            return lambda machine: machine.shared.show_to_warpgroups()
+        case "nvvm.wgmma.mma_async":
+            return _wgmma(op)
+        case "nvvm.wgmma.commit.group.sync.aligned":
+            return lambda machine: machine.shared.close_products()
+        case "nvvm.wgmma.wait.group.sync.aligned":
+            but = read_attribute(op, "group")
+            return lambda machine: machine.shared.wait_for_products(but)
+        case "llvm.inline_asm" if not read_attribute(op, "asm_string"):
+            return lambda _, value: [value]
+        case "nvvm.wgmma.fence.aligned" | "rocdl.sched.barrier" | "rocdl.sched.group.barrier" | "rocdl.s.setprio":
             return lambda _: None  # they are about time alone
     return None
 
@@ -111,6 +125,22 @@ def _multiply(layouts: matrix_units.LaneLayouts, seen: Callable[[Array], Array])
         return [seen(matrix_units.multiply(layouts, seen(a), seen(b), seen(sums), machine.threads))]
 
     return multiply
+
+
+def _wgmma(op: ir.OpView) -> Action:
+    dtype = numpy_dtype("bf16" if "bf16" in str(op.attributes["typeA"]) else "f16")
+    is_transposed = "row" in str(op.attributes["layoutB"])
+
+    def wgmma(machine: Machine, sums: Array, of_a: Array, of_b: Array) -> list[Array]:
+        threads, width = machine.threads, 2 * sums.shape[-1]
+        groups = threads.together(matrix_units.WARPGROUP_THREADS, "a matrix instruction")
+        a, b = (
+            machine.shared.multiplied(matrix_units.described(*side, threads), groups).view(dtype).astype(np.float32)
+            for side in ((of_a, 64, False), (of_b, width, is_transposed))
+        )
+        return [sums + (a @ b.mT)[:, :, *matrix_units.wgmma_sums(width)].reshape(*threads.shape, -1)]
+
+    return wgmma
 
 
 def _ldmatrix(count: int, transpose: bool) -> Action:

@@ -14,6 +14,7 @@ from ...arrays.conversion import Array
 from .threads import Threads
 
 LaneMap = tuple[Array, Array]
+WARPGROUP_THREADS = 128
 
 
 class LaneLayouts(NamedTuple):
@@ -44,6 +45,26 @@ def mma() -> LaneLayouts:
     lane, i = _grid(32, 4)
     b = 2 * (lane % 4) + i % 2 + 8 * (i // 2), lane // 4
     return LaneLayouts((16, 8, 16), a, b, (lane // 4 + 8 * (i // 2), 2 * (lane % 4) + i % 2))
+
+
+def wgmma_sums(width: int) -> LaneMap:
+    """Returns where each thread of a warpgroup has the sums of NVIDIA's m64nNk16 instruction."""
+    thread, i = _grid(WARPGROUP_THREADS, width // 2)
+    return thread // 32 * 16 + thread % 32 // 4 + 8 * (i // 2 % 2), 8 * (i // 4) + 2 * (thread % 4) + i % 2
+
+
+def described(descriptor: Array, size: int, is_transposed: bool, threads: Threads) -> Array:
+    """Returns the byte in shared memory of each element of an operand of `wgmma`, by block, warpgroup, row and K."""
+    by_group = threads.spread(descriptor).reshape(threads.shape[0], -1, WARPGROUP_THREADS, 1)
+    threads.require((by_group == by_group[:, :, :1]).reshape(*threads.shape, 1), "has a descriptor of its own")
+    threads.require(descriptor >> 62 == 1, "has a descriptor without the swizzle of 128 bytes")
+    start, leading, stride = ((by_group[:, :, :1] >> at & 0x3FFF) << 4 for at in (0, 16, 32))
+    row, k = _grid(size, 16)
+    if is_transposed:
+        byte = start + row // 64 * leading + k // 8 * stride + k % 8 * 128 + row % 64 * 2
+    else:
+        byte = start + row // 8 * stride + row % 8 * 128 + k * 2
+    return byte ^ (byte >> 7 & 7) << 4
 
 
 def _by_warp(registers: Array, threads: Threads) -> Array:

@@ -25,7 +25,9 @@ class SharedMemory:
         self.writer, self.reader, self.copier = (np.full(cells, _NOBODY, np.int16) for _ in range(3))
         self.is_written = np.zeros(cells, bool)
         self.group = np.zeros(cells, np.int32)  # of the asynchronous copy that is on its way there
-        self.groups_closed = np.zeros((threads.shape[0], 1), np.int32)
+        self.groups_closed, self.products_closed = (np.zeros((threads.shape[0], 1), np.int32) for _ in range(2))
+        self.is_shown = np.zeros(cells, bool)  # to `wgmma`, by a fence since it was written
+        self.product = np.full(cells, _NOBODY, np.int32)  # the last group of `wgmma` that is still to read it
 
     def _whole_blocks(self, what: str) -> Array:
         return self.threads.together(self.threads.shape[1], what)[:, 0]
@@ -42,6 +44,35 @@ class SharedMemory:
         blocks = self._whole_blocks("a wait for copies")[:, None]
         landed = blocks & (self.copier != _NOBODY) & (self.group < self.groups_closed - but)
         self.writer[landed], self.copier[landed] = self.copier[landed], _NOBODY
+
+    def show_to_warpgroups(self) -> None:
+        blocks = self._whole_blocks("a fence")[:, None]
+        self.is_shown |= blocks & (self.writer != _NOBODY) & (self.copier == _NOBODY)
+
+    def multiplied(self, byte: Array, groups: Array) -> Array:
+        """Returns the cells that `wgmma` reads, by block and warpgroup. They are in use until it is waited for."""
+        blocks = groups.any(1)
+        self.threads.require((byte < self.size).all((1, 2, 3))[:, None, None], "multiplies out of bounds")
+        block, cells = np.arange(len(byte)).reshape(-1, 1, 1, 1), np.minimum(byte, self.size - 1) // _CELL
+        for holds, fault in (
+            (self.copier == _NOBODY, "has not been copied yet"),
+            (self.is_written, "nobody wrote"),
+            (self.writer == _NOBODY, "was written with no barrier since"),
+            (self.is_shown, "was written with no fence since"),
+        ):
+            of_block = holds[block, cells].all((1, 2, 3))[:, None, None]
+            self.threads.require(of_block, f"races on shared memory: it multiplies what {fault}")
+        self.product[block[blocks], cells[blocks]] = self.products_closed[block[blocks], 0]
+        return self.bytes.view(np.uint16).reshape(len(byte), -1)[block, cells]
+
+    def close_products(self) -> None:
+        self.products_closed[self._whole_blocks("the end of a group of products")] += 1
+
+    def wait_for_products(self, but: int) -> None:
+        """Completes all but the last `but` groups of `wgmma`. Another warpgroup knows of that only after a barrier."""
+        blocks = self._whole_blocks("a wait for products")[:, None]
+        done = blocks & (self.product != _NOBODY) & (self.product < self.products_closed - but)
+        self.reader[done], self.product[done] = _MANY, _NOBODY
 
     def note(self, start: Array, size: int, verb: str) -> None:
         """Records an access to `size` bytes, and reports a race. `verb` is `reads`, `writes` or `copies to`."""
@@ -63,6 +94,8 @@ class SharedMemory:
             self._set(self.reader, cells, _MANY, ~is_unread | (self.reader.reshape(-1)[cells] != me))
             return
         threads.require(is_unread, f"{race} another thread read with no barrier since", byte)
+        threads.require(self.product.reshape(-1)[cells] == _NOBODY, f"{race} is still being multiplied", byte)
+        self._set(self.is_shown, cells, False)
         self._set(self.writer, cells, me)
         writer = self.writer.reshape(-1)[cells]
         threads.require(writer == me, f"{race} thread {{}} writes at the same time", byte, writer)

@@ -12,7 +12,7 @@
 // AMD: rocdl.mfma.f32.16x16x16f16
 
 // PTX: .target sm_80
-// PTX: .extern .shared .align 16 .b8 shared_memory[];
+// PTX: .extern .shared .align 1024 .b8 shared_memory[];
 // PTX: .visible .entry gemm_{{[0-9a-f]+}}_0(
 // PTX: .reqntid 128
 // PTX: mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32

@@ -20,10 +20,10 @@ _INSTANCES = "instances"
 
 def gpu_of(module: ir.Module) -> Gpu:
     match read_attribute(module.operation, GPU_ATTRIBUTE):
-        case {"name": str(name), "shared": int(shared)} if name in GPUS:
-            return replace(GPUS[name], shared_bytes=min(shared, GPUS[name].shared_bytes))
-        case {"name": str(name)} if name in GPUS:
-            return GPUS[name]
+        case {"name": str(name)} as fields if name in GPUS:
+            gpu = GPUS[name].without_warpgroups() if fields.get("warpgroups") == 0 else GPUS[name]
+            shared = fields.get("shared")
+            return replace(gpu, shared_bytes=min(shared, gpu.shared_bytes)) if isinstance(shared, int) else gpu
     raise Error(f"this pass needs a GPU: run set-target with one of {', '.join(GPUS)} first")
 
 
@@ -33,8 +33,8 @@ def is_emulated(module: ir.Module) -> bool:
 
 
 def set_gpu(module: ir.Module, gpu: Gpu, emulated: bool) -> None:
-    """Writes the GPU on the module, with `shared` only if the device has less than its target."""
-    limit = {"shared": gpu.shared_bytes} if gpu != GPUS[gpu.name] else {}
+    """Writes the GPU on the module, with its limits only if the device has less than its target."""
+    limit = {"shared": gpu.shared_bytes, "warpgroups": gpu.has_warpgroups} if gpu != GPUS[gpu.name] else {}
     module.operation.attributes[GPU_ATTRIBUTE] = to_attribute({"name": gpu.name, "emulated": emulated, **limit})
 
 

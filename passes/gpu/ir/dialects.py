@@ -36,8 +36,8 @@ class Dialect(ABC):
     @abstractmethod
     def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value: ...
 
-    def _array(self, name: str, size: int, linkage: str) -> ir.Value:
-        attributes = "{addr_space = 3 : i32, alignment = 16}"
+    def _array(self, name: str, size: int, linkage: str, alignment: int = 16) -> ir.Value:
+        attributes = f"{{addr_space = 3 : i32, alignment = {alignment}}}"
         self._declare(name, f"llvm.mlir.global {linkage} @{name}() {attributes} : !llvm.array<{size} x i8>")
         return llvm.mlir_addressof(llvm.PointerType.get(3), name)
 
@@ -93,7 +93,9 @@ class Nvidia(Dialect):
 
     def shared_memory(self, kernel: func.FuncOp, frame: Frame) -> ir.Value:
         """Declares it with no size, which the launch gives. That is the only way to have more than 48 KiB."""
-        return self._array("shared_memory", 0, "external")
+        return self._array(
+            "shared_memory", 0, "external", alignment=1024
+        )  # the period of the swizzle that `wgmma` knows
 
     def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
         kernel.attributes["passthrough"] = to_attribute([["nvvm.reqntid", str(frame.threads)], ["nvvm.minctasm", "1"]])

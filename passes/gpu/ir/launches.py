@@ -66,6 +66,26 @@ def wait_for_copies(but: int = 0) -> None:
     create("nvvm.cp.async.wait.group", n=f"{but} : i32")
 
 
+def open_products() -> None:
+    """Orders the `wgmma` that follow after any other use of their sums' registers."""
+    create("nvvm.wgmma.fence.aligned")
+
+
+def commit_products() -> None:
+    """Closes a group of this warpgroup's `wgmma`."""
+    create("nvvm.wgmma.commit.group.sync.aligned")
+
+
+def wait_for_products(but: int = 0) -> None:
+    """Waits for all of this warpgroup's groups of `wgmma` `but` the newest so many."""
+    create("nvvm.wgmma.wait.group.sync.aligned", group=f"{but} : i64")
+
+
+def show_to_warpgroups() -> None:
+    """Has `wgmma` see what this thread wrote to shared memory, once they have passed a barrier."""
+    create("nvvm.fence.proxy", kind="#nvvm.proxy_kind<async.shared>", space="#nvvm.shared_space<cta>")
+
+
 def phase(name: str, emit: Callable[[], Sequence[ir.Value] | None]) -> list[ir.Value]:
     """Wraps what `emit` writes in one op."""
     draft = scf.ExecuteRegionOp([])

@@ -32,11 +32,17 @@ _TILINGS: dict[Family, list[Tiling]] = {
     ],
     "nvidia": [
         # The sums of 256x256 would be all of a multiprocessor's registers.
+        *(Tiling((m, n, 64), (8, 1, 1), (16, n, 16)) for m, n in ((128, 256), (256, 128), (128, 128), (128, 64))),
+        *(Tiling((64, n, k), (4, 1, 1), (16, n, 16)) for n in (128, 64) for k in (64, 128)),
         *(Tiling((128, 256, k), (2, 4, 1), (16, 16, 16)) for k in (32, 64)),
         *(Tiling((m, 128, k), (2, 2, 1), (16, 16, 16)) for m in (128, 64) for k in (32, 64)),
         *(Tiling((64, 64, k), (2, 2, 1), (16, 16, 16)) for k in (32, 64)),
         Tiling((16, 64, 64), (1, 4, 1), (16, 16, 16)),
         *(Tiling((m, 64, 128), (1, 4, 1), (8, 16, 32), True) for m in (8, 16)),
+        *(
+            Tiling((m, n, k * count), (1, 1, count), (8, 16, 32), True)
+            for m, n, k, count in itertools.product((8, 16), (16, 32), (64, 128), (4, 8))
+        ),
     ],
     "opencl": [
         Tiling((128, 64, 16), (4, 4, 1), (16, 16, 4)),
@@ -50,7 +56,7 @@ _TILINGS: dict[Family, list[Tiling]] = {
 
 def catalogue(gpu: Gpu, workload: Workload) -> Iterator[Instance]:
     """Yields every instance, fitting or not, with the widest vectors and with those that the rows allow."""
-    for dtype, layout, tiling, padded in itertools.product(gpu.dtypes, ("rc", "rr"), _TILINGS[gpu.family], _PADDINGS):
+    for dtype, layout, tiling, padded in itertools.product(gpu.dtypes, ("rc", "rr"), _tilings(gpu), _PADDINGS):
         for vectors in dict.fromkeys([_vectors(dtype, (0, 0, 0)), _vectors(dtype, workload.alignments)]):
             yield from _variants(gpu, dtype, layout, tiling, padded, vectors)
 
@@ -59,10 +65,14 @@ def contenders(gpu: Gpu, workload: Workload) -> list[Instance]:
     """Lists the instances that fit, less any that pad more, or load less at once, than they have to."""
     dtype = workload.dtype_on(gpu) or gpu.dtypes[0]
     listed: list[Instance] = []
-    for tiling in _TILINGS[gpu.family]:
+    for tiling in _tilings(gpu):
         ragged = (name for name, by, size in zip("mnk", workload.multiples, tiling.block, strict=True) if by % size)
         listed += _variants(gpu, dtype, workload.layout, tiling, "".join(ragged), _vectors(dtype, workload.alignments))
     return [each for each in listed if not objection(each, gpu, workload)]
+
+
+def _tilings(gpu: Gpu) -> list[Tiling]:
+    return [each for each in _TILINGS[gpu.family] if each.warp_tile in gpu.warp_tiles]
 
 
 def _vectors(dtype: str, alignments: Sizes) -> Sizes:

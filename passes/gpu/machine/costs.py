@@ -63,11 +63,18 @@ def _tile_cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) ->
     """Estimates one block's time on one tile of K."""
     (m, n, k), (warps_m, warps_n, _) = instance.block, instance.warps
     through_shared = m * (1 + warps_n) + n * (1 + warps_m) * (not instance.is_streamed)
+    through_shared = (
+        0 if instance.divides_k else 2 * m + n * (1 + m // 64) if instance.by_warpgroups else through_shared
+    )
     sides = zip((min(m, rows), n), (workload.activations, workload.weights), instance.vectors, strict=False)
     # Narrow loads share cache lines.
     loaded = (count * FORMATS[format].bits / 8 * (instance.chunk / vector) ** 0.5 for count, format, vector in sides)
     moving = through_shared * k * instance.itemsize / _SHARED_BYTES, sum(loaded) * k / _CACHE_BYTES
-    cycles = _overlapped(m * n * k / gpu.unit_macs, *moving, n * k / _DECODES * workload.is_decoded)
+    cycles = _overlapped(
+        m * n * k / gpu.unit_macs * (1.5 if gpu.has_warpgroups and not instance.by_warpgroups else 1),
+        *moving,
+        n * k / _DECODES * workload.is_decoded,
+    )
     return cycles * (_INTERWAVE if instance.scheduler == "interwave" and m > 32 else 1)
 
 

@@ -12,7 +12,7 @@ from typing import Self
 
 from ...core.errors import Error
 from ...machine.formats import FORMATS
-from .machines import Gpu, Sizes
+from .machines import WARPGROUP_TILES, Gpu, Sizes
 
 VECTOR_BYTES = 16  # the widest access, to any memory
 
@@ -84,31 +84,41 @@ class Instance:
     def tile_bytes(self) -> int:
         """The shared memory that one tile of K takes."""
         m, n, k = self.block
-        return (m + n * (not self.is_streamed)) * k * self.itemsize
+        return 0 if self.divides_k else (m + n * (not self.is_streamed)) * k * self.itemsize
+
+    @property
+    def divides_k(self) -> bool:
+        """Whether the warps share K among them. Then they share no operand, and A too skips shared memory."""
+        return self.warps[2] > 1
+
+    @property
+    def by_warpgroups(self) -> bool:
+        """Whether four warps multiply together, straight from shared memory, while they go on to other work."""
+        return self.warp_tile in WARPGROUP_TILES
 
     def threads(self, gpu: Gpu) -> int:
         return math.prod(self.warps) * gpu.lanes
 
     def is_asynchronous(self, gpu: Gpu) -> bool:
         """Whether tiles that need no decoding go to shared memory without passing through registers."""
-        return gpu.copies_asynchronously and self.pipeline != "compv3"
+        return gpu.copies_asynchronously and self.pipeline != "compv3" and not self.divides_k
 
     def operand_registers(self, gpu: Gpu, depth: int) -> int:
         """Counts the registers that a lane needs for so much of K."""
         rows = sum(size // count for size, count in zip(self.block[:2], self.warps, strict=False))
-        return rows * depth * self.itemsize // 4 // gpu.lanes
+        return 0 if self.by_warpgroups else rows * depth * self.itemsize // 4 // gpu.lanes
 
     def reads_ahead(self, gpu: Gpu) -> bool:
         """Whether a warp holds its operands for a whole tile of K, so that the next may be written meanwhile."""
         has_room = self.operand_registers(gpu, self.block[2]) <= gpu.registers // 8
-        return has_room and (self.pipeline, self.scheduler) == ("compv3", "intrawave")
+        return has_room and not self.divides_k and (self.pipeline, self.scheduler) == ("compv3", "intrawave")
 
     def buffers(self, gpu: Gpu) -> int:
         return self.stages if self.pipeline == "compv4" or self.is_asynchronous(gpu) else 1
 
     def shared_bytes(self, gpu: Gpu) -> int:
         """Counts the shared memory of a block. The epilogue's rows of sums take the place of the tiles."""
-        band = 4 * self.warps[0] * self.warp_tile[0] * self.block[1]
+        band = 4 * self.warps[0] * self.warp_tile[0] * self.block[1] * self.warps[2]
         return max(self.buffers(gpu) * self.tile_bytes, band * (self.epilogue == "shuffle"))
 
 

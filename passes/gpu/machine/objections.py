@@ -8,11 +8,12 @@ from ...core.integers import ceildiv
 from ...machine.encodings import WORD_BITS
 from ...machine.formats import FORMATS
 from .instances import Instance, Workload, spell
-from .machines import KIB, Gpu
+from .machines import KIB, WARPGROUP, Gpu
 
 SPLITS = 1, 2, 4, 8, 16, 32
 _MOST_THREADS = 256  # what any OpenCL GPU allows, and on AMD the most that leave each thread all its registers
 _FOR_ADDRESSES = 32  # registers
+_WARPGROUP_DEPTH = 64  # a row of the widest swizzle
 
 
 class Objection(NamedTuple):
@@ -38,17 +39,17 @@ def registers(instance: Instance, gpu: Gpu, workload: Workload) -> int:
     operands = instance.operand_registers(gpu, min(depth, k))
     in_flight = instance.stages if instance.pipeline.startswith("mem") else 1
     weight_bytes = FORMATS[workload.weights].bits / 8 + 0.5 * workload.is_decoded  # the half is for scales
+    stages = 1 if instance.is_asynchronous(gpu) and not instance.is_streamed else in_flight
     fetched = 0.0
-    for rows, width, vector, is_plain in (
-        (m, size, instance.vectors[0], True),
-        (n, weight_bytes, instance.vectors[1], not (workload.is_decoded or instance.is_streamed)),
+    for rows, width, vector, is_plain, ahead in (
+        (m, size, instance.vectors[0], True, 1 if instance.divides_k else stages),
+        (n, weight_bytes, instance.vectors[1], not (workload.is_decoded or instance.is_streamed), stages),
     ):
         elements = rows * k / threads
         is_copied = instance.is_asynchronous(gpu) and is_plain and vector * size >= 4
         held = 0 if is_copied else elements * max(width / 4, 1 / vector if vector < instance.chunk else 0)
-        stages = 1 if instance.is_asynchronous(gpu) and not instance.is_streamed else in_flight
-        fetched += held * stages + elements / vector  # and addresses
-    return math.ceil(m * n / threads + operands + fetched + _FOR_ADDRESSES)
+        fetched += held * ahead + elements / vector  # and addresses
+    return math.ceil(m * n * instance.warps[2] / threads + operands + fetched + _FOR_ADDRESSES)
 
 
 def _dtype(instance: Instance, gpu: Gpu, workload: Workload) -> Iterator[str]:
@@ -74,12 +75,18 @@ def _warp_fit(instance: Instance, gpu: Gpu, workload: Workload) -> Iterator[str]
         yield f"{gpu.name} takes {' or '.join(gpu.schedulers) or 'no'} scheduling"
     if any(size & (size - 1) for size in (*instance.block, *instance.warps)):
         yield "the block tile and the warps must be powers of two"
-    if instance.warps[2] != 1 or threads > _MOST_THREADS:
-        yield f"a block has one warp along K, and at most {_MOST_THREADS} threads"
+    if threads > _MOST_THREADS:
+        yield f"a block has at most {_MOST_THREADS} threads"
+    if instance.divides_k and not (instance.is_streamed and instance.epilogue == "shuffle"):
+        yield "several warps along K need a streamed B, and the shuffle to add their sums"
+    if instance.by_warpgroups and (instance.warps[0] % WARPGROUP or instance.warps[1] != 1):
+        yield f"{spell(instance.warp_tile)} needs one column of warps, in groups of {WARPGROUP}"
+    if instance.by_warpgroups and (k < _WARPGROUP_DEPTH or instance.stages < 3):
+        yield f"{spell(instance.warp_tile)} needs mem3 or a longer pipeline, and tiles at least {_WARPGROUP_DEPTH} deep"
     if 0 in instance.repeats:
         yield f"{spell(instance.warps)} warps of {spell(instance.warp_tile)} do not fit in {spell(instance.block)}"
     least_of_b = max(instance.chunk, WORD_BITS // FORMATS[workload.weights].bits * workload.is_decoded)
-    if m * k < threads * instance.chunk or n * k < threads * least_of_b or k < least_of_b:
+    if m * k < threads * instance.chunk or n * k < threads * least_of_b or k // instance.warps[2] < least_of_b:
         yield f"a tile of {spell(instance.block)} is too small to give each of {threads} threads a load"
     if instance.is_streamed and (instance.warps[0] != 1 or instance.warp_tile != gpu.warp_tiles[-1]):
         yield f"a streamed B needs one row of warps, of {spell(gpu.warp_tiles[-1])}"

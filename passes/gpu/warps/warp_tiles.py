@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from ...ir.buffers import halves
 from ...ir.index import Index, values
-from ...ir.mlir import ir, math
-from ...ir.scalars import constant
-from ..ir.accesses import joined, scalars_of
+from ...ir.mlir import arith, ir, llvm, math
+from ...ir.scalars import constant, integer_type
+from ..ir.accesses import joined, scalars_of, split_constant
 from ..ir.launches import create
-from ..machine.machines import Gpu, Sizes
+from ..machine.instances import Instance
+from ..machine.machines import WARPGROUP, Gpu, Sizes
 from .shared_tiles import SharedTile
 
 Registers = list[ir.Value]
@@ -147,6 +148,56 @@ class MmaOfFewRows(WarpTile):
             yield Strip(self.group * 2 + at % 2, self.columns[at // 2], [scalar])
 
 
+class Wgmma(WarpTile):
+    """A warp's quarter of Hopper's instruction. It reads shared memory itself, so its operands are descriptors."""
+
+    _SWIZZLE_OF_128_BYTES = 1 << 62
+    _EIGHT_ROWS = 64  # chunks
+
+    def __init__(self, lane: Index, width: int, dtype: str, reads_transposed: bool) -> None:
+        self.lane, self.width, self.dtype, self.reads_transposed = lane, width, dtype, reads_transposed
+        self.instruction = f"wgmma.m64n{width}k16"
+
+    def zeros(self) -> Registers:
+        return [llvm.mlir_zero(llvm.StructType.get_literal([ir.F32Type.get()] * (self.width // 2)))]
+
+    def read_a(self, tile: SharedTile, buffer: Index, row: Index, k: Index, depth: int) -> Registers:
+        top, down = split_constant(row)
+        return [self._descriptor(tile, buffer, top.round_down(16 * WARPGROUP) + down, k)]
+
+    def read_b(self, tile: SharedTile, buffer: Index, column: Index, k: Index, depth: int) -> Registers:
+        return [self._descriptor(tile, buffer, *((k, column) if self.reads_transposed else (column, k)))]
+
+    def _descriptor(self, tile: SharedTile, buffer: Index, row: Index, column: Index) -> ir.Value:
+        """Emits a corner's address, the distance to the next panel, and that to the next eight rows."""
+        i64, panel = integer_type(64), tile.rows // 8 * self._EIGHT_ROWS
+        layout = constant(i64, self._SWIZZLE_OF_128_BYTES | self._EIGHT_ROWS << 32 | panel << 16)
+        return arith.addi(arith.index_castui(i64, tile.chunk_address(buffer, row, column).value), layout)
+
+    def multiply(self, a: Registers, b: Registers, sums: Registers) -> Registers:
+        settings = {
+            "shape": f"#nvvm.shape<m = 64, n = {self.width}, k = 16>",
+            "typeD": "#nvvm.wgmma_type<f32>",
+            "scaleD": "#nvvm.wgmma_scale_out<one>",
+            "layoutA": "#nvvm.mma_layout<row>",
+            "layoutB": f"#nvvm.mma_layout<{'row' if self.reads_transposed else 'col'}>",
+        }
+        for side in "AB":
+            settings[f"type{side}"] = f"#nvvm.wgmma_type<{self.dtype}>"
+            settings[f"scale{side}"] = "#nvvm.wgmma_scale_in<one>"
+        return [create("nvvm.wgmma.mma_async", [sums[0].type], [*sums, *a, *b], **settings).result]
+
+    def runs(self, sums: Registers) -> Iterator[Strip]:
+        f32 = ir.F32Type.get()
+        # An empty instruction with side effects keeps LLVM from moving a sum's use to before the wait.
+        scalars = [
+            llvm.inline_asm(f32, [llvm.extractvalue(f32, sums[0], [at])], "", "=f,0", has_side_effects=True)
+            for at in range(self.width // 2)
+        ]
+        for at in range(0, len(scalars), 2):
+            yield Strip(self.lane // 4 + 4 * (at % 4), self.lane % 4 * 2 + at // 4 * 8, scalars[at : at + 2])
+
+
 class Fma(WarpTile):
     """Without a matrix instruction, each of 16 lanes has four rows of a few neighbouring columns."""
 
@@ -173,7 +224,10 @@ class Fma(WarpTile):
             yield Strip(row, self.columns[0], sums[number * self.width :][: self.width])
 
 
-def warp_tile(gpu: Gpu, shape: Sizes, lane: Index, layout: str) -> WarpTile:
+def warp_tile(gpu: Gpu, instance: Instance, lane: Index) -> WarpTile:
+    shape, layout = instance.warp_tile, instance.layout
+    if instance.by_warpgroups:
+        return Wgmma(lane, shape[1], instance.dtype, reads_transposed=layout == "rr")
     if gpu.family == "nvidia":
         return Mma(lane, reads_transposed=layout == "rr") if shape[0] == 16 else MmaOfFewRows(lane)
     return Mfma(lane, shape) if gpu.family == "amd" else Fma(lane, shape)

@@ -8,6 +8,8 @@ int (*hook)(const char *name, const long *arguments);
   F(cuCtxGetDevice) F(cuCtxPushCurrent) F(cuCtxPopCurrent) F(cuStreamSynchronize) \
   F(cuThreadExchangeStreamCaptureMode) F(cuStreamGetCaptureInfo) \
   F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject) \
+  F(cuStreamCreate) F(cuStreamDestroy) F(cuStreamBeginCapture) F(cuStreamEndCapture) \
+  F(cuGraphInstantiateWithFlags) F(cuGraphLaunch) F(cuGraphDestroy) F(cuGraphExecDestroy) \
   F(cuMemsetD8Async) F(cuMemsetD16Async) F(cuMemsetD32Async) \
   F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernel) \
   F(cuMemAlloc) F(cuMemFree) F(cuMemAllocAsync) F(cuMemFreeAsync) \
@@ -17,6 +19,8 @@ int (*hook)(const char *name, const long *arguments);
   F(hipModuleLoadData) F(hipModuleUnload) F(hipModuleGetFunction) F(hipModuleLaunchKernel) \
   F(hipRuntimeGetVersion) F(hipStreamGetCaptureInfo_v2) \
   F(hipUserObjectCreate) F(hipUserObjectRelease) F(hipGraphRetainUserObject) \
+  F(hipStreamCreateWithFlags) F(hipStreamDestroy) F(hipStreamBeginCapture) F(hipStreamEndCapture) \
+  F(hipGraphInstantiateWithFlags) F(hipGraphLaunch) F(hipGraphDestroy) F(hipGraphExecDestroy) \
   F(hipMemsetD8Async) F(hipMemsetD16Async) F(hipMemsetD32Async) \
   F(hipMalloc) F(hipFree) F(hipMallocAsync) F(hipFreeAsync) \
   F(hipMemcpyHtoDAsync) F(hipMemcpyDtoHAsync) F(hipMemcpyDtoDAsync)

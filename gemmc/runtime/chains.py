@@ -56,7 +56,9 @@ def chain_entry(links: Sequence[Link], count: int, sizes: Sequence[str]) -> Call
         own = signature.name, signature.name + WORKSPACE_SUFFIX, "constants"
         symbols |= {f"{name}.{number}": executable.symbols[name] for name in own}
     faults = tuple(fault for step in steps for fault in step.signature.faults)
-    plan = steps, [size for size, _ in buffers], count, list(sizes)
+    # One layer alone has too few parallel-fors to pay for a team, and may be too small for any.
+    team = max(link.executable.threads for link in links) if len(links) > 1 else 1
+    plan = steps, [size for size, _ in buffers], count, list(sizes), team
     return entry_of(
         ("chain", *plan), lambda: _ChainEmitter(Signature("chain", ())).emit_chain(*plan), symbols, faults, links
     )
@@ -82,9 +84,12 @@ class _Number(NamedTuple):
 
 
 class _ChainEmitter(EntryEmitter):
-    def emit_chain(self, steps: Sequence[_Step], buffers: Sequence[Size], count: int, names: Sequence[str]) -> str:
+    """The steps are a function of their own, so that they can run as a team's leader. It takes a table of words."""
+
+    def emit_chain(
+        self, steps: Sequence[_Step], buffers: Sequence[Size], count: int, names: Sequence[str], team: int
+    ) -> str:
         b, arguments = self.b, self.function.args[1]
-        table = b.alloca(POINTER, max(len(step.tensors) for step in steps))
         words = [self._field(arguments, 8 * position) for position in range(count + len(names))]
         addresses = [self._call("PyLong_AsVoidPtr", POINTER, word) for word in words[:count]]
         sizes = [self._call("PyLong_AsLongLong", I64, word) for word in words[count:]]
@@ -97,35 +102,45 @@ class _ChainEmitter(EntryEmitter):
             for number, step in enumerate(steps)
         )
         most = reduce(lambda one, other: b.select(b.icmp_unsigned(">", one, other), one, other), list(needs))
+        table = b.alloca(I64, 1 + len(words) + len(starts))
         result = self._new_reference(self._symbol("None"))
         whole = self._unless_null(
             self._call("gemmc_acquire_workspace", POINTER, b.add(b.add(starts[-1], most), I64(1))), result
         )
-        *inner, workspace = (b.gep(whole, [start], source_etype=ir.IntType(8)) for start in starts)
-        state, done = self._call("PyEval_SaveThread", POINTER), self.function.append_basic_block()
-        faults, earlier = list[tuple[ir.Value, ir.Block]](), 0
+        *inner, workspace = (b.add(b.ptrtoint(whole, I64), start) for start in starts)
+        given = [I64(0), workspace, *sizes, *(b.ptrtoint(each, I64) for each in addresses), *inner]  # from no fault on
+        for position, word in enumerate(given):
+            b.store(word, b.gep(table, [I64(position)], source_etype=I64))
+        leader, state = self._emit_steps(steps, len(names), count, team), self._call("PyEval_SaveThread", POINTER)
+        if team > 1:
+            self._call("gemmc_run_with_team", VOID, leader, table, I64(team), self._symbol("gemmc_parallel_for"))
+        else:
+            b.call(leader, [table])
+        self._finish(whole, state, b.load(table, typ=I64), result)
+        return str(self.module)
+
+    def _emit_steps(self, steps: Sequence[_Step], sizes: int, addresses: int, team: int) -> ir.Function:
+        """Emits the function that runs the steps, and stops at the first fault."""
+        function = ir.Function(self.module, ir.FunctionType(VOID, [POINTER]), "steps")
+        function.linkage, [words] = "internal", function.args
+        outer, self.b = self.b, (b := ir.IRBuilder(function.append_basic_block()))
+        table, earlier = b.alloca(POINTER, max(len(step.tensors) for step in steps)), 0
+        starts = {"workspace": 1, "size": 2, "address": 2 + sizes, "buffer": 2 + sizes + addresses}
+
+        def word(kind: str, number: int = 0) -> ir.Value:
+            return self._field(words, 8 * (starts[kind] + number), I64 if kind == "size" else POINTER)
+
+        parallel_for = self._symbol("gemmc_team_parallel_for" if team > 1 else "gemmc_parallel_for")
         for number, (signature, tensors, own) in enumerate(steps):
             for position, place in enumerate(tensors):
-                address = POINTER(None) if place is None else (addresses if place[0] == "address" else inner)[place[1]]
-                b.store(address, b.gep(table, [I64(position)], source_etype=POINTER))
-            given = (
-                table,
-                self._symbol(f"constants.{number}"),
-                *(sizes[at] for at in own),
-                workspace,
-                self._symbol("gemmc_parallel_for"),
-            )
-            fault = self._call(f"{signature.name}.{number}", I64 if signature.faults else VOID, *given)
+                b.store(word(*place) if place else POINTER(None), b.gep(table, [I64(position)], source_etype=POINTER))
+            given = table, self._symbol(f"constants.{number}"), *(word("size", at) for at in own), word("workspace")
+            fault = self._call(f"{signature.name}.{number}", I64 if signature.faults else VOID, *given, parallel_for)
             if signature.faults:
-                faults.append((b.add(fault, I64(earlier)), b.block))
-                b.cbranch(b.icmp_unsigned("!=", fault, I64(0)), done, following := self.function.append_basic_block())
-                b.position_at_end(following)
+                with b.if_then(b.icmp_unsigned("!=", fault, I64(0)), likely=False):
+                    b.store(b.add(fault, I64(earlier)), words)
+                    b.ret_void()
                 earlier += len(signature.faults)
-        faults.append((I64(0), b.block))
-        b.branch(done)
-        b.position_at_end(done)
-        fault = b.phi(I64)
-        for incoming in faults:
-            fault.add_incoming(*incoming)
-        self._finish(whole, state, fault, result)
-        return str(self.module)
+        b.ret_void()
+        self.b = outer
+        return function

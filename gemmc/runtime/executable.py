@@ -52,7 +52,7 @@ class Executable:
         symbols = {symbol: self._library[symbol] for symbol in (name, name + WORKSPACE_SUFFIX)}
         table = table_of(array.ctypes.data for array in held)
         symbols |= native_symbols() | {"constants": table.ctypes.data, "gemmc_parallel_for": threads}
-        self.symbols, self.signature = symbols, program.layer
+        self.symbols, self.signature, self.threads = symbols, program.layer, program.target.threads
         self.enter = make_entry(program.layer, symbols, (self._library, held, table), by_address=bool(embedding))
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:

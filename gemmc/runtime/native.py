@@ -1,4 +1,4 @@
-"""Loads `pool.ll`, `memory.ll` and `profile.ll`, once for the process."""
+"""Loads `pool.ll`, `team.ll`, `memory.ll` and `profile.ll`, once for the process."""
 
 import ctypes
 import functools
@@ -13,6 +13,8 @@ from ..storage.cache import cached
 
 _SYMBOLS = (
     "gemmc_parallel_for",
+    "gemmc_run_with_team",
+    "gemmc_team_parallel_for",
     "gemmc_acquire_workspace",
     "gemmc_release_workspace",
     "gemmc_free_spare_workspace",
@@ -30,10 +32,14 @@ def runtime_source(*names: str) -> str:
 
 @functools.cache
 def native_symbols() -> dict[str, int]:
-    source = runtime_source("pool", "memory", "profile", architecture_of(host().features))
-    library = jit.link(cached(("runtime", source), lambda: jit.glue_code(source)), [*_SYMBOLS, "gemmc_mailboxes"])
+    source = runtime_source("pool", "team", "memory", "profile", architecture_of(host().features))
+    library = jit.link(
+        cached(("runtime", source), lambda: jit.glue_code(source)), [*_SYMBOLS, "gemmc_mailboxes", "gemmc_allow_teams"]
+    )
     # Workers run this code until the process ends, so it must outlive the interpreter's shutdown.
     library.detach()
+    if error := ctypes.CFUNCTYPE(ctypes.c_int)(library["gemmc_allow_teams"])():
+        raise OSError(error, os.strerror(error))
     mailboxes = library["gemmc_mailboxes"]
     os.register_at_fork(after_in_child=lambda: ctypes.memset(mailboxes, 0, MAX_THREADS * _MAILBOX_BYTES))
     return {name: library[name] for name in _SYMBOLS}

@@ -87,6 +87,7 @@ define internal i1 @advance(ptr %word, i32 %from, i32 %to) {
   ret i1 %won
 }
 
+; Runs a mailbox's tasks, until one is null.
 define internal ptr @worker(ptr %box) {
 entry:
   %task_field = getelementptr %mailbox, ptr %box, i64 0, i32 2
@@ -98,15 +99,28 @@ entry:
 wait:
   call void @await(ptr %box, i32 1, ptr %worker_sleeps)
   %started = call i1 @advance(ptr %box, i32 1, i32 2)
-  br i1 %started, label %run, label %wait
-run:
+  br i1 %started, label %open, label %wait
+open:
   %task = load ptr, ptr %task_field
+  %is_dismissed = icmp eq ptr %task, null
+  br i1 %is_dismissed, label %return, label %run
+return:
+  ret ptr null
+run:
   %closure = load ptr, ptr %closure_field
   %index = load i64, ptr %index_field
   call void %task(ptr %closure, i64 %index)
   store atomic i32 3, ptr %box seq_cst, align 4
   call void @wake(ptr %box, ptr %caller_sleeps)
   br label %wait
+}
+
+define internal void @furnish(ptr %box) {
+  %mutex = getelementptr %mailbox, ptr %box, i64 0, i32 8
+  %condition = getelementptr %mailbox, ptr %box, i64 0, i32 9
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  ret void
 }
 
 ; Takes the mailbox for one task, starting its thread if it has none. False if it is another caller's.
@@ -120,10 +134,7 @@ not_free:
   %was_vacant = call i1 @advance(ptr %use, i32 0, i32 2)
   br i1 %was_vacant, label %start, label %no
 start:
-  %mutex = getelementptr %mailbox, ptr %box, i64 0, i32 8
-  %condition = getelementptr %mailbox, ptr %box, i64 0, i32 9
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  call void @furnish(ptr %box)
   %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %box)
   %created = icmp eq i32 %error, 0
   br i1 %created, label %detach, label %failed
@@ -189,7 +200,7 @@ return:
 }
 
 ; Runs task(closure, i) for each i below count, which is from 1 to the number of mailboxes.
-define void @gemmc_parallel_for(ptr %task, ptr %closure, i64 %count) {
+define internal void @share_out(ptr %boxes, ptr %task, ptr %closure, i64 %count) {
 entry:
   %delegated = alloca [1024 x i1]
   store i1 false, ptr %delegated
@@ -200,7 +211,7 @@ reserve_loop:
   %more_to_reserve = icmp ult i64 %g, %count
   br i1 %more_to_reserve, label %reserve, label %post_loop
 reserve:
-  %box_g = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %g
+  %box_g = getelementptr %mailbox, ptr %boxes, i64 %g
   %reserved = call i1 @reserve(ptr %box_g)
   %delegated_g = getelementptr i1, ptr %delegated, i64 %g
   store i1 %reserved, ptr %delegated_g
@@ -213,7 +224,7 @@ post_loop:
   %is_ours = load i1, ptr %delegated_h
   br i1 %is_ours, label %post, label %post_next
 post:
-  %box_h = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %h
+  %box_h = getelementptr %mailbox, ptr %boxes, i64 %h
   call void @post(ptr %box_h, ptr %task, ptr %closure, i64 %h)
   br label %post_next
 post_next:
@@ -230,7 +241,7 @@ wake_loop:
   %has_task = load i1, ptr %delegated_i
   br i1 %has_task, label %wake, label %wake_next
 wake:
-  %box_i = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %i
+  %box_i = getelementptr %mailbox, ptr %boxes, i64 %i
   %worker_sleeps = getelementptr %mailbox, ptr %box_i, i64 0, i32 7
   call void @wake(ptr %box_i, ptr %worker_sleeps)
   br label %wake_next
@@ -241,7 +252,7 @@ wake_next:
 
 run_loop:
   %j = phi i64 [ 0, %wake_next ], [ %next_j, %run_next ]
-  %box_j = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %j
+  %box_j = getelementptr %mailbox, ptr %boxes, i64 %j
   %delegated_j = getelementptr i1, ptr %delegated, i64 %j
   %was_posted = load i1, ptr %delegated_j
   br i1 %was_posted, label %try_take_back, label %run
@@ -265,7 +276,7 @@ join_loop:
   %is_away = load i1, ptr %delegated_k
   br i1 %is_away, label %join, label %join_next
 join:
-  %box_k = getelementptr %mailbox, ptr @gemmc_mailboxes, i64 %k
+  %box_k = getelementptr %mailbox, ptr %boxes, i64 %k
   call void @join(ptr %box_k)
   br label %join_next
 join_next:
@@ -273,5 +284,10 @@ join_next:
   %more_to_join = icmp ult i64 %next_k, %count
   br i1 %more_to_join, label %join_loop, label %return
 return:
+  ret void
+}
+
+define void @gemmc_parallel_for(ptr %task, ptr %closure, i64 %count) {
+  call void @share_out(ptr @gemmc_mailboxes, ptr %task, ptr %closure, i64 %count)
   ret void
 }

@@ -11,8 +11,6 @@ The lanes run along K, unlike a micro-kernel's. To fold them takes three instruc
 rows is far less than to transpose the matrix.
 """
 
-import itertools
-
 from ..core.integers import ceildiv
 from ..ir.annotations import target_of
 from ..ir.attributes import is_marked, read_attribute
@@ -56,25 +54,21 @@ class _Dots:
             parts = []
             for first in range(0, self.lanes, self.width):
                 own = [(column.index + first + each).min(count - 1) for each in range(self.width)]
-                self._prefetch(own)
                 parts.append([fold_neighbours(arith.AddFOp, each) for each in self._sums(row.index, own)])
             for offset, folded in enumerate(zip(*parts, strict=True)):
                 vector.store(
                     fold_neighbours(arith.AddFOp, list(folded)), self.sums, values([row.index + offset, column.index])
                 )
 
-    def _prefetch(self, rows: list[Index]) -> None:
-        size, length = bytes_of(element_of(self.matrix)), dim(self.matrix, 1).static or 0
-        if length * size > _AHEAD:  # each row is then a stream that the hardware follows
+    def _prefetch(self, first: Index, k: Index) -> None:
+        """Asks for as much as one step reads, some rows ahead. It goes in order of address, as the loads do not."""
+        size, length = bytes_of(element_of(self.matrix)), dim(self.matrix, 1).static
+        if not length or length * size > _AHEAD:  # each row is then a stream that the hardware follows
             return
-        for row, start in itertools.product(rows, range(0, length, LINE_BYTES // size)):
-            memref.prefetch(
-                self.matrix,
-                values([row + ceildiv(_AHEAD, length * size), start]),
-                False,
-                INTO_L1,
-                True,
-            )
+        for start in range(0, self.width * self.lanes, LINE_BYTES // size):
+            element = k * self.width + start
+            place = first + element // length + ceildiv(_AHEAD, length * size), element % length
+            memref.prefetch(self.matrix, values(place), False, INTO_L1, True)
 
     def _sums(self, top: Index, columns: list[Index]) -> list[list[ir.Value]]:
         """Returns, for each row, a vector of sums for each of those rows of the matrix."""
@@ -82,6 +76,7 @@ class _Dots:
         whole = depth.round_down(self.lanes)
 
         def step(k: Index, sums: list[ir.Value], present: Index | None = None) -> list[ir.Value]:
+            self._prefetch(columns[0], k)
             loaded = [
                 convert(load_vector(self.matrix, [each, k], self.lanes, present), element_of(self.sums))
                 for each in columns

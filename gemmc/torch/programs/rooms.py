@@ -3,37 +3,35 @@
 A cache's tensor is the start of a longer buffer. Only what lies past every tensor that has been handed out is written.
 """
 
-from weakref import WeakKeyDictionary
-
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 _LEAST_ROOM, _SHARE_OF_ROOM = 64, 8  # tokens; and one for each so many that are held
 
-# For each buffer: its batch, heads and strides, and where the last tensor that was handed out ends.
-_ends: WeakKeyDictionary[UntypedStorage, tuple[int, int, tuple[int, ...], int]] = WeakKeyDictionary()
+# An attribute of each buffer's storage: its batch, heads and strides, and where the last tensor handed out ends.
+_END = "_gemmc_end"
 
 
 def extended(old: Tensor, count: int) -> tuple[Tensor, int]:
     """Returns `[B, H, L, D]` with `count` more rows, not yet written, and the rows that a head has room for."""
-    (batch, heads, length, size), strides, start = old.shape, old.stride(), old.storage_offset()
-    storage, end = old.untyped_storage(), start + length * size
+    (batch, heads, length, size), strides, notes = old.shape, old.stride(), old.untyped_storage().__dict__
+    end = old.storage_offset() + length * size
     # Taken out, so that of two threads that extend one tensor only one does so in place.
     if (
-        (known := _ends.pop(storage, None)) == (batch, heads, strides, end)
+        (known := notes.pop(_END, None)) == (batch, heads, strides, end)
         and strides[2] == size
         and end + count * size <= strides[1]
     ):
-        _ends[storage] = batch, heads, strides, end + count * size
+        notes[_END] = batch, heads, strides, end + count * size
         return old.as_strided((batch, heads, length + count, size), strides), strides[1] // size
     if known:
-        _ends[storage] = known
+        notes[_END] = known
     room = length + count + max(length // _SHARE_OF_ROOM, _LEAST_ROOM)
     with torch.inference_mode(False):  # so that it can be used in either mode
         buffer = torch.empty((batch, heads, room, size), dtype=old.dtype, device="cpu")
     buffer[:, :, :length] = old
     buffer[:, :, length + count :] = 0  # since a pickle of any part holds the whole
-    _ends[buffer.untyped_storage()] = batch, heads, buffer.stride(), (length + count) * size
+    setattr(buffer.untyped_storage(), _END, (batch, heads, buffer.stride(), (length + count) * size))
     return buffer[:, :, : length + count], room
 
 

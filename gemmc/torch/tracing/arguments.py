@@ -137,8 +137,10 @@ class Script(NamedTuple):
 
         for number, position, key, value in self.changes:
             holder = holders[number]
-            table = vars(holder) if position or not isinstance(holder, list | dict) else holder
-            if isinstance(table, list):
+            table = vars(holder) if position or not isinstance(holder, (list, dict)) else holder
+            if type(table) is dict and value and value.how == "output":  # as most are
+                table[key] = outputs[value.what]
+            elif isinstance(table, list):
                 table[:] = made(value)  # type: ignore[arg-type]
             elif value is None:
                 _base_of(type(table)).__delitem__(table, key)

@@ -18,11 +18,16 @@ CLASS = object.__basicsize__ - _WORD  # where an object has its class
 DICT_VERSION = object.__basicsize__ + _WORD  # up to Python 3.13, where a dict has a number that any change renews
 
 
-class Words:
-    """The words at one offset in some objects, which the caller keeps alive."""
+def fields_of(thing: object) -> range:
+    """Returns the offsets of an object's class and of all its own fields, such as its slots."""
+    return range(CLASS, type(thing).__basicsize__, _WORD)
 
-    def __init__(self, objects: Sequence[Any], offset: int) -> None:
-        addresses = np.array([id(each) + offset for each in objects] or [id(None)], np.int64)
+
+class Words:
+    """Words at some offsets in some objects, which the caller keeps alive."""
+
+    def __init__(self, places: Sequence[tuple[Any, int]]) -> None:
+        addresses = np.array([id(thing) + offset for thing, offset in places] or [id(None) + CLASS], np.int64)
         self._places = (addresses - (first := int(addresses.min()))) // _WORD
         span = (ctypes.c_uint64 * (int(self._places.max()) + 1)).from_address(first)
         self._memory = np.frombuffer(memoryview(span), np.uint64)
@@ -36,7 +41,7 @@ def dicts_have_versions() -> bool:
     """Tries each way to change a dict, often enough for the interpreter to specialize it."""
     holder = type("Holder", (), {})()
     tables: list[Any] = [vars(holder), {}, OrderedDict()]
-    words = Words(tables, DICT_VERSION)
+    words = Words([(each, DICT_VERSION) for each in tables])
     for number in range(100):
         before = words.read()
         holder.value = tables[1][0] = tables[2][0] = number

@@ -3,10 +3,9 @@
 from operator import attrgetter, getitem, is_
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from .versions import CLASS, DICT_VERSION, Words, dicts_have_versions
+from .versions import CLASS, DICT_VERSION, Words, dicts_have_versions, fields_of
 
 _form_of = attrgetter("shape", "dtype", "is_cpu")
 
@@ -37,8 +36,9 @@ class Watch:
         self._objects, self._classes = list[Any](), list[type]()
         self._tensors, self._forms = list[Tensor](), list[Any]()
         self._variables, self._contents = list[Any](), list[Any]()
-        self._words: tuple[list[_Table], Words, Words, Any] | None = None
+        self._words: tuple[list[_Table], Words, Words] | None = None
         self._versions: Any = None  # at which the dicts were last found the same
+        self._fields: bytes | None = None  # and the objects
 
     def entry(self, table: dict[Any, Any], key: Any) -> Any:
         known = self._table(table)
@@ -79,31 +79,38 @@ class Watch:
     def has_changed(self) -> bool:
         """Compares everything with what was found. Nothing may be added to the watch afterwards."""
         if self._words is None:
-            tables, classes = (
-                list(self._tables.values()),
-                np.array(list(map(id, self._classes or [type(None)])), np.uint64),
-            )
-            words = Words([each.table for each in tables], DICT_VERSION), Words(self._objects or [None], CLASS)
-            self._words = tables, *words, classes
-        tables, of_dicts, of_objects, classes = self._words
-        versions = of_dicts.read() if dicts_have_versions() else None
+            self._words = self._words_to_read()
+        tables, of_dicts, of_objects = self._words
+        versions, fields = of_dicts.read() if dicts_have_versions() else None, of_objects.read().tobytes()
         doubtful = (
-            tables if self._versions is None else map(tables.__getitem__, np.flatnonzero(versions != self._versions))
+            tables if self._versions is None else map(tables.__getitem__, (versions != self._versions).nonzero()[0])
         )
-        if any(map(_Table.has_changed, doubtful)) or not np.array_equal(of_objects.read(), classes):
+        if any(map(_Table.has_changed, doubtful)) or (fields != self._fields and self._has_an_object_changed()):
             return True
-        self._versions = versions
-        if list(map(len, self._lists)) != self._lengths or self._sets != self._members:
-            return True
-        try:
-            if not all(
-                all(map(is_, map(how, holders, keys), values)) for how, (holders, keys, values) in self._reads.items()
-            ):
-                return True
-        except (AttributeError, ValueError):  # a slot or a cell has been emptied
+        self._versions, self._fields = versions, fields
+        if list(map(len, self._lists)) != self._lengths or self._sets != self._members or self._differs(getitem):
             return True
         are_same = map(is_, map(_content_of, self._variables), self._contents)
         return list(map(_form_of, self._tensors)) != self._forms or not all(are_same)
+
+    def _words_to_read(self) -> tuple[list[_Table], Words, Words]:
+        """Returns the dicts and their versions, and the objects' fields. In order of address they are read sooner."""
+        tables = [self._tables[address] for address in sorted(self._tables)]
+        fields = {(id(each), CLASS): each for each in self._objects}
+        holders, _, _ = self._reads[object.__getattribute__]
+        fields |= {(id(each), offset): each for each in holders for offset in fields_of(each)}
+        of_objects = Words([(fields[place], place[1]) for place in sorted(fields)])
+        return tables, Words([(each.table, DICT_VERSION) for each in tables]), of_objects
+
+    def _has_an_object_changed(self) -> bool:
+        try:
+            return list(map(type, self._objects)) != self._classes or self._differs(object.__getattribute__)
+        except (AttributeError, ValueError):  # a slot or a cell has been emptied
+            return True
+
+    def _differs(self, how: Any) -> bool:
+        holders, keys, values = self._reads[how]
+        return not all(map(is_, map(how, holders, keys), values))
 
     def _table(self, table: dict[Any, Any]) -> _Table:
         if (known := self._tables.get(id(table))) is None:

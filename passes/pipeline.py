@@ -17,6 +17,7 @@ from .amx.outline_tiles import OutlineTiles
 from .amx.split_few_rows import SplitFewRows
 from .attention.recognize_attention import RecognizeAttention
 from .attention.tile_attention import TileAttention
+from .conv.choose_winograd import ChooseWinograd
 from .conv.expand_depthwise import ExpandDepthwise
 from .conv.gather_windows import GatherWindows
 from .conv.split_transposed import SplitTransposed
@@ -61,6 +62,7 @@ from .tile.tile_registers import TileRegisters
 from .tile.tile_rows import TileRows
 from .tile.tile_threads import TileThreads
 from .tile.tile_transposes import TileTransposes
+from .tile.tile_winograd import TileWinograd
 from .vector.expand_fp8 import ExpandFp8
 from .vector.expand_math import ExpandMath
 from .vector.lower_contraction import LowerContraction
@@ -87,6 +89,7 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     MarkUntuned(),
     SplitTransposed(),
     ExpandDepthwise(),
+    ChooseWinograd(),
     GatherWindows(),
     NormalizeReductions(),
     NormalizeViews(),  # after those two, which read a padded image without storing it
@@ -115,6 +118,7 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     SplitRowClasses(),
     TileThreads(),
     TileExperts(),  # which does its own threads, and leaves plain GEMMs
+    TileWinograd(),  # and so does this
     ReadInPlace(),
     SplitFewRows(),
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block

@@ -19,6 +19,7 @@ GPU_TARGETS = "gfx90a", "gfx942", "sm_80", "sm_90", "opencl"  # only their names
 _LEAST_L1, _LEAST_L2 = 32 << 10, 256 << 10
 # Zen converts on pipes of its own, and Intel's cores on the FMA ports. Arm's convert on only some of theirs.
 _DECODE_COSTS = {"amd": 0, "arm": 2}
+_TWELVE_WAYS = 48 << 10  # bytes of an L1 that has them
 
 
 def is_gpu(name: Any) -> bool:
@@ -53,6 +54,7 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
         has_slow_loads="avx512f" in features and "avx512bf16" not in machine.features,
         # One stream gets three quarters of the bandwidth on Ice Lake. On Zen 5 it gets all, and several get less.
         most_streams=1 if is_amd and "avx512f" in machine.features else 4,
+        pads_rows=not (is_amd and l1 >= _TWELVE_WAYS),  # Zen 5 loses up to 8% by the copy
     )
 
 

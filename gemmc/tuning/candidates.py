@@ -16,12 +16,12 @@ from ..passes.machine.instruction import Instruction, Tile
 from ..passes.machine.instructions import INSTRUCTIONS
 from ..passes.machine.target import Target
 from .model import Candidate, estimate, lhs_bits
-from .problem import MemberWeights, Problem, RowRange, Tunable
+from .problem import FEW_ROWS, MemberWeights, Problem, RowRange, Tunable
 
 _HOPELESS = 1.6  # times the estimate of what it would replace
 _MOST_VECTORS = 6  # in the width of a tile
 _MOST_ROWS = 16
-_MC, _NC, _KC = (48, 96, 192, 384, 768), (256, 1024), (256, 512, 1024, 2048)
+_MC, _NC, _KC = (48, 96, 192, 384, 768), (256, 1024), (128, 256, 512, 1024, 2048)
 
 
 def is_legal(problem: Problem, target: Target, schedule: Schedule) -> bool:
@@ -65,6 +65,7 @@ def spell(kernel: Schedule, choice: Choice = Choice()) -> str:  # noqa: B008  (i
         f"{choice.mr}-row tiles": choice.mr,
         f"threads {choice.threads}": choice.threads,
         f"cache {cache}": choice.cache,
+        f"up to {choice.streams} stream{'s' * (choice.streams != 1)}": choice.streams,
         f"{choice.instance}": choice.instance,
     }
     return ", ".join(text for text, is_set in parts.items() if is_set)
@@ -107,7 +108,7 @@ class Candidates:
                 yield instruction.tallest((height, vectors * instruction.lanes), format, is_blocked, totals)
 
     def for_class(self, best: Schedule, rows: RowRange) -> list[list[Choice]]:
-        """Thread grids, cache blocks, and heights of the tile."""
+        """Thread grids, cache blocks, heights of the tile and, for rows that wait for memory, counts of streams."""
         current, m = best.choice_at(rows.least), rows.samples[0]
         blocks = self._blocks(best, current, m)
 
@@ -129,7 +130,16 @@ class Candidates:
             ranked(replace(current, threads=grid) for grid in self._grids(blocks, rows)),
             ranked(replace(current, cache=cache) for cache in self._caches(blocks)),
             ranked(replace(current, mr=mr) for mr in heights),
+            [replace(current, streams=count) for count in self._streams(blocks, rows) if count != current.streams],
         ]
+
+    def _streams(self, blocks: Candidate, rows: RowRange) -> list[int]:
+        """No model tells how many suit a core. One count stands for each way in which the kernel can come out."""
+        most = (
+            4 if rows.least < min(blocking.STREAMING_ROWS, blocks.tile[0]) and not self.problem.members[0].block else 2
+        )
+        is_streamed = rows.least <= FEW_ROWS and self.problem.has_constant_weights
+        return [count for count in (4, 1, 2) if is_streamed and min(self.target.most_streams, most) != count <= most]
 
     def _grids(self, blocks: Candidate, rows: RowRange) -> Iterator[Grid]:
         slices = min(self.most_slices, self.problem.k // blocking.MIN_K_SLICE)

@@ -45,7 +45,8 @@ def lower_probe(probe: str, options: Options, schedule: Schedule, gemms: int) ->
 
 def _site(group: list[Gemm], constants: set[ir.Value]) -> Site[Problem]:
     leader, numbers = group[0], tuple(gemm.id for gemm in group)
-    if leader.chooses or (any(size.static is None for size in leader.sizes) and not leader.is_one_fixed_matrix):
+    is_dynamic = any(size.static is None for size in leader.sizes) and not leader.is_one_fixed_matrix
+    if leader.chooses or leader.is_winograd or is_dynamic:
         return Site(numbers, None, "")
 
     def weights(gemm: Gemm) -> MemberWeights:

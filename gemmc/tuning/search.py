@@ -105,7 +105,7 @@ class _Search(Generic[P]):
         """
         for rank in range(_BEST_FEW):
             for rows in self.problem.classes:
-                for kind in range(3):
+                for kind in range(len(self.candidates.for_class(self.record.schedule, rows))):
                     for choice in self.candidates.for_class(self.record.schedule, rows)[kind][rank:][:1]:
                         yield rows, replace(self.record.schedule, classes=()), choice
 

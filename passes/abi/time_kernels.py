@@ -67,7 +67,7 @@ def _products(kernel: func.FuncOp) -> Iterator[_Work]:
         size = sum(map(_bytes_in, scales), _bytes_in(gemm.rhs))
         if gemm.chooses:  # at most one matrix for each row
             size = size // (stack := gemm.rhs.type.shape[0]) * rows[-1].min(stack)
-        yield _Work(Index.product(rows) * gemm.place.columns * k, size, gemm.rhs)
+        yield _Work(Index.product(rows) * gemm.place.columns * k // (4 if gemm.is_winograd else 1), size, gemm.rhs)
     for op in Attention.all_in(kernel):
         pairs, keys, band = op.queries * op.keys, op.keys, op.band
         if band:

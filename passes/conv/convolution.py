@@ -203,6 +203,11 @@ class Convolution:
     def taps(self) -> int:
         return math.prod(slide.taps for slide in self.slides)
 
+    @property
+    def kernel(self) -> ir.Value:
+        """The weights, as the op has them."""
+        return self._weights
+
     def image(self) -> ir.Value:
         """Emits the image as `[batch, sizes..., groups * channels]`, with no padding."""
         parts = self._batch, *([loop] for loop in self._windows), self._groups + self._channels

@@ -43,12 +43,12 @@ def _gather(convolution: Convolution, shapes: Shapes) -> None:
         rows = shapes.reshape(image, (product(shapes.of(image)[:-1]), convolution.channels))
     else:
         rows = Windows(image, slides, convolution.groups, convolution.formats[0].is_unsigned).whole(shapes)
-    convolution.replace_with(_contract(convolution, rows, shapes))
+    convolution.replace_with(multiply_rows(convolution, rows, convolution.weights()))
 
 
-def _contract(convolution: Convolution, rows: ir.Value, shapes: Shapes) -> ir.Value:
+def multiply_rows(convolution: Convolution, rows: ir.Value, weights: ir.Value) -> ir.Value:
     """Multiplies `[M, K]` by `[N, K]`, or does so for each group, which then has a part of N."""
-    weights, (*groups, m, k) = convolution.weights(), shapes.of(rows)
+    *groups, m, k = (shapes := convolution.shapes).of(rows)
     *batch, m_loop, n_loop, k_loop = range(len(groups) + 3)
     n = weights.type.shape[0] // convolution.groups
     start = zeros(shapes.empty((m, *groups, n), type_of(convolution.accumulator)))

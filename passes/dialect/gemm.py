@@ -80,6 +80,7 @@ class Gemm:
     instances: tuple[Any, ...] = ()  # on a GPU, in place of all those: the one for each class of M
     fresh_rows: bool = False  # whether the threads have just written the activations, each an equal run of rows
     cached: bool = False  # whether this thread has just packed the weights
+    resident: bool = False  # whether all the weights stay in L2 from one block of rows to the next
     group: int | None = None
     transient: tuple[int, ...] = ()  # the outputs that only the epilogues of its group read
     op: Any = None  # that it was read from
@@ -160,6 +161,12 @@ class Gemm:
     @property
     def chooses(self) -> bool:
         return self.choices is not None
+
+    @property
+    def is_winograd(self) -> bool:
+        """Whether its activations are windows in that form, be they taken in yet or not."""
+        windows = self.windows or Windows.of(self.lhs.owner)
+        return bool(windows and windows.is_winograd)
 
     @property
     def products(self) -> Index:

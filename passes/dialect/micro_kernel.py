@@ -39,6 +39,7 @@ class MicroKernel:
     accumulates: bool = False
     cached: bool = False  # whether the panel was written just now
     run_ahead: int | None = None  # how many bytes ahead to fetch a panel that is read once, where it lies
+    streams: int | None = None  # the most that it reads at once, if that was tuned
     block: int | None = None
     parameters: tuple[Operand, ...] = ()
     rescale: Body | None = None

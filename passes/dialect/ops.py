@@ -63,7 +63,7 @@ class GemmOp(Op):
     REQUIRED = _OF_CODES | {"loops": Loops.parse, "accumulator": FORMATS.__getitem__}
     OPTIONAL = (
         {"id": int, "block": int, "adds": int, "windows": dict, "transient": tuple, "instances": tuple}
-        | dict.fromkeys(("accumulates", "scales_weights", "fresh_rows", "cached", "chooses"), _flag)
+        | dict.fromkeys(("accumulates", "scales_weights", "fresh_rows", "cached", "resident", "chooses"), _flag)
         | {"plan": Plan.from_fields, "staged": FORMATS.__getitem__, "panels": Encoding.from_fields}
         | {"schedule": Schedule.from_fields, "choice": Choice.from_fields}
     )
@@ -132,7 +132,9 @@ class MicroKernelOp(Op):
     OPERATION_NAME = "gemmc.micro_kernel"
     OPERANDS = "lhs", "panel", "parameters*", "sums", "height", "depth", "ahead*"
     REQUIRED = _OF_CODES | {"plan": Plan.from_fields}
-    OPTIONAL: ClassVar[Readers] = {"block": int, "accumulates": _flag, "cached": _flag, "run_ahead": int}
+    OPTIONAL: ClassVar[Readers] = {"accumulates": _flag, "cached": _flag} | dict.fromkeys(
+        ("block", "run_ahead", "streams"), int
+    )
     REGIONS = ("rescale",)
 
     def faults(self) -> Iterator[str]:

@@ -50,7 +50,7 @@ class GroupGemms(Pass):
         for gemm in Gemm.all_in(function):
             if gemm.epilogue is None or gemm.plan or not len(gemm.op.results):
                 raise refuse(gemm.op, "is not as fuse leaves it; run that just before")
-            if not gemm.is_one_fixed_matrix or gemm.lhs in constants or gemm.adds:
+            if not gemm.is_one_fixed_matrix or gemm.lhs in constants or gemm.adds or gemm.is_winograd:
                 continue
             choices = (
                 (behind_reshapes(gemm.choices), gemm.choices.type, gemm.rhs.type.shape[0])

@@ -3,6 +3,7 @@
 from ..abi.c_signature import CSignature
 from ..abi.plan_workspace import PlanWorkspace
 from ..attention.recognize_attention import RecognizeAttention
+from ..conv.choose_winograd import ChooseWinograd
 from ..fusion.fuse import Fuse
 from ..ir.base import Pass
 from ..normalize.normalize_contractions import NormalizeContractions
@@ -27,7 +28,11 @@ from .tile_warps import TileWarps
 
 GPU_PIPELINE: tuple[Pass, ...] = (
     # The same matrices and epilogues as for a CPU.
-    *(step for step in passes_until(NormalizeContractions.name) if not isinstance(step, RecognizeAttention)),
+    *(
+        step
+        for step in passes_until(NormalizeContractions.name)
+        if not isinstance(step, RecognizeAttention | ChooseWinograd)
+    ),
     CheckForGpu(),
     DecodeWeights(),  # before fuse, which puts the scales that wait into the epilogue
     Fuse(),

@@ -5,6 +5,9 @@
 
 On a CPU the whole matrix is never stored: the GEMM takes this op in, and emits it again for each block of rows, which
 starts at `%top` and `%left`. With groups it has one more loop.
+
+In Winograd's form a row has, in place of its taps, the 16 sums of pixels of its patch, each with the factor that its
+product has in that row's result. So it is a plain GEMM still, though `tile-winograd` does a quarter of that work.
 """
 
 import math
@@ -12,9 +15,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from ..core import winograd
 from ..core.geometry import Slide, windows_in
 from ..core.sizes import product
 from .attributes import is_marked, read_attribute, to_attribute
+from .combinations import combined, picked
 from .index import Index, dims, select, values
 from .lookups import all_of, is_below, tap_of, unravel, windows_along
 from .mlir import arith, ir, memref, refuse, tensor
@@ -33,6 +38,7 @@ class Windows:
     is_unsigned: bool
     padding: ir.Value | None = None  # [1, 1], if it is not zero
     corner: tuple[Index, ...] = field(default_factory=lambda: (Index(0),) * 3)  # the first group, row and column
+    is_winograd: bool = False
 
     @classmethod
     def of(cls, op: ir.OpView) -> Self | None:
@@ -48,11 +54,20 @@ class Windows:
         match fields, operands:
             case {"slides": tuple(slides), "groups": int(groups), "unsigned": sign}, [image, group, top, left, *rest]:
                 corner, padding = tuple(map(Index, (group, top, left))), next(iter(rest), None)
-                return cls(image, tuple(Slide(*each) for each in slides), groups, bool(sign), padding, corner)
+                return cls(
+                    image,
+                    tuple(Slide(*each) for each in slides),
+                    groups,
+                    bool(sign),
+                    padding,
+                    corner,
+                    "winograd" in fields,
+                )
         raise ValueError("windows need their slides, groups and sign, an image and a corner")
 
     def to_fields(self) -> dict[str, Any]:
-        return {"slides": self.slides, "groups": self.groups, "unsigned": self.is_unsigned}
+        form = {"winograd": True} if self.is_winograd else {}
+        return {"slides": self.slides, "groups": self.groups, "unsigned": self.is_unsigned} | form
 
     def operands(self) -> list[ir.Value]:
         return [self.image, *values(self.corner), *([] if self.padding is None else [self.padding])]
@@ -64,7 +79,9 @@ class Windows:
 
     @property
     def depth(self) -> int:
-        return math.prod(slide.taps for slide in self.slides) * self.channels
+        return (
+            winograd.PRODUCTS if self.is_winograd else math.prod(slide.taps for slide in self.slides)
+        ) * self.channels
 
     @property
     def is_padded(self) -> bool:
@@ -90,13 +107,13 @@ class Windows:
 
     def gather(self, destination: ir.Value) -> ir.Value:
         """Emits the op that writes the windows to `destination`, converted to its type."""
-        rank = destination.type.rank
+        rank, element = destination.type.rank, self._term if self.is_winograd else self._element
 
         def body(_: ir.Value, *scalars: ir.Value) -> list[ir.Value]:
             position = [*[Index(0)] * (3 - rank), *counters(rank)]
             group, row, column = (counter + start for counter, start in zip(position, scalars, strict=False))
             padding = constant(element_of(self.image), 0) if self.padding is None else scalars[3]
-            return [convert(self._element(group, row, column, padding), scalars[-1].type, self.is_unsigned)]
+            return [convert(element(group, row, column, padding), scalars[-1].type, self.is_unsigned)]
 
         inputs = self.operands()
         maps = [projection(rank, [None] * getattr(each.type, "rank", 0)) for each in inputs]
@@ -107,8 +124,30 @@ class Windows:
     def _element(self, group: Index, row: Index, column: Index, padding: ir.Value) -> ir.Value:
         batch, *window = self.window_at(row)
         *taps, channel = unravel(column, [*(slide.taps for slide in self.slides), self.channels])
-        position = list(map(tap_of, self.slides, window, taps))
+        return self._pixel(
+            batch, list(map(tap_of, self.slides, window, taps)), group * self.channels + channel, padding
+        )
+
+    def _term(self, _: Index, row: Index, column: Index, zero: ir.Value) -> ir.Value:
+        batch, top, left = self.window_at(row)
+        *product, channel = unravel(column, [winograd.SIDE, winograd.SIDE, self.channels])
+        patch = [[self._pixel(batch, each, channel, zero) for each in line] for line in self.patch(top // 2, left // 2)]
+        term = picked(combined(winograd.OF_PIXELS, patch), *product)
+        for pixel, which in zip((top, left), product, strict=True):
+            signed = {1: term, 0: zero, -1: arith.negf(term)}
+            term = picked([[signed[factor] for factor in line] for line in winograd.OF_PRODUCTS], pixel % 2, which)
+        return term
+
+    def patch(self, top: Index, left: Index) -> list[list[list[Index]]]:
+        """Returns where each pixel of one of Winograd's patches is, given its number along each axis."""
+        down, across = (
+            [tap_of(winograd.patches_of(slide), number, tap) for tap in range(winograd.SIDE)]
+            for slide, number in zip(self.slides, (top, left), strict=True)
+        )
+        return [[[y, x] for x in across] for y in down]
+
+    def _pixel(self, batch: Index, position: Sequence[Index], channel: Index, padding: ir.Value) -> ir.Value:
         is_inside = all_of(map(is_below, position, dims(self.image)[1:-1]))
-        indices = [batch, *(select(is_inside, each, 0) for each in position), group * self.channels + channel]
+        indices = [batch, *(select(is_inside, each, 0) for each in position), channel]
         read = memref.load if isinstance(self.image.type, ir.MemRefType) else tensor.extract
         return arith.select(is_inside, read(self.image, values(indices)), padding)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..core import winograd
 from ..core.integers import ceildiv, round_up
 from . import costs
 from .encodings import Encoding
@@ -39,6 +40,7 @@ STREAMED_KEYS = 512  # of a block that is read in place. Memory idles during eac
 KEYS_IN_TURN, VALUES_AHEAD = 4, 4 << 10  # of such values: the rows that one panel takes at once, and the bytes fetched
 _MOST_QUERY_ROWS = 1536  # for which packing the keys and values takes 1% of the time
 KEYS_OF_A_SLICE = 128  # the fewest that are worth a thread's merging its state
+_WINOGRAD_WIDTH, _WINOGRAD_PIXELS, _LEAST_PATCHES = 16, 80, 60
 
 
 def share(extent: int, parts: int, granule: int) -> int:
@@ -171,6 +173,7 @@ class CacheBlocks(NamedTuple):
     nc: int
     kc: int
     reason: str
+    resident: bool = False  # whether all the weights stay in L2
 
 
 class Budgets(NamedTuple):
@@ -202,7 +205,7 @@ def cache_blocks(
     is_shallow = k and n and k * rhs_bits <= 8 * _SHALLOW and 2 * k <= n <= 8 * budgets.rows // (k * rhs_bits)
     if k and is_shallow and not repacks and level == "L2":
         reason = "all the weights stay in L2, and K is so short that the result must be written row by row"
-        return CacheBlocks(2 * mr, nr, round_up(k, group), reason)
+        return CacheBlocks(2 * mr, nr, round_up(k, group), reason, resident=True)
     lhs_bytes = lhs_bits // 8
     budget = budgets.tiles if level == "L1" else budgets.weights
     deepest = min(depth_in(budget, nr, rhs_bits, group), max(_MAX_KC * max(2 // lhs_bytes, 1), group))
@@ -216,6 +219,17 @@ def cache_blocks(
     side = (math.isqrt((kc * lhs_bytes) ** 2 + 16 * budgets.square) - kc * lhs_bytes) // 8
     reason = f"{depth}; too few whole rows fit there, so a square of sums stays in cache"
     return CacheBlocks(max(side // mr, 1) * mr, max(side // nr, 1) * nr, kc, reason)
+
+
+def gains_by_winograd(pixels: int | None, channels: int, filters: int) -> bool:
+    """Whether its fewer products outweigh its sums of pixels, and its larger weights."""
+    return min(channels, filters) >= _WINOGRAD_WIDTH and (pixels is None or pixels >= _WINOGRAD_PIXELS)
+
+
+def patches_at_once(channels: int, tile: tuple[int, ...], budgets: Budgets) -> int:
+    """Returns how many of Winograd's patches keep their terms and sums in L2, if that many can use each weight."""
+    fitting = budgets.rows // (4 * winograd.PRODUCTS * (channels + tile[1]))
+    return round_up(max(fitting, _LEAST_PATCHES), tile[0])
 
 
 def attention_blocks(group: int, tile_rows: int) -> tuple[int, int]:

@@ -56,7 +56,8 @@ class Choice:
     mr: int | None = None
     threads: Grid | None = None
     cache: tuple[int, int, int] | None = None
-    instance: str | None = None  # on a GPU, in place of those
+    instance: str | None = None  # on a GPU, in place of the others
+    streams: int | None = None  # in place of the target's `most_streams`
 
     def to_fields(self) -> dict[str, Any]:
         fields = vars(self) | {"threads": self.threads and tuple(self.threads)}  # a pickle must name no class of ours
@@ -70,7 +71,8 @@ class Choice:
         if not isinstance(instance := fields.get("instance"), str | None):
             raise Error(f"a tuned instance must be its name, not {instance!r:.60}")
         mr = None if mr is None else require_count("a tuned mr", mr, 64)
-        return cls(mr, threads, _counts(fields, "cache", 3), instance)
+        streams = None if (streams := fields.get("streams")) is None else require_count("tuned streams", streams, 4)
+        return cls(mr, threads, _counts(fields, "cache", 3), instance, streams)
 
 
 @dataclass(frozen=True)

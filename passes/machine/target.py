@@ -52,6 +52,7 @@ class Target:
     emulated: tuple[str, ...] = ()  # those of the instructions for which plain code stands in
     has_slow_loads: bool = False  # whether, beside two 512-bit FMAs, a cycle has room for only one load
     most_streams: int = 4  # that a core gains from reading at once
+    pads_rows: bool = True  # whether rows that share cache sets cost more than copying them apart
 
     def __post_init__(self) -> None:
         features = set(self.features)

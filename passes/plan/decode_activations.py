@@ -28,9 +28,9 @@ class DecodeActivations(Pass, needs_target=True):
     """Widen, transpose or pad activations that the chosen instruction cannot multiply well as they are stored."""
 
     def run(self, module: ir.Module) -> None:
-        threads = target_of(module).threads
+        target = target_of(module)
         for members in in_groups(Gemm.all_in(module)):
-            collides = _collides(members, threads)
+            collides = target.pads_rows and _collides(members, target.threads)
             for gemm in members:
                 _stage(Gemm.of(gemm.op), collides)
         erase_dead_ops(module)
@@ -46,7 +46,8 @@ def _stage(gemm: Gemm, collides: bool) -> None:
     if windows := Windows.of(gemm.lhs.owner):
         groups = f" in each of {windows.groups} groups" * (windows.groups > 1)
         kind = f"{describe(windows.slides)}, of {windows.channels} channels{groups}"
-        remark(gemm.id, "windows", f"{kind}; gathered a block of rows at a time")
+        how = "by Winograd's F(2x2, 3x3)" if windows.is_winograd else "gathered a block of rows at a time"
+        remark(gemm.id, "windows", f"{kind}; {how}")
         gemm.rewrite(lhs=windows.image, windows=windows, staged=wanted)
     elif wanted != gemm.activations or gemm.loops.lhs[-1] != K or collides:
         gemm.update(staged=wanted)

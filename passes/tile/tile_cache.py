@@ -20,6 +20,7 @@ leaves them for the others.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..core.integers import round_up
@@ -43,6 +44,7 @@ class _Chosen(NamedTuple):
     kc: int
     whole_k_rows: int  # up to this many rows take all of K at once
     low_kc: int | None  # for a few more rows
+    resident: bool
 
 
 class TileCache(Pass, needs_target=True):
@@ -80,7 +82,12 @@ class TileCache(Pass, needs_target=True):
             rule, low_kc = CacheBlocks(rule.mc, nr, low_kc, "so few rows share their weights in L1"), None
         nc, kc = self.nc or rule.nc, self.kc or rule.kc
         chosen = _Chosen(
-            self.mc or rule.mc, round_up(min(nc, n or nc), nr), round_up(min(kc, k or kc), group), few, low_kc
+            self.mc or rule.mc,
+            round_up(min(nc, n or nc), nr),
+            round_up(min(kc, k or kc), group),
+            few,
+            low_kc,
+            rule.resident,
         )
         reason = ("as asked" if self.settings() else rule.reason) + f"; up to {few} rows take K whole" * bool(few)
         reason += f", and up to {blocking.ROWS_FROM_L1} take {low_kc} of it" * bool(low_kc)
@@ -110,12 +117,12 @@ def _tile(group: Group, chosen: dict[int, _Chosen]) -> None:
 
 
 def _over_depth(gemm: Gemm, chosen: _Chosen, has_dynamic_rows: bool) -> None:
-    (m, n, k), (_, _, kc, few, low_kc), step = gemm.extents, chosen, Index(chosen.kc)
+    (m, n, k), (_, _, kc, few, low_kc, resident), step = gemm.extents, chosen, Index(chosen.kc)
     if few and has_dynamic_rows:
         step = select(m.at_most(blocking.ROWS_FROM_L1), low_kc or kc, kc)
         step = select(m.at_most(few), round_up(k.upper_bound or kc, kc), step)
     if is_one_block(k, step):
-        gemm.emit()
+        replace(gemm, resident=resident).emit()
         return
     sums = scratch([m, n], gemm.total) if gemm.epilogue else gemm.outputs[0]
     if not gemm.accumulates:

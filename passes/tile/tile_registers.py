@@ -83,14 +83,15 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
             kernel = MicroKernel(tile.lhs, panel, sums, tile.extents[M], k, ahead, plan, tile.activations, encoding)
             if tile.rescale:
                 kernel = replace(kernel, block=tile.block, parameters=tile.parameters, rescale=tile.rescale)
-            replace(kernel, accumulates=tile.accumulates, cached=gemm.stages_weights or gemm.cached).emit()
+            cached, streams = gemm.stages_weights or gemm.cached, gemm.choice.streams if gemm.choice else None
+            replace(kernel, accumulates=tile.accumulates, cached=cached, streams=streams).emit()
             if tile.epilogue:
                 tile.finish(sums)
 
 
 def _following(gemm: Gemm, panel: ir.Value, columns: Span, turns: list[Gemm], position: int) -> ir.Value | None:
     """Returns the weights that are used after `panel`. Panels are contiguous, each with its blocks of K in order."""
-    if gemm.stages_weights or gemm.cached or (stride := strides_of(panel)[0]) == DYNAMIC:
+    if gemm.stages_weights or gemm.cached or gemm.resident or (stride := strides_of(panel)[0]) == DYNAMIC:
         return None
     size, n = dim(panel, 1) * panel.type.shape[2] * panel.type.shape[3], gemm.extents[N]
     if len(turns) > 1:

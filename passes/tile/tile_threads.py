@@ -50,7 +50,9 @@ class TileThreads(Pass, needs_target=True):
 
     def run(self, module: ir.Module) -> None:
         threads = target_of(module).threads
-        for group in (group for group in Group.all_in(module) if not group.leader.chooses):
+        for group in (
+            group for group in Group.all_in(module) if not (group.leader.chooses or group.leader.is_winograd)
+        ):
             with before(group.last):
                 _split(group, self._division(group, threads))
         erase_dead_ops(module)

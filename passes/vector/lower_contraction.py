@@ -70,7 +70,7 @@ class _VectorKernel:
         self.kernel, self.encoding, self.layout = kernel, kernel.encoding, kernel.encoding.layout
         self.sums, self.depth, self.block = kernel.sums, kernel.depth, kernel.block
         self.columns, self.full_height = kernel.columns, kernel.plan.tile[0]
-        self.most_streams = target.most_streams
+        self.most_streams = kernel.streams or target.most_streams
         self.is_narrow = instruction.sums_narrow(self.encoding, self.block)
         self.decode_steps = instruction.decode_steps(self.encoding)
         wide = ir.VectorType.get([instruction.lanes], ir.Type.parse(instruction.accumulator))

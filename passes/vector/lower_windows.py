@@ -20,7 +20,7 @@ from ..ir.base import Pass
 from ..ir.buffers import load_vector, require_buffers
 from ..ir.index import Index, IndexLike, branch, dims, loop, loops, values
 from ..ir.lookups import all_of, is_below, ravel, tap_of
-from ..ir.mlir import find_all, instead_of, ir, linalg, memref, vector
+from ..ir.mlir import find_all, instead_of, ir, linalg, memref, refuse, vector
 from ..ir.scalars import constant, convert, element_of
 from ..ir.windows import Windows
 
@@ -37,6 +37,8 @@ class LowerWindows(Pass, needs_target=True):
         for op in find_all(module, linalg.GenericOp):
             if windows := Windows.of(op):
                 require_buffers(op)
+                if windows.is_winograd:
+                    raise refuse(op, "is in Winograd's form; run tile-winograd before the other tiling passes")
                 with instead_of(op):
                     _Gatherer(windows, op.outputs[0], target_of(module).lanes).emit()
 

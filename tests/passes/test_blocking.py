@@ -73,7 +73,7 @@ def test_a_shallow_and_wide_product_goes_row_by_row_unless_its_weights_would_not
 @settings(max_examples=200)
 @given(st.integers(1, 10**7), st.sampled_from([2, 4]), st.sampled_from([1, 2]), st.booleans())
 def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repacks):
-    mc, nc, kc, _ = cache_blocks(k, (6, 64, group), 8 * size, 8 * size, BUDGETS, repacks)
+    mc, nc, kc, *_ = cache_blocks(k, (6, 64, group), 8 * size, 8 * size, BUDGETS, repacks)
     assert (mc % 6, nc % 64, kc % group) == (0, 0, 0) and min(mc, nc, kc) > 0
     assert kc * 64 * size <= BUDGETS.weights
     assert mc * k * size <= BUDGETS.rows or 4 * mc * mc + mc * kc * size <= BUDGETS.square

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -194,7 +195,8 @@ def test_ctrl_c_is_never_raised_inside_a_walk_of_the_ir():
 def test_what_blocking_names_is_not_tuned(clock):
     blocking = Blocking(cache=(8, 64, 64), register=(2, 16), max_k_slices=1)
     [record] = gemmc.compile(linear_graph(W, rows=40), threads=2, tune=True, blocking=blocking)._tuning.records
-    assert [trial.candidate for trial in record.trials] in (["threads 2x1x1"], ["threads 1x2x1"])
+    grid, streams = (trial.candidate for trial in record.trials)
+    assert grid in ("threads 2x1x1", "threads 1x2x1") and "stream" in streams
 
 
 def test_a_pickle_carries_its_results(clock, empty_cache):
@@ -263,8 +265,10 @@ def test_candidates_are_legal_and_right_in_a_whole_graph(which, target, rng, mon
     candidates = Candidates(problem, options.target, Blocking())
     schedule = (candidates.kernels() or [Schedule()])[-1]
     for rows in problem.classes[::2]:
-        grids, caches, heights = ((each or [Choice()])[-1] for each in candidates.for_class(schedule, rows))
-        schedule = with_choice(problem, schedule, rows, Choice(heights.mr, grids.threads, caches.cache))
+        grids, caches, heights, streams = ((each or [Choice()])[-1] for each in candidates.for_class(schedule, rows))
+        schedule = with_choice(
+            problem, schedule, rows, Choice(heights.mr, grids.threads, caches.cache, None, streams.streams)
+        )
     assert is_legal(problem, options.target, schedule) and schedule.classes
     monkeypatch.setattr("gemmc.tuning.lookup.Tuning.schedules", dict.fromkeys(gemms, schedule))
     layer = gemmc.compile(graph, target, 4, emulate=options.emulate)
@@ -272,6 +276,18 @@ def test_candidates_are_legal_and_right_in_a_whole_graph(which, target, rng, mon
     for m in 1, 3, 8, 70:
         arrays = inputs(m)
         assert_close(layer(*arrays), gemmc.reference(graph, *arrays))
+
+
+def test_streams_are_tried_for_few_rows_and_change_how_a_panel_is_read(monkeypatch):
+    graph, options = linear_graph(np.ones((64, 2048), np.float32), rows=1), Options.checked("znver3", 1, None)
+    [(gemms, problem, _)] = sites_of(graph, options)
+    *_, tried = Candidates(problem, options.target, Blocking()).for_class(Schedule(), problem.classes[0])
+    assert [each.streams for each in tried] == [1, 2] and not re.search(
+        r"prefetcht0\t\d{4}", gemmc.compile(graph, "znver3", 1).asm()
+    )
+    stored = Schedule(classes=((1, tried[0]),)).to_fields()
+    monkeypatch.setattr("gemmc.tuning.lookup.Tuning.schedules", dict.fromkeys(gemms, Schedule.from_fields(stored)))
+    assert re.search(r"prefetcht0\t\d{4}", gemmc.compile(graph, "znver3", 1).asm())
 
 
 def test_other_instructions_are_candidates():

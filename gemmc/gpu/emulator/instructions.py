@@ -135,8 +135,10 @@ def _wgmma(op: ir.OpView) -> Action:
         threads, width = machine.threads, 2 * sums.shape[-1]
         groups = threads.together(matrix_units.WARPGROUP_THREADS, "a matrix instruction")
         a, b = (
-            machine.shared.multiplied(matrix_units.described(*side, threads), groups).view(dtype).astype(np.float32)
-            for side in ((of_a, 64, False), (of_b, width, is_transposed))
+            machine.shared.multiplied(matrix_units.described(descriptor, size, turned, threads), groups)
+            .view(dtype)
+            .astype(np.float32)
+            for descriptor, size, turned in ((of_a, 64, False), (of_b, width, is_transposed))
         )
         return [sums + (a @ b.mT)[:, :, *matrix_units.wgmma_sums(width)].reshape(*threads.shape, -1)]
 

@@ -1,4 +1,4 @@
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=decode-activations" --split-input-file --run \
+// RUN: gemmc-opt %s --gemmc-pipeline="target=znver3 threads=2 until=decode-activations" --split-input-file --run \
 // RUN:   | FileCheck %s
 
 // The activations are widened ahead of the micro-kernel. The weights stay narrow.

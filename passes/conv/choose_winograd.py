@@ -1,0 +1,72 @@
+"""Gives a 3x3 convolution on many channels the form of `core/winograd.py`.
+
+    %y = conv(%x, %w : tensor<64x3x3x32xf32>)
+
+    %u    = linalg.generic { sums and differences of %w's taps } -> tensor<64x512xf32>
+    %rows = linalg.generic {gemmc.windows = {winograd, ...}} ins(%x) -> tensor<?x512xf32>
+    %y    = linalg.generic (m, n, k) ins(%rows, %u)
+
+It is only for f32, since narrower types would round the sums of pixels, and for constant weights.
+"""
+
+from ..core import winograd
+from ..core.sizes import product
+from ..ir.base import Pass, erase_dead_ops
+from ..ir.combinations import combined, picked
+from ..ir.index import Index
+from ..ir.lookups import computed, flattened, ravel, unravel
+from ..ir.mlir import before, functions, ir, tensor
+from ..ir.ordering import constant_values
+from ..ir.scalars import type_of
+from ..ir.shapes import Shapes
+from ..ir.windows import Windows
+from ..machine import blocking
+from ..quantize.quantized import recognize
+from ..quantize.quantized_windows import recognize_image
+from .convolution import Convolution, convolutions, read_convolution
+from .gather_windows import multiply_rows
+
+
+class ChooseWinograd(Pass):
+    """Rewrite each wide 3x3 convolution of f32 in Winograd's form."""
+
+    def run(self, module: ir.Module) -> None:
+        for function in filter(convolutions, functions(module)):
+            shapes, constants = Shapes(function), constant_values(function)
+            for op in convolutions(function):
+                convolution = read_convolution(op, shapes)
+                if convolution.kernel in constants and _gains(convolution):
+                    with before(op), op.location:
+                        _rewrite(convolution, shapes)
+            erase_dead_ops(module)
+
+
+def _gains(convolution: Convolution) -> bool:
+    kinds = {each.name for each in convolution.formats} | {convolution.accumulator}
+    is_plain = [(each.taps, each.stride, each.dilation) for each in convolution.slides] == [(3, 1, 1)] * 2
+    if not is_plain or convolution.is_transposed or convolution.groups > 1 or kinds != {"f32"}:
+        return False
+    pixels = product(convolution.shapes.of(convolution.op.result))
+    most = pixels // convolution.filters if isinstance(pixels, int) else None
+    return blocking.gains_by_winograd(most, convolution.channels, convolution.filters)
+
+
+def _rewrite(convolution: Convolution, shapes: Shapes) -> None:
+    image, weights = convolution.image(), convolution.weights()
+    if recognize(weights, 1, shapes) or recognize_image(image, shapes):  # codes stay codes
+        return
+    rows = Windows(image, tuple(convolution.slides), 1, False, is_winograd=True).whole(shapes)
+    convolution.replace_with(multiply_rows(convolution, rows, _sums_of_taps(weights, convolution.channels, shapes)))
+
+
+def _sums_of_taps(weights: ir.Value, channels: int, shapes: Shapes) -> ir.Value:
+    flat, filters = flattened(shapes, weights), weights.type.shape[0]
+
+    def body(row: Index, channel: Index) -> ir.Value:
+        filter, *which = unravel(row, [filters, winograd.SIDE, winograd.SIDE])
+        places = ([ravel([filter, y, x, channel], [filters, 3, 3, channels]) for x in range(3)] for y in range(3))
+        taps = [[tensor.extract(flat, [each.value]) for each in line] for line in places]
+        return picked(combined(winograd.OF_TAPS, taps), *which)
+
+    sums = computed(shapes, (filters * winograd.PRODUCTS, channels), type_of("f32"), body)
+    return shapes.reshape(sums, (filters, winograd.PRODUCTS * channels))

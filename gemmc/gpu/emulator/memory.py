@@ -52,7 +52,7 @@ class SharedMemory:
     def multiplied(self, byte: Array, groups: Array) -> Array:
         """Returns the cells that `wgmma` reads, by block and warpgroup. They are in use until it is waited for."""
         blocks = np.flatnonzero(groups.any(1))
-        self.threads.require((byte < self.size).all((1, 2, 3))[:, None, None], "multiplies out of bounds")
+        self.threads.require((byte < self.size).reshape(len(byte), 1, -1), "multiplies out of bounds")
         block, cells = np.arange(len(byte)).reshape(-1, 1, 1, 1), np.minimum(byte, self.size - 1) // _CELL
         for holds, fault in (
             (self.copier == _NOBODY, "has not been copied yet"),

@@ -1,10 +1,10 @@
-"""The model that ranks instances. Its constants are reasoned from the makers' figures, and none is measured."""
+"""The model that ranks instances. Its constants are reasoned from published figures, and none is measured."""
 
 from ...core.integers import ceildiv
 from ...machine.formats import FORMATS
 from .catalogue import contenders
 from .instances import Instance, Workload
-from .machines import Gpu
+from .machines import WARPGROUP, Gpu
 from .objections import registers
 
 # A dynamic M is divided into classes. These are the most rows of each, and the number that it is ranked at.
@@ -16,6 +16,7 @@ _LATENCY, _LAUNCH, _BARRIER = 800, 4000, 40
 # What one unit does in a cycle.
 _SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 48, 28
 _INTERWAVE = 1.05  # how much slower that scheduling is on a tall block
+_MMA_ON_HOPPER = 0.63  # the share of `wgmma`'s rate that `mma.sync` has, by Luo and others' microbenchmarks (2024)
 _MOST_BLOCKS = 8  # at once on a unit
 _UNHIDDEN = 0.15  # the share of the lesser costs of a tile that the greatest does not cover
 # Past this share of a thread's registers, the compilers begin to shuffle them in the hot loop, or to spill.
@@ -61,25 +62,28 @@ def _resident(instance: Instance, gpu: Gpu, workload: Workload) -> int:
 
 def _tile_cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float:
     """Estimates one block's time on one tile of K."""
-    (m, n, k), (warps_m, warps_n, _) = instance.block, instance.warps
-    through_shared = m * (1 + warps_n) + n * (1 + warps_m) * (not instance.is_streamed)
-    through_shared = (
-        0 if instance.divides_k else 2 * m + n * (1 + m // 64) if instance.by_warpgroups else through_shared
-    )
+    m, n, k = instance.block
     sides = zip((min(m, rows), n), (workload.activations, workload.weights), instance.vectors, strict=False)
     # Narrow loads share cache lines.
     loaded = (count * FORMATS[format].bits / 8 * (instance.chunk / vector) ** 0.5 for count, format, vector in sides)
-    moving = through_shared * k * instance.itemsize / _SHARED_BYTES, sum(loaded) * k / _CACHE_BYTES
-    cycles = _overlapped(
-        m * n * k / gpu.unit_macs * (1.5 if gpu.has_warpgroups and not instance.by_warpgroups else 1),
-        *moving,
-        n * k / _DECODES * workload.is_decoded,
-    )
+    moving = _through_shared(instance) * k * instance.itemsize / _SHARED_BYTES, sum(loaded) * k / _CACHE_BYTES
+    macs = gpu.unit_macs * (_MMA_ON_HOPPER if gpu.has_warpgroups and not instance.by_warpgroups else 1)
+    cycles = _overlapped(m * n * k / macs, *moving, n * k / _DECODES * workload.is_decoded)
     return cycles * (_INTERWAVE if instance.scheduler == "interwave" and m > 32 else 1)
+
+
+def _through_shared(instance: Instance) -> int:
+    """Counts the rows of A and of B that are written to shared memory for a tile of K, and those that are read."""
+    (m, n, _), (warps_m, warps_n, _) = instance.block, instance.warps
+    if instance.by_warpgroups:  # which reads B once for its four warps
+        return m * (1 + instance.repeats[1]) + n * (1 + m // (WARPGROUP * instance.warp_tile[0]))
+    return 0 if instance.divides_k else m * (1 + warps_n) + n * (1 + warps_m) * (not instance.is_streamed)
 
 
 def _waiting_cycles(instance: Instance, gpu: Gpu) -> float:
     """Estimates a tile's idle time. With one buffer and no operands in hand, that includes writing the next."""
+    if instance.divides_k:
+        return 0
     if instance.buffers(gpu) > 1:
         return _BARRIER
     return 2 * _BARRIER + (0 if instance.reads_ahead(gpu) else instance.tile_bytes / _SHARED_BYTES)

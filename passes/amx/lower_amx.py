@@ -121,7 +121,7 @@ class _TileKernel:
         if self.block:
             main_loop = loop(first, first + whole // group, self.steps, tiles)
         else:
-            per_trip = self.steps * self.weights.type.shape[2]
+            per_trip = self.kernel.ahead_in(self.steps)
             main_loop = fetching_loop(whole // group, self.steps, tiles, self.kernel.ahead, per_trip, streams=2)
         with main_loop as main:
             main.carried = self._step(self.lhs, self.weights, main.index, main.carried, rows)

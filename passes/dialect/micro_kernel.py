@@ -1,12 +1,14 @@
 """The two ops that are left of a GEMM once it is tiled: one on a register tile, and one on a panel of weights."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from ..core.integers import ceildiv
 from ..ir.index import Index, values
 from ..ir.mlir import find_all, ir
-from ..ir.scalars import type_of
+from ..ir.scalars import element_of, type_of
 from ..ir.structured import Body
 from ..machine.choices import Plan
 from ..machine.encodings import Encoding
@@ -39,6 +41,7 @@ class MicroKernel:
     accumulates: bool = False
     cached: bool = False  # whether the panel was written just now
     run_ahead: int | None = None  # how many bytes ahead to fetch a panel that is read once, where it lies
+    ahead_bits: int | None = None  # of each weight that is `ahead`, if those are still to be decoded
     streams: int | None = None  # the most that it reads at once, if that was tuned
     block: int | None = None
     parameters: tuple[Operand, ...] = ()
@@ -59,6 +62,13 @@ class MicroKernel:
         op.write(self)
         partial = ir.Type.parse(self.plan.instruction.accumulator)
         fill_region(op.rescale, self.rescale, [partial, *elements_of(self.parameters), type_of("f32")])
+
+    def ahead_in(self, steps: int) -> int:
+        """Counts the elements of what is `ahead` that stand for so many steps of its own panel."""
+        count = steps * math.prod(self.panel.type.shape[2:])
+        if not (self.ahead and self.ahead_bits):
+            return count
+        return ceildiv(count * self.ahead_bits, element_of(self.ahead.weights).width)
 
     @property
     def tallest(self) -> int:

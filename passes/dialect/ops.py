@@ -133,7 +133,7 @@ class MicroKernelOp(Op):
     OPERANDS = "lhs", "panel", "parameters*", "sums", "height", "depth", "ahead*"
     REQUIRED = _OF_CODES | {"plan": Plan.from_fields}
     OPTIONAL: ClassVar[Readers] = {"accumulates": _flag, "cached": _flag} | dict.fromkeys(
-        ("block", "run_ahead", "streams"), int
+        ("block", "ahead_bits", "run_ahead", "streams"), int
     )
     REGIONS = ("rescale",)
 

@@ -53,7 +53,8 @@ def rows_to_decode_panels(instruction: Instruction, weights: Encoding, slots_eac
     saved_by_a_row = costs.decode_cost(instruction, weights, slots_each) / tile_rows
     is_narrow = instruction.lanes < 16 and instruction.operand == "f32"
     once = instruction.decode_steps(weights) + costs.BUFFERING / (2 if is_narrow else 1)
-    return math.ceil(once / saved_by_a_row) if saved_by_a_row > _LEAST_SAVING else None
+    # Memory idles while a panel is decoded, and two tiles are too soon done to fetch the next.
+    return max(math.ceil(once / saved_by_a_row), 2 * tile_rows + 1) if saved_by_a_row > _LEAST_SAVING else None
 
 
 def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slots: Callable[[Tile], float]) -> Tile:

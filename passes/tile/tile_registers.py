@@ -57,7 +57,7 @@ class TileRegisters(Pass):
 def _take_turns(members: list[Gemm]) -> bool:
     """Whether each has one panel of the same kind, so that what comes after a member's is the next member's."""
     type = members[0].rhs.type
-    return type.shape[0] == 1 and all(gemm.rhs.type == type and not gemm.stages_weights for gemm in members)
+    return type.shape[0] == 1 and all(gemm.rhs.type == type and gemm.encoding.layout for gemm in members)
 
 
 def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
@@ -71,8 +71,8 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
     count = m.ceildiv(mr)
     height = m.ceildiv(count.max(1)).round_up(plan.instruction.rows).min(mr)
     with blocks(n, nr) as columns:
-        panel, encoding = stage_panel(gemm.part(Span.whole(m), columns, depth))
-        following = None if count.static == 1 else _following(gemm, panel, columns, turns, position)
+        panel, encoding = stage_panel(stored := gemm.part(Span.whole(m), columns, depth))
+        following = None if count.static == 1 else _following(gemm, stored.rhs, columns, turns, position)
         with loop(0, count) as row:
             top = row.index * height
             tile = gemm.part(Span(top, height if m.is_multiple_of(height) else height.min(m - top)), columns, depth)
@@ -81,6 +81,8 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
                 _prefetch_epilogue(tile)
             ahead = None if following is None else Ahead(following, row.index, count)
             kernel = MicroKernel(tile.lhs, panel, sums, tile.extents[M], k, ahead, plan, tile.activations, encoding)
+            if ahead and gemm.panels:
+                kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
             if tile.rescale:
                 kernel = replace(kernel, block=tile.block, parameters=tile.parameters, rescale=tile.rescale)
             cached, streams = gemm.stages_weights or gemm.cached, gemm.choice.streams if gemm.choice else None
@@ -90,8 +92,8 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
 
 
 def _following(gemm: Gemm, panel: ir.Value, columns: Span, turns: list[Gemm], position: int) -> ir.Value | None:
-    """Returns the weights that are used after `panel`. Panels are contiguous, each with its blocks of K in order."""
-    if gemm.stages_weights or gemm.cached or gemm.resident or (stride := strides_of(panel)[0]) == DYNAMIC:
+    """Returns the stored weights that are used after `panel`. Panels are contiguous, with their K in order."""
+    if not gemm.encoding.layout or gemm.cached or gemm.resident or (stride := strides_of(panel)[0]) == DYNAMIC:
         return None
     size, n = dim(panel, 1) * panel.type.shape[2] * panel.type.shape[3], gemm.extents[N]
     if len(turns) > 1:

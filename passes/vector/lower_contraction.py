@@ -108,8 +108,9 @@ class _VectorKernel:
     @contextmanager
     def _main_loop(self, stop: Index, step: int, carried: Sums, steps: int, height: int) -> Iterator[Loop]:
         """Emits the outermost loop over K, which prefetches. A trip takes `steps` stored steps of the panel."""
-        per_trip = steps * self.weights.type.shape[2]
-        with fetching_loop(stop, step, carried, self.kernel.ahead, per_trip, min(self.most_streams, 2)) as main:
+        # Four streams leave no register for it, and so low a tile is nearly always alone.
+        per_trip, ahead = self.kernel.ahead_in(steps), self.kernel.ahead if self._streams(height) < 4 else None
+        with fetching_loop(stop, step, carried, ahead, per_trip, min(self.most_streams, 2)) as main:
             yield main
         is_low = height < self.full_height
         distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, is_low, self._streams(height))

@@ -79,3 +79,9 @@ def test_weights_that_share_a_region_give_back_only_their_own_pages():
     assert not any(region[start : start + 100_001]) and all((array == 7).all() for array in arrays)
     with pytest.raises(MemoryError):
         empty_on_huge_pages((1 << 60,), np.dtype(np.uint8))
+
+
+def test_the_tiles_of_a_decoded_panel_prefetch_the_codes_of_the_next(rng):
+    graph = linear_graph(gemmc.quantize_weight(random(rng, (256, 1024)), 8), dtype="bf16", rows=64)
+    layer = gemmc.compile(graph, "znver4", threads=1)
+    assert "once for each panel" in layer.explain() and "prefetcht1" in layer.asm()

@@ -24,7 +24,7 @@
 // TILED:           math.fma
 // TILED:         (memref<1x8x16x1xi32>, memref<1x2x16x1xf32>, memref<1x64x16x1xf32>) -> ()
 // TILED:         "gemmc.micro_kernel"(%{{[^,]*}}, %[[WIDE]],
-// TILED-NEXT:    }) {activations = "f32", cached, encoding = {codes = "f32"
+// TILED-NEXT:    }) {activations = "f32", ahead_bits = 4 : i64, cached, encoding = {codes = "f32"
 module attributes {"gemmc.decode-panels" = {"from-rows" = 10}} {
 func.func @f(%x: tensor<?x64xf32>, %q: tensor<16x64xi8> {gemmc.role = "constant"},
              %sw: tensor<16x2xf32> {gemmc.role = "constant"}, %c: tensor<?x16xf32>) -> tensor<?x16xf32> {

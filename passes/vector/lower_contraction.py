@@ -112,12 +112,13 @@ class _VectorKernel:
         per_trip, ahead = self.kernel.ahead_in(steps), self.kernel.ahead if self._streams(height) < 4 else None
         with fetching_loop(stop, step, carried, ahead, per_trip, min(self.most_streams, 2)) as main:
             yield main
+        if not main.op or self.kernel.cached:
+            return
         is_low = height < self.full_height
-        distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, is_low, self._streams(height))
-        if main.op and distance and not self.kernel.cached:
+        if distance := self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, is_low, self._streams(height)):
             run_ahead(main.op, self.weights, distance)
-            for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler and is_low else ()):
-                run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
+        for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler else ()):
+            run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
 
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Cell], totals: Sums) -> None:
         """Emits the loop over blocks. The totals stay in registers if there is room, and otherwise in L1."""

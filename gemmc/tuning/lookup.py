@@ -59,7 +59,7 @@ class Tuning:
     def remarks(self) -> Iterator[Remark]:
         for (gemm, *_), problem, record in self.found:
             if problem is None or record is None:
-                yield Remark(gemm, "tuning", "none: more than M is dynamic, so there is no size to time")
+                yield Remark(gemm, "tuning", "none: only a plain product with no dynamic size but M is timed")
                 continue
             unfinished = "" if record.is_complete else ", with more left to try"
             summary = f"tried {len(record.trials)} in {record.seconds:.0f} s{unfinished}; each time, then the default's"

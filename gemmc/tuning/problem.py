@@ -99,5 +99,5 @@ class Site(NamedTuple, Generic[P]):
     """A group in a graph."""
 
     gemms: tuple[int, ...]
-    problem: P | None  # None if more than M is dynamic, so that there is no size to time it at
+    problem: P | None  # None if more than M is dynamic, or it is experts' or in Winograd's form
     probe: str  # MLIR of the problem alone

@@ -308,7 +308,7 @@ def test_a_group_is_timed_by_the_real_clock_and_a_dynamic_batch_is_not(rng):
     [record] = layer._tuning.records
     assert record.trials and record.seconds < 1000  # it is incomplete if noise made a winner that the review drops
     assert all(0 < each.seconds < 1 for trial in record.trials for each in trial.timings)
-    assert "more than M is dynamic" in layer.explain()
+    assert "no dynamic size but M is timed" in layer.explain()
 
 
 def test_the_command_tunes_a_shape_for_its_own_m_and_for_any(clock, empty_cache, capsys):

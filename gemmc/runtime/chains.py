@@ -13,6 +13,7 @@ from .entry import I64, POINTER, VOID, EntryEmitter, entry_of
 from .executable import Executable
 
 _ALIGNMENT = 64
+_LEAST_FOR_A_TEAM = 4 << 20  # bytes of weights
 
 
 class Link(NamedTuple):
@@ -56,12 +57,16 @@ def chain_entry(links: Sequence[Link], count: int, sizes: Sequence[str]) -> Call
         own = signature.name, signature.name + WORKSPACE_SUFFIX, "constants"
         symbols |= {f"{name}.{number}": executable.symbols[name] for name in own}
     faults = tuple(fault for step in steps for fault in step.signature.faults)
-    # One layer alone has too few parallel-fors to pay for a team, and may be too small for any.
-    team = max(link.executable.threads for link in links) if len(links) > 1 else 1
-    plan = steps, [size for size, _ in buffers], count, list(sizes), team
+    plan = steps, [size for size, _ in buffers], count, list(sizes), _team_for([link.executable for link in links])
     return entry_of(
         ("chain", *plan), lambda: _ChainEmitter(Signature("chain", ())).emit_chain(*plan), symbols, faults, links
     )
+
+
+def _team_for(layers: Sequence[Executable]) -> int:
+    """Returns the threads to take for the whole call. One layer has too few parallel-fors, and small ones have none."""
+    weight_bytes = sum(each.nbytes for layer in layers for each in layer.constants)
+    return max(layer.threads for layer in layers) if len(layers) > 1 and weight_bytes >= _LEAST_FOR_A_TEAM else 1
 
 
 class _Number(NamedTuple):

@@ -1,6 +1,7 @@
 """Transformers' models, fused by tracing, against their own code in floats."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -12,6 +13,7 @@ from test_torch_backend import compiled, ops_run_by
 from test_torch_optimize import distance, inference  # noqa: F401  (a fixture)
 
 import gemmc
+from gemmc.runtime import chains
 
 torch, transformers = optional("torch"), optional("transformers")
 
@@ -179,6 +181,22 @@ def test_a_token_outside_the_table_raises_as_it_does_in_pytorch():
     for token in 64, -1:
         with pytest.raises(IndexError):
             model(torch.tensor([[3, token]]))
+
+
+def test_only_a_large_model_takes_a_team_and_it_needs_no_thread_of_it(monkeypatch, request):
+    sizes, team_for = [], chains._team_for
+    monkeypatch.setattr(chains, "_team_for", lambda layers: sizes.append(team_for(layers)) or sizes[-1])
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    tokens = torch.tensor(TOKENS)
+    pair()[1](tokens)
+    assert set(sizes) == {1}
+    plain, model = pair(hidden_size=128, intermediate_size=1024)
+    for threads in 3, 1:
+        torch.set_num_threads(threads)
+        assert distance(model(tokens).logits, plain(tokens).logits) < 1e-4 and max(sizes) == 3
+        with pytest.raises(IndexError):
+            model(tokens + 60)
 
 
 def test_a_hook_leaves_each_block_one_call_and_sees_real_tensors():

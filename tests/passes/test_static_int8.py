@@ -36,7 +36,7 @@ def test_zero_points_leave_the_sums_exact(integer_target, dtype, at_call_time, r
     graph.output(ops.linear(ops.dequantize(codes_in, *given), gemmc.QuantizedWeight(codes, scales, zeros)))
     layer = compile_for(graph, integer_target)
     sums = (x.astype(np.int64) - 117) @ (codes.astype(np.int64) - zeros).T
-    assert np.array_equal(layer(x, *[0.25, 117] * at_call_time), (sums * 0.25 * scales.T).astype(np.float32))
+    assert np.array_equal(layer(x, *[0.25, np.int32(117)] * at_call_time), (sums * 0.25 * scales.T).astype(np.float32))
     assert_integer_instruction(layer, integer_target, dtype)
 
 

@@ -41,7 +41,7 @@ def few_rows(target, **changes):
 def along_k(target, **changes):
     """Four warps divide K."""
     m, n, _ = (base := few_rows(target)).warp_tile
-    return dataclasses.replace(base, **{"block": (m, n, 4 * base.block[2]), "warps": (1, 1, 4)} | changes)
+    return dataclasses.replace(base, **{"block": (m, n, 2 * base.block[2]), "warps": (1, 1, 4)} | changes)
 
 
 def by_warpgroups(target, **changes):

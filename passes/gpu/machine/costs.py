@@ -1,4 +1,4 @@
-"""The model that ranks instances. Its constants are reasoned from published figures, and none is measured."""
+"""The model that ranks instances. Its constants are reasoned from the makers' figures, and none is measured."""
 
 from ...core.integers import ceildiv
 from ...machine.formats import FORMATS
@@ -16,7 +16,7 @@ _LATENCY, _LAUNCH, _BARRIER = 800, 4000, 40
 # What one unit does in a cycle.
 _SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 48, 28
 _INTERWAVE = 1.05  # how much slower that scheduling is on a tall block
-_MMA_ON_HOPPER = 0.63  # the share of `wgmma`'s rate that `mma.sync` has, by Luo and others' microbenchmarks (2024)
+_MMA_ON_HOPPER = 0.63  # a guess at the share of `wgmma`'s rate that `mma.sync` has
 _MOST_BLOCKS = 8  # at once on a unit
 _UNHIDDEN = 0.15  # the share of the lesser costs of a tile that the greatest does not cover
 # Past this share of a thread's registers, the compilers begin to shuffle them in the hot loop, or to spill.

@@ -1,12 +1,13 @@
 """The part of `gemmc check` that times a GPU."""
 
+import timeit
 from importlib.util import find_spec
 
 from .. import Graph, ops
 from ..gpu.compiler import executable_for
 from ..gpu.options import GpuOptions
 from ..gpu.problem import GpuProblem
-from ..gpu.timing import GpuBench, seconds_of
+from ..gpu.timing import GpuBench
 from ..passes.core.errors import Error
 from ..passes.gpu.machine.instances import Workload
 from ..passes.machine.formats import FORMATS
@@ -73,4 +74,4 @@ def _pytorch_seconds(m: int, n: int, k: int) -> float | None:
         captured.replay()
         torch.cuda.synchronize()
 
-    return min(seconds_of(burst) for _ in range(_ROUNDS)) / _BURST
+    return min(timeit.repeat(burst, number=1, repeat=_ROUNDS)) / _BURST

@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,12 +32,6 @@ from .problem import GpuProblem
 _BURST_SECONDS, _MOST_IN_BURST = 4e-3, 128
 _ROTATING_BYTES, _MOST_COPIES = 512 << 20, 64  # twice the largest cache, where a few copies come to that
 _GROUP = 128  # of the codes that are timed
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 class GpuBench:
@@ -104,11 +99,11 @@ class GpuBench:
     def seconds(self, contender: GpuExecutable, sample: Sample) -> float:
         """Returns the mean time of a call in a burst."""
         if (contender, sample) not in self._bursts:
-            first = seconds_of(self._burst(contender, sample, 1))
+            first = timeit.timeit(self._burst(contender, sample, 1), number=1)
             count = min(math.ceil(_BURST_SECONDS / first), _MOST_IN_BURST)
             self._bursts[contender, sample] = count, self._burst(contender, sample, count)
         count, burst = self._bursts[contender, sample]
-        return seconds_of(burst) / count
+        return timeit.timeit(burst, number=1) / count
 
     def _burst(self, contender: GpuExecutable, sample: Sample, count: int) -> Callable[[], None]:
         """Returns a function that makes so many calls. It has run once, since a driver's first time is slow."""

@@ -1,6 +1,6 @@
 ; A pool of a framework's own threads, for the length of one call.
 ;
-; A parallel-for of OpenMP's takes ten times as long as one of `pool.ll`, and a token has hundreds. So a call of many
+; A parallel-for of OpenMP's takes several times as long as `pool.ll`'s, and a token has hundreds. So a call of many
 ; kernels is one parallel-for of the framework's: its first task leads, and each other one works at a mailbox. A task
 ; that gets no thread of its own only costs parallelism, since the leader takes back what is not started.
 

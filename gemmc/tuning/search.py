@@ -103,9 +103,10 @@ class _Search(Generic[P]):
 
         Every class gets its most hopeful ones before any gets its next.
         """
+        kinds = len(self.candidates.for_class(self.record.schedule, self.problem.classes[0]))
         for rank in range(_BEST_FEW):
             for rows in self.problem.classes:
-                for kind in range(len(self.candidates.for_class(self.record.schedule, rows))):
+                for kind in range(kinds):
                     for choice in self.candidates.for_class(self.record.schedule, rows)[kind][rank:][:1]:
                         yield rows, replace(self.record.schedule, classes=()), choice
 

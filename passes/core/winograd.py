@@ -9,16 +9,9 @@ No factor is above 1, so the error stays that of a plain sum, as it would not wi
 reach a result whose window it is not in.
 """
 
-from .geometry import Slide
-
 SIDE, PRODUCTS = 4, 16  # of a patch
 
 # The factors of the pixels and of the taps in each product, and of the products in each result.
 OF_PIXELS = (1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)
 OF_TAPS = (1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)
 OF_PRODUCTS = (1, 1, 1, 0), (0, 1, -1, -1)
-
-
-def patches_of(slide: Slide) -> Slide:
-    """Returns how the patches slide. The last may hang over by a pixel, for a result that is not stored."""
-    return Slide(SIDE, 2, 1, slide.before, slide.after + 1)

@@ -141,7 +141,7 @@ class Windows:
     def patch(self, top: Index, left: Index) -> list[list[list[Index]]]:
         """Returns where each pixel of one of Winograd's patches is, given its number along each axis."""
         down, across = (
-            [tap_of(winograd.patches_of(slide), number, tap) for tap in range(winograd.SIDE)]
+            [tap_of(slide, number * 2, tap) for tap in range(winograd.SIDE)]
             for slide, number in zip(self.slides, (top, left), strict=True)
         )
         return [[[y, x] for x in across] for y in down]

@@ -14,6 +14,7 @@ The four pixels of a patch have the same terms but for their signs, so they shar
 are one block's, and stay in cache. The weights are read in the order in which they lie.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core import winograd
@@ -22,7 +23,7 @@ from ..dialect.gemm import Gemm
 from ..ir.annotations import target_of
 from ..ir.base import Pass, erase_dead_ops, remark
 from ..ir.buffers import subview
-from ..ir.combinations import combined
+from ..ir.combinations import Factors, combined
 from ..ir.index import Index, Span, dims, loop, select
 from ..ir.lookups import all_of, is_below, ravel, unravel, windows_along
 from ..ir.mlir import arith, instead_of, ir, refuse
@@ -49,8 +50,10 @@ class TileWinograd(Pass, needs_target=True):
         erase_dead_ops(module)
 
 
-def _in_lines(items: list[ir.Value]) -> list[list[ir.Value]]:
-    return [items[at : at + winograd.SIDE] for at in range(0, winograd.PRODUCTS, winograd.SIDE)]
+def _sums_of(factors: Factors, items: Sequence[ir.Value]) -> list[ir.Value]:
+    """Does as `combined`, on a patch's 16 items in one list."""
+    lines = [items[at : at + winograd.SIDE] for at in range(0, winograd.PRODUCTS, winograd.SIDE)]
+    return [each for line in combined(factors, lines) for each in line]
 
 
 class _Nest:
@@ -109,7 +112,7 @@ class _Nest:
         def body(*items: ir.Value) -> list[ir.Value]:
             zero = constant(type_of("f32"), 0)
             padded = [arith.select(*pair, zero) for pair in zip(are_inside, items, strict=False)]
-            return [each for line in combined(winograd.OF_PIXELS, _in_lines(padded)) for each in line]
+            return _sums_of(winograd.OF_PIXELS, padded)
 
         generic(pixels, self._parts(self.terms, row), [ir.AffineMap.get_identity(1)] * 2 * winograd.PRODUCTS, body)
 
@@ -122,7 +125,7 @@ class _Nest:
 
     def _finish(self, patch: Index, row: Index, columns: Span) -> None:
         def body(*items: ir.Value) -> list[ir.Value]:
-            return [each for line in combined(winograd.OF_PRODUCTS, _in_lines(list(items))) for each in line]
+            return _sums_of(winograd.OF_PRODUCTS, items)
 
         results = scratch([Index(4), columns.size], type_of("f32"))
         outputs = [subview(results, [Index(each), None]) for each in range(4)]

@@ -78,7 +78,10 @@ def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind,
     if gpu.startswith("sm"):
         spills, text = assemble(layer, gpu, tmp_path), layer._compiled.code.decode()
         assert spills.keys() >= set(gemms) and not any(spills.values())
-        assert re.search(rf"(mma.sync.aligned.m16n8k16.row.col|wgmma.mma_async\S+).f32.{dtype}.{dtype}", text)
+        for each in instances:
+            by_warpgroups = f"wgmma.mma_async.sync.aligned.m64n{each.warp_tile[1]}k16.f32.{dtype}.{dtype}"
+            by_warps = f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32"
+            assert (by_warpgroups if each.by_warpgroups else by_warps) in text
         assert kind != "square" or (("wgmma" if gpu == "sm_90" else "ldmatrix") in text and "cp.async.cg" in text)
         return
     assert re.search(rf"v_mfma_f32_\w+?_?{dtype}", layer.asm())

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from gemmc.passes.gpu.machine.machines import GPUS
 
 TESTED = "gfx942", "sm_80", "opencl"
 SEARCHES_LONG = "GEMMC_TEST_EXAMPLES" in os.environ  # only then do property tests wait for PoCL's compiler
-INSTRUCTIONS = {"amd": "v_mfma", "nvidia": "mma", "opencl": "fma"}
+INSTRUCTIONS = {"amd": "v_mfma", "nvidia": "mma.sync", "opencl": "fma"}
 
 # Small, so that a few hundred rows and columns are many blocks.
 _SMALL = {
@@ -73,7 +74,9 @@ def compile_on(graph, target, instance=None, emulate=False):
         emulate = True
     layer = gemmc.compile(graph, target, emulate=emulate or not has_device(target), instance=instance and str(instance))
     assert not instance or f"{instance}\n" in layer.explain()
-    assert "GEMM 0" not in layer.explain() or INSTRUCTIONS[GPUS[target].family] in layer.explain()
+    for name in re.findall(r"\w+_split\d+", layer.explain()):
+        assert ("wgmma" if Instance.named(name).by_warpgroups else INSTRUCTIONS[GPUS[target].family]) in layer.explain()
+    assert "GEMM 0" not in layer.explain() or "_split" in layer.explain()
     return layer
 
 

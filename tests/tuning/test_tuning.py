@@ -196,7 +196,7 @@ def test_what_blocking_names_is_not_tuned(clock):
     blocking = Blocking(cache=(8, 64, 64), register=(2, 16), max_k_slices=1)
     [record] = gemmc.compile(linear_graph(W, rows=40), threads=2, tune=True, blocking=blocking)._tuning.records
     grid, streams = (trial.candidate for trial in record.trials)
-    assert grid in ("threads 2x1x1", "threads 1x2x1") and "stream" in streams
+    assert grid in ("threads 2x1x1", "threads 1x2x1") and streams in ("up to 1 stream", "up to 2 streams")
 
 
 def test_a_pickle_carries_its_results(clock, empty_cache):

@@ -83,7 +83,8 @@ class _Nest:
         self.op, self.products, self.run, self.most, self.tests_blocks = op, products, run, most, tests_blocks
         self.band, self.heads = op.band or Band(), Index.product(op.heads)
         self.padded_width = op.width.round_up(products.second.layout.columns)
-        rows, keys = (op.queries * op.group).max(blocking.STREAMING_ROWS), self._keys_for(Span.whole(op.queries)).size
+        rows = (op.queries * op.group).max(blocking.ROWS_OF_A_CACHE_READ)
+        keys = self._keys_for(Span.whole(op.queries)).size
         work = self.heads * rows * keys * (op.depth + op.width)
         self.threads = (work // blocking.THREAD_GRAIN).min(threads).max(1) if threads > 1 else Index(1)
 

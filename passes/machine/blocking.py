@@ -39,7 +39,8 @@ KEYS, _ROWS_OF_SCORES = 256, 24  # the scores of so many keys and rows take 24 K
 STREAMED_KEYS = 512  # of a block that is read in place. Memory idles during each block's softmax.
 KEYS_IN_TURN, VALUES_AHEAD = 4, 4 << 10  # of such values: the rows that one panel takes at once, and the bytes fetched
 _MOST_QUERY_ROWS = 1536  # for which packing the keys and values takes 1% of the time
-KEYS_OF_A_SLICE = 128  # the fewest that are worth a thread's merging its state
+ROWS_OF_A_CACHE_READ = 16  # whose products take as long as reading keys and values, which one token finds in no cache
+KEYS_OF_A_SLICE = 64  # the fewest that are worth a thread's merging its state
 _WINOGRAD_WIDTH, _WINOGRAD_PIXELS, _LEAST_PATCHES = 16, 80, 60
 
 

@@ -18,6 +18,7 @@ from .stages import Stage, keys_and_values, stages_of
 
 class Program:
     run: Callable[[Sequence[Any], Sizes], list[Any]]  # takes the inputs and the sizes that those give
+    inputs: set[int]  # the positions of those that it reads
 
     def __init__(
         self, nodes: Sequence[Node], outputs: Sequence[Any], effects: Sequence[Node], facts: Facts, made: Made
@@ -29,7 +30,8 @@ class Program:
             with facts.in_use():
                 facts.forget_values()
                 self.segments = [Segment(each, caches, made) if each.outputs else None for each in self.stages]
-                self.run = _Writer(facts).function(self.stages, self.segments, outputs)
+                self.run = (writer := _Writer(facts)).function(self.stages, self.segments, outputs)
+                self.inputs = writer.inputs
         except Learned:
             raise Error("its sizes do not fit its layers") from None
         finally:
@@ -42,6 +44,7 @@ class _Writer:
     def __init__(self, facts: Facts) -> None:
         self._facts, self._names, self._namespace = facts, dict[Node, str](), dict[str, Any](checked=_checked)
         self._lines: list[tuple[str, list[Node]]] = []  # each with the nodes that it reads
+        self.inputs: set[int] = set()
 
     def function(self, stages: Sequence[Stage], segments: Sequence[Segment | None], outputs: Sequence[Any]) -> Any:
         read_natively = {node for segment in segments if segment for node in segment.inputs}
@@ -78,8 +81,11 @@ class _Writer:
         return self._names.setdefault(node, f"v{len(self._names)}")
 
     def _text(self, tree: Any) -> str:
+        if isinstance(tree, Node) and tree.name == INPUT:
+            self.inputs.add(tree.args[0])
+            return f"inputs[{tree.args[0]:d}]"
         if isinstance(tree, Node):
-            return f"inputs[{tree.args[0]:d}]" if tree.name == INPUT else self._names[tree]
+            return self._names[tree]
         if isinstance(tree, Dynamic):
             size = self._facts.simplest(tree)
             return re.sub(r"[A-Za-z_]\w*", lambda name: f"sizes[{name[0]!r}]", str(size))

@@ -3,8 +3,11 @@
 A cache's tensor is the start of a longer buffer. Only what lies past every tensor that has been handed out is written.
 """
 
+from itertools import repeat
+
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _reinterpret_tensor
 
 _LEAST_ROOM, _SHARE_OF_ROOM = 64, 8  # tokens; and one for each so many that are held
 
@@ -12,27 +15,38 @@ _LEAST_ROOM, _SHARE_OF_ROOM = 64, 8  # tokens; and one for each so many that are
 _END = "_gemmc_end"
 
 
-def extended(old: Tensor, count: int) -> tuple[Tensor, int]:
-    """Returns `[B, H, L, D]` with `count` more rows, not yet written, and the rows that a head has room for."""
-    (batch, heads, length, size), strides, notes = old.shape, old.stride(), old.untyped_storage().__dict__
-    end = old.storage_offset() + length * size
+def extended(olds: list[Tensor], count: int) -> tuple[list[Tensor], int]:
+    """Gives `count` more rows, not yet written, to tensors `[B, H, L, D]` of one shape, and says how many would fit.
+
+    This runs for every token, so all of them take each step together.
+    """
+    (batch, heads, length, size), strides, start = olds[0].shape, olds[0].stride(), olds[0].storage_offset()
+    end, notes = start + length * size, list(map(vars, map(Tensor.untyped_storage, olds)))
     # Taken out, so that of two threads that extend one tensor only one does so in place.
-    if (
-        (known := notes.pop(_END, None)) == (batch, heads, strides, end)
-        and strides[2] == size
-        and end + count * size <= strides[1]
-    ):
-        notes[_END] = batch, heads, strides, end + count * size
-        return old.as_strided((batch, heads, length + count, size), strides), strides[1] // size
-    if known:
-        notes[_END] = known
+    known = list(map(dict.pop, notes, repeat(_END), repeat(None)))
+    are_alike = set(map(Tensor.stride, olds)) == {strides} and set(map(Tensor.storage_offset, olds)) == {start}
+    are_latest = are_alike and known.count((batch, heads, strides, end)) == len(olds) and strides[2] == size
+    if not are_latest or end + count * size > strides[1]:
+        for note, each in zip(notes, known, strict=True):
+            note.update({_END: each} if each else {})
+        olds = [_in_new_room(old, count) for old in olds]
+        notes, strides, end = [vars(each.untyped_storage()) for each in olds], olds[0].stride(), length * size
+    shape, latest = (batch, heads, length + count, size), (batch, heads, strides, end + count * size)
+    for note in notes:
+        note[_END] = latest
+    with torch.inference_mode(False):  # so that they can be used in either mode
+        return list(map(_reinterpret_tensor, olds, repeat(shape), repeat(strides))), strides[1] // size
+
+
+def _in_new_room(old: Tensor, count: int) -> Tensor:
+    """Returns a buffer that starts with those rows, and has room for `count` and more."""
+    batch, heads, length, size = old.shape
     room = length + count + max(length // _SHARE_OF_ROOM, _LEAST_ROOM)
-    with torch.inference_mode(False):  # so that it can be used in either mode
+    with torch.inference_mode(False):
         buffer = torch.empty((batch, heads, room, size), dtype=old.dtype, device="cpu")
     buffer[:, :, :length] = old
     buffer[:, :, length + count :] = 0  # since a pickle of any part holds the whole
-    setattr(buffer.untyped_storage(), _END, (batch, heads, buffer.stride(), (length + count) * size))
-    return buffer[:, :, : length + count], room
+    return buffer
 
 
 def in_its_room(tensor: Tensor) -> tuple[Tensor, int]:

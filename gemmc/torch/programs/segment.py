@@ -1,11 +1,13 @@
 """One native call, which runs the graphs of a stage in turn."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...importing.facts import facts
 from ...passes.core.errors import Error
 from ...passes.core.signature import SIZE
 from ...passes.core.sizes import Shape, names_in
@@ -19,8 +21,6 @@ from .rooms import extended, in_its_room
 from .stages import Stage
 
 Sizes = dict[str, int]
-
-_NOTHING = torch.empty(0, device="cpu")
 
 
 def function_of_sizes(expression: str, names: Iterable[str]) -> Callable[[Sizes], Any]:
@@ -55,13 +55,18 @@ class Segment:
             (at, order) for at, each in enumerate(given) if not each.room and (order := _order_of(each.node))
         ]
         self._roomy = [at for at, each in enumerate(given) if each.room and each.growth is None]
-        self._grown = [at for at, each in enumerate(given) if each.growth is not None]
+        alike = defaultdict[tuple[Any, ...], list[int]](list)
+        for at, (node, _, growth) in enumerate(given):
+            if growth is not None and node.kind:
+                alike[growth, *map(facts().simplest, node.kind.shape)].append(at)
+        self._grown = list(alike.values())
+        self._dense = [at for at, each in enumerate(given) if not each.room]
         self._new = [(node.kind.dtype, (order := _order_of(node)) and inverse(order)) for node in new if node.kind]
-        self._link(pieces, slots, new, [given[at].growth for at in self._grown])
+        self._link(pieces, slots, new, [growth for growth, *_ in alike])
 
     def _link(self, pieces: list[Piece], slots: dict[Input, int], new: list[Node], growths: list[Any]) -> None:
         links, shapes, tests, self._floors = list[Link](), dict[Node, Shape](), list[str](), list[Any]()
-        rooms = {at: f"_room{at}" for at in (*self._roomy, *self._grown)}
+        rooms = {at: f"_room{at}" for at in self._roomy} | {at: f"_room{own[0]}" for own in self._grown for at in own}
         for piece in pieces:
             signature, executable = piece.layer._program.layer, piece.layer._executable
             assert isinstance(executable, Executable)
@@ -79,7 +84,7 @@ class Segment:
             self._floors += [floor for floor in floors if renamed.keys().isdisjoint(names_in(floor.size))]
             tests += [f"{size} <= {most}" for each in signature.arguments for size, most in each.limits]
         self._names = list(dict.fromkeys(name for link in links for name in link.sizes if name not in rooms.values()))
-        self._enter = chain_entry(links, len(self.inputs) + len(new), [*self._names, *rooms.values()])
+        self._enter = chain_entry(links, len(self.inputs) + len(new), [*self._names, *dict.fromkeys(rooms.values())])
         tests += [f"{size} >= {least}" for size, least, _ in self._floors]
         fits, names = " and ".join(dict.fromkeys(tests)) or True, ", ".join(self._names)
         self._evaluate = function_of_sizes(
@@ -99,14 +104,16 @@ class Segment:
             if not tensors[at].is_contiguous():
                 raise Error("a cache is not contiguous")
             tensors[at].data_ptr()  # which tells whatever watches its memory
-        rooms = {at: in_its_room(tensors[at]) for at in self._roomy}
-        rooms |= {at: extended(tensors[at], count) for at, count in zip(self._grown, growths, strict=True)}
-        for at in rooms:
-            tensors[at] = _NOTHING
-        if not all(map(Tensor.is_contiguous, tensors)):
-            tensors = list(map(Tensor.contiguous, tensors))
-        for at, (tensor, room) in rooms.items():
-            tensors[at] = tensor
+        if not all(map(Tensor.is_contiguous, map(tensors.__getitem__, self._dense))):
+            for at in self._dense:
+                tensors[at] = tensors[at].contiguous()
+        for at in self._roomy:
+            tensors[at], room = in_its_room(tensors[at])
+            values.append(room)
+        for places, count in zip(self._grown, growths, strict=True):
+            longer, room = extended([tensors[at] for at in places], count)
+            for at, tensor in zip(places, longer, strict=True):
+                tensors[at] = tensor
             values.append(room)
         new = [
             torch.empty(size=shape, dtype=dtype, device="cpu")

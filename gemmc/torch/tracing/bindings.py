@@ -39,9 +39,7 @@ class Fit:
         self._holds = function_of_sizes(f"all([{', '.join(tests)}]) and {self._expected}", trace.facts.hints)
 
     def sizes_for(self, arguments: Arguments) -> Sizes | None:
-        tensors = arguments.tensors
-        given = [size for tensor in tensors for size in tensor.shape]
-        given += [tensors[at].item() for at in self._counters]
+        given = arguments.extents + [arguments.tensors[at].item() for at in self._counters]
         given += [holder[key] for holder, key in arguments.ints]
         sizes = dict(zip(self._names, map(given.__getitem__, self._places), strict=True), **self._fixed)
         return sizes if self._holds(sizes) == given else None
@@ -62,6 +60,10 @@ class Binding:
             return source.make(*map(inputs.__getitem__, source.roots))()
 
         self.program = Program(trace.nodes, trace.outputs, trace.effects, trace.facts, made)
+        # A call would otherwise count references to hundreds of tensors that are in no cache.
+        self._own = [
+            each if at in self.program.inputs else None for at, each in enumerate(self._own, len(trace.shapes))
+        ]
         matrices = [kernels_for(*each).matrix for each in self._layers]
         self._matrices = [weakref.ref(each, forget) for each in matrices]
         self._epoch: object = None  # in which all the matrices were found the same

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from ...passes.core.sizes import Shape, Size
 from ..calls import Untraceable
 from ..programs.nodes import Node
-from .arguments import Arguments, Script, ScriptWriter, tables_of
+from .arguments import Arguments, tables_of
 from .observer import Observer
 from .recorder import PAST, Recorder
+from .scripts import Script, ScriptWriter
 from .sizes import TracedFacts, TracedSize
 from .survey import Survey
 from .undoing import undo, undo_all
@@ -167,7 +168,7 @@ class _Attempt:
             if cell.node.name != "write_cache":
                 number = self.recorder.number_in(cell.node)
                 writes.append((argument.args[0], self._output(cell.node if number is None else number)))
-        return Script(writer.new, writer.changes, returned), writer.state, writes
+        return Script(writer.new, writer.replaced, writer.changes, returned), writer.state, writes
 
     def _output_for(self, thing: Tensor | TracedSize) -> int:
         return self._output(thing.size if type(thing) is TracedSize else self.recorder.node_of(thing))

@@ -35,6 +35,7 @@ class Watch:
         self._sets, self._members = list[set[Any]](), list[set[Any]]()
         self._objects, self._classes = list[Any](), list[type]()
         self._tensors, self._forms = list[Tensor](), list[Any]()
+        self._distinct: dict[Any, Any] = {}  # equal forms are one object, so that fewer are fetched from memory
         self._variables, self._contents = list[Any](), list[Any]()
         self._words: tuple[list[_Table], Words, Words] | None = None
         self._versions: Any = None  # at which the dicts were last found the same
@@ -68,7 +69,7 @@ class Watch:
 
     def form(self, tensor: Tensor) -> None:
         self._tensors.append(tensor)
-        self._forms.append(_form_of(tensor))
+        self._forms.append(self._distinct.setdefault(form := _form_of(tensor), form))
 
     def variable(self, variable: Any) -> Any:
         """Reads a context variable. One that is unset and one that is empty count as the same."""

@@ -6,7 +6,7 @@ looked, and need not look again while that is still the one here.
 
 from typing import Any, ClassVar
 
-epoch = object()
+epoch, _UNSET = object(), object()
 
 
 def announce() -> None:
@@ -19,13 +19,13 @@ def announce() -> None:
 
 
 class Announcing:
-    """A mixin that starts a new epoch whenever one of the attributes in `_announced` is set."""
+    """A mixin that starts a new epoch whenever one of the attributes in `_announced` gets another value."""
 
     __slots__ = ()
     _announced: ClassVar[frozenset[str]]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if is_announced := name in self._announced:
+        if is_announced := name in self._announced and getattr(self, name, _UNSET) is not value:
             announce()
         super().__setattr__(name, value)
         if is_announced:

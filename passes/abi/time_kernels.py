@@ -65,7 +65,8 @@ def _products(kernel: func.FuncOp) -> Iterator[_Work]:
         *rows, _, k = gemm.sizes
         scales = dict.fromkeys(each.value for each in gemm.parameters if each.value.type.rank > 2)
         size = sum(map(_bytes_in, scales), _bytes_in(gemm.rhs))
-        if gemm.chooses:  # at most one matrix for each row
+        if gemm.choices is not None:  # each is a row, and reads at most one matrix
+            rows = [Index.product(dims(gemm.choices))]
             size = size // (stack := gemm.rhs.type.shape[0]) * rows[-1].min(stack)
         yield _Work(Index.product(rows) * gemm.place.columns * k // (4 if gemm.is_winograd else 1), size, gemm.rhs)
     for op in Attention.all_in(kernel):

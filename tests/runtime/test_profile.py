@@ -83,3 +83,14 @@ def test_the_probes_run_and_count_their_work():
     probes = limits.arithmetic(limits.instruction_for("f32", "f32"), 1), limits.memory(1 << 20, 2)
     assert [probe.run() is not None and probe.amount > 0 for probe in probes] == [True, True]
     assert probes[1].amount == 32 << 20
+
+
+def test_experts_count_a_row_for_each_choice(rng):
+    graph = gemmc.Graph()
+    x, choices = graph.input("x", ("M", 64)), graph.input("choices", ("M", 3), "s64")
+    graph.output(ops.chosen_linear(x, random(rng, (8, 64, 64)), choices))
+    layer = gemmc.compile(graph)
+    with gemmc.profile() as profile:
+        layer(random(rng, (2, 64)), np.arange(6).reshape(2, 3))
+    [kernel] = (each for each in profile.kernels if each.operations)
+    assert (kernel.operations, kernel.bytes) == (2 * 6 * 64 * 64, 6 * 64 * 64 * 4)

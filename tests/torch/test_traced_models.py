@@ -176,6 +176,18 @@ def test_the_cache_grows_in_place_and_what_was_taken_from_it_never_changes(monke
     assert is_in_place and distance(*results) < 1e-5
 
 
+def test_a_sliding_window_grows_in_place_and_a_token_leaves_no_garbage(request):
+    (_, model), tokens = pair("gemma3_text"), torch.tensor(TOKENS)
+    cache = model(tokens).past_key_values
+    for _ in range(2):
+        model(tokens[:, :1], cache=cache)
+    before = [each.keys.untyped_storage() for each in cache.layers]
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    logits = weakref.ref(model(tokens[:, :1], cache=cache).logits)
+    assert logits() is None and before == [each.keys.untyped_storage() for each in cache.layers]
+
+
 def test_a_token_outside_the_table_raises_as_it_does_in_pytorch():
     _, model = pair()
     for token in 64, -1:

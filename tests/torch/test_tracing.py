@@ -21,6 +21,7 @@ from test_torch_optimize import inference  # noqa: F401  (a fixture)
 import gemmc
 
 torch = optional("torch")
+changes = optional("gemmc.torch.changes")
 nn, functional = torch.nn, torch.nn.functional
 
 SETTINGS = {"is_negated": False}
@@ -302,3 +303,18 @@ def test_old_weights_go_as_soon_as_they_are_replaced():
     model.load_state_dict({"linear.weight": plain.linear.weight.neg_()})
     assert packed() is None
     assert_same(plain, model)
+
+
+def test_an_argument_may_be_deeper_than_the_stack():
+    (plain, model), chain = pair(lambda model, x, chain: model.linear(x)), []
+    for _ in range(2000):
+        chain = [chain]
+    torch.testing.assert_close(model(x := torch.randn(3, 16), chain), plain(x, chain))
+
+
+def test_reading_a_packed_weight_in_each_call_does_not_have_every_weight_checked():
+    plain, model = pair(lambda model, x: model.linear(x) + model.linear.weight.cumsum(0)[0])
+    for _ in range(4):
+        epoch, x = changes.epoch, torch.randn(3, 16)
+        torch.testing.assert_close(model(x), plain(x))
+    assert changes.epoch is epoch

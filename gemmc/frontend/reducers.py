@@ -59,6 +59,7 @@ def over_windows(
 ) -> ir.Value:
     """Reduces each window of an image, whose spatial axes start at `first`."""
     rank, read = len(shape), list[Axis](range(len(shape)))
+    slides = [each.within(size) for each, size in zip(slides, shapes.of(x)[first:], strict=False)]
     read[first : first + len(slides)] = (
         Sliding((first + at, rank + at), (each.stride, each.dilation)) for at, each in enumerate(slides)
     )

@@ -11,7 +11,7 @@ from ..ir.mlir import body_of, ir, tensor, users
 from ..ir.reshapes import behind_reshapes, is_reshape
 from ..ir.scalars import convert, element_of
 from ..ir.shapes import Shapes
-from ..ir.strided import Reader, reader_of
+from ..ir.strided import Reader, Strided, reader_of
 from ..ir.structured import (
     axes_of,
     indexing_maps,
@@ -21,6 +21,7 @@ from ..ir.structured import (
     is_elementwise,
 )
 from ..normalize.mark_untuned import why_untuned
+from ..normalize.views import varying
 from .softmax_pattern import in_order
 
 MOST_STEPS = 64  # ops in one function
@@ -80,11 +81,14 @@ class _Inliner(ABC):
 
 
 class ScoreFunction(_Inliner):
-    """Masks and biases that have a value for every query and key are computed in it too, and so are never stored."""
+    """Masks and biases that have a value for every query and key are computed in it too, and so are not stored.
+
+    One that is transposed would take a gather for every score. It is stored, if that saves reading it so many times.
+    """
 
     def __init__(self, scores: ir.Value, sums: ir.Value, steps: set[ir.OpView], area: Size, shapes: Shapes) -> None:
         """`steps` lead from the product's `sums` to the scores. `area` is the queries times the keys."""
-        self._sums, self._steps, self._area = sums, steps, area
+        self._sums, self._steps, self._area, self._count = sums, steps, area, product(shapes.of(scores))
         super().__init__(scores, shapes)
 
     def emit(self, position: Sequence[Index], total: ir.Value) -> ir.Value:
@@ -99,6 +103,8 @@ class ScoreFunction(_Inliner):
             return self.computing(value, lambda op, at: in_order(op, at, self.shapes))
         if is_inlinable(op) and self.inlined < MOST_STEPS:
             is_large = quotient(product(self.shapes.of(root)), self._area) is not None
+            if is_large and product(self.shapes.of(root)) != self._count and _moves_last_axis(op, self.shapes):
+                return Strided.whole(value, self.shapes).reader(self.shapes)
             if is_large or not any(isinstance(each.type, ir.ShapedType) for each in op.inputs):
                 return self.computing(value, lambda *_: False)
         return reader_of(value, self.shapes)
@@ -145,6 +151,12 @@ class QueryFunction(_Inliner):
         are_equal = len({self.shapes.of(each) for each in op.inputs}) == 1 and isinstance(self._depth, int)
         is_last = op.dim.value == op.result.type.rank - 1
         return are_equal and is_last and len(op.inputs) <= _MOST_PIECES and self.pieces in (1, len(op.inputs))
+
+
+def _moves_last_axis(op: ir.OpView, shapes: Shapes) -> bool:
+    """Whether neighbours in a row of the result come from different rows of an operand."""
+    *read, written = (varying(shapes.loops(op), map) for map in indexing_maps(op))
+    return any(loop in each[:-1] for loop in written[-1:] for each in read)
 
 
 def _keeps_last_axis(op: ir.OpView, position: int) -> bool:

@@ -210,10 +210,19 @@ class _Nest:
             self._step(rows, columns, state, scores, queries, own)
             return [constant(integer_type(1), 0)]
 
-        is_seen = Index(1).at_most(columns.size)
-        if self.tests_blocks:
-            is_seen = state.is_changed_by(scores, self._score(queries, own, is_banded=False))
+        is_seen = self._sees(queries, own, state) if self.tests_blocks else Index(1).at_most(columns.size)
         return when(is_seen, step, [is_unpacked])
+
+    def _sees(self, queries: Span, keys: Span, state: Running) -> ir.Value:
+        """Emits whether a mask leaves any of those keys. The last query usually shows that, and is asked first."""
+        with loop(0, 2, carried=[constant(integer_type(1), 0)]) as turn:
+            skipped = select(turn.index.at_most(0), queries.size.less(1), 0)
+            count = select(turn.carried[0], 0, queries.size.less(skipped))
+            rows = Span(skipped * self.op.group, count * self.op.group)
+            scores = subview(self.scores, [Span.whole(rows.size), Span.whole(keys.size)])
+            score = self._score(Span(queries.offset + skipped, count), keys, is_banded=False)
+            turn.carried = [arith.ori(turn.carried[0], state.part(rows).is_changed_by(scores, score))]
+        return turn.carried[0]
 
     def _step(self, rows: Span, columns: Span, state: Running, scores: ir.Value, queries: Span, keys: Span) -> None:
         op, products, height = self.op, self.products, Span.whole(rows.size)

@@ -26,6 +26,17 @@ class Slide(NamedTuple):
         """Counts the windows that fit in an image of that size."""
         return derived(size, self.before + self.after - self.span + self.stride, self.stride)
 
+    def within(self, size: Size) -> "Slide":
+        """Leaves out the taps at either end that lie in the padding for every window of an image of that size."""
+        if not isinstance(size, int) or not isinstance(windows := self.windows(size), int):
+            return self
+        first = max(self.before - (windows - 1) * self.stride, 0) // self.dilation
+        last = max(min(self.span - self.before - size, self.after), 0) // self.dilation
+        padding = self.before - first * self.dilation, self.after - last * self.dilation
+        return (
+            Slide(self.taps - first - last, self.stride, self.dilation, *padding) if first + last < self.taps else self
+        )
+
     def covered(self, windows: Size) -> Size:
         """Returns the size of the image that so many windows cover."""
         return derived(windows * self.stride, self.span - self.stride - self.before - self.after)

@@ -12,12 +12,13 @@ With channels last, neighbouring taps are neighbours in memory. So even three ch
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..ir.annotations import target_of
 from ..ir.base import Pass
-from ..ir.buffers import load_vector, require_buffers
+from ..ir.buffers import load_vector, require_buffers, strides_of
 from ..ir.index import Index, IndexLike, branch, dims, loop, loops, values
 from ..ir.lookups import all_of, is_below, ravel, tap_of
 from ..ir.mlir import find_all, instead_of, ir, linalg, memref, refuse, vector
@@ -74,14 +75,17 @@ class _Gatherer:
 
     def _in_runs(self) -> None:
         windows, counts = self.windows, list(self.taps)
-        if windows.slides[-1].dilation == windows.groups == 1:
+        if (
+            windows.slides[-1].dilation == 1 and strides_of(windows.image)[-2] == windows.channels
+        ):  # taps lie side by side
             counts[-1] = 1
         length, first = windows.depth // math.prod(counts), self._pixel([0] * len(counts))
 
         def copy(taps: Sequence[IndexLike]) -> None:
             steps = [Index(tap) * slide.dilation for tap, slide in zip(taps, windows.slides, strict=True)]
-            start = ravel(steps, self.sizes) * windows.channels * windows.groups
-            self._store(partial(self._load, first, start), ravel(taps, counts) * length, length)
+            self._store(
+                partial(self._load, list(map(operator.add, first, steps))), ravel(taps, counts) * length, length
+            )
 
         if self.is_whole and length <= self.chunk and math.prod(counts) <= _UNROLLED_RUNS:
             for taps in itertools.product(*map(range, counts)):
@@ -94,12 +98,12 @@ class _Gatherer:
         with loops(*self.taps) as taps:
             pixel, channels = self._pixel(taps), self.windows.channels
             store = partial(self._store, column=ravel(taps, self.taps) * channels, length=channels)
-            load = partial(self._load, pixel, Index(0))
+            load = partial(self._load, pixel)
             branch(self._is_inside(pixel), lambda: store(load), lambda: store(self._pad))
 
-    def _load(self, pixel: list[Index], start: Index, offset: Index, count: int) -> ir.Value:
+    def _load(self, pixel: list[Index], offset: Index, count: int) -> ir.Value:
         """Loads part of a run, which may lie in a later pixel."""
-        return load_vector(self.windows.image, [self.number, *pixel, self.channel + start + offset], count)
+        return load_vector(self.windows.image, [self.number, *pixel, self.channel + offset], count)
 
     def _pad(self, _: Index, count: int) -> ir.Value:
         return vector.broadcast(ir.VectorType.get([count], self.padding.type), self.padding)

@@ -10,8 +10,9 @@ from ..passes.core.errors import Error
 from ..passes.core.geometry import Slide
 from ..passes.core.sizes import product, quotient
 from .arithmetic import add, met, multiply
+from .contents import number_in
 from .facts import equate_shapes, facts
-from .movement import expanded, padded, permuted, reshaped, swapped
+from .movement import expanded, padded, permuted, repeated, reshaped, swapped
 
 
 def linear(x: Value, w: Value, bias: Value | None = None, activations: str | None = None) -> Value:
@@ -104,7 +105,29 @@ def convolved_by_groups(op: str, x: Value, w: Value, bias: Value | None, slides:
     if not 3 <= len(x.shape) == len(slides) + 2 <= 5:
         raise Error("gemmc convolves a batch of images that have 1, 2 or 3 axes")
     facts().equate(x.shape[1], w.shape[0] * w.shape[-1])
+    x, slides = _without_zero_margins(x, slides) if op == "conv" else (x, slides)
     return views.channels_first(convolutions.convolution(op, views.channels_last(x, len(x.shape)), w, bias, slides))
+
+
+def _without_zero_margins(x: Value, slides: Sequence[Slide]) -> tuple[Value, Sequence[Slide]]:
+    """Moves zeros that an image has been padded with into a convolution's own padding, which is not stored."""
+    is_turned = x._op == "channels_first"
+    image = x._operands[0] if is_turned else x
+    if image._op != "concatenate" or not 0 <= (at := (axis := image._parameters[0]) - 2 + is_turned) < len(slides):
+        return x, slides
+    pieces = image._operands
+    kept = [place for place, each in enumerate(pieces) if not (isinstance(each.shape[axis], int) and _is_zero(each))]
+    if len(kept) != 1 or (core := facts().refreshed(pieces[kept[0]])).dtype != image.dtype:
+        return x, slides
+    before, after = (sum(each.shape[axis] for each in side) for side in (pieces[: kept[0]], pieces[kept[0] + 1 :]))
+    wider = slides[at]._replace(before=slides[at].before + before, after=slides[at].after + after)
+    return _without_zero_margins(
+        views.channels_first(core) if is_turned else core, [*slides[:at], wider, *slides[at + 1 :]]
+    )
+
+
+def _is_zero(x: Value) -> bool:
+    return bool(number_in(x._operands[0] if x._op == "cast" else x) == 0)
 
 
 def pooled(op: str, x: Value, slides: Sequence[Slide], rounds_up: bool, counts_padding: bool = False) -> Value:
@@ -151,8 +174,18 @@ def batch_norm(x: Value, weight: Value | None, bias: Value | None, mean: Value, 
 
 
 def group_norm(x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
-    normed = ops.layer_norm(reshaped(x, (x.shape[0], groups, -1)), None, None, eps)
-    return scaled_by_channel(reshaped(normed, x.shape), weight, bias)
+    rows = reshaped(x, (x.shape[0], groups, -1))
+    if x._op != "channels_first":
+        return scaled_by_channel(reshaped(ops.layer_norm(rows, None, None, eps), x.shape), weight, bias)
+
+    def by_channel(moment: Value) -> Value:
+        spread = repeated(moment, (1, x.shape[1] // groups, 1), each_element=True)
+        return reshaped(spread, (*x.shape[:2], *[1] * (len(x.shape) - 2)))
+
+    # Only the moments are taken from a transposed copy, so that the image keeps its channels last.
+    mean = ops.mean(rows := ops.cast(rows, "f32"), -1, keepdims=True)
+    scale = ops.rsqrt(ops.mean((centred := rows - mean) * centred, -1, keepdims=True) + eps)
+    return scaled_by_channel(ops.cast((x - by_channel(mean)) * by_channel(scale), x.dtype), weight, bias)
 
 
 def norm(x: Value, count: int, weight: Value | None, bias: Value | None, eps: float, is_centred: bool = True) -> Value:

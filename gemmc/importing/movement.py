@@ -1,12 +1,12 @@
 """Operations that move or pick elements, with the frameworks' rules for sizes and indices."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import ops
 from ..graph.values import Value
-from ..ops import indexing
+from ..ops import indexing, views
 from ..ops.operands import as_axis
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_DIMENSION
@@ -30,6 +30,21 @@ def axis_of(x: Value, axis: int) -> int:
 def with_size(shape: Shape, axis: int, *sizes: Size) -> Shape:
     """Returns the shape with those sizes in place of the one on that axis."""
     return *shape[:axis], *sizes, *shape[axis + 1 :]
+
+
+def keeping_channels_last(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Has a function of a value and an axis work on a convolution's result as that lies, ready for the next one."""
+
+    @functools.wraps(function)
+    def on_image(x: Value, axis: int, *args: Any, **options: Any) -> Value:
+        if x._op != "channels_first":
+            return function(x, axis, *args, **options)
+        try:
+            return views.channels_first(function(x._operands[0], x._parameters[0][axis], *args, **options))
+        except Empty:  # which must name its shape with the channels first
+            return function(x, axis, *args, **options)
+
+    return on_image
 
 
 def reshaped(x: Value, shape: Sequence[Size]) -> Value:
@@ -77,6 +92,7 @@ def repeated(x: Value, counts: Sequence[Size], each_element: bool = False) -> Va
     return x
 
 
+@keeping_channels_last
 def narrowed(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
     if isinstance(count, int) and count <= 0:
         raise Empty(with_size(x.shape, axis, 0), x.dtype)
@@ -140,9 +156,13 @@ def concatenated(pieces: Sequence[Value], axis: int) -> Value:
     axis = axis_of(pieces[0], axis)
     for piece in pieces[1:]:
         equate_shapes(with_size(pieces[0].shape, axis), with_size(piece.shape, axis))
+    if orders := [each._parameters[0] for each in pieces if each._op == "channels_first"]:
+        moved = [views.channels_last(each, len(each.shape)) for each in pieces]
+        return views.channels_first(concatenated(moved, orders[0][axis]))
     return ops.concatenate(list(pieces), axis) if len(pieces) > 1 else pieces[0]
 
 
+@keeping_channels_last
 def padded(x: Value, axis: int, before: Size, after: Size, mode: str = "constant", filler: Operand = 0) -> Value:
     """Pads one axis, as NumPy's mode of that name does. A negative margin cuts."""
     cuts = [-each if isinstance(each, int) and each < 0 else 0 for each in (before, after)]

@@ -9,7 +9,7 @@ from ..passes.core.errors import Error
 from ..passes.core.sizes import Size, quotient
 from .arithmetic import apply, clamped, converted, divide, full, multiply
 from .facts import facts
-from .movement import positions, repeated, with_size
+from .movement import keeping_channels_last, positions, repeated, with_size
 
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "floor": ops.floor,
@@ -19,6 +19,7 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 }
 
 
+@keeping_channels_last
 def resized(
     x: Value, axis: int, alignment: str, rule: str, size: Size | None = None, scale: float | None = None
 ) -> Value:

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..core.sizes import Shape
+from ..core.sizes import Shape, product
 from ..dialect.gemm import Gemm
 from ..ir.attributes import is_marked
 from ..ir.mlir import body_of, captured_values, ir, refuse, tensor, users
 from ..ir.ordering import inputs_of
 from ..ir.reductions import reduced_loops
 from ..ir.reshapes import behind_reshapes, is_reshape
+from ..ir.scalars import element_of
 from ..ir.shapes import Shapes
-from ..ir.structured import axes_of, indexing_maps, is_blockwise, is_elementwise
+from ..ir.structured import axes_of, indexing_maps, is_blockwise, is_copy, is_elementwise
 from ..ir.windows import WINDOWS
+
+_LEAST_TO_TURN = 8  # elements on each side of a transpose; a thinner one is as quickly gathered
 
 
 @dataclass(frozen=True)
@@ -83,11 +86,14 @@ def clusters_in(block: ir.Block, shapes: Shapes) -> list[Cluster]:
         order.append(node)
 
     # Backwards: any other op joins its readers, if they are one cluster and read it in order.
+    computing = set(gemm_clusters)  # which do more than convert, and so would have to gather a transpose
     for node in reversed(order):
         if node.cluster is None:
             uses = [use for result in node.op.results for use in readers[result]]
             homes = {reader.cluster if reader and in_order else None for reader, in_order in uses}
-            node.cluster = (homes.pop() if len(homes) == 1 else None) or Cluster(None)
+            home = homes.pop() if len(homes) == 1 else None
+            node.cluster = home if home and not (home in computing and _is_wide_swap(node, shapes)) else Cluster(None)
+            computing.update([node.cluster] * (not converts(node)))
 
     clusters: dict[Cluster, None] = {}
     for node in order:
@@ -122,6 +128,31 @@ def _reads(op: ir.OpView, shapes: Shapes) -> list[Use]:
 
 def varying_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
+
+
+def converts(node: Node) -> bool:
+    """Whether it does no more to each element of its one operand than convert it."""
+    is_unary = len(node.reads) == len(node.op.results) == 1 and not captured_values(node.op)
+    return is_unary and all(len(op.operands) == 1 for op in body_of(node.op).operations)
+
+
+def swap_of(node: Node, shapes: Shapes) -> Shape | None:
+    """If an op with one operand swaps two runs of its axes, returns the batch, rows and columns of the result."""
+    [read], axes = node.reads, varying_axes(node.shape)
+    walked = [axis for axis, size in zip(read.axes, shapes.of(read.source), strict=True) if size != 1]
+    for start in range(len(axes)):
+        for middle in range(start + 1, len(axes)):
+            runs = axes[:start], axes[start:middle], axes[middle:]
+            if walked == [*runs[0], *runs[2], *runs[1]]:
+                return tuple(product(node.shape[axis] for axis in run) for run in runs)
+    return None
+
+
+def _is_wide_swap(node: Node, shapes: Shapes) -> bool:
+    shape = (
+        swap_of(node, shapes) if is_copy(node.op) and converts(node) and element_of(node.op.result).width > 1 else None
+    )
+    return shape is not None and not any(isinstance(side, int) and side < _LEAST_TO_TURN for side in shape[1:])
 
 
 def is_fusable(op: ir.OpView) -> bool:

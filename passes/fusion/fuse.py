@@ -8,7 +8,7 @@
 A kernel has a result for each value that is needed outside it. An operand that is not a whole
 matrix, a row, a column or a scalar (a transpose; `[S, N]` against `[B * S, N]`) cannot be
 described by an indexing map, so the body computes its index. So it does for a slice, which it reads where that lies.
-A transpose that stands alone keeps its map.
+A transpose that swaps two wide runs of axes stands alone, and keeps its map.
 
 Upstream's elementwise fusion is not used: it would recompute producers inside the contraction,
 and it moves reshapes by giving the contraction more loops, not fewer.

@@ -5,13 +5,13 @@ It keeps three loops and an indexing map, so that `lower-transpose` can turn it 
 
 from typing import Self
 
-from ..core.sizes import Shape, product
-from ..ir.mlir import body_of, captured_values, inline, ir, source_name
+from ..core.sizes import Shape
+from ..ir.mlir import body_of, inline, ir, source_name
 from ..ir.reshapes import behind_reshapes, cast_tensor
 from ..ir.scalars import element_of
 from ..ir.shapes import Shapes
 from ..ir.structured import generic, projection
-from .clusters import Cluster, Node, varying_axes
+from .clusters import Cluster, converts, swap_of
 
 
 class Transpose:
@@ -28,19 +28,13 @@ class Transpose:
     def of(cls, cluster: Cluster, shapes: Shapes) -> Self | None:
         first, *others = cluster.members
         has_one_result = not cluster.gemm and cluster.outputs == list(cluster.members[-1].op.results)
-        if not (has_one_result and all(map(_converts, cluster.members))):
+        if not (has_one_result and all(map(converts, cluster.members))):
             return None
         sources = [behind_reshapes(node.reads[0].source) for node in others]
         if sources != [node.op.result for node in cluster.members[:-1]] or element_of(cluster.outputs[0]).width == 1:
             return None
-        [read], axes = first.reads, varying_axes(first.shape)
-        walked = [axis for axis, size in zip(read.axes, shapes.of(read.source), strict=True) if size != 1]
-        for start in range(len(axes)):
-            for middle in range(start + 1, len(axes)):
-                runs = axes[:start], axes[start:middle], axes[middle:]
-                if walked == [*runs[0], *runs[2], *runs[1]]:
-                    return cls(cluster, tuple(product(first.shape[axis] for axis in run) for run in runs), shapes)
-        return None
+        shape = swap_of(first, shapes)
+        return None if shape is None else cls(cluster, shape, shapes)
 
     def take_over(self) -> None:
         self.old.replace_all_uses_with(self.new)
@@ -49,8 +43,3 @@ class Transpose:
         for node in self.cluster.members:
             [item] = inline(body_of(node.op), item, item)
         return [item]
-
-
-def _converts(node: Node) -> bool:
-    is_unary = len(node.reads) == len(node.op.results) == 1 and not captured_values(node.op)
-    return is_unary and all(len(op.operands) == 1 for op in body_of(node.op).operations)

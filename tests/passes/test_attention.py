@@ -110,6 +110,23 @@ def test_blocks_that_are_wholly_masked_are_skipped(queries, rng):
     formulas.assert_all_match(gemmc.compile(graph, threads=2)(q, k, v, seen), expected)
 
 
+def test_a_block_that_only_the_first_query_sees_is_not_skipped(rng):
+    q, k, v = operands(rng, 5, 1200, batch=1)
+    seen = (np.arange(1200) > 1190) | (np.arange(5)[:, None] == 0)
+    check(ops.attention, formulas.attention(q, k, v, seen), **named(q, k, v), mask=(("S", "L"), seen))
+
+
+def test_a_transposed_bias_that_a_batch_shares_is_not_gathered(rng):
+    (q, k, v), bias = operands(rng, 20, 40, heads=(8, 8)), random(rng, (20, 40, 8))
+    layer = check(
+        lambda q, k, v, bias: ops.attention(q, k, v, bias=ops.transpose(bias, (2, 0, 1))),
+        formulas.attention(q, k, v, bias=bias.transpose(2, 0, 1)),
+        **named(q, k, v),
+        bias=(("S", "L", 8), bias),
+    )
+    assert "gather" not in layer.ir("vectorize")
+
+
 def test_large_scores_do_not_overflow(rng):
     q, k, v = operands(rng, 5, 1500)
     q, k = np.round(q * 30), np.round(k * 30)  # whose products are exact

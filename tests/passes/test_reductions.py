@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 from formulas import check, graph_of
 from helpers import assert_close, kernels_of_a_call, optional, random
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from matrix import also_on, sampled
 
 import gemmc
 from gemmc import ops
+from gemmc.passes.core.geometry import Slide
 
 ROWS = "B", "S", ...
 
@@ -136,6 +139,31 @@ def test_pooling_matches_pytorch(name, rank, channels_last, target, rng):
         target,
         x=(shape, x),
     )
+
+
+@pytest.mark.parametrize("size", [1, 7])
+def test_taps_that_never_meet_the_image_are_left_out(size, rng):
+    x, options = random(rng, (1, 16, size, size)), {"kernel_size": 101, "padding": 50, "stride": 3}
+    wanted = [each(x, (2, 3), keepdims=True) for each in (np.max, np.mean)]
+    layer = check(
+        lambda x: [ops.max_pool(x, **options), ops.avg_pool(x, **options, count_include_pad=False)],
+        [np.broadcast_to(each, (1, 16, *[(size + 2) // 3] * 2)) for each in wanted],
+        x=(x.shape, x),
+    )
+    assert "x101" not in layer.ir()
+
+
+@given(
+    st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.integers(0, 12), st.integers(0, 12), st.integers(1, 6)
+)
+def test_a_slide_without_idle_taps_reads_the_same_pixels(taps, stride, dilation, before, after, size):
+    def pixels(slide):
+        starts = (window * stride - slide.before for window in range(slide.windows(size)))
+        return [[at for at in range(start, start + slide.span, dilation) if 0 <= at < size] for start in starts]
+
+    slide = Slide(taps, stride, dilation, before, after)
+    assume(size + before + after >= slide.span)
+    assert pixels(slide.within(size)) == pixels(slide) and min(slide.within(size)) >= 0
 
 
 def test_a_pool_refuses_an_image_that_is_too_small(rng):

@@ -7,6 +7,8 @@ from test_torch_backend import compiled
 from test_torch_optimize import inference  # noqa: F401  (a fixture)
 from test_tracing import fusion_of, pair
 
+import gemmc
+
 torch = optional("torch")
 F = torch.nn.functional
 
@@ -96,7 +98,24 @@ def images(x):
     ]
 
 
-GROUPS = [activations, arithmetic, masks, reductions, views, movements, products, images]
+def between_convolutions(x):
+    weight = x[:, :4].reshape(8, 4, 2, 2) / 4
+    image = F.conv2d(F.pad(x.unflatten(2, (4, 4)).transpose(1, 2), (1, 0, 0, 1)), weight)
+    low, high = image.chunk(2, 1)
+    steps = [
+        *(F.pad(low, (0, 1, 3, 2), mode) for mode in ("constant", "reflect", "replicate", "circular")),
+        *(F.pad(low, (1, 1), value=2), F.pad(low, (-1, 2)), F.pad(image[:, 2:5], (0, 0, 0, 0, 1, 0)), high[:, :, 1::2]),
+        *(torch.cat([low, high], axis) for axis in (0, 2, -1)),
+        *(F.interpolate(low, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")),
+        *(
+            F.group_norm(low, 2, x[0, 0, :4], x[1, 0, :4]),
+            F.avg_pool2d(F.pad(low[:, :, :3], (0, 1)), (2, 900), ceil_mode=True),
+        ),
+    ]
+    return [*(F.conv2d(each, weight, padding=1) for each in steps), torch.cat([low, x[:, None, :, :4]], 1)]
+
+
+GROUPS = [activations, arithmetic, masks, reductions, views, movements, products, images, between_convolutions]
 
 
 def models_of(group):
@@ -123,3 +142,16 @@ def test_the_backend_gives_them_too(group):
     torch.compiler.reset()
     plain, _ = models_of(group)
     assert_same(plain, compiled(plain, dynamic=True))
+
+
+def test_an_image_keeps_its_channels_last_between_convolutions():
+    def function(model, x):
+        low, high = model.first(x).chunk(2, 1)
+        joined = F.interpolate(torch.cat([low.relu(), high], 1), scale_factor=2)
+        return model.second(F.pad(joined, (0, 1, 0, 1)))
+
+    plain, model = pair(function, first=torch.nn.Conv2d(16, 32, 1), second=torch.nn.Conv2d(32, 16, 3, 2))
+    torch.testing.assert_close(model(x := torch.randn(1, 16, 6, 6)), plain(x), rtol=2e-5, atol=1e-5)
+    with gemmc.profile() as profile:
+        model(x)
+    assert sum(each.calls for each in profile.kernels if each.name in ("transpose", "channels_first")) == 1

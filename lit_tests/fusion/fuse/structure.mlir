@@ -77,3 +77,18 @@ func.func @f(%x: tensor<3x16xf32>, %by: !t) -> !t {
   %y = arith.mulf %twice, %by : !t
   return %y : !t
 }
+
+// -----
+
+// A wide transpose is turned in registers, which is far quicker than to gather it for the sum.
+// CHECK-LABEL: func.func @layer
+// CHECK:         linalg.generic {{.*}}tensor<1x24x16xf32>
+// CHECK:         linalg.generic
+// CHECK-NOT:       tensor.extract
+// CHECK:           arith.addf
+!t = tensor<16x24xf32>
+func.func @f(%x: tensor<24x16xf32>, %other: !t) -> !t {
+  %turned = linalg.transpose ins(%x : tensor<24x16xf32>) outs(%other : !t) permutation = [1, 0]
+  %y = arith.addf %turned, %other : !t
+  return %y : !t
+}

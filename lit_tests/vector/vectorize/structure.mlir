@@ -28,7 +28,7 @@ func.func @f(%x: tensor<?x24xf32>) -> tensor<?x24xf32> {
 
 // CHECK-LABEL: func.func private @rows_
 // CHECK:         vector.gather
-!t = tensor<9x9xf32>
+!t = tensor<7x7xf32>
 func.func @f(%x: !t) -> !t {
   %turned = linalg.transpose ins(%x : !t) outs(%x : !t) permutation = [1, 0]
   %y = arith.addf %turned, %x : !t

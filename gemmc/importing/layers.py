@@ -12,7 +12,7 @@ from ..passes.core.sizes import product, quotient
 from .arithmetic import add, met, multiply
 from .contents import number_in
 from .facts import equate_shapes, facts
-from .movement import expanded, padded, permuted, repeated, reshaped, swapped
+from .movement import expanded, image_behind, padded, permuted, repeated, reshaped, swapped
 
 
 def linear(x: Value, w: Value, bias: Value | None = None, activations: str | None = None) -> Value:
@@ -106,7 +106,8 @@ def convolved_by_groups(op: str, x: Value, w: Value, bias: Value | None, slides:
         raise Error("gemmc convolves a batch of images that have 1, 2 or 3 axes")
     facts().equate(x.shape[1], w.shape[0] * w.shape[-1])
     x, slides = _without_zero_margins(x, slides) if op == "conv" else (x, slides)
-    return views.channels_first(convolutions.convolution(op, views.channels_last(x, len(x.shape)), w, bias, slides))
+    image = views.channels_last(x, len(x.shape)) if (behind := image_behind(x)) is None else behind
+    return views.channels_first(convolutions.convolution(op, image, w, bias, slides))
 
 
 def _without_zero_margins(x: Value, slides: Sequence[Slide]) -> tuple[Value, Sequence[Slide]]:

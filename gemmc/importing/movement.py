@@ -69,7 +69,19 @@ def permuted(x: Value, order: Sequence[int]) -> Value:
     [order] = result._parameters
     if x._op in ("transpose", "channels_first"):
         return permuted(x._operands[0], [x._parameters[0][axis] for axis in order])
+    if list(order) == [0, *range(2, len(order)), 1] and (image := image_behind(x)) is not None:
+        return image
     return x if list(order) == sorted(order) else result
+
+
+def image_behind(x: Value) -> Value | None:
+    """Returns x with its channels last, if it was made by moving them first and perhaps regrouping its pixels."""
+    turned = x._operands[0] if x._op == "reshape" else x
+    if turned._op not in ("transpose", "channels_first") or turned.shape[:2] != x.shape[:2] or len(x.shape) < 3:
+        return None
+    if list(turned._parameters[0]) != [0, last := len(turned.shape) - 1, *range(1, last)]:
+        return None
+    return reshaped(facts().refreshed(turned._operands[0]), (x.shape[0], *x.shape[2:], x.shape[1]))
 
 
 def swapped(x: Value, first: int = -2, second: int = -1) -> Value:

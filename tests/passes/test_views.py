@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from formulas import assert_all_match, graph_of
-from helpers import DTYPES, random
+from helpers import DTYPES, against_guard_page, random
 from machines import compile_for
 from matrix import also_on, sampled
 
@@ -103,3 +103,13 @@ def test_codes_that_are_a_slice(axis, integer_target, rng):
 def test_a_slice_on_a_gpu(kernel, gpu, rng):
     (*leading, last), formula = KERNELS[kernel]
     assert_right(lambda x: formula(x[..., 3:]), random(rng, (*leading, last + 3), "f16"), gpu)
+
+
+@sampled
+@also_on("avx2", "neon", dtype="bf16", width=64)
+@pytest.mark.parametrize("width", [3, 63, 64, 71])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_every_other_element_is_read_without_passing_the_last(dtype, width, target, rng):
+    x = against_guard_page(rng.integers(-100, 100, (3, width)).astype(DTYPES[dtype]), "end")
+    layer = compile_for(graph_of(lambda x: (x[:, ::2], x[:, 1::2]), x=(("M", width), x)), target)
+    assert all(map(np.array_equal, layer(x), (x[:, ::2], x[:, 1::2])))

@@ -144,6 +144,23 @@ def test_the_backend_gives_them_too(group):
     assert_same(plain, compiled(plain, dynamic=True))
 
 
+def transposes_in(model, x):
+    with gemmc.profile() as profile:
+        model(x)
+    assert fusion_of(model) == "The model is one native call."
+    return sum(each.calls for each in profile.kernels if "transpose" in each.name or "channels" in each.name)
+
+
+def test_tokens_that_are_convolved_as_an_image_are_not_transposed():
+    def function(model, x):
+        image = model.linear(x).transpose(1, 2).reshape(-1, 16, 4, 5)
+        return model.linear(model.conv(image).relu().flatten(2).transpose(1, 2))
+
+    plain, model = pair(function, conv=torch.nn.Conv2d(16, 16, 3, padding=1, groups=16))
+    torch.testing.assert_close(model(x := torch.randn(2, 20, 16)), plain(x), rtol=2e-5, atol=1e-5)
+    assert transposes_in(model, x) == 0
+
+
 def test_an_image_keeps_its_channels_last_between_convolutions():
     def function(model, x):
         low, high = model.first(x).chunk(2, 1)
@@ -152,6 +169,4 @@ def test_an_image_keeps_its_channels_last_between_convolutions():
 
     plain, model = pair(function, first=torch.nn.Conv2d(16, 32, 1), second=torch.nn.Conv2d(32, 16, 3, 2))
     torch.testing.assert_close(model(x := torch.randn(1, 16, 6, 6)), plain(x), rtol=2e-5, atol=1e-5)
-    with gemmc.profile() as profile:
-        model(x)
-    assert sum(each.calls for each in profile.kernels if each.name in ("transpose", "channels_first")) == 1
+    assert transposes_in(model, x) == 1

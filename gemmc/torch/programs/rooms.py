@@ -4,6 +4,7 @@ A cache's tensor is the start of a longer buffer. Only what lies past every tens
 """
 
 from itertools import repeat
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,21 +22,25 @@ def extended(olds: list[Tensor], count: int) -> tuple[list[Tensor], int]:
     This runs for every token, so all of them take each step together.
     """
     (batch, heads, length, size), strides, start = olds[0].shape, olds[0].stride(), olds[0].storage_offset()
-    end, notes = start + length * size, list(map(vars, map(Tensor.untyped_storage, olds)))
+    end, notes = start + length * size, _notes_of(olds)
     # Taken out, so that of two threads that extend one tensor only one does so in place.
-    known = list(map(dict.pop, notes, repeat(_END), repeat(None)))
+    known: list[Any] = list(map(dict.pop, notes, repeat(_END), repeat(None)))
     are_alike = set(map(Tensor.stride, olds)) == {strides} and set(map(Tensor.storage_offset, olds)) == {start}
     are_latest = are_alike and known.count((batch, heads, strides, end)) == len(olds) and strides[2] == size
     if not are_latest or end + count * size > strides[1]:
         for note, each in zip(notes, known, strict=True):
             note.update({_END: each} if each else {})
         olds = [_in_new_room(old, count) for old in olds]
-        notes, strides, end = [vars(each.untyped_storage()) for each in olds], olds[0].stride(), length * size
+        notes, strides, end = _notes_of(olds), olds[0].stride(), length * size
     shape, latest = (batch, heads, length + count, size), (batch, heads, strides, end + count * size)
     for note in notes:
         note[_END] = latest
     with torch.inference_mode(False):  # so that they can be used in either mode
         return list(map(_reinterpret_tensor, olds, repeat(shape), repeat(strides))), strides[1] // size
+
+
+def _notes_of(tensors: list[Tensor]) -> list[Any]:
+    return list(map(vars, map(Tensor.untyped_storage, tensors)))
 
 
 def _in_new_room(old: Tensor, count: int) -> Tensor:

@@ -34,3 +34,15 @@ func.func @f(%x: !t) -> !t {
   %y = arith.addf %turned, %x : !t
   return %y : !t
 }
+
+// -----
+
+// Every other element, as an interleaved rotary embedding takes them, is a shuffle of two loads.
+// CHECK-LABEL: func.func private @rows_
+// CHECK-NOT:     vector.gather
+// CHECK:         vector.shuffle
+// CHECK-NOT:     vector.gather
+func.func @f(%x: tensor<3x64xf32>) -> tensor<3x32xf32> {
+  %odd = tensor.extract_slice %x[0, 1] [3, 32] [1, 2] : tensor<3x64xf32> to tensor<3x32xf32>
+  return %odd : tensor<3x32xf32>
+}

@@ -24,7 +24,7 @@ def main() -> None:
     output = parser.parse_args().output
 
     machine, table = parts_in(PAGE.read_text("utf-8"))["whole"].text.strip().split(".\n\n")
-    titles, ratios, _, peers = zip(*(line.strip("| ").split(" | ") for line in table.splitlines()[2:]), strict=True)
+    titles, ratios, *_, peers = zip(*(line.strip("| ").split(" | ") for line in table.splitlines()[2:]), strict=True)
 
     figure = new_figure(1 + 0.22 * len(titles))
     axes = figure.subplots()

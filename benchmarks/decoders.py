@@ -2,6 +2,9 @@
 
 gemmc runs under Transformers' `generate`, with `"int8-block"` activations. A peer counts with the better of flash
 attention on and off, and repacks its weights. Each time is the least of the rounds.
+
+The floor is the same `generate` on a model that computes nothing. It only reads as many bytes as the weights and the
+cache have, so no compiler under Transformers can make a token sooner.
 """
 
 import json
@@ -12,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -19,11 +23,14 @@ import torch
 import transformers
 
 import gemmc
+from gemmc.profiling import limits
+from gemmc.torch.hosting import torch_parallel_for
 
 from .formats import random_blocks
 from .gguf_export import write_gguf
 
 PEERS = {"llama.cpp": "LLAMA_BIN", "ik_llama.cpp": "IK_LLAMA_BIN"}
+FLOOR = "floor"
 _PROMPTS, _TOKENS = (256, 2048), 24
 
 Times = dict[str, dict[str, float]]  # seconds, by work and by contender
@@ -67,6 +74,25 @@ def _gemmc(model: Any, prompt: int) -> tuple[float, float]:
     return stamps[1] - stamps[0], (stamps[-1] - stamps[1]) / _TOKENS
 
 
+def _floor(model: Any, path: Path, threads: int, prompt: int) -> Callable[[], tuple[float, float]]:
+    weights, outputs = (
+        sum(each.n_bytes for each in gguf.GGUFReader(path).tensors),
+        model(torch.ones(1, 1, dtype=torch.long)),
+    )
+    each_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in outputs.cache.layers)
+    probe = limits.memory(weights + prompt * each_token, threads, torch_parallel_for())
+
+    def only_read(**_: object) -> Any:
+        probe.run()
+        return outputs
+
+    def phases() -> tuple[float, float]:
+        with mock.patch.object(model, "_compiled_call_impl", only_read):
+            return _gemmc(model, prompt)
+
+    return phases
+
+
 def _peer(variable: str, path: Path, threads: int, prompt: int) -> tuple[float, float]:
     is_ik = variable == PEERS["ik_llama.cpp"]
     program, own = Path(os.environ[variable], "llama-bench"), "-rtr 1 -w 0" if is_ik else "--no-warmup"
@@ -84,12 +110,13 @@ def _time(write: Callable[[Path], None], folder: Path, threads: int, rounds: int
     write(path := folder / "model.gguf")
     model = gemmc.torch.from_pretrained(path, activations="int8-block")
     _gemmc(model, 16)
-    runs = {"gemmc": partial(_gemmc, model)} | {name: partial(_peer, at, path, threads) for name, at in PEERS.items()}
     times: Times = {}
     for prompt in _PROMPTS:
-        taken = [{name: run(prompt) for name, run in runs.items()} for _ in range(rounds)]
+        runs = {"gemmc": partial(_gemmc, model, prompt), FLOOR: _floor(model, path, threads, prompt)}
+        runs |= {name: partial(_peer, at, path, threads, prompt) for name, at in PEERS.items()}
+        taken = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
         for phase, work in enumerate((f"a prompt of {prompt}", f"a token after {prompt}")):
-            times[work] = {name: min(each[name][phase] for each in taken) for name in runs}
+            times[work] = {name: min(each[name][phase] for each in taken) for name in runs if phase or name != FLOOR}
     return times
 
 

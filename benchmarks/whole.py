@@ -25,9 +25,10 @@ def _milliseconds(seconds: float) -> str:
 def row(title: str, seconds: dict[str, float]) -> list[str]:
     """gemmc counts with the slower of its routes, and the peers with the fastest of them."""
     ours = max(time for name, time in seconds.items() if name.startswith("gemmc"))
-    peers = sorted((time, name) for name, time in seconds.items() if not name.startswith("gemmc"))
+    peers = sorted((time, name) for name, time in seconds.items() if not name.startswith(("gemmc", decoders.FLOOR)))
     listed = ", ".join(f"{name} {_milliseconds(time)}" for time, name in peers)
-    return [title, f"{peers[0][0] / ours:.2f}", _milliseconds(ours), listed]
+    most = f"{peers[0][0] / seconds[decoders.FLOOR]:.2f}" if decoders.FLOOR in seconds else ""
+    return [title, f"{peers[0][0] / ours:.2f}", most, _milliseconds(ours), listed]
 
 
 def main() -> None:
@@ -45,7 +46,7 @@ def main() -> None:
             timed = time(Path(folder), arguments.threads, arguments.rounds)
             rows += [row(f"{name}, {work}", seconds) for work, seconds in timed.items()]
     print(f"{host().model}, {counted(arguments.threads)}.\n")
-    print(markdown(["Work", "Ratio", "gemmc, ms", "Peers, ms"], rows))
+    print(markdown(["Work", "Ratio", "At most", "gemmc, ms", "Peers, ms"], rows))
 
 
 if __name__ == "__main__":

@@ -98,8 +98,8 @@ def arithmetic(name: str, threads: int) -> Probe:
     return Probe(run, threads * _TRIPS * chains * instruction.lanes * instruction.group)
 
 
-def memory(size: int, threads: int) -> Probe:
-    """Reads `size` bytes again and again, from whichever cache they fit."""
+def memory(size: int, threads: int, parallel_for: int = 0) -> Probe:
+    """Reads `size` bytes again and again, from whichever cache they fit, on gemmc's threads or a framework's."""
     stream = max(size // (threads * _STREAMS * _LINE), 1) * _LINE
     sweeps = max(_LEAST_READ // size, 1)
 
@@ -109,10 +109,13 @@ def memory(size: int, threads: int) -> Probe:
                 lines.carried = [arith.ori(lines.carried[0], load_vector(own, [lines.index + start], 16))]
             vector.store(lines.carried[0], own, values([_STREAMS * stream]))
 
-    return Probe(_on_threads(emit, _STREAMS * stream + 2 * _LINE, threads), threads * _STREAMS * stream * sweeps)
+    run = _on_threads(emit, _STREAMS * stream + 2 * _LINE, threads, parallel_for)
+    return Probe(run, threads * _STREAMS * stream * sweeps)
 
 
-def _on_threads(emit: Callable[[ir.Value], None], size: int, threads: int) -> Callable[[], object]:
+def _on_threads(
+    emit: Callable[[ir.Value], None], size: int, threads: int, parallel_for: int = 0
+) -> Callable[[], object]:
     """`emit` writes a task, given that thread's own `size` bytes of zeros."""
     target, size = resolve_target("host", threads), -(-size // (2 * _LINE)) * 2 * _LINE
     with context():
@@ -131,6 +134,8 @@ def _on_threads(emit: Callable[[ir.Value], None], size: int, threads: int) -> Ca
     zeros.fill(0)  # pages that were never written are all the same one
 
     def run() -> int:
-        return call(native_symbols()["gemmc_parallel_for"], [library["task"], zeros.ctypes.data, threads])
+        return call(
+            parallel_for or native_symbols()["gemmc_parallel_for"], [library["task"], zeros.ctypes.data, threads]
+        )
 
     return run

@@ -34,7 +34,9 @@ def compile_for_torch(graph: Graph) -> Layer:
 
     Call the layer's `_enter` with the addresses of contiguous inputs and outputs, and then the dynamic sizes.
     """
-    return Layer(build_for_cpu(graph, torch_options(), _budget.get(), embedding=Embedding(_parallel_for(), _shared)))
+    return Layer(
+        build_for_cpu(graph, torch_options(), _budget.get(), embedding=Embedding(torch_parallel_for(), _shared))
+    )
 
 
 def torch_options() -> Options:
@@ -65,7 +67,7 @@ def addresses_of(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 @functools.cache
-def _parallel_for() -> int:
+def torch_parallel_for() -> int:
     source = (resources.files(__package__) / "threads.ll").read_text("utf-8")
     theirs = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
     code = cached(("runtime", source), lambda: jit.glue_code(source))

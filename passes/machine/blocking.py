@@ -31,7 +31,7 @@ _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kern
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
 _FAR_AHEAD, _NEAR_AHEAD = 8 << 10, 4 << 10
-PARAMETERS_AHEAD = 512
+PARAMETERS_AHEAD = _FAR_AHEAD // 8  # as far along K, for the scales of 4-bit codes
 _CACHE_WAY = 4096  # bytes, in L1
 _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
 KEYS, _ROWS_OF_SCORES = 256, 24  # the scores of so many keys and rows take 24 KiB

@@ -111,6 +111,7 @@ def _time(write: Callable[[Path], None], folder: Path, threads: int, rounds: int
     model = gemmc.torch.from_pretrained(path, activations="int8-block")
     _gemmc(model, 16)
     times: Times = {}
+    runs: dict[str, Callable[[], tuple[float, float]]]
     for prompt in _PROMPTS:
         runs = {"gemmc": partial(_gemmc, model, prompt), FLOOR: _floor(model, path, threads, prompt)}
         runs |= {name: partial(_peer, at, path, threads, prompt) for name, at in PEERS.items()}

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..passes.core.errors import Error
+from ..process.imports import after_import
 from .keys import resolve
 from .parameter import PackedWeight
 from .stamps import stamp_of
@@ -22,6 +24,7 @@ _CONV = (
 )
 with torch.inference_mode(False):
     _ANY_TRAINED = torch.empty(0, device="cpu", requires_grad=True)
+_DYNAMOS_BUILDER = "torch._dynamo.variables.builder"
 
 
 class _StandIn(torch.autograd.Function):
@@ -181,3 +184,13 @@ lstm.register_fake(
 for _operator in linear, conv, lstm, embedding, experts:
     _operator.register_autograd(_backward, setup_context=_remember_shapes)
 _refuse_gradient.register_fake(lambda gradient, shape: gradient.new_empty(shape))
+
+
+def _let_dynamo_share_weights() -> None:
+    """Dynamo takes a packed weight for a plain object, and would fail to mark it as an input of a second module."""
+    builder = import_module(_DYNAMOS_BUILDER).VariableBuilder
+    mark = builder.mark_static_input
+    builder.mark_static_input = lambda self, value, guard: isinstance(value, PackedWeight) or mark(self, value, guard)
+
+
+after_import(_DYNAMOS_BUILDER, _let_dynamo_share_weights)

@@ -291,6 +291,13 @@ def test_the_backend_runs_the_same_table():
     assert differ(plain, fast) < 1e-5 and not ops_run_by(fast, tokens) & ARITHMETIC
 
 
+@pytest.mark.parametrize("backend", ["gemmc", "eager"])
+def test_a_model_whose_head_is_its_packed_table_can_be_compiled(backend):
+    torch.compiler.reset()
+    (_, model), tokens = pair("llama", "int8", tie_word_embeddings=True, num_hidden_layers=1), torch.tensor(TOKENS)
+    assert distance(torch.compile(model, backend=backend, fullgraph=True)(tokens).logits, model(tokens).logits) < 1e-5
+
+
 def test_skip_keeps_the_modules_round_it_apart():
     plain, model = pair(skip="layers.0.input_layernorm")
     assert differ(plain, model) < 1e-5

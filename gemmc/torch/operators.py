@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -24,7 +23,6 @@ _CONV = (
 )
 with torch.inference_mode(False):
     _ANY_TRAINED = torch.empty(0, device="cpu", requires_grad=True)
-_DYNAMOS_BUILDER = "torch._dynamo.variables.builder"
 
 
 class _StandIn(torch.autograd.Function):
@@ -188,9 +186,12 @@ _refuse_gradient.register_fake(lambda gradient, shape: gradient.new_empty(shape)
 
 def _let_dynamo_share_weights() -> None:
     """Dynamo takes a packed weight for a plain object, and would fail to mark it as an input of a second module."""
-    builder = import_module(_DYNAMOS_BUILDER).VariableBuilder
-    mark = builder.mark_static_input
-    builder.mark_static_input = lambda self, value, guard: isinstance(value, PackedWeight) or mark(self, value, guard)
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    mark = VariableBuilder.mark_static_input
+    VariableBuilder.mark_static_input = lambda self, value, guard: (
+        isinstance(value, PackedWeight) or mark(self, value, guard)
+    )
 
 
-after_import(_DYNAMOS_BUILDER, _let_dynamo_share_weights)
+after_import("torch._dynamo.variables.builder", _let_dynamo_share_weights)

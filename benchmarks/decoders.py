@@ -4,7 +4,7 @@ gemmc runs under Transformers' `generate`, with `"int8-block"` activations. A pe
 attention on and off, and repacks its weights. Each time is the least of the rounds.
 
 The floor is the same `generate` on a model that computes nothing. It only reads as many bytes as the weights and the
-cache have, so no compiler under Transformers can make a token sooner.
+cache have. To be quicker takes fewer bytes, or reading them while Transformers runs.
 """
 
 import json

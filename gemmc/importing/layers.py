@@ -1,18 +1,14 @@
-"""Products, convolutions, pools and norms, as the frameworks define them."""
+"""Products, attention and the norms of rows, as the frameworks define them."""
 
 import re
-from collections.abc import Callable, Sequence
 
 from .. import ops
 from ..graph.values import Value
-from ..ops import convolutions, pooling, views
 from ..passes.core.errors import Error
-from ..passes.core.geometry import Slide
 from ..passes.core.sizes import product, quotient
 from .arithmetic import add, met, multiply
-from .contents import number_in
 from .facts import equate_shapes, facts
-from .movement import expanded, image_behind, padded, permuted, repeated, reshaped, swapped
+from .movement import expanded, permuted, reshaped, swapped
 
 
 def linear(x: Value, w: Value, bias: Value | None = None, activations: str | None = None) -> Value:
@@ -92,101 +88,6 @@ def attention(
     for each in mask, bias:
         met((*q.shape[:-1], k.shape[-2]), each.shape if each is not None else ())
     return ops.attention(q, k, v, mask, bias=bias, **options)  # type: ignore[arg-type]
-
-
-def convolved(op: str, x: Value, w: Value, bias: Value | None, slides: Sequence[Slide], groups: int) -> Value:
-    """Convolves an image that has its channels first. w is in the frameworks' layout."""
-    for size in w.shape:
-        facts().fixed(size)
-    return convolved_by_groups(op, x, convolutions.in_groups(op, w, groups), bias, slides)
-
-
-def convolved_by_groups(op: str, x: Value, w: Value, bias: Value | None, slides: Sequence[Slide]) -> Value:
-    if not 3 <= len(x.shape) == len(slides) + 2 <= 5:
-        raise Error("gemmc convolves a batch of images that have 1, 2 or 3 axes")
-    facts().equate(x.shape[1], w.shape[0] * w.shape[-1])
-    x, slides = _without_zero_margins(x, slides) if op == "conv" else (x, slides)
-    image = views.channels_last(x, len(x.shape)) if (behind := image_behind(x)) is None else behind
-    return views.channels_first(convolutions.convolution(op, image, w, bias, slides))
-
-
-def _without_zero_margins(x: Value, slides: Sequence[Slide]) -> tuple[Value, Sequence[Slide]]:
-    """Moves zeros that an image has been padded with into a convolution's own padding, which is not stored."""
-    is_turned = x._op == "channels_first"
-    image = x._operands[0] if is_turned else x
-    if image._op != "concatenate" or not 0 <= (at := (axis := image._parameters[0]) - 2 + is_turned) < len(slides):
-        return x, slides
-    pieces = image._operands
-    kept = [place for place, each in enumerate(pieces) if not (isinstance(each.shape[axis], int) and _is_zero(each))]
-    if len(kept) != 1 or (core := facts().refreshed(pieces[kept[0]])).dtype != image.dtype:
-        return x, slides
-    before, after = (sum(each.shape[axis] for each in side) for side in (pieces[: kept[0]], pieces[kept[0] + 1 :]))
-    wider = slides[at]._replace(before=slides[at].before + before, after=slides[at].after + after)
-    return _without_zero_margins(
-        views.channels_first(core) if is_turned else core, [*slides[:at], wider, *slides[at + 1 :]]
-    )
-
-
-def _is_zero(x: Value) -> bool:
-    return bool(number_in(x._operands[0] if x._op == "cast" else x) == 0)
-
-
-def pooled(op: str, x: Value, slides: Sequence[Slide], rounds_up: bool, counts_padding: bool = False) -> Value:
-    """Pools an image that has its channels first. With `rounds_up`, a last window may hang over the padding."""
-    longer = list(slides)
-    for axis, slide in enumerate(slides if rounds_up else ()):
-        size = facts().fixed(x.shape[2 + axis])
-        count = -(-(size + slide.before + slide.after - slide.span) // slide.stride) + 1
-        count -= (count - 1) * slide.stride >= size + slide.before
-        longer[axis] = slide._replace(after=max((count - 1) * slide.stride + slide.span - size - slide.before, 0))
-    if op == "max_pool":
-        return pooling.pooled(op, x, longer, False)
-    if counts_padding and any(new.after > old.after for new, old in zip(longer, slides, strict=True)):
-        for axis, (new, old) in enumerate(zip(list(longer), slides, strict=True)):
-            x = padded(x, 2 + axis, old.before, min(old.after, new.after))
-            longer[axis] = new._replace(before=0, after=max(new.after - old.after, 0))
-        counts_padding = False
-    return pooling.pooled(op, x, longer, False, counts_padding)
-
-
-def over_the_image(reduce: Callable[..., Value], x: Value) -> Value:
-    """Reduces all axes after the channels, and keeps them. An image that has its channels last is read so."""
-    if x._op != "channels_first":
-        return reduce(x, tuple(range(2, len(x.shape))), keepdims=True)
-    return reshaped(
-        reduce(x._operands[0], tuple(range(1, len(x.shape) - 1))), (*x.shape[:2], *[1] * (len(x.shape) - 2))
-    )
-
-
-def for_each_channel(x: Value, parameter: Value) -> Value:
-    return reshaped(parameter, (-1, *[1] * (len(x.shape) - 2)))
-
-
-def scaled_by_channel(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = x if weight is None else multiply(x, for_each_channel(x, weight))
-    return x if bias is None else add(x, for_each_channel(x, bias))
-
-
-def batch_norm(x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float) -> Value:
-    scale = ops.rsqrt(add(ops.cast(variance, "f32"), eps))
-    scale = scale if weight is None else multiply(scale, weight)
-    shift = -multiply(mean, scale)
-    return scaled_by_channel(x, scale, shift if bias is None else add(shift, bias))
-
-
-def group_norm(x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
-    rows = reshaped(x, (x.shape[0], groups, -1))
-    if x._op != "channels_first":
-        return scaled_by_channel(reshaped(ops.layer_norm(rows, None, None, eps), x.shape), weight, bias)
-
-    def by_channel(moment: Value) -> Value:
-        spread = repeated(moment, (1, x.shape[1] // groups, 1), each_element=True)
-        return reshaped(spread, (*x.shape[:2], *[1] * (len(x.shape) - 2)))
-
-    # Only the moments are taken from a transposed copy, so that the image keeps its channels last.
-    mean = ops.mean(rows := ops.cast(rows, "f32"), -1, keepdims=True)
-    scale = ops.rsqrt(ops.mean((centred := rows - mean) * centred, -1, keepdims=True) + eps)
-    return scaled_by_channel(ops.cast((x - by_channel(mean)) * by_channel(scale), x.dtype), weight, bias)
 
 
 def norm(x: Value, count: int, weight: Value | None, bias: Value | None, eps: float, is_centred: bool = True) -> Value:

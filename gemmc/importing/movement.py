@@ -69,12 +69,16 @@ def permuted(x: Value, order: Sequence[int]) -> Value:
     [order] = result._parameters
     if x._op in ("transpose", "channels_first"):
         return permuted(x._operands[0], [x._parameters[0][axis] for axis in order])
-    if list(order) == [0, *range(2, len(order)), 1] and (image := image_behind(x)) is not None:
+    if list(order) == [0, *range(2, len(order)), 1] and (image := _image_behind(x)) is not None:
         return image
     return x if list(order) == sorted(order) else result
 
 
-def image_behind(x: Value) -> Value | None:
+def with_channels_last(x: Value) -> Value:
+    return views.channels_last(x, len(x.shape)) if (image := _image_behind(x)) is None else image
+
+
+def _image_behind(x: Value) -> Value | None:
     """Returns x with its channels last, if it was made by moving them first and perhaps regrouping its pixels."""
     turned = x._operands[0] if x._op == "reshape" else x
     if turned._op not in ("transpose", "channels_first") or turned.shape[:2] != x.shape[:2] or len(x.shape) < 3:

@@ -4,6 +4,7 @@ model = gemmc.torch.optimize(model, weights="int8", activations="int8-block")
 print(gemmc.torch.report(model))
 """
 
+from . import tied_weights  # noqa: F401  (it patches Dynamo)
 from .converted import new_layer as _new_layer  # noqa: F401  (pickles name the private names)
 from .convolution import Conv
 from .embedding import Embedding

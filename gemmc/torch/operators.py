@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..passes.core.errors import Error
-from ..process.imports import after_import
 from .keys import resolve
 from .parameter import PackedWeight
 from .stamps import stamp_of
@@ -182,16 +181,3 @@ lstm.register_fake(
 for _operator in linear, conv, lstm, embedding, experts:
     _operator.register_autograd(_backward, setup_context=_remember_shapes)
 _refuse_gradient.register_fake(lambda gradient, shape: gradient.new_empty(shape))
-
-
-def _let_dynamo_share_weights() -> None:
-    """Dynamo takes a packed weight for a plain object, and would fail to mark it as an input of a second module."""
-    from torch._dynamo.variables.builder import VariableBuilder
-
-    mark = VariableBuilder.mark_static_input
-    VariableBuilder.mark_static_input = lambda self, value, guard: (
-        isinstance(value, PackedWeight) or mark(self, value, guard)
-    )
-
-
-after_import("torch._dynamo.variables.builder", _let_dynamo_share_weights)

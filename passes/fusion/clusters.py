@@ -137,7 +137,9 @@ def converts(node: Node) -> bool:
 
 
 def swap_of(node: Node, shapes: Shapes) -> Shape | None:
-    """If an op with one operand swaps two runs of its axes, returns the batch, rows and columns of the result."""
+    """If an op only swaps two runs of axes and converts, returns the batch, rows and columns of the result."""
+    if not converts(node) or element_of(node.op.result).width == 1:
+        return None
     [read], axes = node.reads, varying_axes(node.shape)
     walked = [axis for axis, size in zip(read.axes, shapes.of(read.source), strict=True) if size != 1]
     for start in range(len(axes)):
@@ -149,9 +151,7 @@ def swap_of(node: Node, shapes: Shapes) -> Shape | None:
 
 
 def _is_wide_swap(node: Node, shapes: Shapes) -> bool:
-    shape = (
-        swap_of(node, shapes) if is_copy(node.op) and converts(node) and element_of(node.op.result).width > 1 else None
-    )
+    shape = swap_of(node, shapes) if is_copy(node.op) else None
     return shape is not None and not any(isinstance(side, int) and side < _LEAST_TO_TURN for side in shape[1:])
 
 

@@ -75,9 +75,8 @@ class _Gatherer:
 
     def _in_runs(self) -> None:
         windows, counts = self.windows, list(self.taps)
-        if (
-            windows.slides[-1].dilation == 1 and strides_of(windows.image)[-2] == windows.channels
-        ):  # taps lie side by side
+        has_dense_rows = strides_of(windows.image)[-2] == windows.channels
+        if has_dense_rows and windows.slides[-1].dilation == 1:  # so taps lie side by side
             counts[-1] = 1
         length, first = windows.depth // math.prod(counts), self._pixel([0] * len(counts))
 

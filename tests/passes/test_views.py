@@ -26,6 +26,7 @@ def linear(bits=None, **options):
 
 
 STACK, CHOICES, FILTERS = random(RNG, (4, 32, 64)), RNG.integers(0, 4, (*ROWS[:2], 2)), random(RNG, (8, 10, 2, 2))
+GATES = random(RNG, (32, 64)) / 8, random(RNG, (32, 8))
 KERNELS = {
     "windows": convolution(8, 16, 2, 3, padding=1),
     "strided windows": convolution(8, 16, 3, 3, stride=2, dilation=(2, 1)),
@@ -48,6 +49,7 @@ KERNELS = {
     "linear": linear(),
     "int4": linear(4),
     "int8-block": linear(4, activations="int8-block"),
+    "lstm": (ROWS, lambda x: ops.lstm(x, x[0, :, :8], x[1, :, 8:16], *(w.astype(DTYPES[x.dtype]) for w in GATES))[0]),
     "experts": (ROWS, lambda x: ops.chosen_linear(x, STACK, CHOICES)),
 }
 
@@ -99,7 +101,7 @@ def test_codes_that_are_a_slice(axis, integer_target, rng):
 
 
 @sampled
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if name not in ("int8-block", "experts", "take")])
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if name not in ("int8-block", "experts", "take", "lstm")])
 def test_a_slice_on_a_gpu(kernel, gpu, rng):
     (*leading, last), formula = KERNELS[kernel]
     assert_right(lambda x: formula(x[..., 3:]), random(rng, (*leading, last + 3), "f16"), gpu)

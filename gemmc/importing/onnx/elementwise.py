@@ -11,7 +11,7 @@ from ...arrays.dtypes import FLOATS, numpy_dtype
 from ...graph.values import Value
 from ...passes.core.errors import Error
 from ...passes.core.sizes import product
-from .. import arithmetic, layers, movement
+from .. import arithmetic, images, movement
 from ..arithmetic import add, apply, converted, multiply, where
 from ..contents import integers, listed, number_in
 from ..facts import facts
@@ -65,10 +65,7 @@ def _reduced(
         raise Error("its input is empty, or of a dtype that gemmc does not have")
     if not chosen and noop_with_empty_axes:
         return x
-    if x._op == "channels_first" and {axis % len(x.shape) for axis in chosen} == set(range(2, len(x.shape))):
-        y = layers.over_the_image(function, x)
-        return converted(y if keepdims else movement.reshaped(y, x.shape[:2]), x.dtype)
-    return converted(function(x, chosen or None, bool(keepdims)), x.dtype)
+    return converted(images.reduced(function, x, chosen or None, bool(keepdims)), x.dtype)
 
 
 def _arg_extreme(is_max: bool, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:

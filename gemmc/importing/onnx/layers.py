@@ -12,7 +12,7 @@ from ...graph.values import Value, constant_array
 from ...ops.operands import constant
 from ...passes.core.errors import Error
 from ...passes.core.geometry import Slide
-from .. import layers, movement, resampling
+from .. import images, layers, movement, resampling
 from ..arithmetic import add, converted, full, scaled
 from ..contents import listed, number_in
 from ..facts import facts
@@ -108,8 +108,8 @@ def conv(
         moved = movement.permuted(w, (0, *range(2, len(w.shape)), 1))
         if (rounded := rounding(matrix := reshaped(moved, (w.shape[0], -1)))[0]) is not matrix:
             by_groups = ops.reshape(rounded, (group, -1, *moved.shape[1:]))
-            return layers.convolved_by_groups("conv", x, by_groups, bias, slides)
-    return layers.convolved("conv", x, w, bias, slides, group)
+            return images.convolved_by_groups("conv", x, by_groups, bias, slides)
+    return images.convolved("conv", x, w, bias, slides, group)
 
 
 @contrib("FusedConv")
@@ -184,7 +184,7 @@ def _conv_transpose(
                 total += slide.stride * facts().fixed(x.shape[2 + axis]) - output_shape[axis - len(slides)]
             slide = _with_margins(slide, total, auto_pad) if total >= 0 else slide._replace(before=0, after=total)
         slides[axis] = slide._replace(after=slide.after - extra)
-    return layers.convolved("conv_transpose", x, w, bias, slides, group)
+    return images.convolved("conv_transpose", x, w, bias, slides, group)
 
 
 def _pool(
@@ -203,13 +203,13 @@ def _pool(
     slides = slides_of(x, kernel_shape, strides, dilations, pads, auto_pad)
     if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
         raise Error("ONNX and ONNX Runtime disagree on how many elements a dilated window past the end has")
-    return layers.pooled(kind, x, slides, bool(ceil_mode) and auto_pad == "NOTSET", bool(count_include_pad))
+    return images.pooled(kind, x, slides, bool(ceil_mode) and auto_pad == "NOTSET", bool(count_include_pad))
 
 
 op("MaxPool")(functools.partial(_pool, "max_pool"))
 op("AveragePool")(functools.partial(_pool, "avg_pool"))
-op("GlobalAveragePool")(functools.partial(layers.over_the_image, ops.mean))
-op("GlobalMaxPool")(functools.partial(layers.over_the_image, ops.max))
+op("GlobalAveragePool")(functools.partial(images.over_the_image, ops.mean))
+op("GlobalMaxPool")(functools.partial(images.over_the_image, ops.max))
 
 
 @op("Resize", takes_arrays=True)
@@ -254,20 +254,20 @@ def _batch_normalization(
 ) -> Value:
     if training_mode:
         raise Error("it is in training mode")
-    return converted(layers.batch_norm(x, weight, bias, mean, variance, epsilon), x.dtype)
+    return converted(images.batch_norm(x, weight, bias, mean, variance, epsilon), x.dtype)
 
 
 @op("InstanceNormalization")
 def _instance_normalization(x: Value, weight: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     facts().equate(x.shape[1], weight.shape[0])
-    return layers.group_norm(x, facts().fixed(x.shape[1]), weight, bias, epsilon)
+    return images.group_norm(x, facts().fixed(x.shape[1]), weight, bias, epsilon)
 
 
 @op("GroupNormalization")
 def _group_normalization(
     x: Value, weight: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    return layers.group_norm(x, num_groups, weight, bias, epsilon)
+    return images.group_norm(x, num_groups, weight, bias, epsilon)
 
 
 @op("LayerNormalization")

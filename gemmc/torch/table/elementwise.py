@@ -8,7 +8,7 @@ from typing import Any
 from ... import ops
 from ...arrays.dtypes import FLOATS
 from ...graph.values import Value
-from ...importing import arithmetic, layers, movement
+from ...importing import arithmetic, images, movement
 from ...importing.arithmetic import (
     Operand,
     add,
@@ -118,7 +118,7 @@ op("relu6")(lambda x: clamped(x, 0, 6))
 op("gelu")(lambda x, approximate="none": ops.gelu(x, approximate))
 op("leaky_relu")(lambda x, negative_slope=0.01: ops.leaky_relu(x, negative_slope))
 op("prelu", "_prelu_kernel")(
-    lambda x, w: where(x > 0, x, multiply(x, layers.for_each_channel(x, w) if len(w.shape) == 1 else w))
+    lambda x, w: where(x > 0, x, multiply(x, images.for_each_channel(x, w) if len(w.shape) == 1 else w))
 )
 op("masked_fill")(lambda x, mask, value: where(mask, value, x))
 op("where")(lambda condition, input, other: where(condition, input, other))
@@ -177,11 +177,8 @@ def _safe_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
 def _reduced(
     function: Callable[..., Value], x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
-    axes = axes_of(x := _as(x, dtype), dim)
-    if x._op == "channels_first" and {axis % len(x.shape) for axis in axes} == set(range(2, len(x.shape))):
-        y = layers.over_the_image(function, x)
-        return y if keepdim else movement.reshaped(y, x.shape[:2])
-    return function(x, axes, keepdim)
+    x = _as(x, dtype)
+    return images.reduced(function, x, axes_of(x, dim), keepdim)
 
 
 def _of_masks(function: Callable[..., Value], x: Value, dim: int | None = None, keepdim: bool = False) -> Value:

@@ -7,7 +7,7 @@ from typing import Any
 from ... import ops
 from ...arrays.dtypes import FLOATS
 from ...graph.values import Value
-from ...importing import layers, movement, resampling
+from ...importing import images, layers, movement, resampling
 from ...importing.arithmetic import add, apply, scaled
 from ...importing.facts import equate_shapes, facts
 from ...importing.movement import positions
@@ -72,7 +72,7 @@ def _converted_conv(
     x: Value, weight: Value, bias: Value | None, kernels: Any, trained: Any, n: int, *rest: Any
 ) -> Value:
     _require_fit(x, bias, kernels)
-    return layers.convolved_by_groups(*kernels.geometry.operands(x, weight, bias, rest[-1]))
+    return images.convolved_by_groups(*kernels.geometry.operands(x, weight, bias, rest[-1]))
 
 
 @product("gemmc.experts")
@@ -109,7 +109,7 @@ def _convolution(
         raise Error("its integer sums may wrap round")
     kind = "conv_transpose" if transposed else "conv"
     slides = slides_of(kind, w.shape[2:], stride, padding, dilation, output_padding if transposed else 0)
-    return layers.convolved(kind, x, w, bias, slides, groups)
+    return images.convolved(kind, x, w, bias, slides, groups)
 
 
 @product("conv1d", "conv2d", "conv3d")
@@ -131,7 +131,7 @@ def _pooled(
     taps = each_axis(kind, "kernel_size", kernel, count, least=1)
     if len(x.shape) != count + 2:
         raise Error("its image has no batch")
-    return layers.pooled(kind, x, slides_of(kind, taps, stride or taps, padding, dilation), *options)
+    return images.pooled(kind, x, slides_of(kind, taps, stride or taps, padding, dilation), *options)
 
 
 def _max_pool(
@@ -164,7 +164,7 @@ def _avg_pool(
 def _adaptive_avg_pool(count: int, x: Value, output_size: Any) -> Value:
     wanted = each_axis("a pool", "output_size", output_size, count, least=1)
     if set(wanted) == {1} and len(x.shape) == count + 2:
-        return layers.over_the_image(ops.mean, x)
+        return images.over_the_image(ops.mean, x)
     taps, rests = zip(*map(divmod, map(facts().fixed, x.shape[-count:]), wanted), strict=True)
     if any(rests):
         raise Error("its windows differ in size")
@@ -233,7 +233,7 @@ def _group_norm(
     x: Value, groups: int, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5, *_: bool
 ) -> Value:
     facts().equate(x.shape[1], facts().fixed(x.shape[1]) if weight is None else weight.shape[0])
-    return layers.group_norm(x, groups, weight, bias, eps)
+    return images.group_norm(x, groups, weight, bias, eps)
 
 
 op("native_group_norm")(lambda x, w, bias, n, c, size, groups, eps: [_group_norm(x, groups, w, bias, eps), None, None])
@@ -253,7 +253,7 @@ def _batch_norm(
 ) -> Value:
     if training or eps < _LEAST_EPS:
         raise Error("it is in training mode" if training else "its eps is 0 in f32")
-    return layers.batch_norm(x, weight, bias, mean, variance, eps)
+    return images.batch_norm(x, weight, bias, mean, variance, eps)
 
 
 op("_native_batch_norm_legit_no_training")(lambda *args: [_batch_norm(*args[:5], False, *args[5:]), None, None])

@@ -21,6 +21,7 @@ from .problem import FEW_ROWS, MemberWeights, Problem, RowRange, Tunable
 _HOPELESS = 1.6  # times the estimate of what it would replace
 _MOST_VECTORS = 6  # in the width of a tile
 _MOST_ROWS = 16
+_DISTANCES = 16 << 10, 2 << 10  # to prefetch at, on either side of the rules'
 _MC, _NC, _KC = (48, 96, 192, 384, 768), (256, 1024), (128, 256, 512, 1024, 2048)
 
 
@@ -66,6 +67,7 @@ def spell(kernel: Schedule, choice: Choice = Choice()) -> str:  # noqa: B008  (i
         f"threads {choice.threads}": choice.threads,
         f"cache {cache}": choice.cache,
         f"up to {choice.streams} stream{'s' * (choice.streams != 1)}": choice.streams,
+        f"{choice.run_ahead} bytes prefetched": choice.run_ahead,
         f"{choice.instance}": choice.instance,
     }
     return ", ".join(text for text, is_set in parts.items() if is_set)
@@ -108,7 +110,7 @@ class Candidates:
                 yield instruction.tallest((height, vectors * instruction.lanes), format, is_blocked, totals)
 
     def for_class(self, best: Schedule, rows: RowRange) -> list[list[Choice]]:
-        """Thread grids, cache blocks, heights of the tile and, for rows that wait for memory, counts of streams."""
+        """Thread grids, cache blocks, heights of the tile and, for rows that wait for memory, ways to fetch."""
         current, m = best.choice_at(rows.least), rows.samples[0]
         blocks = self._blocks(best, current, m)
 
@@ -130,16 +132,22 @@ class Candidates:
             ranked(replace(current, threads=grid) for grid in self._grids(blocks, rows)),
             ranked(replace(current, cache=cache) for cache in self._caches(blocks)),
             ranked(replace(current, mr=mr) for mr in heights),
-            [replace(current, streams=count) for count in self._streams(blocks, rows) if count != current.streams],
+            [each for each in self._ways_to_fetch(current, blocks, rows) if each != current],
         ]
 
-    def _streams(self, blocks: Candidate, rows: RowRange) -> list[int]:
-        """No model tells how many suit a core. One count stands for each way in which the kernel can come out."""
-        most = (
-            4 if rows.least < min(blocking.STREAMING_ROWS, blocks.tile[0]) and not self.problem.members[0].block else 2
-        )
-        is_streamed = rows.least <= FEW_ROWS and self.problem.has_constant_weights
-        return [count for count in (4, 1, 2) if is_streamed and min(self.target.most_streams, most) != count <= most]
+    def _ways_to_fetch(self, current: Choice, blocks: Candidate, rows: RowRange) -> Iterator[Choice]:
+        """Counts of streams, and distances to prefetch at. No model tells which suit a core and its memory."""
+        if rows.least > FEW_ROWS or not self.problem.has_constant_weights:
+            return
+        (mr, nr), weights = blocks.tile, self.problem.members[0]
+        size = self.problem.k * nr * weights.encoding.bits // 8
+        counts = {
+            most: 1 if weights.block else blocking.streams(min(rows.least, mr - 1), mr, size, most)
+            for most in (4, 2, 1)
+        }
+        others = (most for most, count in counts.items() if count == most != counts[self.target.most_streams])
+        yield from (replace(current, streams=most, run_ahead=None) for most in others)
+        yield from (replace(current, streams=None, run_ahead=distance) for distance in _DISTANCES)
 
     def _grids(self, blocks: Candidate, rows: RowRange) -> Iterator[Grid]:
         slices = min(self.most_slices, self.problem.k // blocking.MIN_K_SLICE)

@@ -19,7 +19,7 @@ class Proposer(Protocol):
         """Returns the candidates that change every class of M at once, the most hopeful first."""
 
     def for_class(self, best: Schedule, rows: RowRange) -> list[list[Choice]]:
-        """Returns three lists of candidates for one class of M, each with the most hopeful first."""
+        """Returns lists of candidates for one class of M, each with the most hopeful first."""
 
 
 class Timer(Protocol):

@@ -23,7 +23,7 @@ MIN_K_SLICE = 256
 TYPICAL_SIZE = 768  # stands for a dynamic N where a choice must be made at compile time
 # Storing and reloading the sums costs under 1% at this depth; more only crowds out rows.
 _MAX_KC = 2048
-_SHALLOW = 512  # bytes of weights in a column
+_SHALLOW = 128  # of K
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
 ROWS_FROM_L1 = 48  # up to so many overlap better with memory if their weights come in blocks that fit L1
@@ -79,11 +79,9 @@ def streams(height: int, full_height: int, panel_bytes: int, most: int) -> int:
     return max(count for count in (1, 2, 4) if count == 1 or count <= min(most, panel_bytes // _LEAST_STREAM))
 
 
-def run_ahead(decode_steps: float, is_low: bool, streams: int) -> int:
+def run_ahead(decode_steps: float, streams: int) -> int:
     """Returns how many bytes ahead a tile prefetches, if it has too few loads in flight to keep memory busy."""
-    if decode_steps > 1:
-        return _FAR_AHEAD
-    return _NEAR_AHEAD if is_low and streams == 1 else 0
+    return _FAR_AHEAD if decode_steps > 1 else _NEAR_AHEAD if streams == 1 else 0
 
 
 def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:
@@ -204,7 +202,7 @@ def cache_blocks(
 ) -> CacheBlocks:
     """Picks the blocks for a thread's K and N, if known. If it `repacks`, each block of rows packs the weights."""
     mr, nr, group = granules
-    is_shallow = k and n and k * rhs_bits <= 8 * _SHALLOW and 2 * k <= n <= 8 * budgets.rows // (k * rhs_bits)
+    is_shallow = k and n and k <= _SHALLOW and 2 * k <= n <= 8 * budgets.rows // (k * rhs_bits)
     if k and is_shallow and not repacks and level == "L2":
         reason = "all the weights stay in L2, and K is so short that the result must be written row by row"
         return CacheBlocks(2 * mr, nr, round_up(k, group), reason, resident=True)

@@ -58,6 +58,7 @@ class Choice:
     cache: tuple[int, int, int] | None = None
     instance: str | None = None  # on a GPU, in place of the others
     streams: int | None = None  # in place of the target's `most_streams`
+    run_ahead: int | None = None  # bytes that every tile prefetches ahead, with one stream
 
     def to_fields(self) -> dict[str, Any]:
         fields = vars(self) | {"threads": self.threads and tuple(self.threads)}  # a pickle must name no class of ours
@@ -65,14 +66,15 @@ class Choice:
 
     @classmethod
     def from_fields(cls, fields: Any) -> Self:
-        mr, threads = _fields(fields).get("mr"), _counts(fields, "threads", 3)
-        if threads:
+        if threads := _counts(_fields(fields), "threads", 3):
             require_count("a tuned number of threads", (threads := Grid(*threads)).threads, MAX_THREADS)
         if not isinstance(instance := fields.get("instance"), str | None):
             raise Error(f"a tuned instance must be its name, not {instance!r:.60}")
-        mr = None if mr is None else require_count("a tuned mr", mr, 64)
-        streams = None if (streams := fields.get("streams")) is None else require_count("tuned streams", streams, 4)
-        return cls(mr, threads, _counts(fields, "cache", 3), instance, streams)
+        mr, streams, run_ahead = (
+            None if fields.get(name) is None else require_count(f"a tuned {name}", fields[name], most)
+            for name, most in (("mr", 64), ("streams", 4), ("run_ahead", 1 << 20))
+        )
+        return cls(mr, threads, _counts(fields, "cache", 3), instance, streams, run_ahead)
 
 
 @dataclass(frozen=True)

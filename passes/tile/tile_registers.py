@@ -72,7 +72,8 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
     height = m.ceildiv(count.max(1)).round_up(plan.instruction.rows).min(mr)
     with blocks(n, nr) as columns:
         panel, encoding = stage_panel(stored := gemm.part(Span.whole(m), columns, depth))
-        following = None if count.static == 1 else _following(gemm, stored.rhs, columns, turns, position)
+        is_low = count.static == 1 and m.static != mr
+        following = None if is_low else _following(gemm, stored.rhs, columns, turns, position)
         with loop(0, count) as row:
             top = row.index * height
             tile = gemm.part(Span(top, height if m.is_multiple_of(height) else height.min(m - top)), columns, depth)
@@ -85,8 +86,9 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
                 kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
             if tile.rescale:
                 kernel = replace(kernel, block=tile.block, parameters=tile.parameters, rescale=tile.rescale)
-            cached, streams = gemm.stages_weights or gemm.cached, gemm.choice.streams if gemm.choice else None
-            replace(kernel, accumulates=tile.accumulates, cached=cached, streams=streams).emit()
+            if gemm.choice:
+                kernel = replace(kernel, streams=gemm.choice.streams, run_ahead=gemm.choice.run_ahead)
+            replace(kernel, accumulates=tile.accumulates, cached=gemm.stages_weights or gemm.cached).emit()
             if tile.epilogue:
                 tile.finish(sums)
 

@@ -32,7 +32,7 @@ from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import load_vector, merge_inner_axes
 from ..ir.index import Index, Loop, loop, remembering_constants, values, when
-from ..ir.mlir import instead_of, ir, llvm, refuse, scf, vector
+from ..ir.mlir import before, instead_of, ir, llvm, refuse, scf, vector
 from ..ir.scalars import add, constant, element_of
 from ..machine import blocking
 from ..machine.target import Target
@@ -114,9 +114,13 @@ class _VectorKernel:
             yield main
         if not main.op or self.kernel.cached:
             return
-        is_low = height < self.full_height
-        if distance := self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, is_low, self._streams(height)):
+        distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, self._streams(height))
+        if distance and (height < self.full_height or self.decode_steps > 1 or self.kernel.run_ahead):
             run_ahead(main.op, self.weights, distance)
+        elif ahead and self.most_streams == 1:  # a full tile has no slots to spare, unless it waits for memory
+            with before(main.op):
+                is_alone = ahead.tiles.at_most(1)
+            run_ahead(main.op, self.weights, distance, is_alone)
         for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler else ()):
             run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
 

@@ -10,7 +10,7 @@ cost the sum of the two times, not the greater. Each line is asked for once, sin
 prefetch costs as much as a load.
 
 A single tile that reads several streams leaves them to the hardware. With one stream, too few misses are
-in flight, so each line also asks for one a little way ahead.
+in flight, so each line also asks for one a little way ahead. A full tile does so behind a branch, if it is alone.
 
 A prefetch past the end of the weights is harmless.
 """
@@ -23,7 +23,7 @@ from ..core.integers import ceildiv
 from ..dialect.micro_kernel import Ahead
 from ..ir.buffers import INTO_L1, INTO_L2, LINE_BYTES
 from ..ir.index import Index, Loop, loop, select, values
-from ..ir.mlir import arith, before, find_all, ir, memref, scf, vector
+from ..ir.mlir import arith, before, find_all, ir, memref, scf, terminator, vector
 from ..ir.scalars import bytes_of, element_of
 
 # With more row tiles than this only the last ones prefetch, so that the lines are not evicted before their use.
@@ -62,16 +62,27 @@ def fetching_loop(
     inner.carried = stretch.carried
 
 
-def run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: int) -> None:
+def run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: int, only_if: ir.Value | None = None) -> None:
     """Makes the loop ask, for each line of `panel` that it loads, for the one `distance` bytes further on."""
     size = bytes_of(element_of(panel))
     loaded: Counter[ir.Block] = Counter()  # bytes, in one trip of each loop
+    guards: dict[ir.Block, scf.IfOp] = {}  # one branch for all of a trip's lines
     for load in (load for load in find_all(k_loop, vector.LoadOp) if load.base == panel):
-        *outer, column = map(Index, load.indices)
-        if loaded[load.operation.block] % LINE_BYTES < (length := load.result.type.shape[0] * size):
-            with before(load):
+        (*outer, column), trip = map(Index, load.indices), load.operation.block
+        if loaded[trip] % LINE_BYTES < (length := load.result.type.shape[0] * size):
+            if only_if is not None and trip not in guards:
+                guards[trip] = _guard_at_end(trip, only_if)
+            with before(terminator(guards[trip]) if trip in guards else load):
                 memref.prefetch(panel, values([*outer, column + distance // size]), False, INTO_L1, True)
-        loaded[load.operation.block] += length
+        loaded[trip] += length
+
+
+def _guard_at_end(block: ir.Block, condition: ir.Value) -> scf.IfOp:
+    with ir.InsertionPoint.at_block_terminator(block):
+        guard = scf.IfOp(condition)
+    with ir.InsertionPoint(guard.then_block):
+        scf.YieldOp([])
+    return guard
 
 
 def _ask_for(weights: ir.Value, first: Index, elements: int) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import re
 
 import numpy as np
 import pytest
@@ -85,3 +86,17 @@ def test_the_tiles_of_a_decoded_panel_prefetch_the_codes_of_the_next(rng):
     graph = linear_graph(gemmc.quantize_weight(random(rng, (256, 1024)), 8), dtype="bf16", rows=64)
     layer = gemmc.compile(graph, "znver4", threads=1)
     assert "once for each panel" in layer.explain() and "prefetcht1" in layer.asm()
+
+
+@pytest.mark.parametrize("rows", ["M", 6])
+def test_a_full_tile_that_is_alone_fetches_ahead_on_a_core_with_one_stream(rows):
+    graph = linear_graph(np.ones((64, 512), np.float32), rows=rows)
+    layer = gemmc.compile(graph, "znver5", 1, blocking=gemmc.Blocking(register=(6, 64)))
+    guarded = r"scf\.if %\w+ \{\n(?:[^{}]*\n)?\s*memref\.prefetch"
+    assert re.search(guarded, layer.ir("lower-contraction"))
+
+
+def test_a_linear_of_bytes_as_narrow_as_an_encoders_prefetches_its_next_panel(rng):
+    weights, graph = gemmc.quantize_weight(random(rng, (1536, 384)), 8), gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", ("M", 384)), weights, activations="int8"))
+    assert "prefetcht1" in gemmc.compile(graph, "znver5", 2).asm()

@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -195,8 +196,8 @@ def test_ctrl_c_is_never_raised_inside_a_walk_of_the_ir():
 def test_what_blocking_names_is_not_tuned(clock):
     blocking = Blocking(cache=(8, 64, 64), register=(2, 16), max_k_slices=1)
     [record] = gemmc.compile(linear_graph(W, rows=40), threads=2, tune=True, blocking=blocking)._tuning.records
-    grid, streams = (trial.candidate for trial in record.trials)
-    assert grid in ("threads 2x1x1", "threads 1x2x1") and streams in ("up to 1 stream", "up to 2 streams")
+    grid, *others = (trial.candidate for trial in record.trials)
+    assert grid in ("threads 2x1x1", "threads 1x2x1") and all(re.search("stream|prefetched", each) for each in others)
 
 
 def test_a_pickle_carries_its_results(clock, empty_cache):
@@ -265,9 +266,9 @@ def test_candidates_are_legal_and_right_in_a_whole_graph(which, target, rng, mon
     candidates = Candidates(problem, options.target, Blocking())
     schedule = (candidates.kernels() or [Schedule()])[-1]
     for rows in problem.classes[::2]:
-        grids, caches, heights, streams = ((each or [Choice()])[-1] for each in candidates.for_class(schedule, rows))
+        grids, caches, heights, ways = ((each or [Choice()])[-1] for each in candidates.for_class(schedule, rows))
         schedule = with_choice(
-            problem, schedule, rows, Choice(heights.mr, grids.threads, caches.cache, None, streams.streams)
+            problem, schedule, rows, replace(ways, mr=heights.mr, threads=grids.threads, cache=caches.cache)
         )
     assert is_legal(problem, options.target, schedule) and schedule.classes
     monkeypatch.setattr("gemmc.tuning.lookup.Tuning.schedules", dict.fromkeys(gemms, schedule))
@@ -278,16 +279,19 @@ def test_candidates_are_legal_and_right_in_a_whole_graph(which, target, rng, mon
         assert_close(layer(*arrays), gemmc.reference(graph, *arrays))
 
 
-def test_streams_are_tried_for_few_rows_and_change_how_a_panel_is_read(monkeypatch):
+def test_ways_to_fetch_are_tried_for_few_rows_and_change_how_a_panel_is_read(monkeypatch):
     graph, options = linear_graph(np.ones((64, 2048), np.float32), rows=1), Options.checked("znver3", 1, None)
     [(gemms, problem, _)] = sites_of(graph, options)
     *_, tried = Candidates(problem, options.target, Blocking()).for_class(Schedule(), problem.classes[0])
-    assert [each.streams for each in tried] == [1, 2] and not re.search(
-        r"prefetcht0\t\d{4}", gemmc.compile(graph, "znver3", 1).asm()
-    )
-    stored = Schedule(classes=((1, tried[0]),)).to_fields()
-    monkeypatch.setattr("gemmc.tuning.lookup.Tuning.schedules", dict.fromkeys(gemms, Schedule.from_fields(stored)))
-    assert re.search(r"prefetcht0\t\d{4}", gemmc.compile(graph, "znver3", 1).asm())
+    assert tried == [Choice(streams=2), Choice(streams=1), Choice(run_ahead=16384), Choice(run_ahead=2048)]
+
+    def kib_ahead(choice):
+        stored = Schedule(classes=((1, choice),)).to_fields()
+        monkeypatch.setattr("gemmc.tuning.lookup.Tuning.schedules", dict.fromkeys(gemms, Schedule.from_fields(stored)))
+        offsets = re.findall(r"prefetcht0\t(\d+)", gemmc.compile(graph, "znver3", 1).asm())
+        return round(max(map(int, offsets), default=0) / 2048) * 2
+
+    assert list(map(kib_ahead, tried)) == [0, 4, 16, 2]
 
 
 def test_other_instructions_are_candidates():

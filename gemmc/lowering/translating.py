@@ -22,8 +22,9 @@ def translate(module: ir.Module, is_lowered: bool = False) -> str:
     """
     if not is_lowered:
         llvm_ops(module, "is not in the LLVM dialect; run lower-to-llvm, or the whole --gemmc-pipeline, first")
-    features = set(target_of(module).features)
-    usable = {name for each in INSTRUCTIONS.values() if features.issuperset(each.features) for name in each.intrinsics}
+    features = set((target := target_of(module)).features)
+    present = (target.as_run(each) for each in INSTRUCTIONS.values() if features.issuperset(each.features))
+    usable = {name for each in present for name in each.intrinsics}
     usable |= _TILE_INTRINSICS if "amx-tile" in features else set()
     for op in find_all(module, llvm.CallIntrinsicOp):
         if op.intrin.value not in usable:

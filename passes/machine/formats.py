@@ -1,5 +1,6 @@
 """The formats in which numbers are stored. MLIR's integers have no sign; a format says how to read them."""
 
+import math
 from typing import NamedTuple
 
 
@@ -56,6 +57,8 @@ FORMATS = {
 _BY_TYPE = {(format.type, format.is_unsigned): format for format in FORMATS.values()}
 
 FP8_MAX = 448.0
+# By the seven bits under the sign. The first eight are denormal.
+FP8_MAGNITUDES = *((code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)), math.nan
 F32_MAX = (2 - 2.0**-23) * 2.0**127
 
 

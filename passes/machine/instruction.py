@@ -11,6 +11,8 @@ Pairs = frozenset[tuple[str, str]]
 
 # More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
 _MOST_UNPADDED_ROWS = 8
+FP8_LOOKUP_FEATURE = "avx512vbmi"
+_LOOKUPS = "lookup", "half_lookup", "byte_lookup", "fp8_lookup"
 ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
 _LINE_BITS = 512
 _MOST_S16, _MOST_BYTE = 2**15 - 1, 128
@@ -43,6 +45,7 @@ class Instruction:
     lookup: str | None = None  # an intrinsic that indexes a register of operands or of their bytes, to decode codes
     half_lookup: str | None = None  # one that indexes only 8 operands, so that a table of 16 takes two
     byte_lookup: str | None = None  # one that indexes 16 bytes, for a table of integers
+    fp8_lookup: str | None = None  # one that indexes 128 bytes, which a CPU has only with `FP8_LOOKUP_FEATURE`
 
     def __post_init__(self) -> None:
         assert all(name in FORMATS for pair in self.accepts for name in pair)
@@ -50,9 +53,7 @@ class Instruction:
 
     @property
     def intrinsics(self) -> set[str]:
-        return {
-            name for name in (self.intrinsic, self.widening, self.lookup, self.half_lookup, self.byte_lookup) if name
-        }
+        return {name for field in ("intrinsic", "widening", *_LOOKUPS) if (name := getattr(self, field))}
 
     @property
     def on_tiles(self) -> bool:
@@ -100,7 +101,7 @@ class Instruction:
 
     def in_plain_code(self) -> Self:
         """Returns a stand-in that gives the same sums from the same packed weights, for a CPU that lacks it."""
-        absent: dict[str, Any] = dict.fromkeys(("intrinsic", "widening", "lookup", "half_lookup", "byte_lookup"))
+        absent: dict[str, Any] = dict.fromkeys(("intrinsic", "widening", *_LOOKUPS))
         return replace(self, **absent, rows=1, reach=1, unroll=1)
 
     def narrow_depth(self, weights: Encoding) -> int:

@@ -23,6 +23,12 @@ _PSHUFB_256, _PSHUFB_512, _TBL = "llvm.x86.avx2.pshuf.b", "llvm.x86.avx512.pshuf
 
 _F32: dict[str, Any] = {"operand": "f32", "accepts": _TO_F32, "group": 1}
 _BF16: dict[str, Any] = {"operand": "bf16", "accepts": _TO_BF16}
+_X86_BF16: dict[str, Any] = {
+    **_BF16,
+    "group": 2,
+    "lookup": "llvm.x86.avx512.permvar.hi.512",
+    "fp8_lookup": "llvm.x86.avx512.vpermi2var.qi.512",
+}
 _I8: dict[str, Any] = {"operand": "i8", "accumulator": "i32"}
 _ARM_I8: dict[str, Any] = {**_I8, "byte_lookup": _TBL}
 _I16: dict[str, Any] = {"operand": "i16", "accepts": _TO_S16, "accumulator": "i32"}
@@ -40,20 +46,13 @@ _neon = partial(Instruction, lanes=4, registers=32, reach=4, tiles=((5, 16), (7,
 _mmla = partial(Instruction, lanes=4, registers=32, rows=2, reach=2, tiles=((6, 16),))
 
 _AMX = (
-    _tmm("tdpbf16ps", **_BF16, group=2, features=("amx-bf16",), lookup="llvm.x86.avx512.permvar.hi.512"),
+    _tmm("tdpbf16ps", **_X86_BF16, features=("amx-bf16",)),
     _tmm("tdpbusd", **_I8, accepts=_U8_BY_S8, group=4, features=("amx-int8",), byte_lookup=_PSHUFB_512),
     _tmm("tdpbssd", **_I8, accepts=_SIGNED, group=4, features=("amx-int8",), byte_lookup=_PSHUFB_512),
 )
 
 _X86_FLOAT = (
-    _zmm(
-        "vdpbf16ps.512",
-        **_BF16,
-        group=2,
-        features=("avx512bf16",),
-        intrinsic="llvm.x86.avx512bf16.dpbf16ps.512",
-        lookup="llvm.x86.avx512.permvar.hi.512",
-    ),
+    _zmm("vdpbf16ps.512", **_X86_BF16, features=("avx512bf16",), intrinsic="llvm.x86.avx512bf16.dpbf16ps.512"),
     # Unrolling counts most while the core's other hardware thread takes half of the issue slots.
     _zmm("vfmadd231ps.512", **_F32, features=("avx512f",), lookup="llvm.x86.avx512.permvar.sf.512", unroll=2),
     # Twelve FMAs a step leave a 4-wide core no slots for the loop's own instructions.

@@ -10,7 +10,7 @@ from ..core.limits import MAX_DIMENSION, MAX_THREADS
 from .blocking import Budgets
 from .encodings import Encoding
 from .formats import Format
-from .instruction import Instruction
+from .instruction import FP8_LOOKUP_FEATURE, Instruction
 from .instructions import INSTRUCTIONS
 
 ATTRIBUTE = "gemmc.target"
@@ -79,7 +79,9 @@ class Target:
     def as_run(self, instruction: Instruction) -> Instruction:
         """Returns the record that vector code is written from. Emulated tiles keep a lookup that the CPU has."""
         is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features)
-        return instruction.in_plain_code() if is_plain else instruction
+        if is_plain:
+            return instruction.in_plain_code()
+        return instruction if FP8_LOOKUP_FEATURE in self.features else dataclasses.replace(instruction, fp8_lookup=None)
 
     def instruction_for(self, lhs: Format, *rhs: Encoding) -> Instruction | None:
         """Picks the best instruction for activations in the format `lhs` and weights in any of the encodings `rhs`."""

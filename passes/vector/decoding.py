@@ -11,6 +11,7 @@ from ..ir.mlir import arith, call_intrinsic, ir, vector
 from ..ir.packing import number_of
 from ..ir.scalars import constant, convert, element_of, integer_type, like
 from ..machine.encodings import WORD_BITS, Encoding, Piece
+from ..machine.formats import FP8_MAGNITUDES
 from ..machine.instruction import Instruction
 
 _Words = Callable[[int], ir.Value]  # gives a word of a group, by its number, for a vector of columns
@@ -25,6 +26,9 @@ def decode_step(
     """
     assert encoding.layout is not None
     lanes, (columns, group, fields) = instruction.lanes, encoding.layout
+    if encoding.codes.name == "fp8" and instruction.fp8_lookup:
+        yield _fp8_in_pairs(panel, step, columns * group, lanes * group, instruction.fp8_lookup)
+        return
     if not fields:
         stored = (load_vector(panel, [0, step, at * group], lanes * group) for at in range(0, columns, lanes))
         yield (_widen(each, encoding.codes.is_unsigned, instruction) for each in stored)
@@ -38,6 +42,21 @@ def decode_step(
         for piece, column in itertools.product(encoding.pieces(k), range(0, columns, lanes)):
             load(column, piece.word)
         yield (_group_from_words(partial(load, at), k, encoding, instruction) for at in range(0, columns, lanes))
+
+
+def _fp8_in_pairs(panel: ir.Value, step: Index, count: int, each: int, lookup: str) -> Iterator[ir.Value]:
+    """Emits vectors of `each` bf16, two at a time. Both bytes of a magnitude are looked up, and then the sign joins."""
+    type = ir.VectorType.get([pair := 2 * each], integer_type(8))
+    tables = [[_table(FP8_MAGNITUDES[half:], type, bit) for half in (0, pair)] for bit in (16, 24)]
+    for start in range(0, count, pair):
+        length = min(pair, count - start)
+        loaded = reinterpret(load_vector(panel, [0, step, start], length), type.element_type)
+        codes = vector.shuffle(loaded, loaded, [at if at < length else -1 for at in range(pair)])
+        low, high = (call_intrinsic(lookup, type, first, codes, second) for first, second in tables)
+        high = arith.ori(high, arith.andi(codes, constant(type, -128)))
+        for column in range(0, length, each):
+            zipped = [at + side for at in range(column, column + each) for side in (0, pair)]
+            yield reinterpret(vector.shuffle(low, high, zipped), ir.BF16Type.get())
 
 
 def _group_from_words(words: _Words, k: int, encoding: Encoding, instruction: Instruction) -> ir.Value:

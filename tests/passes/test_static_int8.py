@@ -1,5 +1,7 @@
 """`ops.quantize`, `ops.dequantize`, integer `matmul`, and the static int8 layers that they make."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from quantized import CODES, random_codes
 
 import gemmc
 from gemmc import Blocking, ops
+from gemmc.machine.targets import resolve_target
 
 
 @pytest.mark.parametrize(("left", "right"), [("u8", "s8"), ("s8", "s8"), ("s8", "u8"), ("u8", "u8")])
@@ -222,3 +225,20 @@ BAD_GRAPHS = {
 def test_a_bad_graph_is_refused(message):
     with pytest.raises(gemmc.Error, match=message):
         BAD_GRAPHS[message](gemmc.Graph().input("x", ("M", 4), "u8"))
+
+
+@pytest.mark.parametrize("columns", [16, 48, 64])
+def test_every_fp8_weight_is_exact_beside_bf16_and_is_looked_up_where_the_cpu_can(columns):
+    codes = np.zeros((512, 2), np.uint8)
+    codes[:256, 0] = codes[256:, 1] = np.arange(256)
+    graph, codes = gemmc.Graph(), codes.view(CODES["fp8"])
+    graph.output(ops.linear(graph.input("x", ("M", 2), "bf16"), ops.dequantize(codes, 1)))
+    features = resolve_target("host", 1).features
+    can_look_up = {"avx512vbmi", "avx512bf16"} <= set(features)
+    blocking = gemmc.Blocking(register=(4, columns)) if can_look_up and "amx-tile" not in features else None
+    layer = gemmc.compile(graph, threads=1, blocking=blocking)
+    assert bool(re.search(r"vperm[it]2b", layer.asm())) or not can_look_up
+    for rows in 1, 100:  # in registers, and into a buffer
+        expected = np.tile(codes.astype(np.float32).sum(1), (rows, 1))
+        np.testing.assert_array_equal(layer(np.ones((rows, 2), "bfloat16")).astype(np.float32), expected)
+    assert "vpermi2var.qi" not in gemmc.compile(graph, "avx512-bf16", 1).ir("lower-contraction")

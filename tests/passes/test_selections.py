@@ -197,3 +197,14 @@ def test_casts(rng):
 def test_refusals(formula, message):
     with pytest.raises(gemmc.Error, match=message):
         formula(gemmc.Graph().input("x", ("M", 8)))
+
+
+@also_on("avx2", "neon", dtype="bf16", colours=3)
+@pytest.mark.parametrize("colours", [2, 3, 7])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_few_colours_are_turned_in_registers_either_way(dtype, colours, target, rng):
+    for shape in (2, colours, 75), (2, 75, colours):
+        x = against_guard_page(random(rng, shape, dtype), "end")
+        sizes = [size if size == colours else f"n{at}" for at, size in enumerate(shape[1:])]
+        graph = graph_of(lambda x: ops.cast(ops.transpose(x, (0, 2, 1)), "f32"), x=(("B", *sizes), x))
+        assert np.array_equal(compile_for(graph, target)(x), x.transpose(0, 2, 1).astype(np.float32))

@@ -116,6 +116,16 @@ OWN = {
     "bias": (lambda m, x: m.linear(x), lambda m: setattr(m.linear, "bias", nn.Parameter(torch.ones(16)))),
     "tensor": (lambda m, x: m.linear(x) + m.tensor, lambda m: m.tensor.data.add_(1)),
     "tensor's shape": (lambda m, x: m.linear(x) + m.tensor, lambda m: setattr(m.tensor, "data", torch.ones(1))),
+    "tensor resized": (lambda m, x: m.linear(x) + len(m.tensor), lambda m: m.tensor.resize_(3)),
+    "tensor swapped": (
+        lambda m, x: m.linear(x) + m.tensor,
+        lambda m: torch.utils.swap_tensors(m.tensor, torch.ones(1)),
+    ),
+    "tensor's dtype": (
+        lambda m, x: signed(m, x, m.tensor.dtype is torch.int32),
+        lambda m: setattr(m.tensor, "data", m.tensor.view(torch.int32)),
+    ),
+    "tensor's sixth axis": (lambda m, x: m.linear(x) + m.deep.shape[5], lambda m: m.deep.transpose_(4, 5)),
 }
 
 
@@ -123,6 +133,7 @@ OWN = {
 def test_a_change_to_the_module_is_never_missed(name):
     function, change = OWN[name]
     parts = {"flag": False, "flag1": False, "number": 1, "items": [False], "members": set(), "slotted": Slotted()}
+    parts |= {"deep": torch.zeros(1, 1, 1, 1, 2, 3)} if "axis" in name else {}
     plain, model = pair(
         function, **parts, inner=types.SimpleNamespace(flag=False), child=nn.Identity(), tensor=torch.zeros(16)
     )

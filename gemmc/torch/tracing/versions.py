@@ -1,4 +1,4 @@
-"""Tells in one step which of many objects may have changed, by a word that CPython keeps in each.
+"""Tells in one step which of many objects may have changed, by words that CPython or PyTorch keeps in each.
 
 A model has thousands of dicts, and to look into each would take as long as a token does.
 """
@@ -10,12 +10,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ...arrays.conversion import Array
+from ..calls import PLAIN
 
 _WORD = 8
 CLASS = object.__basicsize__ - _WORD  # where an object has its class
 DICT_VERSION = object.__basicsize__ + _WORD  # up to Python 3.13, where a dict has a number that any change renews
+_HANDLE = object.__basicsize__  # where a tensor points to its `TensorImpl`
+_FIELDS = range(2 * _WORD, 22 * _WORD, _WORD)  # of that, after its counts of references
+_MOST_INLINE_AXES = 5  # the sizes of more lie elsewhere
 
 
 def fields_of(thing: object) -> range:
@@ -24,11 +29,11 @@ def fields_of(thing: object) -> range:
 
 
 class Words:
-    """Words at some offsets in some objects, which the caller keeps alive."""
+    """The words at some addresses, in objects that the caller keeps alive."""
 
-    def __init__(self, places: Sequence[tuple[Any, int]]) -> None:
-        addresses = np.array([id(thing) + offset for thing, offset in places] or [id(None) + CLASS], np.int64)
-        self._places = (addresses - (first := int(addresses.min()))) // _WORD
+    def __init__(self, addresses: Sequence[int]) -> None:
+        places = np.array(addresses or [id(None) + CLASS], np.int64)
+        self._places = (places - (first := int(places.min()))) // _WORD
         span = (ctypes.c_uint64 * (int(self._places.max()) + 1)).from_address(first)
         self._memory = np.frombuffer(memoryview(span), np.uint64)
 
@@ -36,12 +41,26 @@ class Words:
         return self._memory.take(self._places)
 
 
+class Forms:
+    """The words in which PyTorch keeps some tensors' sizes, dtypes and storages, as they were when this was made."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        handles = Words([id(each) + _HANDLE for each in tensors])
+        fields = Words([each._cdata + offset for each in tensors for offset in _FIELDS])
+        # In this order, since the fields are freed once the handles have changed.
+        self._seen = [(words, words.read().tobytes()) for words in (handles, fields)]
+        self._say_all = all(type(each) in PLAIN and each.ndim <= _MOST_INLINE_AXES for each in tensors)
+
+    def are_untouched(self) -> bool:
+        return self._say_all and all(words.read().tobytes() == seen for words, seen in self._seen)
+
+
 @functools.cache
 def dicts_have_versions() -> bool:
     """Tries each way to change a dict, often enough for the interpreter to specialize it."""
     holder = type("Holder", (), {})()
     tables: list[Any] = [vars(holder), {}, OrderedDict()]
-    words = Words([(each, DICT_VERSION) for each in tables])
+    words = Words([id(each) + DICT_VERSION for each in tables])
     for number in range(100):
         before = words.read()
         holder.value = tables[1][0] = tables[2][0] = number

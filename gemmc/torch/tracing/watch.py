@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .versions import CLASS, DICT_VERSION, Words, dicts_have_versions, fields_of
+from .versions import CLASS, DICT_VERSION, Forms, Words, dicts_have_versions, fields_of
 
 _form_of = attrgetter("shape", "dtype", "is_cpu")
 
@@ -35,11 +35,11 @@ class Watch:
         self._sets, self._members = list[set[Any]](), list[set[Any]]()
         self._objects, self._classes = list[Any](), list[type]()
         self._tensors, self._forms = list[Tensor](), list[Any]()
-        self._distinct: dict[Any, Any] = {}  # equal forms are one object, so that fewer are fetched from memory
         self._variables, self._contents = list[Any](), list[Any]()
         self._words: tuple[list[_Table], Words, Words] | None = None
         self._versions: Any = None  # at which the dicts were last found the same
         self._fields: bytes | None = None  # and the objects
+        self._words_of_forms: Forms | None = None
 
     def entry(self, table: dict[Any, Any], key: Any) -> Any:
         known = self._table(table)
@@ -69,7 +69,7 @@ class Watch:
 
     def form(self, tensor: Tensor) -> None:
         self._tensors.append(tensor)
-        self._forms.append(self._distinct.setdefault(form := _form_of(tensor), form))
+        self._forms.append(_form_of(tensor))
 
     def variable(self, variable: Any) -> Any:
         """Reads a context variable. One that is unset and one that is empty count as the same."""
@@ -91,17 +91,24 @@ class Watch:
         self._versions, self._fields = versions, fields
         if list(map(len, self._lists)) != self._lengths or self._sets != self._members or self._differs(getitem):
             return True
-        are_same = map(is_, map(_content_of, self._variables), self._contents)
-        return list(map(_form_of, self._tensors)) != self._forms or not all(are_same)
+        return not all(map(is_, map(_content_of, self._variables), self._contents)) or self._has_a_form_changed()
+
+    def _has_a_form_changed(self) -> bool:
+        if self._words_of_forms and self._words_of_forms.are_untouched():
+            return False
+        words = Forms(self._tensors)
+        if list(map(_form_of, self._tensors)) != self._forms:
+            return True
+        self._words_of_forms = words
+        return False
 
     def _words_to_read(self) -> tuple[list[_Table], Words, Words]:
         """Returns the dicts and their versions, and the objects' fields. In order of address they are read sooner."""
         tables = [self._tables[address] for address in sorted(self._tables)]
-        fields = {(id(each), CLASS): each for each in self._objects}
         holders, _, _ = self._reads[object.__getattribute__]
-        fields |= {(id(each), offset): each for each in holders for offset in fields_of(each)}
-        of_objects = Words([(fields[place], place[1]) for place in sorted(fields)])
-        return tables, Words([(each.table, DICT_VERSION) for each in tables]), of_objects
+        fields = {id(each) + CLASS for each in self._objects}
+        fields |= {id(each) + offset for each in holders for offset in fields_of(each)}
+        return tables, Words([id(each.table) + DICT_VERSION for each in tables]), Words(sorted(fields))
 
     def _has_an_object_changed(self) -> bool:
         try:

@@ -7,35 +7,51 @@
 As a batch of GEMMs it would fill one lane of each vector. This way the channels are the lanes, nothing is copied,
 and `fuse`, `tile-rows` and `vectorize` treat it as they do any other elementwise op.
 
+A narrow group of floats goes the same way. Filter f meets the channels f ^ 0, f ^ 1... in turn, so that each step
+only swaps lanes.
+
 A quantized image is read as its codes, with its scale moved to the weights.
 """
 
 from ..core.geometry import Slide, windows_in
+from ..core.integers import ceildiv
 from ..core.sizes import product
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.generics import Read, elementwise
 from ..ir.index import Index, loop
 from ..ir.lookups import computed, flattened, tap_of, unravel
-from ..ir.mlir import before, functions, ir, math, tensor
+from ..ir.mlir import arith, before, functions, ir, math, tensor
 from ..ir.scalars import add, constant, element_of, is_integer, multiply, subtract, type_of, widen
 from ..ir.shapes import Shapes
 from ..quantize.quantized import Parameter, Quantized
 from ..quantize.quantized_windows import recognize_image
 from .convolution import Convolution, convolutions, read_convolution
 
+_NARROW = 2, 4, 8  # channels in a group
+_LINE = 16  # weights
+
 
 class ExpandDepthwise(Pass):
-    """Make each convolution with one channel in a group an elementwise op."""
+    """Make each convolution with one channel in a group, or only a few, an elementwise op."""
 
     def run(self, module: ir.Module) -> None:
         for function in filter(convolutions, functions(module)):
             shapes = Shapes(function)
             for op in convolutions(function):
                 convolution = read_convolution(op, shapes)
-                if convolution.groups > 1 and convolution.channels == 1 and not convolution.is_transposed:
-                    with before(op):
+                with before(op):
+                    if _is_narrow(convolution, shapes):
                         convolution.replace_with(_expanded(convolution, shapes))
             erase_dead_ops(module)
+
+
+def _is_narrow(convolution: Convolution, shapes: Shapes) -> bool:
+    if convolution.groups == 1 or convolution.is_transposed:
+        return False
+    is_square = convolution.channels == convolution.filters in _NARROW and convolution.accumulator == "f32"
+    return convolution.channels == 1 or (
+        is_square and not isinstance(recognize_image(convolution.image(), shapes), Quantized)
+    )
 
 
 def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
@@ -43,8 +59,10 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
     batch, *sizes, _ = shapes.of(image := convolution.image())
     found = recognize_image(image, shapes)
     source = found if isinstance(found, Quantized) and not found.offset else Quantized(image, convolution.formats[0])
-    pixels, windows = _for_each_filter(source.codes, convolution.filters, shapes), windows_in(sizes, slides)
-    weights = _scaled_weights(convolution, source.scale, shapes)
+    channels, windows = convolution.channels, windows_in(sizes, slides)
+    pixels = _for_each_filter(source.codes, convolution.filters // channels, shapes)
+    stride = (ceildiv(width, _LINE) | 1) * _LINE  # so that the weights of a strip fall into all the cache's sets
+    weights = _scaled_weights(convolution, source.scale, stride, shapes)
     zero_point = source.zero_point and flattened(shapes, source.zero_point.values)
     extents, counts = (list(map(shapes.index, each)) for each in (sizes, windows))
 
@@ -55,13 +73,20 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
         if source.zero_point:
             centre = widen(tensor.extract(zero_point, [Index(0).value]), source.zero_point.format, type_of(wide))
 
-        def summed(total: ir.Value, depth: int, pixel: Index, tap: Index) -> ir.Value:
-            if depth == len(axes):
-                item = tensor.extract(pixels, [(pixel * width + column).value])
-                weight = tensor.extract(weights, [(tap * width + column).value])
+        def with_tap(total: ir.Value, pixel: Index, tap: Index) -> ir.Value:
+            is_apart = channels == max(_NARROW)  # so that the next tap need not wait for so long a chain
+            sums = constant(total.type, -0.0) if is_apart else total
+            for turn in range(channels):
+                item = tensor.extract(pixels, [(pixel * width + _partner(column, Index(turn))).value])
+                weight = tensor.extract(weights, [((tap * channels + turn) * stride + column).value])
                 item = widen(item, source.format, total.type)
                 item = item if centre is None else subtract(item, centre)
-                return add(total, multiply(item, weight)) if is_integer(total) else math.fma(item, weight, total)
+                sums = add(sums, multiply(item, weight)) if is_integer(sums) else math.fma(item, weight, sums)
+            return add(total, sums) if is_apart else sums
+
+        def summed(total: ir.Value, depth: int, pixel: Index, tap: Index) -> ir.Value:
+            if depth == len(axes):
+                return with_tap(total, pixel, tap)
             slide, position, size, bounds = axes[depth]
             with loop(*bounds, carried=[total]) as taps:
                 pixel, tap = pixel * size + tap_of(slide, position, taps.index), tap * slide.taps + taps.index
@@ -73,16 +98,24 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
     return computed(shapes, (batch * product(windows), width), type_of(wide), body)
 
 
-def _scaled_weights(convolution: Convolution, scale: Parameter | None, shapes: Shapes) -> ir.Value:
-    """Emits the weights times the image's scale, flat, by taps and then by filters."""
+def _scaled_weights(convolution: Convolution, scale: Parameter | None, stride: int, shapes: Shapes) -> ir.Value:
+    """Emits the weights times the image's scale, flat: a row of filters, `stride` long, for each tap and turn."""
+    channels, wide, flat = convolution.channels, convolution.accumulator, flattened(shapes, convolution.weights())
+    shape, width = (depth := convolution.taps * channels, stride), convolution.groups * convolution.filters
+
+    def picked(row: Index, column: Index) -> ir.Value:
+        return tensor.extract(flat, [(column % width * depth + _partner(row, column % channels)).value])
 
     def body(weight: ir.Value, scale: ir.Value | None) -> ir.Value:
         return weight if scale is None else multiply(weight, scale)
 
-    shape, wide = (convolution.taps, convolution.groups * convolution.filters), convolution.accumulator
-    weight = Read(convolution.weights(), [1, 0], convolution.formats[1], wide)
+    weight = Read(computed(shapes, shape, element_of(flat), picked), [0, 1], convolution.formats[1], wide)
     reads = {"weight": weight, "scale": scale and Read(scale.values, [None, None], scale.format, wide)}
     return flattened(shapes, elementwise(shapes, shape, wide, reads, body))
+
+
+def _partner(column: Index, turn: Index) -> Index:
+    return column if turn.static == 0 else Index(arith.xori(column.value, turn.value))
 
 
 def _taps_inside(slide: Slide, window: Index, size: Index) -> tuple[Index, Index]:

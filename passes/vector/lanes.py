@@ -1,7 +1,7 @@
 """The body of an elementwise op, on a vector of neighbouring elements.
 
-An index that the body computes becomes a broadcast, one or two plain loads, or a gather, according to how it varies
-along the row. A loop in the body stays one, and carries vectors.
+An index that the body computes becomes a broadcast, one or two plain loads, a load and a shuffle, or a gather,
+according to how it varies along the row. A loop in the body stays one, and carries vectors.
 """
 
 from functools import partial
@@ -73,11 +73,18 @@ class Lanes:
         block = value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
         return value in self.uniform or block != body_of(self.op)
 
-    def emit(self, column: Index, totals: list[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
-        """Stores the results, and returns the next `totals` of those that are reduced."""
-        self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
+    def emit(
+        self, column: Index, totals: list[ir.Value], mask: ir.Value | None, count: Index | None = None
+    ) -> list[ir.Value]:
+        """Stores the results, and returns the next `totals` of those that are reduced. A mask leaves `count` lanes."""
+        self.position, self.mask, self.count = (
+            [*self.first[:-1], self.first[-1] + column],
+            mask,
+            count or Index(self.lanes),
+        )
         self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
         self.counting: dict[ir.Value, int] = {}  # by so much from lane to lane
+        self.swapped: dict[ir.Value, tuple[Index, int]] = {}  # a start, and bits: lane i has `start + (i ^ bits)`
         places = {x: (buffer, values([*at[:-1], at[-1] + column])) for x, (buffer, at) in self.rows.items()}
         outputs = list(body_of(self.op).arguments)[len(self.op.inputs) :]
         self.vectors = {scalar: self._load(*place) for scalar, place in places.items() if mlir.users(scalar)}
@@ -120,6 +127,20 @@ class Lanes:
             widened = clone(op, {value: self._vector(value) for value in op.operands})
             widened.result.set_type(self._type(op.result.type))
             self.vectors[op.result] = widened.result
+            self._note_swap(op, changing)
+
+    def _note_swap(self, op: ir.OpView, changing: list[ir.Value]) -> None:
+        """Follows an index that counts up and has had its low bits flipped, if that keeps it within the vector."""
+        if len(changing) != 1 or not isinstance(op, arith.XOrIOp | arith.AddIOp) or str(op.result.type) != "index":
+            return
+        [other] = (Index(self.scalars.get(each, each)) for each in op.operands if each != changing[0])
+        if isinstance(op, arith.AddIOp) and changing[0] in self.swapped:
+            start, bits = self.swapped[changing[0]]
+            self.swapped[op.result] = start + other, bits
+        elif isinstance(op, arith.XOrIOp) and self.counting.get(changing[0]) == 1 and (bits := other.static or 0) > 0:
+            start, run = Index(self.scalars[changing[0]]), 1 << bits.bit_length()
+            if all(each.is_multiple_of(run) for each in (start, Index(self.lanes), self.count)):
+                self.swapped[op.result] = start, bits
 
     def _translate_loop(self, op: scf.ForOp) -> None:
         bounds = op.lowerBound, op.upperBound, op.step
@@ -163,9 +184,11 @@ class Lanes:
         row = [self.scalars.get(index, index) for index in outer]
         if step == 1:
             return self._load(op.memref, [*row, self.scalars[last]])
-        if (
-            step == 2 and self.mask is None and self.lanes > 1
-        ):  # the second load ends at the last element that is needed
+        if last in self.swapped:
+            start, bits = self.swapped[last]
+            whole = self._load(op.memref, [*row, start.value])
+            return vector.shuffle(whole, whole, [lane ^ bits for lane in range(self.lanes)])
+        if step == 2 and self.mask is None and self.lanes > 1:  # the second load ends at the last element needed
             pair = (self._load(op.memref, [*row, (Index(self.scalars[last]) + at).value]) for at in (0, self.lanes - 1))
             return vector.shuffle(*pair, [2 * lane + (2 * lane >= self.lanes) for lane in range(self.lanes)])
         type = self._type(op.result.type)

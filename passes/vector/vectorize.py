@@ -87,6 +87,7 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
     with ExitStack() as nest:
         if loops:
             trips = prod(Index(each.upperBound).upper_bound or 1 for each in loops)
+            trips *= max(len(find_all(op, math.FmaOp)), 1)  # each reads a weight
             span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes)))
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
         lanes, folds = _lanes_for(op, width, block, target), folds_of(op)
@@ -192,7 +193,7 @@ def _emit_span(body: Lanes, size: Index, totals: list[ir.Value], target: Target)
         if "avx512f" in target.features and any(bytes_of(element_of(output)) < 4 for output in op.outputs):
             count = _hidden(count)
         mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), [count])
-        return body.emit(whole, totals, mask)
+        return body.emit(whole, totals, mask, size - whole)
 
     return when((whole + 1).at_most(size), tail, totals)
 

@@ -281,3 +281,18 @@ def test_a_call_refuses_an_image_that_is_too_small():
             layer(x := np.ones((1, 4, height, 8), np.float32))
         with pytest.raises(gemmc.Error, match="too small"):
             gemmc.reference(graph, x)
+
+
+@also_on("avx2", "neon", dtype="f32", channels=8, groups=11)
+@pytest.mark.parametrize(("channels", "groups"), [(2, 3), (2, 45), (4, 32), (8, 11)])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_narrow_groups_swap_lanes_and_keep_a_nan_to_themselves(target, dtype, channels, groups, rng):
+    settings, width = {"padding": 1, "stride": (1, 2), "groups": groups}, channels * groups
+    w, x = random(rng, (width, channels, 3, 3), dtype, 0.2), random(rng, (2, 40, 9, width), dtype)
+    graph = graph_of(lambda x: ops.conv(x, w, channels_last=True, **settings), (("B", "H", "W", width), dtype))
+    layer = compile_for(graph, target, 2)
+    assert_close(layer(against_guard_page(x, "end")), by_pytorch("conv", x, w, None, True, **settings).astype(x.dtype))
+    x[..., channels] = np.nan
+    assert np.array_equal(np.isnan(layer(x).astype(np.float32)).any((0, 1, 2)), np.arange(width) // channels == 1)
+    code = gemmc.compile(graph, target, 2).ir("vectorize")
+    assert "micro_kernel" not in code and "vector.shuffle" in code

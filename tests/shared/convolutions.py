@@ -35,8 +35,12 @@ class RandomConvolution:
             steps = zip(self.settings["stride"], self.settings["dilation"], strict=True)
             self.settings["output_padding"] = tuple(int(rng.integers(max(each))) for each in steps)
         kinds = (1, rng.integers(1, 40), rng.integers(1, 40)), rng.integers((2, 1, 1), (5, 12, 20))
-        kinds += (1, 3, 16), (rng.integers(2, 40), 1, rng.integers(1, 3))
-        groups, channels, filters = map(int, kinds[rng.choice([0, 0, 1, 2, 3])])
+        kinds += (
+            (1, 3, 16),
+            (rng.integers(2, 40), 1, rng.integers(1, 3)),
+            (rng.integers(2, 20), *[2 << rng.integers(3)] * 2),
+        )
+        groups, channels, filters = map(int, kinds[rng.choice([0, 0, 1, 2, 3, 4])])
         self.settings |= {"groups": groups, "channels_last": self.is_last}
         self.channels, self.filters = groups * channels, groups * filters
         self.w_shape = (self.filters, channels, *self.taps) if op == "conv" else (self.channels, filters, *self.taps)

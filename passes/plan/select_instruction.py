@@ -10,6 +10,7 @@ What the tuner chose for each class of M moves from the module to the op too, so
 from functools import partial
 
 from ..core.errors import Error
+from ..core.integers import round_up
 from ..dialect.base import M, N
 from ..dialect.gemm import Gemm
 from ..ir.annotations import schedule_of, target_of
@@ -22,6 +23,8 @@ from ..machine.choices import Plan, Schedule
 from ..machine.instruction import Instruction, Tile
 from ..machine.instructions import INSTRUCTIONS
 from ..machine.target import Target
+
+_LEAST_ROWS = 3  # of a tile that is as wide as a small N, and so pads no panel
 
 
 class SelectInstruction(Pass, needs_target=True):
@@ -64,6 +67,9 @@ class SelectInstruction(Pass, needs_target=True):
                 raise Error(f"the register tile's {asked} {side} must be a multiple of {step}, the {own} of {name}")
         needed = partial(instruction.registers_for, weights=gemm.encoding)
         usable = instruction.usable_tiles(gemm.activations, gemm.encoding, bool(gemm.block))
+        whole = _LEAST_ROWS, round_up(gemm.shape[N] or lanes, lanes)
+        is_wider = rows == 1 and not gemm.block and whole[1] > max(columns for _, columns in usable)
+        usable += [whole] * (is_wider and needed(whole) < instruction.registers)
         tiles = [(self.mr or rows, self.nr or columns) for rows, columns in usable]
         fitting = [tile for tile in tiles if needed(tile) <= instruction.registers]
         if not fitting:

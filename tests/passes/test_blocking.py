@@ -1,8 +1,10 @@
 """The rules that choose blocks."""
 
 import pytest
+from helpers import assert_is_product, linear_graph, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from machines import compile_for
 
 from gemmc.passes.machine.blocking import Budgets, Grid, cache_blocks, in_pieces, register_tile, thread_grid
 from gemmc.passes.machine.costs import step_slots
@@ -86,3 +88,11 @@ def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repac
 )
 def test_a_thread_is_given_pieces_only_where_they_cost_little(shape, pieces):
     assert str(in_pieces(Grid(1, 2, 1), *shape, tile=(6, 64))) == pieces
+
+
+@pytest.mark.parametrize(("name", "n", "tile"), [("avx512", 112, "3x112"), ("avx2", 20, "3x24"), ("neon", 28, "3x28")])
+def test_a_small_n_gets_one_panel_of_its_own_width(name, n, tile, rng):
+    x, w = random(rng, (11, 70)), random(rng, (n, 70))
+    layer = compile_for(linear_graph(w), name, 1)
+    assert f"registers    {tile}" in layer.explain()
+    assert_is_product(layer(x), x, w, "f32")

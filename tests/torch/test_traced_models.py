@@ -176,6 +176,16 @@ def test_the_cache_grows_in_place_and_what_was_taken_from_it_never_changes(monke
     assert is_in_place and distance(*results) < 1e-5
 
 
+def test_a_reordered_cache_gets_no_room_until_it_is_left_alone():
+    (_, model), tokens = pair(), torch.tensor(TOKENS)
+    cache, spare = model(tokens).past_key_values, []
+    cache.reorder_cache(torch.tensor([1, 0]))
+    for _ in range(3):
+        model(tokens[:, :1], cache=cache)
+        spare.append((keys := cache.layers[0].keys).stride(1) // keys.shape[3] - keys.shape[2])
+    assert spare == [0, 64, 63]
+
+
 def test_a_sliding_window_grows_in_place_and_a_token_leaves_no_garbage(request):
     (_, model), tokens = pair("gemma3_text"), torch.tensor(TOKENS)
     cache = model(tokens).past_key_values

@@ -30,7 +30,9 @@ def extended(olds: list[Tensor], count: int) -> tuple[list[Tensor], int]:
     if not are_latest or end + count * size > strides[1]:
         for note, each in zip(notes, known, strict=True):
             note.update({_END: each} if each else {})
-        olds = [_in_new_room(old, count) for old in olds]
+        # What was reordered or cut, as in a search of beams, will be so again before it could use any room.
+        spare = max(length // _SHARE_OF_ROOM, _LEAST_ROOM) if are_latest or not length else 0
+        olds = [_in_new_room(old, count, spare) for old in olds]
         notes, strides, end = _notes_of(olds), olds[0].stride(), length * size
     shape, latest = (batch, heads, length + count, size), (batch, heads, strides, end + count * size)
     for note in notes:
@@ -43,14 +45,14 @@ def _notes_of(tensors: list[Tensor]) -> list[Any]:
     return list(map(vars, map(Tensor.untyped_storage, tensors)))
 
 
-def _in_new_room(old: Tensor, count: int) -> Tensor:
-    """Returns a buffer that starts with those rows, and has room for `count` and more."""
+def _in_new_room(old: Tensor, count: int, spare: int) -> Tensor:
+    """Returns a buffer that starts with those rows, and has room for `count` and then `spare` more."""
     batch, heads, length, size = old.shape
-    room = length + count + max(length // _SHARE_OF_ROOM, _LEAST_ROOM)
     with torch.inference_mode(False):
-        buffer = torch.empty((batch, heads, room, size), dtype=old.dtype, device="cpu")
-    buffer[:, :, :length] = old
-    buffer[:, :, length + count :] = 0  # since a pickle of any part holds the whole
+        buffer = torch.empty((batch, heads, length + count + spare, size), dtype=old.dtype, device="cpu")
+    buffer.narrow(2, 0, length).copy_(old)
+    if spare:
+        buffer.narrow(2, length + count, spare).zero_()  # since a pickle of any part holds the whole
     return buffer
 
 

@@ -7,7 +7,7 @@
 As a batch of GEMMs it would fill one lane of each vector. This way the channels are the lanes, nothing is copied,
 and `fuse`, `tile-rows` and `vectorize` treat it as they do any other elementwise op.
 
-A narrow group of floats goes the same way. Filter f meets the channels f ^ 0, f ^ 1... in turn, so that each step
+A group of 2, 4 or 8 channels goes the same way. Filter f meets the channels f ^ 0, f ^ 1... in turn, so that each step
 only swaps lanes.
 
 A quantized image is read as its codes, with its scale moved to the weights.
@@ -27,7 +27,7 @@ from ..quantize.quantized import Parameter, Quantized
 from ..quantize.quantized_windows import recognize_image
 from .convolution import Convolution, convolutions, read_convolution
 
-_NARROW = 2, 4, 8  # channels in a group
+_WIDEST = 8  # channels in a narrow group
 _LINE = 16  # weights
 
 
@@ -48,10 +48,11 @@ class ExpandDepthwise(Pass):
 def _is_narrow(convolution: Convolution, shapes: Shapes) -> bool:
     if convolution.groups == 1 or convolution.is_transposed:
         return False
-    is_square = convolution.channels == convolution.filters in _NARROW and convolution.accumulator == "f32"
-    return convolution.channels == 1 or (
-        is_square and not isinstance(recognize_image(convolution.image(), shapes), Quantized)
-    )
+    if convolution.channels == convolution.filters == _WIDEST:  # there a dot product of bytes is the quicker
+        return convolution.accumulator == "f32" and not isinstance(
+            recognize_image(convolution.image(), shapes), Quantized
+        )
+    return convolution.channels == 1 or convolution.channels == convolution.filters in (2, 4)
 
 
 def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
@@ -74,7 +75,7 @@ def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
             centre = widen(tensor.extract(zero_point, [Index(0).value]), source.zero_point.format, type_of(wide))
 
         def with_tap(total: ir.Value, pixel: Index, tap: Index) -> ir.Value:
-            is_apart = channels == max(_NARROW)  # so that the next tap need not wait for so long a chain
+            is_apart = channels == _WIDEST  # so that the next tap need not wait for so long a chain
             sums = constant(total.type, -0.0) if is_apart else total
             for turn in range(channels):
                 item = tensor.extract(pixels, [(pixel * width + _partner(column, Index(turn))).value])

@@ -108,14 +108,20 @@ def test_int8_layers_pass_codes_and_pad_with_the_zero_point(integer_target, rng)
     assert "outside the GEMMs" not in layer.explain()
 
 
-@pytest.mark.parametrize(("dtype", "zero_point", "filters"), [("u8", 0, 1), ("u8", 131, 1), ("s8", -7, 2)])
-def test_a_depthwise_convolution_reads_the_codes_in_place(target, dtype, zero_point, filters, rng):
-    w, settings = random_codes(rng, (117 * filters, 1, 3, 3), "s8"), {"padding": 1, "stride": (1, 2), "groups": 117}
+@pytest.mark.parametrize(
+    ("dtype", "zero_point", "filters", "channels"),
+    [("u8", 0, 1, 1), ("u8", 131, 1, 1), ("s8", -7, 2, 1), ("u8", 9, 4, 4)],
+)
+def test_a_depthwise_convolution_reads_the_codes_in_place(target, dtype, zero_point, filters, channels, rng):
+    w, settings = (
+        random_codes(rng, (117 * filters, channels, 3, 3), "s8"),
+        {"padding": 1, "stride": (1, 2), "groups": 117},
+    )
     graph = graph_of(
         lambda x: ops.conv(ops.dequantize(x, 0.25, zero_point), ops.dequantize(w, 2), channels_last=True, **settings),
-        (("N", 5, "W", 117), dtype),
+        (("N", 5, "W", width := 117 * channels), dtype),
     )
-    layer, x = compile_for(graph, target, 2), against_guard_page(random_codes(rng, (2, 5, 6, 117), dtype), "end")
+    layer, x = compile_for(graph, target, 2), against_guard_page(random_codes(rng, (2, 5, 6, width), dtype), "end")
     assert np.array_equal(layer(x), by_pytorch("conv", x.astype(float) - zero_point, w, None, True, **settings) / 2)
     assert re.search(r"tensor.extract .* tensor<\?xi8>", gemmc.compile(graph, target, 2).ir(after="expand-depthwise"))
 

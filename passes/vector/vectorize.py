@@ -37,6 +37,7 @@ from .lanes import Lanes, combined, folds_of, runs_along
 _STRETCH = 1 << 14  # columns that are summed by themselves
 _LONG = math.LogOp, math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
 _SUMS = 4  # vectors that a loop in a body carries at once, which hides the latency of its adds
+_MOST_INTERLEAVED = 5  # vectors of a long body
 _UNROLLED = 2  # vectors; a block as short as this needs no loop
 _FOLDED_TOGETHER = 4  # blocks; more save little
 
@@ -130,8 +131,11 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
 def _lanes_for(op: ir.OpView, width: Index, block: int, target: Target) -> int:
     if block or width.static == 1:
         return min(target.lanes, 1 << ((block or 1) - 1).bit_length())
-    is_paired = _is_long(op) and not folds_of(op) and (width.upper_bound or 0) % (2 * target.lanes) == 0
-    return target.lanes * (1 + is_paired)
+    if not _is_long(op) or folds_of(op):
+        return target.lanes
+    if width.static in range(target.lanes, _MOST_INTERLEAVED * target.lanes + 1, target.lanes):
+        return width.static  # a register tile's whole row
+    return target.lanes * (1 + ((width.upper_bound or 0) % (2 * target.lanes) == 0))
 
 
 def _narrowed(combiner: ir.OpView, total: ir.Value, lanes: int) -> ir.Value:
@@ -167,7 +171,7 @@ def _fold_each(combiner: ir.OpView, totals: list[ir.Value]) -> ir.Value:
 
 
 def _is_long(op: ir.OpView) -> bool:
-    """Whether the body is too long for a core to overlap, so that LLVM is given two vectors to interleave."""
+    """Whether the body is too long for a core to overlap, so that LLVM is given several vectors to interleave."""
     return any(isinstance(inner, _LONG) for inner in body_of(op).operations)
 
 

@@ -88,7 +88,7 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
     with ExitStack() as nest:
         if loops:
             trips = prod(Index(each.upperBound).upper_bound or 1 for each in loops)
-            trips *= max(len(find_all(op, math.FmaOp)), 1)  # each reads a weight
+            trips *= max(len(find_all(loops[0], math.FmaOp)), 1)  # each reads a weight
             span = nest.enter_context(blocks(width, columns_in_l1(trips, _SUMS * target.lanes)))
         outer = [nest.enter_context(loop(0, height)).index for height in heights]
         lanes, folds = _lanes_for(op, width, block, target), folds_of(op)
@@ -133,8 +133,9 @@ def _lanes_for(op: ir.OpView, width: Index, block: int, target: Target) -> int:
         return min(target.lanes, 1 << ((block or 1) - 1).bit_length())
     if not _is_long(op) or folds_of(op):
         return target.lanes
-    if width.static in range(target.lanes, _MOST_INTERLEAVED * target.lanes + 1, target.lanes):
-        return width.static  # a register tile's whole row
+    is_a_tiles_row = width.static in range(target.lanes, _MOST_INTERLEAVED * target.lanes + 1, target.lanes)
+    if width.static and is_a_tiles_row and not find_all(op, scf.ForOp):
+        return width.static
     return target.lanes * (1 + ((width.upper_bound or 0) % (2 * target.lanes) == 0))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...arrays.conversion import Array
@@ -31,8 +32,8 @@ def fields_of(thing: object) -> range:
 class Words:
     """The words at some addresses, in objects that the caller keeps alive."""
 
-    def __init__(self, addresses: Sequence[int]) -> None:
-        places = np.array(addresses or [id(None) + CLASS], np.int64)
+    def __init__(self, addresses: Sequence[int] | Array) -> None:
+        places = np.array(addresses if len(addresses) else [id(None) + CLASS], np.int64)
         self._places = (places - (first := int(places.min()))) // _WORD
         span = (ctypes.c_uint64 * (int(self._places.max()) + 1)).from_address(first)
         self._memory = np.frombuffer(memoryview(span), np.uint64)
@@ -46,13 +47,16 @@ class Forms:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         handles = Words([id(each) + _HANDLE for each in tensors])
-        fields = Words([each._cdata + offset for each in tensors for offset in _FIELDS])
-        # In this order, since the fields are freed once the handles have changed.
+        fields = Words(np.add.outer(np.array([each._cdata for each in tensors], np.int64), _FIELDS).ravel())
+        # In this order, since the fields may have been freed once the handles have changed.
         self._seen = [(words, words.read().tobytes()) for words in (handles, fields)]
-        self._say_all = all(type(each) in PLAIN and each.ndim <= _MOST_INLINE_AXES for each in tensors)
+
+    @staticmethod
+    def can_follow(tensor: Tensor) -> bool:
+        return type(tensor) in PLAIN and tensor.layout is torch.strided and tensor.ndim <= _MOST_INLINE_AXES
 
     def are_untouched(self) -> bool:
-        return self._say_all and all(words.read().tobytes() == seen for words, seen in self._seen)
+        return all(words.read().tobytes() == seen for words, seen in self._seen)
 
 
 @functools.cache

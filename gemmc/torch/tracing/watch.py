@@ -40,6 +40,7 @@ class Watch:
         self._versions: Any = None  # at which the dicts were last found the same
         self._fields: bytes | None = None  # and the objects
         self._words_of_forms: Forms | None = None
+        self._can_follow_forms = True
 
     def entry(self, table: dict[Any, Any], key: Any) -> Any:
         known = self._table(table)
@@ -70,6 +71,7 @@ class Watch:
     def form(self, tensor: Tensor) -> None:
         self._tensors.append(tensor)
         self._forms.append(_form_of(tensor))
+        self._can_follow_forms &= Forms.can_follow(tensor)
 
     def variable(self, variable: Any) -> Any:
         """Reads a context variable. One that is unset and one that is empty count as the same."""
@@ -96,7 +98,7 @@ class Watch:
     def _has_a_form_changed(self) -> bool:
         if self._words_of_forms and self._words_of_forms.are_untouched():
             return False
-        words = Forms(self._tensors)
+        words = Forms(self._tensors) if self._can_follow_forms else None
         if list(map(_form_of, self._tensors)) != self._forms:
             return True
         self._words_of_forms = words

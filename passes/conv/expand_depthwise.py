@@ -17,6 +17,7 @@ from ..core.geometry import Slide, windows_in
 from ..core.integers import ceildiv
 from ..core.sizes import product
 from ..ir.base import Pass, erase_dead_ops
+from ..ir.buffers import LINE_BYTES
 from ..ir.generics import Read, elementwise
 from ..ir.index import Index, loop
 from ..ir.lookups import computed, flattened, tap_of, unravel
@@ -28,7 +29,7 @@ from ..quantize.quantized_windows import recognize_image
 from .convolution import Convolution, convolutions, read_convolution
 
 _WIDEST = 8  # channels in a narrow group
-_LINE = 16  # weights
+_LINE = LINE_BYTES // 4  # weights, which are as wide as the sums
 
 
 class ExpandDepthwise(Pass):

@@ -78,8 +78,7 @@ class Target:
 
     def as_run(self, instruction: Instruction) -> Instruction:
         """Returns the record that vector code is written from. Emulated tiles keep a lookup that the CPU has."""
-        is_plain = instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features)
-        if is_plain:
+        if instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features):
             return instruction.in_plain_code()
         return instruction if FP8_LOOKUP_FEATURE in self.features else dataclasses.replace(instruction, fp8_lookup=None)
 

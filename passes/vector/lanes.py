@@ -77,11 +77,8 @@ class Lanes:
         self, column: Index, totals: list[ir.Value], mask: ir.Value | None, count: Index | None = None
     ) -> list[ir.Value]:
         """Stores the results, and returns the next `totals` of those that are reduced. A mask leaves `count` lanes."""
-        self.position, self.mask, self.count = (
-            [*self.first[:-1], self.first[-1] + column],
-            mask,
-            count or Index(self.lanes),
-        )
+        self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
+        self.count = count or Index(self.lanes)
         self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
         self.counting: dict[ir.Value, int] = {}  # by so much from lane to lane
         self.swapped: dict[ir.Value, tuple[Index, int]] = {}  # a start, and bits: lane i has `start + (i ^ bits)`

@@ -196,8 +196,8 @@ def test_ctrl_c_is_never_raised_inside_a_walk_of_the_ir():
 def test_what_blocking_names_is_not_tuned(clock):
     blocking = Blocking(cache=(8, 64, 64), register=(2, 16), max_k_slices=1)
     [record] = gemmc.compile(linear_graph(W, rows=40), threads=2, tune=True, blocking=blocking)._tuning.records
-    grid, *others = (trial.candidate for trial in record.trials)
-    assert grid in ("threads 2x1x1", "threads 1x2x1") and all(re.search("stream|prefetched", each) for each in others)
+    grid, streams = (trial.candidate for trial in record.trials)
+    assert grid in ("threads 2x1x1", "threads 1x2x1") and streams in ("up to 1 stream", "up to 2 streams")
 
 
 def test_a_pickle_carries_its_results(clock, empty_cache):
@@ -291,7 +291,7 @@ def test_ways_to_fetch_are_tried_for_few_rows_and_change_how_a_panel_is_read(mon
         offsets = re.findall(r"prefetcht0\t(\d+)", gemmc.compile(graph, "znver3", 1).asm())
         return round(max(map(int, offsets), default=0) / 2048) * 2
 
-    assert list(map(kib_ahead, tried)) == [0, 4, 16, 2]
+    assert list(map(kib_ahead, [Choice(), *tried])) == [0, 0, 4, 16, 2]
 
 
 def test_other_instructions_are_candidates():

@@ -43,7 +43,7 @@ def operand_rows(
 ) -> Rows:
     """Reads an operand in place, if that is asked for and it can, and otherwise copies it into rows."""
     value, axes, loops = op.operands[at], axes_of(indexing_maps(op)[at]), shapes.loops(op)
-    view = Strided.of(value, shapes) if in_place else Strided.whole(value, shapes)
+    view = Strided.of(value, shapes, may_be_narrower=True) if in_place else Strided.whole(value, shapes)
     if (rows := rows_of(view, axes, loops, leading, key, last)) and not any(
         factors(run.stride)[0] < 0 for axis in view.axes for run in axis
     ):

@@ -11,8 +11,9 @@ from .index import Index, select
 from .lookups import all_of, flattened, is_below, less, unravel
 from .mlir import DYNAMIC, arith, before, body_of, inline, ir, tensor
 from .reshapes import is_reshape
+from .scalars import element_of
 from .shapes import Shapes, kept_axes
-from .structured import axes_of, counters, indexing_maps, indices_at, is_copy, with_inputs
+from .structured import axes_of, counters, indexing_maps, indices_at, is_conversion, is_copy, with_inputs
 
 Reader = Callable[[Sequence[Index]], ir.Value]  # emits, in a body, the element at a position
 
@@ -36,10 +37,10 @@ class Strided(NamedTuple):
         return cls(value, tuple((run,) * (run.size != 1) for run in runs))
 
     @classmethod
-    def of(cls, value: ir.Value, shapes: Shapes) -> Strided:
-        """Looks as far behind the value as it can."""
+    def of(cls, value: ir.Value, shapes: Shapes, may_be_narrower: bool = False) -> Strided:
+        """Looks as far behind the value as it can. If the root `may_be_narrower`, that is past a cast from 16 bits."""
         steps = []
-        while is_reshape(op := value.owner) or isinstance(op, tensor.ExtractSliceOp) or only_moves(op):
+        while _is_view(op := value.owner) or (may_be_narrower and _only_widens(op)):
             steps.append(op)
             value = op.operands[0]
         view = cls.whole(value, shapes)
@@ -138,6 +139,17 @@ def only_moves(op: object) -> bool:
     source, result = indexing_maps(op)
     walked = [str(index) for index in source.results if str(index) != "0"]
     return result.is_permutation and len(set(axes_of(source)) - {None}) == len(walked)
+
+
+def _is_view(op: object) -> bool:
+    return is_reshape(op) or isinstance(op, tensor.ExtractSliceOp) or only_moves(op)
+
+
+def _only_widens(op: ir.OpView) -> bool:
+    if not is_conversion(op) or not all(map.is_permutation and map.n_dims for map in indexing_maps(op)):
+        return False
+    steps = [inner.name for inner in body_of(op)]
+    return element_of(op.operands[0]).width == 16 and steps == ["arith.extf", "linalg.yield"]
 
 
 def reader_of(value: ir.Value, shapes: Shapes) -> Reader:

@@ -11,6 +11,7 @@ from .embedding import Embedding
 from .experts import Experts
 from .linear import Linear
 from .models.conversion import optimize
+from .models.generation import new_preparer as _new_preparer  # noqa: F401
 from .models.pretrained import from_pretrained
 from .models.scaled import ScaledActivation as _ScaledActivation  # noqa: F401
 from .models.summary import report

@@ -25,6 +25,7 @@ from ..parameter import PackedWeight
 from ..takeover import convert
 from ..tracing import fuse, unfuse
 from .choice import LEFT_ALONE, Reasons, left_alone, skipped_by
+from .generation import seal_caches
 from .heap import return_freed_memory, reuse_freed_activations
 from .mixing import mixed
 from .tables import holders_of, share_codes, tables_of
@@ -127,6 +128,7 @@ def convert_model(
             warnings.warn(f"gemmc leaves a layer as it is: {error}; see gemmc.torch.report(model)", stacklevel=3)
             setattr(layer, LEFT_ALONE, str(error))
     _fuse_and_pack(model, skipped)
+    seal_caches(model)
     if not any(isinstance(each, Converted) for each in model.modules()):
         warnings.warn(_advice(reasons), stacklevel=3)
 

@@ -1,24 +1,33 @@
 """A function that runs traced nodes: native calls, with what is left to PyTorch between them."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...importing.facts import Facts, Learned
 from ...passes.core.errors import Error
-from ...passes.core.sizes import Dynamic, factors
+from ...passes.core.sizes import Dynamic, factors, names_in
 from ..calls import PLAIN
 from .nodes import INPUT, Made, Node, leaves_of
-from .segment import Segment, Sizes
+from .segment import Segment, Sizes, function_of_sizes
 from .stages import Stage, keys_and_values, stages_of
+
+
+class Appends(NamedTuple):
+    """Inputs of one shape that are read only to be returned with more rows."""
+
+    outputs: dict[int, int]  # by the positions of the inputs
+    count: Callable[[Sizes], int]
 
 
 class Program:
     run: Callable[[Sequence[Any], Sizes], list[Any]]  # takes the inputs and the sizes that those give
     inputs: set[int]  # the positions of those that it reads
+    appends: Appends | None  # if nothing else grows
 
     def __init__(
         self, nodes: Sequence[Node], outputs: Sequence[Any], effects: Sequence[Node], facts: Facts, made: Made
@@ -31,11 +40,22 @@ class Program:
                 facts.forget_values()
                 self.segments = [Segment(each, caches, made) if each.outputs else None for each in self.stages]
                 self.run = (writer := _Writer(facts)).function(self.stages, self.segments, outputs)
-                self.inputs = writer.inputs
+                self.inputs, self.appends = writer.inputs, self._appends(list(outputs), writer.reads(), facts)
         except Learned:
             raise Error("its sizes do not fit its layers") from None
         finally:
             facts.forget_values()
+
+    def _appends(self, outputs: list[Any], reads: Counter[Node], facts: Facts) -> Appends | None:
+        groups = [group for segment in self.segments if segment for group in segment.appends]
+        if len(groups) != 1:
+            return None
+        [(count, longer)] = groups
+        are_apart = all(old.name == INPUT and reads[old] == reads[new] == 1 for old, new in longer.items())
+        if not are_apart or not set(longer.values()).issubset(outputs) or facts.from_data:
+            return None
+        positions = {old.args[0]: outputs.index(new) for old, new in longer.items()}
+        return Appends(positions, function_of_sizes(str(count), names_in(count)))
 
 
 class _Writer:
@@ -64,6 +84,9 @@ class _Writer:
             later.update(read)
         exec(compile("\n    ".join(["def run(inputs, sizes):", *lines]), "<gemmc's program>", "exec"), self._namespace)
         return self._namespace.pop("run")
+
+    def reads(self) -> Counter[Node]:
+        return Counter(node for _, read in self._lines for node in read)
 
     def _by_pytorch(self, node: Node, is_read_natively: bool) -> None:
         arguments = [*map(self._text, node.args), *[f"**{self._text(node.kwargs)}"] * bool(node.kwargs)]

@@ -16,29 +16,46 @@ _LEAST_ROOM, _SHARE_OF_ROOM = 64, 8  # tokens; and one for each so many that are
 _END = "_gemmc_end"
 
 
-def extended(olds: list[Tensor], count: int) -> tuple[list[Tensor], int]:
-    """Gives `count` more rows, not yet written, to tensors `[B, H, L, D]` of one shape, and says how many would fit.
+class Rooms:
+    """The sole right to write past the ends of some tensors `[B, H, L, D]` of one shape.
 
-    This runs for every token, so all of them take each step together.
+    It may be made for every token, so all the tensors take each step together.
     """
-    (batch, heads, length, size), strides, start = olds[0].shape, olds[0].stride(), olds[0].storage_offset()
-    end, notes = start + length * size, _notes_of(olds)
-    # Taken out, so that of two threads that extend one tensor only one does so in place.
-    known: list[Any] = list(map(dict.pop, notes, repeat(_END), repeat(None)))
-    are_alike = set(map(Tensor.stride, olds)) == {strides} and set(map(Tensor.storage_offset, olds)) == {start}
-    are_latest = are_alike and known.count((batch, heads, strides, end)) == len(olds) and strides[2] == size
-    if not are_latest or end + count * size > strides[1]:
-        for note, each in zip(notes, known, strict=True):
-            note.update({_END: each} if each else {})
-        # What was reordered or cut, as in a search of beams, will be so again before it could use any room.
-        spare = max(length // _SHARE_OF_ROOM, _LEAST_ROOM) if are_latest or not length else 0
-        olds = [_in_new_room(old, count, spare) for old in olds]
-        notes, strides, end = _notes_of(olds), olds[0].stride(), length * size
-    shape, latest = (batch, heads, length + count, size), (batch, heads, strides, end + count * size)
-    for note in notes:
-        note[_END] = latest
-    with torch.inference_mode(False):  # so that they can be used in either mode
-        return list(map(_reinterpret_tensor, olds, repeat(shape), repeat(strides))), strides[1] // size
+
+    def __init__(self, olds: list[Tensor], count: int) -> None:
+        """Moves them to new buffers, unless `count` more rows can go where they lie."""
+        (batch, heads, length, size), strides, start = olds[0].shape, olds[0].stride(), olds[0].storage_offset()
+        end, notes = start + length * size, _notes_of(olds)
+        # Taken out, so that of two threads that extend one tensor only one does so in place.
+        known: list[Any] = list(map(dict.pop, notes, repeat(_END), repeat(None)))
+        are_alike = set(map(Tensor.stride, olds)) == {strides} and set(map(Tensor.storage_offset, olds)) == {start}
+        are_latest = are_alike and known.count((batch, heads, strides, end)) == len(olds) and strides[2] == size
+        if not are_latest or end + count * size > strides[1]:
+            for note, each in zip(notes, known, strict=True):
+                note.update({_END: each} if each else {})
+            # What was reordered or cut, as in a search of beams, will be so again before it could use any room.
+            spare = max(length // _SHARE_OF_ROOM, _LEAST_ROOM) if are_latest or not length else 0
+            olds = [_in_new_room(old, count, spare) for old in olds]
+            notes, strides, start = _notes_of(olds), olds[0].stride(), 0
+        self.buffers = olds  # which begin where the rows do, and whose own lengths mean nothing
+        self.shape = [batch, heads, length, size]  # of the rows that have been written
+        self.pitch = strides[1] // size  # the rows from one head to the next
+        self._notes, self._strides, self._start = notes, strides, start
+
+    def have_room_for(self, count: int) -> bool:
+        return bool(self._start + (self.shape[2] + count) * self.shape[3] <= self._strides[1])
+
+    def add(self, count: int) -> None:
+        self.shape[2] += count
+
+    def close(self) -> list[Tensor]:
+        """Returns the tensors as they now are, and passes the right on to those."""
+        batch, heads, length, size = self.shape
+        latest = batch, heads, self._strides, self._start + length * size
+        for note in self._notes:
+            note[_END] = latest
+        with torch.inference_mode(False):  # so that they can be used in either mode
+            return list(map(_reinterpret_tensor, self.buffers, repeat(tuple(self.shape)), repeat(self._strides)))
 
 
 def _notes_of(tensors: list[Tensor]) -> list[Any]:

@@ -17,10 +17,12 @@ from ...runtime.executable import Executable
 from ..hosting import addresses_of
 from .nodes import Made, Node
 from .pieces import Input, Piece, inverse
-from .rooms import extended, in_its_room
+from .rooms import Rooms, in_its_room
 from .stages import Stage
 
 Sizes = dict[str, int]
+# Among a call's sizes if its caller has taken the `Rooms`, and gives their buffers for the tensors that grow.
+PITCH = "_pitch"
 
 
 def function_of_sizes(expression: str, names: Iterable[str]) -> Callable[[Sizes], Any]:
@@ -60,6 +62,9 @@ class Segment:
             if growth is not None and node.kind:
                 alike[growth, *map(facts().simplest, node.kind.shape)].append(at)
         self._grown = list(alike.values())
+        longer = {input: node for piece in pieces for node, input in piece.in_place.items()}
+        # For each group of tensors that grow alike: by how many rows, and each one's node before and after.
+        self.appends = [(key[0], {given[at].node: longer[given[at]] for at in own}) for key, own in alike.items()]
         self._dense = [at for at, each in enumerate(given) if not each.room]
         self._new = [(node.kind.dtype, (order := _order_of(node)) and inverse(order)) for node in new if node.kind]
         self._link(pieces, slots, new, [growth for growth, *_ in alike])
@@ -111,10 +116,7 @@ class Segment:
             tensors[at], room = in_its_room(tensors[at])
             values.append(room)
         for places, count in zip(self._grown, growths, strict=True):
-            longer, room = extended([tensors[at] for at in places], count)
-            for at, tensor in zip(places, longer, strict=True):
-                tensors[at] = tensor
-            values.append(room)
+            values.append(sizes.get(PITCH) or _grow(tensors, places, count))
         new = [
             torch.empty(size=shape, dtype=dtype, device="cpu")
             for shape, (dtype, _) in zip(shapes, self._new, strict=True)
@@ -122,6 +124,14 @@ class Segment:
         self._enter(*addresses_of(tensors + new), *values)
         tensors += [each.permute(back).data if back else each for each, (_, back) in zip(new, self._new, strict=True)]
         return [tensors[at] for at in self._results]
+
+
+def _grow(tensors: list[Tensor], places: list[int], count: int) -> int:
+    """Gives the tensors at those places `count` more rows, not yet written. Returns their pitch."""
+    (rooms := Rooms([tensors[at] for at in places], count)).add(count)
+    for at, tensor in zip(places, rooms.close(), strict=True):
+        tensors[at] = tensor
+    return int(rooms.pitch)
 
 
 def _order_of(node: Node) -> tuple[int, ...]:

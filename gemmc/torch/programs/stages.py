@@ -112,11 +112,11 @@ def _parts_of(computed: Sequence[Node]) -> dict[Node, int]:
 
 
 def keys_and_values(nodes: Sequence[Node]) -> set[Node]:
-    """Returns the nodes that attention reads as its keys or values, however they are viewed."""
+    """Returns the nodes that attention reads as its keys or values, however they are viewed or cast."""
     read = [each for node in nodes if node.name in ATTENTIONS and node.why_not is None for each in node.operands()[1:3]]
     softmaxes = [node for node in nodes if "softmax" in node.name]
     if softmaxes:  # attention that is spelled out
         read += [
             node.args[1] for node in nodes if node.name in ("matmul", "bmm") and not node.sources and node.args[1:]
         ]
-    return needed_for(read, lambda node: node.operands()[:1] if node.is_view or node.name == "clone" else ())
+    return needed_for(read, lambda node: node.operands()[:1] if node.is_view or node.name in ("clone", "to") else ())

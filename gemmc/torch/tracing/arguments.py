@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn, strided
 
 from ..calls import PLAIN, Untraceable
+from .seals import Seal
 from .survey import PLAIN_DATA
 
 _MOST_PARTS = 100_000
@@ -23,11 +24,14 @@ _PLAIN_PLACE = {(True, strided, False)}
 class Arguments:
     """It is made for each call, so it takes as few steps as it can, and asks all the tensors each question at once."""
 
+    sealed: "Arguments"  # the contents of its seal, if it has one
+
     def __init__(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = []
         self.ints: list[tuple[Any, Any]] = []  # each one's holder and key
         self.holders: list[Any] = []  # the lists, dicts and objects
         self.roots: list[Any] = []  # classes, functions and modules
+        self.seal: Seal | None = None  # the last, whose contents come after all else
         parts, tensors = self._walk(args, kwargs), self.tensors
         is_dense = _PLAIN_PLACE.issuperset(map(_place_of, tensors))
         if not is_dense or any(map(Tensor.is_neg, tensors)) or any(map(Tensor.is_conj, tensors)):
@@ -36,6 +40,23 @@ class Arguments:
         self.extents = list(chain.from_iterable(shapes))  # of all the tensors
         ranks = [len(shape) if all(shape) else shape for shape in shapes] if 0 in self.extents else map(len, shapes)
         self.structure = (*parts, *map(_dtype_of, tensors), *ranks)
+        if self.seal:
+            self.sealed = self.seal.backlog.arguments if self.seal.backlog else Arguments([self.seal.open()], {})
+            self._take_in(self.sealed)
+
+    def open_seal(self) -> None:
+        """Gives the sealed tensors all their rows, for whatever is to look at them."""
+        if self.seal and self.seal.backlog:
+            self.seal.open()
+            self.tensors[-len(self.sealed.tensors) :] = self.sealed.tensors
+
+    def _take_in(self, other: "Arguments") -> None:
+        self.tensors += other.tensors
+        self.ints += other.ints
+        self.holders += other.holders
+        self.roots += other.roots
+        self.extents += other.extents
+        self.structure += other.structure
 
     def _walk(self, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Finds everything in the arguments, level by level, and returns what describes it."""
@@ -66,6 +87,9 @@ class Arguments:
                     self.holders.append(part)
                     if kind in records:
                         pending.append((table := part.__dict__, table.items()))
+                    elif kind is Seal:
+                        pending += [([held := self.seal.open()], [(0, held)])] if self.seal else []
+                        self.seal = part
                     else:
                         pending += _contents_of(part)
                         records |= set() if issubclass(kind, (list, dict)) else {kind}

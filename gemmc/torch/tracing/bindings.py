@@ -17,6 +17,7 @@ from ..programs.nodes import Source
 from ..programs.program import Program
 from ..programs.segment import Sizes, function_of_sizes
 from ..table import PRODUCTS
+from .appending import appending_of
 from .arguments import Arguments
 from .survey import Survey
 from .traces import Trace
@@ -46,8 +47,8 @@ class Fit:
 
 
 class Binding:
-    def __init__(self, trace: Trace, survey: Survey, forget: Callable[[Any], None]) -> None:
-        """Compiles a trace for the module that was surveyed. `forget` is called when one of its weights is gone."""
+    def __init__(self, trace: Trace, survey: Survey, arguments: Arguments, forget: Callable[[Any], None]) -> None:
+        """Compiles a trace for the call that was surveyed. `forget` is called when one of its weights is gone."""
         self.trace, self.watch, self.threads = trace, survey.watch, torch.get_num_threads()
         self._own, self._objects = ([survey.objects[at] for at in each] for each in (trace.tensors, trace.objects))
         inputs = [None] * len(trace.shapes) + self._own
@@ -60,6 +61,7 @@ class Binding:
             return source.make(*map(inputs.__getitem__, source.roots))()
 
         self.program = Program(trace.nodes, trace.outputs, trace.effects, trace.facts, made)
+        self._appending = appending_of(self.program, trace.script, arguments)
         # A call would otherwise count references to hundreds of tensors that are in no cache.
         self._own = [
             each if at in self.program.inputs else None for at, each in enumerate(self._own, len(trace.shapes))
@@ -88,12 +90,16 @@ class Binding:
         return False
 
     def __call__(self, arguments: Arguments, sizes: Sizes) -> Any:
-        tensors = arguments.tensors
+        tensors, appending = arguments.tensors, self._appending
+        if not appending:
+            arguments.open_seal()
         if self._written:
             memories = [each.untyped_storage() for each in tensors]
             if len(set(memories)) < len(memories) and any(memories.count(memories[at]) > 1 for at in self._written):
                 raise Error("it writes to an argument that shares its memory with another")
-        outputs = self.program.run(tensors + self._own, sizes)
+        outputs = (
+            appending.run(arguments, self._own, sizes) if appending else self.program.run(tensors + self._own, sizes)
+        )
         for argument, output in self.trace.writes:
             (Tensor.fill_ if type(outputs[output]) is int else Tensor.copy_)(tensors[argument], outputs[output])
-        return self.trace.script.play(arguments.holders, outputs, self._objects)
+        return (appending or self.trace).script.play(arguments.holders, outputs, self._objects)

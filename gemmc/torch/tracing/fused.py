@@ -108,6 +108,7 @@ class Fused:
             raise Untraceable(variants.failure)
         self._require_no_hooks(module)
         while True:
+            arguments.open_seal()
             with in_haste():
                 fit, binding, is_new = self._another(module, variants, arguments, args, kwargs)
             with suppress(Mismatch):
@@ -134,10 +135,10 @@ class Fused:
                 ):
                     survey = survey_of(module, arguments, trace.names, trace.ran)
                     if survey.fingerprint() == trace.fingerprint:
-                        return *self._bound(variants, trace, fit, survey), False
+                        return *self._bound(variants, trace, fit, survey, arguments), False
             trace, survey = self._traced(module, variants, arguments, args, kwargs)
             variants.traces.insert(0, (trace, fit := Fit(trace)))
-            return *self._bound(variants, trace, fit, survey), True
+            return *self._bound(variants, trace, fit, survey, arguments), True
         except (Untraceable, Exception) as error:
             fault = error if isinstance(error, Untraceable | Error) else InternalError(f"internal failure: {error!r}")
             variants.note_failure(fault, getattr(error, "watch", None) or Watch(), arguments)
@@ -157,9 +158,11 @@ class Fused:
         keep(module, arguments, trace)
         return trace, survey
 
-    def _bound(self, variants: _Variants, trace: Trace, fit: Fit, survey: Survey) -> tuple[Fit, Binding]:
+    def _bound(
+        self, variants: _Variants, trace: Trace, fit: Fit, survey: Survey, arguments: Arguments
+    ) -> tuple[Fit, Binding]:
         try:
-            entry = fit, Binding(trace, survey, functools.partial(_forget_bindings, weakref.ref(self)))
+            entry = fit, Binding(trace, survey, arguments, functools.partial(_forget_bindings, weakref.ref(self)))
         except (Untraceable, Error) as error:
             error.watch = survey.watch  # type: ignore[union-attr]
             raise

@@ -60,7 +60,7 @@ _PURE_OWNERS = (
 # PyTorch's own code names these, but no call's result depends on them. They are most of a model's dicts.
 _BOOKKEEPING = {f"_{way}state_dict_{when}hooks" for way in ("", "load_") for when in ("", "pre_", "post_")}
 _BOOKKEEPING |= {"_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"}
-_BOOKKEEPING |= {"_non_persistent_buffers_set"}
+_BOOKKEEPING |= {"_non_persistent_buffers_set", "_backward_hooks", "_backward_pre_hooks"}  # a trace has no gradients
 _PURE_OWNER_NAMES = "mappingproxy", "lock", "RLock", "generator", "_lru_cache_wrapper", "function", "property"
 
 

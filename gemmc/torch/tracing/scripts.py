@@ -1,7 +1,7 @@
 """What a traced call does to its arguments and returns, as a script that each later call plays."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -27,6 +27,11 @@ class Result(NamedTuple):
             what if how == "literal" else (outputs if how == "output" else holders if how == "holder" else state)[what]
         )
 
+    def outputs(self) -> list[int]:
+        if self.how == "tuple":
+            return [output for each in self.what[1] for output in each.outputs()]
+        return [self.what] * (self.how == "output")
+
 
 class Change(NamedTuple):
     holder: int
@@ -42,6 +47,15 @@ class Script(NamedTuple):
     replaced: list[tuple[int, str, int]]  # as a cache's tensors are: a holder, its attribute, and the output for that
     changes: list[Change]
     result: Result
+
+    def only_stores(self, outputs: Collection[int], holders: range) -> bool:
+        """Whether it does no more with those outputs, or to those holders, than store each of the one in the other."""
+        results = self.result, *(each.value for each in self.changes if each.value)
+        return (
+            [number in holders for number, *_ in self.replaced] == [output in outputs for *_, output in self.replaced]
+            and not any(each.holder in holders for each in self.changes)
+            and not any(output in outputs for each in results for output in each.outputs())
+        )
 
     def play(self, holders: list[Any], outputs: Sequence[Any], state: Any) -> Any:
         holders = holders + [_base_of(kind).__new__(kind) for kind in self.new]

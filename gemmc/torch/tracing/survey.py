@@ -35,6 +35,7 @@ from ..converted import Converted
 from ..keys import is_key
 from ..parameter import PackedWeight
 from .bytecode import codes_in, key_of, reads_of
+from .seals import Sealer
 from .watch import Watch
 
 PLAIN_DATA = (
@@ -53,7 +54,7 @@ PLAIN_DATA = (
 
 _MOST_OBJECTS = 2_000_000
 _ALWAYS_READ = "forward", "_parameters", "_buffers", "_modules", "_key", "_scheme", "_conv_forward", "__wrapped__"
-_CHANGE_UNSEEN = np.ndarray, deque, bytearray, memoryview, Iterator, threading.local
+_CHANGE_UNSEEN = np.ndarray, deque, bytearray, memoryview, Iterator, threading.local, Sealer
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),

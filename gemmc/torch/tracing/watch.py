@@ -3,6 +3,7 @@
 from operator import attrgetter, getitem, is_
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from .versions import CLASS, DICT_VERSION, Forms, Words, dicts_have_versions, fields_of
@@ -37,7 +38,7 @@ class Watch:
         self._tensors, self._forms = list[Tensor](), list[Any]()
         self._variables, self._contents = list[Any](), list[Any]()
         self._words: tuple[list[_Table], Words, Words] | None = None
-        self._versions: Any = None  # at which the dicts were last found the same
+        self._versions: bytes | None = None  # at which the dicts were last found the same
         self._fields: bytes | None = None  # and the objects
         self._words_of_forms: Forms | None = None
         self._can_follow_forms = True
@@ -84,16 +85,21 @@ class Watch:
         if self._words is None:
             self._words = self._words_to_read()
         tables, of_dicts, of_objects = self._words
-        versions, fields = of_dicts.read() if dicts_have_versions() else None, of_objects.read().tobytes()
-        doubtful = (
-            tables if self._versions is None else map(tables.__getitem__, (versions != self._versions).nonzero()[0])
-        )
-        if any(map(_Table.has_changed, doubtful)) or (fields != self._fields and self._has_an_object_changed()):
+        versions, fields = of_dicts.read().tobytes() if dicts_have_versions() else None, of_objects.read().tobytes()
+        if (versions is None or versions != self._versions) and self._has_a_table_changed(tables, versions):
+            return True
+        if fields != self._fields and self._has_an_object_changed():
             return True
         self._versions, self._fields = versions, fields
         if list(map(len, self._lists)) != self._lengths or self._sets != self._members or self._differs(getitem):
             return True
         return not all(map(is_, map(_content_of, self._variables), self._contents)) or self._has_a_form_changed()
+
+    def _has_a_table_changed(self, tables: list[_Table], versions: bytes | None) -> bool:
+        if versions and self._versions:
+            now, before = (np.frombuffer(each, np.uint64) for each in (versions, self._versions))
+            tables = [tables[at] for at in (now != before).nonzero()[0]]
+        return any(map(_Table.has_changed, tables))
 
     def _has_a_form_changed(self) -> bool:
         if self._words_of_forms and self._words_of_forms.are_untouched():

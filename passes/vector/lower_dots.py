@@ -17,7 +17,7 @@ from ..ir.attributes import is_marked, read_attribute
 from ..ir.base import Pass
 from ..ir.buffers import INTO_L1, LINE_BYTES, fold_neighbours, load_vector, require_buffers
 from ..ir.dots import DOTS
-from ..ir.index import Index, dim, loop, remembering_constants, values
+from ..ir.index import Index, dim, loop, remembering_constants, select, values
 from ..ir.mlir import arith, find_all, instead_of, ir, linalg, memref, users, vector
 from ..ir.scalars import bytes_of, constant, convert, element_of
 from ..machine.encodings import Encoding
@@ -49,15 +49,27 @@ class _Dots:
         self.width = min(1 << (registers * 9 // 16 // self.height).bit_length() - 1, lanes // 2)
 
     def emit(self) -> None:
+        """The last block overlaps the one before, so that every row of the matrix lies at a fixed distance."""
         count = dim(self.matrix, 0)
-        with loop(0, count, self.lanes) as column, loop(0, dim(self.rows, 0), self.height) as row:
+        has_a_block = Index(self.lanes).at_most(count)
+        with loop(0, select(has_a_block, count, 0), self.lanes) as column:
+            self._block(column.index.min(count - self.lanes))
+        with loop(0, select(has_a_block, 0, count)) as column, loop(0, dim(self.rows, 0)) as row:
+            [[sums]] = self._sums(row.index, 1, [column.index])
+            total = vector.reduction(
+                self.type.element_type, vector.CombiningKind.ADD, sums, fastmath=arith.FastMathFlags.reassoc
+            )
+            memref.store(total, self.sums, values([row.index, column.index]))
+
+    def _block(self, column: Index) -> None:
+        with loop(0, dim(self.rows, 0), self.height) as row:
             parts = []
             for first in range(0, self.lanes, self.width):
-                own = [(column.index + first + each).min(count - 1) for each in range(self.width)]
-                parts.append([fold_neighbours(arith.AddFOp, each) for each in self._sums(row.index, own)])
+                sums = self._sums(row.index, self.height, [column + (first + each) for each in range(self.width)])
+                parts.append([fold_neighbours(arith.AddFOp, each) for each in sums])
             for offset, folded in enumerate(zip(*parts, strict=True)):
                 vector.store(
-                    fold_neighbours(arith.AddFOp, list(folded)), self.sums, values([row.index + offset, column.index])
+                    fold_neighbours(arith.AddFOp, list(folded)), self.sums, values([row.index + offset, column])
                 )
 
     def _prefetch(self, first: Index, k: Index) -> None:
@@ -70,7 +82,7 @@ class _Dots:
             place = first + element // length + ceildiv(_AHEAD, length * size), element % length
             memref.prefetch(self.matrix, values(place), False, INTO_L1, True)
 
-    def _sums(self, top: Index, columns: list[Index]) -> list[list[ir.Value]]:
+    def _sums(self, top: Index, height: int, columns: list[Index]) -> list[list[ir.Value]]:
         """Returns, for each row, a vector of sums for each of those rows of the matrix."""
         depth = dim(self.matrix, 1)
         whole = depth.round_down(self.lanes)
@@ -81,13 +93,13 @@ class _Dots:
                 convert(load_vector(self.matrix, [each, k], self.lanes, present), element_of(self.sums))
                 for each in columns
             ]
-            rows = (load_vector(self.rows, [top + offset, k], self.lanes, present) for offset in range(self.height))
+            rows = (load_vector(self.rows, [top + offset, k], self.lanes, present) for offset in range(height))
             totals = iter(sums)
             return [vector.fma(a, b, next(totals)) for a in rows for b in loaded]
 
-        with loop(0, whole, self.lanes, [constant(self.type, 0)] * (self.height * self.width)) as k:
+        with loop(0, whole, self.lanes, [constant(self.type, 0)] * (height * len(columns))) as k:
             k.carried = step(k.index, k.carried)
         sums = k.carried
         if not depth.is_multiple_of(self.lanes):
             sums = step(whole, sums, depth - whole)
-        return [sums[start : start + self.width] for start in range(0, len(sums), self.width)]
+        return [sums[start : start + len(columns)] for start in range(0, len(sums), len(columns))]

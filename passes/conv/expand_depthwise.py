@@ -15,7 +15,7 @@ A quantized image is read as its codes, with its scale moved to the weights.
 
 from ..core.geometry import Slide, windows_in
 from ..core.integers import ceildiv
-from ..core.sizes import product
+from ..core.sizes import Shape, product
 from ..ir.base import Pass, erase_dead_ops
 from ..ir.buffers import LINE_BYTES
 from ..ir.generics import Read, elementwise
@@ -40,27 +40,29 @@ class ExpandDepthwise(Pass):
             shapes = Shapes(function)
             for op in convolutions(function):
                 convolution = read_convolution(op, shapes)
-                with before(op):
-                    if _is_narrow(convolution, shapes):
-                        convolution.replace_with(_expanded(convolution, shapes))
+                if _is_narrow(convolution):
+                    with before(op):
+                        _expand(convolution, shapes)
             erase_dead_ops(module)
 
 
-def _is_narrow(convolution: Convolution, shapes: Shapes) -> bool:
+def _is_narrow(convolution: Convolution) -> bool:
     if convolution.groups == 1 or convolution.is_transposed:
         return False
-    if convolution.channels == convolution.filters == _WIDEST:  # there a dot product of bytes is the quicker
-        return convolution.accumulator == "f32" and not isinstance(
-            recognize_image(convolution.image(), shapes), Quantized
-        )
-    return convolution.channels == 1 or convolution.channels == convolution.filters in (2, 4)
+    return convolution.channels == 1 or convolution.channels == convolution.filters in (2, 4, _WIDEST)
 
 
-def _expanded(convolution: Convolution, shapes: Shapes) -> ir.Value:
-    slides, width, wide = convolution.slides, convolution.groups * convolution.filters, convolution.accumulator
-    batch, *sizes, _ = shapes.of(image := convolution.image())
-    found = recognize_image(image, shapes)
+def _expand(convolution: Convolution, shapes: Shapes) -> None:
+    found = recognize_image(image := convolution.image(), shapes)
+    if convolution.channels == _WIDEST and (convolution.accumulator != "f32" or isinstance(found, Quantized)):
+        return  # there a dot product of bytes is the quicker
     source = found if isinstance(found, Quantized) and not found.offset else Quantized(image, convolution.formats[0])
+    convolution.replace_with(_expanded(convolution, source, shapes.of(image), shapes))
+
+
+def _expanded(convolution: Convolution, source: Quantized, shape: Shape, shapes: Shapes) -> ir.Value:
+    slides, width, wide = convolution.slides, convolution.groups * convolution.filters, convolution.accumulator
+    batch, *sizes, _ = shape
     channels, windows = convolution.channels, windows_in(sizes, slides)
     pixels = _for_each_filter(source.codes, convolution.filters // channels, shapes)
     stride = (ceildiv(width, _LINE) | 1) * _LINE  # so that the weights of a strip fall into all the cache's sets

@@ -72,8 +72,7 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
     height = m.ceildiv(count.max(1)).round_up(plan.instruction.rows).min(mr)
     with blocks(n, nr) as columns:
         panel, encoding = stage_panel(stored := gemm.part(Span.whole(m), columns, depth))
-        is_low = count.static == 1 and m.static != mr
-        following = None if is_low else _following(gemm, stored.rhs, columns, turns, position)
+        following = _following(gemm, stored.rhs, columns, turns, position)
         with loop(0, count) as row:
             top = row.index * height
             tile = gemm.part(Span(top, height if m.is_multiple_of(height) else height.min(m - top)), columns, depth)

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
 
-from ..ir.buffers import load_vector, reinterpret, zip_words
+from ..ir.buffers import halves, load_vector, reinterpret, zip_words
 from ..ir.index import Index
 from ..ir.mlir import arith, call_intrinsic, ir, vector
 from ..ir.packing import number_of
@@ -54,9 +54,8 @@ def _fp8_in_pairs(panel: ir.Value, step: Index, count: int, each: int, lookup: s
         codes = vector.shuffle(loaded, loaded, [at if at < length else -1 for at in range(pair)])
         low, high = (call_intrinsic(lookup, type, first, codes, second) for first, second in tables)
         high = arith.ori(high, arith.andi(codes, constant(type, -128)))
-        for column in range(0, length, each):
-            zipped = [at + side for at in range(column, column + each) for side in (0, pair)]
-            yield reinterpret(vector.shuffle(low, high, zipped), ir.BF16Type.get())
+        for words in halves(zip_words(low, high, 8))[: length // each]:
+            yield reinterpret(words, ir.BF16Type.get())
 
 
 def _group_from_words(words: _Words, k: int, encoding: Encoding, instruction: Instruction) -> ir.Value:

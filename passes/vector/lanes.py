@@ -5,6 +5,7 @@ according to how it varies along the row. A loop in the body stays one, and carr
 """
 
 from functools import partial
+from typing import NamedTuple
 
 from ..ir import mlir, structured
 from ..ir.index import Index, loop, values
@@ -44,6 +45,13 @@ def _step_after(op: ir.OpView, step: int) -> int:
     return step * (is_shortened or isinstance(op, arith.AddIOp))
 
 
+class Tail(NamedTuple):
+    """The lanes that a row's last vector has."""
+
+    length: Index
+    mask: ir.Value
+
+
 class Lanes:
     """One vector's worth of iterations. Each scalar of the body is the same in all lanes, counts up, or varies."""
 
@@ -73,12 +81,10 @@ class Lanes:
         block = value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
         return value in self.uniform or block != body_of(self.op)
 
-    def emit(
-        self, column: Index, totals: list[ir.Value], mask: ir.Value | None, count: Index | None = None
-    ) -> list[ir.Value]:
-        """Stores the results, and returns the next `totals` of those that are reduced. A mask leaves `count` lanes."""
+    def emit(self, column: Index, totals: list[ir.Value], tail: Tail | None = None) -> list[ir.Value]:
+        """Stores the results, and returns the next `totals` of those that are reduced."""
+        self.count, mask = tail or (Index(self.lanes), None)
         self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
-        self.count = count or Index(self.lanes)
         self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
         self.counting: dict[ir.Value, int] = {}  # by so much from lane to lane
         self.swapped: dict[ir.Value, tuple[Index, int]] = {}  # a start, and bits: lane i has `start + (i ^ bits)`

@@ -41,7 +41,7 @@ def fetching_loop(
     It does that at so many places at once.
     """
     trips = stop // step
-    if ahead is None or trips.static == 1:
+    if ahead is None or 1 in (trips.static, ahead.tiles.static):
         with loop(0, stop, step, carried) as plain:
             yield plain
         return

@@ -32,7 +32,7 @@ from ..ir.scalars import bytes_of, constant, element_of, integer_type
 from ..ir.structured import UNTUNED, axes_of, blocks_in, indexing_maps, indices_at
 from ..machine.blocking import columns_in_l1
 from ..machine.target import Target
-from .lanes import Lanes, combined, folds_of, runs_along
+from .lanes import Lanes, Tail, combined, folds_of, runs_along
 
 _STRETCH = 1 << 14  # columns that are summed by themselves
 _LONG = math.LogOp, math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
@@ -185,10 +185,10 @@ def _emit_span(body: Lanes, size: Index, totals: list[ir.Value], target: Target)
     op, lanes, whole = body.op, body.lanes, size.round_down(body.lanes)
     if whole.static is not None and whole.static <= _UNROLLED * lanes and blocks_in(*indexing_maps(op)):
         for column in range(0, whole.static, lanes):
-            totals = body.emit(Index(column), totals, None)
+            totals = body.emit(Index(column), totals)
     elif whole.static != 0:
         with loop(0, whole, lanes, totals) as columns:
-            columns.carried = body.emit(columns.index, columns.carried, None)
+            columns.carried = body.emit(columns.index, columns.carried)
         totals = columns.carried
     if size.is_multiple_of(lanes):
         return totals
@@ -198,7 +198,7 @@ def _emit_span(body: Lanes, size: Index, totals: list[ir.Value], target: Target)
         if "avx512f" in target.features and any(bytes_of(element_of(output)) < 4 for output in op.outputs):
             count = _hidden(count)
         mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), [count])
-        return body.emit(whole, totals, mask, size - whole)
+        return body.emit(whole, totals, Tail(size - whole, mask))
 
     return when((whole + 1).at_most(size), tail, totals)
 

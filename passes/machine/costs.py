@@ -26,7 +26,7 @@ UNHIDDEN = 0.25  # the part of the lesser of arithmetic and streaming that the g
 EDGE = 6  # multiply-accumulates that it costs to load one element of a block's row or column
 FRESH_EDGE = 8 * EDGE  # the same for a row that another core has just written
 HAND_OFF = 4000  # slots to wake the threads and wait for them
-IDLE_THREADS = 0.1  # the weight of an uneven share of panels, which only calls with few rows feel
+IDLE_THREADS = 0.3  # the weight of an uneven share of panels, which only calls with few rows feel
 
 
 def decode_cost(instruction: Instruction, weights: Encoding, slots_each: int) -> float:

@@ -5,7 +5,7 @@
 
                                                 func.func @layer_workspace(%M: index) -> index
 
-A buffer in a loop gets room for its largest iteration, once for each thread. Buffers whose
+A buffer in a loop gets room for its largest iteration, once for each thread, with a gap between threads. Buffers whose
 lifetimes do not meet share room. The kernels that a function calls take turns with the room after its own. The new
 function gives the total for a call's dynamic sizes.
 """
@@ -23,6 +23,8 @@ from ..ir.mlir import DYNAMIC, ancestors, arith, builtin, find_all, func, index,
 from ..ir.scalars import bytes_of, integer_type
 
 _ALIGNMENT = 128  # two cache lines, which the hardware fetches as a pair
+# Prefetches run past a buffer's end, and would keep taking the next thread's sums from it.
+_BETWEEN_THREADS = 16 << 10
 _TO_AN_ADDRESS = memref.ExtractAlignedPointerAsIndexOp, builtin.UnrealizedConversionCastOp, llvm.IntToPtrOp
 _DIVISIONS = arith.DivUIOp, arith.RemUIOp, index.CeilDivUOp
 _RISING = {
@@ -133,7 +135,7 @@ class _Offsets:
             for op in slot.buffers:
                 parallel = _forall_around(op)
                 if (key := (op.result.type, parallel, *op.dynamicSizes)) not in sizes_here:
-                    size = sizes_here[key] = self._bytes(op)
+                    size = sizes_here[key] = self._bytes(op) + (_BETWEEN_THREADS if parallel else 0)
                     if parallel:
                         [count] = list(parallel.dynamicUpperBound) or list(parallel.staticUpperBound)
                         size *= count if isinstance(count, int) else self._require_bound(op, count)

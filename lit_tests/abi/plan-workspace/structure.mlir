@@ -1,13 +1,13 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=plan-workspace" --split-input-file --run \
 // RUN:   | FileCheck %s
 
-// Each of two threads has a tile of sums: 6 x 16 x 4 bytes. The layer needs what its kernel needs.
+// Each of two threads has a tile of sums: 6 x 16 x 4 bytes, and then a gap of 16 KiB. The layer needs what its kernel needs.
 // CHECK:       func.func private @[[KERNEL:gemm_[0-9a-f]+]]_workspace() -> index
-// CHECK:         return %c768
+// CHECK:         return %c33536
 // CHECK:       func.func private @[[KERNEL]](
 // CHECK-NOT:     memref.alloc
 // CHECK:         scf.forall (%[[THREAD:.*]]) in (2)
-// CHECK:           %[[OFFSET:.*]] = arith.muli %c384, %[[THREAD]]
+// CHECK:           %[[OFFSET:.*]] = arith.muli %c16768, %[[THREAD]]
 // CHECK:           memref.view %{{.*}}[%[[OFFSET]]][] : memref<?xi8> to memref<6x16xf32>
 // CHECK:       func.func @layer_workspace() -> index
 // CHECK-NEXT:    %[[BYTES:.*]] = call @[[KERNEL]]_workspace()

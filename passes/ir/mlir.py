@@ -200,9 +200,10 @@ def call_intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     return llvm.CallIntrinsicOp(result, name, list(operands), [], []).results[0]
 
 
-def opaque(word: ir.Value) -> ir.Value:
-    """Passes an i64 through, so that LLVM knows nothing of it."""
-    return llvm.InlineAsmOp(word.type, [word], "", "=r,0").results[0]
+def opaque(value: ir.Value) -> ir.Value:
+    """Passes an i64, or one of x86's vectors, through a register, so that LLVM knows nothing of it."""
+    register = "v" if isinstance(value.type, ir.VectorType) else "r"
+    return llvm.InlineAsmOp(value.type, [value], "", f"={register},0").results[0]
 
 
 def diagnostic_at(location: ir.Location, severity: str, reason: str) -> Diagnostic:

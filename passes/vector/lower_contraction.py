@@ -32,7 +32,7 @@ from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import load_vector, merge_inner_axes
 from ..ir.index import Index, Loop, loop, remembering_constants, values, when
-from ..ir.mlir import before, instead_of, ir, llvm, refuse, scf, vector
+from ..ir.mlir import before, instead_of, ir, llvm, opaque, refuse, scf, vector
 from ..ir.scalars import add, constant, element_of
 from ..machine import blocking
 from ..machine.target import Target
@@ -42,6 +42,7 @@ from .products import Activations, Sums, multiply_accumulate, narrow_type, split
 from .rescaling import Cell, Rescaler
 
 _LOW_TRIP = 20  # multiply-accumulates that a low tile is unrolled to, at most, so that its loop costs little
+_LONGEST_BLOCK = 8  # steps; 16 are slower unrolled
 
 
 class LowerContraction(Pass, needs_target=True):
@@ -194,10 +195,18 @@ class _VectorKernel:
 
     def _unrolled(self, height: int) -> int:
         """Returns the steps in a trip. Given conversions, LLVM starts them early, and a full tile would spill."""
+        if steps := self._whole_block(height):
+            return steps
         if height == self.full_height:
             return self.instruction.unroll if self.encoding.codes.type == self.instruction.operand else 1
         fitting = _LOW_TRIP // (height * len(self.columns))
         return 1 if self.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
+
+    def _whole_block(self, height: int) -> int:
+        """Returns a block's steps, if they need no loop. Where an add follows each product, no slot is left for one."""
+        instruction, steps = self.instruction, (self.block or 0) // self.instruction.group
+        has_adds = instruction.intrinsic and not instruction.accumulates
+        return steps if has_adds and height == self.full_height and steps <= _LONGEST_BLOCK else 0
 
     def _streams(self, height: int) -> int:
         """Counts the streams: one if the weights were packed just now, or a prefetch runs ahead of a slow decode."""
@@ -268,4 +277,6 @@ class _VectorKernel:
             for side, b in enumerate(split_weights(instruction, each)):
                 position = (row + side) * width + column
                 sums[position] = multiply_accumulate(instruction, formats, operand(row), b, sums[position])
+                if self._whole_block(activations.height):  # LLVM would regroup the adds, and spill
+                    sums[position] = opaque(sums[position])
         return sums

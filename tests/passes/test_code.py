@@ -45,6 +45,12 @@ def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme, monke
     assert not calls(asm)
 
 
+def test_a_block_whose_products_need_adds_is_one_trip():
+    _, loops = assembly_and_loops(graph_of(SCHEMES["w4a8"], 192, 4096), "avx2", "znver3")
+    steps, rows, vectors = 8, 5, 2
+    assert max(loop.count("vpmaddubsw") for loop in loops) == steps * rows * vectors
+
+
 def test_an_epilogues_constants_do_not_crowd_out_the_sums():
     graph = gemmc.Graph()
     x = ops.dequantize(graph.input("x", ("N", 56, 56, 256), "u8"), 0.5)

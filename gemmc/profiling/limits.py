@@ -34,7 +34,8 @@ _LINE = 64
 _STREAMS = 4  # for each thread; more gain nothing
 _LEAST_READ = 32 << 20  # bytes in a call, so that starting the threads does not count
 _LEAST_SIZE, _MOST_SIZE = 256 << 10, 1 << 30  # bytes; the one fits any L2, and the other no cache
-_RUNS, _SETTLE_SECONDS = 12, 0.05  # the second until a framework's idle threads have stopped spinning
+_ARITHMETIC_RUNS, _MEMORY_RUNS = 60, 12
+_SETTLE_SECONDS = 0.05  # until a framework's idle threads have stopped spinning
 
 
 class Probe(NamedTuple):
@@ -50,8 +51,9 @@ def instruction_for(lhs: str, rhs: str, target: str = "host") -> str:
 
 @functools.cache
 def arithmetic_rate(instruction: str, threads: int) -> float:
-    """Measures multiply-accumulates a second."""
-    return _rate(arithmetic(instruction, threads))
+    """Measures multiply-accumulates a second, in the best run, since a thread may miss many of them."""
+    probe = arithmetic(instruction, threads)
+    return probe.amount / min(_seconds(probe, _ARITHMETIC_RUNS))
 
 
 def memory_rate(size: int, threads: int) -> float:
@@ -61,12 +63,13 @@ def memory_rate(size: int, threads: int) -> float:
 
 @functools.cache
 def _memory_rate(size: int, threads: int) -> float:
-    return _rate(memory(size, threads))
+    probe = memory(size, threads)
+    return probe.amount / statistics.median(_seconds(probe, _MEMORY_RUNS))
 
 
-def _rate(probe: Probe) -> float:
+def _seconds(probe: Probe, runs: int) -> list[float]:
     time.sleep(_SETTLE_SECONDS)
-    return probe.amount / statistics.median(timeit.repeat(probe.run, number=1, repeat=_RUNS))
+    return timeit.repeat(probe.run, number=1, repeat=runs)
 
 
 @functools.cache

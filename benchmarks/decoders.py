@@ -79,7 +79,7 @@ def _floor(model: Any, path: Path, threads: int, prompt: int) -> Callable[[], tu
         sum(each.n_bytes for each in gguf.GGUFReader(path).tensors),
         model(torch.ones(1, 1, dtype=torch.long)),
     )
-    each_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in outputs.cache.layers)
+    each_token = sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in outputs.cache.layers)  # in bf16
     probe = limits.memory(weights + prompt * each_token, threads, torch_parallel_for())
 
     def only_read(**_: object) -> Any:

@@ -1,7 +1,7 @@
 """The two ops that are left of a GEMM once it is tiled: one on a register tile, and one on a panel of weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -9,11 +9,11 @@ from ..core.integers import ceildiv
 from ..ir.index import Index, values
 from ..ir.mlir import find_all, ir
 from ..ir.scalars import element_of, type_of
-from ..ir.structured import Body
+from ..ir.structured import Body, axes_of, blocks_in
 from ..machine.choices import Plan
 from ..machine.encodings import Encoding
 from ..machine.formats import Format
-from .base import Operand, body_in, elements_of, fill_region, with_maps
+from .base import M, N, Operand, body_in, elements_of, fill_region, with_maps
 from .ops import DecodeOp, MicroKernelOp
 
 
@@ -102,3 +102,13 @@ class PanelDecode:
         op = DecodeOp.create([[self.panel], [each.value for each in self.parameters], [self.wide]], self.parameters)
         op.write(self)
         fill_region(op.decode, self.decode, [type_of("f32"), *elements_of(self.parameters)])
+
+
+def loops_of_values(body: ir.Block, parameters: Sequence[Operand]) -> dict[ir.Value, set[int]]:
+    """Finds on which of M and N each value of a rescale or a decode depends. Packed parameters are for columns."""
+    loops = {argument: {M, N} for argument in body.arguments}
+    for scalar, (_, map) in zip(list(body.arguments)[1:], parameters, strict=False):
+        loops[scalar] = {N} if N in dict(blocks_in(map)) else {M} & set(axes_of(map))
+    for op in list(body.operations)[:-1]:
+        loops[op.result] = set().union(*(loops.get(operand, ()) for operand in op.operands))
+    return loops

@@ -138,9 +138,9 @@ class CodeProduct:
         kinds = {"activations": self.scheme.activations.format, "encoding": self.stored, "accumulator": self.sum_format}
         return emit_product(self.shapes, operands, loops, sizes, id=number, **kinds, **fields)
 
-    def activation_sums(self, times: int = 1) -> ir.Value:
+    def activation_sums(self, times: int = 1, format: Format | None = None) -> ir.Value:
         """Emits the sums of the activations' codes, as `[M, blocks]` or `[M, groups]`."""
-        activations, format = self.scheme.activations, self.sum_format
+        activations, format = self.scheme.activations, format or self.sum_format
         key = behind_reshapes(self.activations), activations.format, self.k, self.block, format, times
         if key in self.shared:
             return self.shared[key]
@@ -150,12 +150,12 @@ class CodeProduct:
                 one = partial(constant, type_of(self.stored.codes), 1)
                 ones = elementwise(self.shapes, (self.groups, self.k), self.stored.codes, {}, one)
                 sums = self._gemm(ones, 1, self._new_id())
-            elif times == 1:
+            elif times == 1 and format == self.sum_format:
                 reads = {"p": Read(self.activations, [0, 1], activations.format, format.name)}
                 axes = [0, Blocked(1, self.block) if self.block else None]
                 sums = reduction(self.shapes, shape, format, axes, reads, lambda total, p: add(total, p))
             else:
-                reads = {"p": Read(self.activation_sums(), [0, 1], format, format.name)}
+                reads = {"p": Read(self.activation_sums(), [0, 1], self.sum_format, format.name)}
                 sums = elementwise(self.shapes, shape, format, reads, lambda p: multiply(p, constant(p.type, times)))
         return self.shared.setdefault(key, sums)
 

@@ -104,7 +104,7 @@ def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -
     start = product.activation_sums(times=-product.shift) if product.shift and not has_addend else None
     reads = {
         "start": None if start is None else Read(start, [M, K], exact, exact.name),
-        "p": Read(product.activation_sums(), [M, K], exact) if has_addend else None,
+        "p": Read(product.activation_sums(format=_F32), [M, K], _F32) if has_addend else None,
         "sa": _read(sa, M, along),
         **_weight_parameters(w, N, along),
         "sw": _read(sw, N, along),

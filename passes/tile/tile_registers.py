@@ -32,6 +32,7 @@ from ..ir.mlir import DYNAMIC, before, ir, memref, refuse
 from ..ir.ordering import move_up
 from ..ir.scalars import bytes_of, element_of
 from ..ir.structured import scratch
+from .column_terms import stage_column_terms
 from .staging import stage_activations, stage_panel
 
 _WIDEST_TILE = 512  # bytes
@@ -73,9 +74,11 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
     with blocks(n, nr) as columns:
         panel, encoding = stage_panel(stored := gemm.part(Span.whole(m), columns, depth))
         following = _following(gemm, stored.rhs, columns, turns, position)
+        scaled = stage_column_terms(stored) if gemm.rescale and gemm.panels else stored
         with loop(0, count) as row:
             top = row.index * height
-            tile = gemm.part(Span(top, height if m.is_multiple_of(height) else height.min(m - top)), columns, depth)
+            rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
+            tile = gemm.part(rows, columns, depth)
             sums = scratch(tile.extents[:K], tile.total) if tile.epilogue else tile.outputs[0]
             if tile.epilogue:
                 _prefetch_epilogue(tile)
@@ -84,7 +87,9 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
             if ahead and gemm.panels:
                 kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
             if tile.rescale:
-                kernel = replace(kernel, block=tile.block, parameters=tile.parameters, rescale=tile.rescale)
+                spans = [rows, Span.whole(nr), depth.in_blocks(tile.block or 1)]
+                parameters = tuple(each.part(spans) for each in scaled.parameters)
+                kernel = replace(kernel, block=tile.block, parameters=parameters, rescale=scaled.rescale)
             if gemm.choice:
                 kernel = replace(kernel, streams=gemm.choice.streams, run_ahead=gemm.choice.run_ahead)
             replace(kernel, accumulates=tile.accumulates, cached=gemm.stages_weights or gemm.cached).emit()

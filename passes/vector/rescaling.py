@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from ..dialect.base import M, N, Operand
+from ..dialect.micro_kernel import loops_of_values
 from ..ir.buffers import load_vector, merge_inner_axes
 from ..ir.index import Index, IndexLike, values
 from ..ir.mlir import arith, clone, ir, memref, users, vector
-from ..ir.structured import axes_of, blocks_in, indices_at
+from ..ir.structured import indices_at
 
 Cell = tuple[IndexLike, int]  # a row, and the first column of a vector
 
@@ -15,18 +16,14 @@ Cell = tuple[IndexLike, int]  # a row, and the first column of a vector
 class Rescaler:
     def __init__(self, region: ir.Region, parameters: Sequence[Operand], lanes: int, gives_starts: bool = True) -> None:
         [block], self.lanes = region.blocks, lanes
-        *ops, end = block.operations
-        (self.partial, *scalars), [self.result] = block.arguments, end.operands
+        (self.partial, *scalars), [self.result] = block.arguments, list(block.operations)[-1].operands
         self.total = scalars.pop() if len(scalars) > len(parameters) else None
         self.maps = {scalar: each.map for scalar, each in zip(scalars, parameters, strict=True)}
-        self.loops: dict[ir.Value, set[int]] = {self.partial: {M, N}, self.total: {M, N}}
-        self.buffers: dict[ir.Value, ir.Value] = {}
-        for scalar, (buffer, map) in zip(scalars, parameters, strict=True):
-            is_panel = N in dict(blocks_in(map))
-            self.loops[scalar] = {N} if is_panel else {M} & set(axes_of(map))
-            self.buffers[scalar] = merge_inner_axes(buffer) if is_panel else buffer
-        for inner in ops:
-            self.loops[inner.result] = set().union(*(self.loops.get(operand, ()) for operand in inner.operands))
+        self.loops = loops_of_values(block, parameters)
+        self.buffers = {
+            scalar: merge_inner_axes(buffer) if self.loops[scalar] == {N} else buffer
+            for scalar, (buffer, _) in zip(scalars, parameters, strict=True)
+        }
 
         # What the body first adds to a block's sums costs nothing if the sums start there instead.
         [first, *others] = users(self.partial)

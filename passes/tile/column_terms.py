@@ -1,0 +1,67 @@
+"""Takes out of a rescale what depends on the column alone, and computes that once for a panel.
+
+                                                  linalg.generic ins(%d, %sub) outs(%scales) { %d * %sub }
+    scf.for %tile {                               scf.for %tile {
+      gemmc.micro_kernel(%d, %sub) {      ->        gemmc.micro_kernel(%scales) {
+        %total + %sum * (%d * %sub)                   %total + %sum * %scale
+      }                                             }
+    }                                             }
+
+A K-quant's two levels otherwise cost every row tile eight instructions for each vector and block.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..dialect.base import K, N, Operand
+from ..dialect.gemm import Gemm
+from ..dialect.micro_kernel import loops_of_values
+from ..ir.buffers import subview
+from ..ir.index import Index
+from ..ir.mlir import clone, ir
+from ..ir.packing import packed_map
+from ..ir.structured import composed, generic, projection, scratch
+from ..machine.encodings import Layout
+
+
+def stage_column_terms(gemm: Gemm) -> Gemm:
+    """Emits the terms of a GEMM that has one panel, and returns it with those among its parameters."""
+    [body], columns = gemm.op.rescale.blocks, gemm.require_plan().tile[1]
+    *ops, end = body.operations
+    partial, *scalars, total = body.arguments
+    loops = loops_of_values(body, gemm.parameters)
+    early, late = [op for op in ops if loops[op.result] <= {N}], [op for op in ops if loops[op.result] != {N}]
+    needed = {operand for op in (*late, end) for operand in op.operands}
+    terms = [op.result for op in ops if loops[op.result] == {N} and op.result in needed]
+    if not terms:
+        return gemm
+    parameters = dict(zip(scalars, gemm.parameters, strict=True))
+    sources = {scalar: _by_block_and_column(each) for scalar, each in parameters.items() if loops[scalar] == {N}}
+    shape = [Index(1), gemm.extents[K].ceildiv(gemm.block or 1), Index(columns), Index(1)]
+    panels = {term: Operand(scratch(shape, term.type), packed_map(Layout(columns, 1), 3)) for term in terms}
+    inputs, outputs = list(sources.values()), list(map(_by_block_and_column, panels.values()))
+    generic(
+        [each.value for each in inputs],
+        [each.value for each in outputs],
+        [each.map for each in (*inputs, *outputs)],
+        lambda *items: _evaluate(early, dict(zip(sources, items, strict=False)), terms),
+    )
+    kept = {scalar: each for scalar, each in parameters.items() if scalar in needed} | panels
+
+    def rescale(*items: ir.Value) -> list[ir.Value]:
+        return _evaluate(late, dict(zip((partial, *kept, total), items, strict=True)), end.operands)
+
+    return replace(gemm, parameters=tuple(kept.values()), rescale=rescale)
+
+
+def _by_block_and_column(panel: Operand) -> Operand:
+    """Views a parameter's one panel as a matrix, for loops over the blocks and the columns."""
+    block = composed(panel.map, projection(2, [None, None, 0])).results[1]
+    map = ir.AffineMap.get(2, 0, [block, ir.AffineDimExpr.get(1)])
+    return Operand(subview(panel.value, [Index(0), None, None, Index(0)]), map)
+
+
+def _evaluate(ops: list[ir.OpView], known: dict[ir.Value, ir.Value], wanted: Sequence[ir.Value]) -> list[ir.Value]:
+    for op in ops:
+        clone(op, known)
+    return [known.get(value, value) for value in wanted]

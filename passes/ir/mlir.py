@@ -200,10 +200,13 @@ def call_intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     return llvm.CallIntrinsicOp(result, name, list(operands), [], []).results[0]
 
 
-def opaque(value: ir.Value) -> ir.Value:
-    """Passes an i64, or one of x86's vectors, through a register, so that LLVM knows nothing of it."""
+def opaque(value: ir.Value, is_ordered: bool = False) -> ir.Value:
+    """Passes an i64, or one of x86's vectors, through a register, so that LLVM knows nothing of it.
+
+    The values that are ordered are computed in the order in which they were emitted.
+    """
     register = "v" if isinstance(value.type, ir.VectorType) else "r"
-    return llvm.InlineAsmOp(value.type, [value], "", f"={register},0").results[0]
+    return llvm.InlineAsmOp(value.type, [value], "", f"={register},0", has_side_effects=is_ordered).results[0]
 
 
 def diagnostic_at(location: ir.Location, severity: str, reason: str) -> Diagnostic:

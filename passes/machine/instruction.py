@@ -90,13 +90,17 @@ class Instruction:
         with_totals = (False, True) if is_blocked and not self.on_tiles else (False,)
         return [self.tallest(tile, weights, is_blocked, totals) for totals in with_totals for tile in listed]
 
-    def after_decoding(self, tile: Tile, weights: Encoding, is_blocked: bool, stays_blocked: bool) -> Tile:
+    def after_decoding(self, tile: Tile, weights: Encoding, block: int | None, stays_blocked: bool) -> Tile:
         """Gives `tile` back the rows that it lost to decoding and rescaling, once a panel is decoded ahead of it."""
-        wide = self.widened(weights)
+        wide, is_blocked = self.widened(weights), bool(block)
         for listed in (each for each in self.tiles if each[1] == tile[1] and each[0] <= _MOST_UNPADDED_ROWS):
             with_totals = (False,) if stays_blocked else (False, True)
             if any(tile[0] == self.tallest(listed, weights, is_blocked, totals)[0] for totals in with_totals):
-                return self.tallest(listed, wide, is_blocked and stays_blocked)
+                rows, columns = self.tallest(listed, wide, is_blocked and stays_blocked)
+                has_runs = self.narrow_depth(wide) > self.group and not self.sums_narrow(wide, block)
+                while has_runs and rows > 1 and not self.holds_two_steps((rows, columns), wide):
+                    rows -= 1
+                return rows, columns
         return tile
 
     def in_plain_code(self) -> Self:
@@ -191,6 +195,11 @@ class Instruction:
         """Whether a second set of sums fits, for the totals of rescaled blocks."""
         copies = self.chains_for(tile, weights)
         return not self.on_tiles and self.registers_for(tile, weights) + copies * self.sums_for(tile) <= self.registers
+
+    def holds_two_steps(self, tile: Tile, weights: Encoding) -> bool:
+        """Whether a second step's weights fit, and one row's sums of 16 bits. A word of codes serves both steps."""
+        more = 0 if weights.is_sub_byte else 2 * (tile[1] // self.lanes) - 1
+        return self.registers_for(tile, weights) + more <= self.registers
 
 
 def _pieces_of_a_code(packed: Encoding) -> float:

@@ -76,7 +76,7 @@ def _decode_panels(gemm: Gemm) -> None:
     if is_small and wide.codes.is_unsigned and instruction.takes(gemm.staged or gemm.activations, wide.flipped):
         wide = wide.flipped  # a code of under 8 bits is the same byte in either
     scales = _as_decode(gemm) if gemm.scales_weights and instruction.operand == "f32" else {}
-    plan = Plan(instruction, instruction.after_decoding(tile, gemm.encoding, bool(gemm.block), not scales))
+    plan = Plan(instruction, instruction.after_decoding(tile, gemm.encoding, gemm.block, not scales))
     gemm.rewrite(plan=plan, panels=wide.packed(tile[1], instruction.group), **scales)
 
 

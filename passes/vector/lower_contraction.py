@@ -18,13 +18,15 @@ on most cores it takes its steps from two or four stretches of K in turn, for th
 
 If it sums K in blocks, a loop over the blocks goes round that one, and applies the
 rescale to each block's sums while they are in registers. A short
-block of 16-bit products is summed in 16 bits, and widened once; a low tile does so for each part of a longer one.
+block of 16-bit products is summed in 16 bits, and widened once. In a longer one, each run of a few steps is.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import NamedTuple
 
 from ..core.integers import ceildiv, round_up
 from ..dialect.micro_kernel import MicroKernel
@@ -43,6 +45,13 @@ from .rescaling import Cell, Rescaler
 
 _LOW_TRIP = 20  # multiply-accumulates that a low tile is unrolled to, at most, so that its loop costs little
 _LONGEST_BLOCK = 8  # steps; 16 are slower unrolled
+
+
+class _Run(NamedTuple):
+    """How many steps are summed in 16 bits before they join sums of 32, and for how many rows at once."""
+
+    steps: int
+    rows: int
 
 
 class LowerContraction(Pass, needs_target=True):
@@ -73,6 +82,10 @@ class _VectorKernel:
         self.columns, self.full_height = kernel.columns, kernel.plan.tile[0]
         self.most_streams = kernel.streams or target.most_streams
         self.is_narrow = instruction.sums_narrow(self.encoding, self.block)
+        # Where an add follows each product, no slot is left for a loop's own instructions.
+        is_short = self.block and self.block <= _LONGEST_BLOCK * instruction.group
+        has_adds = instruction.intrinsic and not instruction.accumulates
+        self.is_written_out = bool(has_adds and is_short and self.depth.is_multiple_of(self.block or 1))
         self.decode_steps = instruction.decode_steps(self.encoding)
         wide = ir.VectorType.get([instruction.lanes], ir.Type.parse(instruction.accumulator))
         self.sum_type = narrow_type(instruction) if self.is_narrow else wide
@@ -128,7 +141,8 @@ class _VectorKernel:
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Cell], totals: Sums) -> None:
         """Emits the loop over blocks. The totals stay in registers if there is room, and otherwise in L1."""
         height = len(places) // len(self.columns)
-        is_resident = self.instruction.holds_totals((height, self.layout.columns), self.encoding)
+        is_tight = self.is_written_out and height == self.full_height  # LLVM would copy each total, and spill some
+        is_resident = not is_tight and self.instruction.holds_totals((height, self.layout.columns), self.encoding)
         if not (self.kernel.accumulates or is_resident):
             self._store(totals, places)
         carried = totals if is_resident else []
@@ -154,6 +168,8 @@ class _VectorKernel:
         if block < self.layout.group:
             swap = partial(swap_quadrants, self.instruction, width=len(self.columns))
             return swap(self._steps(step, block, deque([swap(sums)]), height, skipped=skipped)[0])[: len(sums)]
+        if self.is_written_out:
+            return self._steps(step, block, deque([sums]), height)[0]
         is_whole = self.depth.is_multiple_of(block)
         return self._sum(step, Index(block) if is_whole else (self.depth - step * self.layout.group).min(block), sums)
 
@@ -195,18 +211,12 @@ class _VectorKernel:
 
     def _unrolled(self, height: int) -> int:
         """Returns the steps in a trip. Given conversions, LLVM starts them early, and a full tile would spill."""
-        if steps := self._whole_block(height):
-            return steps
+        if height == self.full_height and self._narrow_run(height, 2 * self.instruction.group).steps == 2:
+            return 2
         if height == self.full_height:
             return self.instruction.unroll if self.encoding.codes.type == self.instruction.operand else 1
         fitting = _LOW_TRIP // (height * len(self.columns))
         return 1 if self.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
-
-    def _whole_block(self, height: int) -> int:
-        """Returns a block's steps, if they need no loop. Where an add follows each product, no slot is left for one."""
-        instruction, steps = self.instruction, (self.block or 0) // self.instruction.group
-        has_adds = instruction.intrinsic and not instruction.accumulates
-        return steps if has_adds and height == self.full_height and steps <= _LONGEST_BLOCK else 0
 
     def _streams(self, height: int) -> int:
         """Counts the streams: one if the weights were packed just now, or a prefetch runs ahead of a slow decode."""
@@ -241,31 +251,49 @@ class _VectorKernel:
         )
         decoded = (each for at in range(0, length, stored) for each in decode(self.weights, first + at // stored))
         run = self._narrow_run(height, length)
-        for start in range(0, length, run):
-            sums = chains.popleft()
-            added = sums if run == instruction.group else [constant(narrow_type(instruction), 0)] * len(sums)
-            for k in range(start, start + run, instruction.group):
-                added = self._step(activations, k, next(decoded), added)
-            chains.append(
-                added if run == instruction.group else list(map(add, sums, map(partial(widened, instruction), added)))
-            )
+        for start in range(0, length, run.steps * instruction.group):
+            if run.steps == 1:
+                chains.append(self._step(activations, range(height), start, next(decoded), chains.popleft()))
+            else:
+                chains.append(
+                    self._run(activations, run, start, itertools.islice(decoded, run.steps), chains.popleft())
+                )
         return chains
 
-    def _narrow_run(self, height: int, length: int) -> int:
-        """Returns how much of K is summed in 16 bits before it joins sums of 32, if there are registers for both."""
-        instruction = self.instruction
-        has_room = instruction.holds_totals((2 * height, self.layout.columns), self.encoding)
-        most = instruction.narrow_depth(self.encoding) if has_room and not self.is_narrow else 0
-        return max(
-            run
-            for run in range(instruction.group, max(most, instruction.group) + 1)
-            if length % run == 0 == run % instruction.group
+    def _narrow_run(self, height: int, length: int) -> _Run:
+        """Plans the runs of `length` of K. Without registers for two sets of sums, the rows take turns at two steps."""
+        instruction, (columns, _, _) = self.instruction, self.layout
+        most = 1 if self.is_narrow else instruction.narrow_depth(self.encoding) // instruction.group
+        has_room = instruction.holds_totals((2 * height, columns), self.encoding)
+        if not has_room:
+            most = min(most, 1 + instruction.holds_two_steps((height, columns), self.encoding))
+        steps = max(
+            count for count in range(1, max(most, 1) + 1) if count == 1 or not length % (count * instruction.group)
         )
+        return _Run(steps, height if has_room else 1)
 
-    def _step(self, activations: Activations, k: int, weights: Iterator[ir.Value], sums: Sums) -> Sums:
+    def _run(
+        self, activations: Activations, run: _Run, start: int, steps: Iterable[Iterable[ir.Value]], sums: Sums
+    ) -> Sums:
+        """Sums a few steps in 16 bits, and adds those sums to the ones of 32."""
+        instruction, totals = self.instruction, Sums()
+        steps = list(map(list, steps)) if run.rows < activations.height else steps
+        for top in range(0, activations.height, run.rows):
+            narrow = [constant(narrow_type(instruction), 0)] * run.rows * len(self.columns)
+            for k, weights in zip(itertools.count(start, instruction.group), steps):
+                narrow = self._step(activations, range(top, top + run.rows), k, weights, narrow)
+            for each in narrow:
+                totals.append(self._in_order(add(sums[len(totals)], widened(instruction, each))))
+        return totals
+
+    def _in_order(self, sums: ir.Value) -> ir.Value:
+        """Keeps LLVM from regrouping the adds of a block that is written out, which makes it spill."""
+        return opaque(sums, is_ordered=True) if self.is_written_out else sums
+
+    def _step(self, activations: Activations, rows: range, k: int, weights: Iterable[ir.Value], sums: Sums) -> Sums:
         """Emits one step. LLVM keeps close to this order, so it decides which operands stay in registers."""
         instruction, width, sums = self.instruction, len(self.columns), list(sums)
-        rows, operand = range(0, activations.height, instruction.rows), cache(partial(activations.operand, k=k))
+        rows, operand = rows[:: instruction.rows], cache(partial(activations.operand, k=k))
         formats = self.kernel.activations, self.encoding.numbers
         if instruction.reach == 1:
             vectors = list(enumerate(weights))
@@ -275,8 +303,7 @@ class _VectorKernel:
             order = ((row, column, each) for column, each in enumerate(weights) for row in rows)
         for row, column, each in order:
             for side, b in enumerate(split_weights(instruction, each)):
-                position = (row + side) * width + column
-                sums[position] = multiply_accumulate(instruction, formats, operand(row), b, sums[position])
-                if self._whole_block(activations.height):  # LLVM would regroup the adds, and spill
-                    sums[position] = opaque(sums[position])
+                position = (row - rows.start + side) * width + column
+                total = multiply_accumulate(instruction, formats, operand(row), b, sums[position])
+                sums[position] = self._in_order(total)
         return sums

@@ -9,7 +9,7 @@ from machines import assert_instruction, assert_integer_instruction
 from matrix import IS_WHOLE_MATRIX, also_on
 
 import gemmc
-from benchmarks.inner_loops import SCHEMES, assembly_and_loops, graph_of
+from benchmarks.inner_loops import SCHEMES, Scheme, assembly_and_loops, graph_of
 from gemmc import ops
 
 # Each instruction on a CPU that has it. The whole matrix has both vendors', where that changes how weights are decoded.
@@ -49,6 +49,11 @@ def test_a_block_whose_products_need_adds_is_one_trip():
     _, loops = assembly_and_loops(graph_of(SCHEMES["w4a8"], 192, 4096), "avx2", "znver3")
     steps, rows, vectors = 8, 5, 2
     assert max(loop.count("vpmaddubsw") for loop in loops) == steps * rows * vectors
+
+
+def test_six_bit_products_are_widened_in_pairs():
+    _, loops = assembly_and_loops(graph_of(Scheme("f32", 6, 16, "int8-block"), 192, 4096), "avx2", "znver3")
+    assert {loop.count("vpmaddubsw") / loop.count("vpmaddwd") for loop in loops} == {2}
 
 
 def test_an_epilogues_constants_do_not_crowd_out_the_sums():

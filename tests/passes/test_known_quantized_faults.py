@@ -46,6 +46,16 @@ def test_a_block_of_the_greatest_int4_products_does_not_wrap(integer_target, gro
     assert_integer_instruction(layer, integer_target, "s8", 4)
 
 
+@also_on("avx2")
+@pytest.mark.parametrize(("bits", "group"), [(6, 16), (5, 32)])
+def test_runs_of_the_greatest_wider_products_do_not_wrap(integer_target, bits, group):
+    most = (1 << bits - 1) - 1
+    w = QuantizedWeight(np.full((19, 160), most, np.int8), np.ones((19, 160 // group), np.float16), bits=bits)
+    layer = compiled(w, integer_target, "s8")
+    assert all((layer(np.full((m, 160), -128, np.int8)) == -128 * most * 160).all() for m in (1, 3, 100))
+    assert_integer_instruction(layer, integer_target, "s8", bits)
+
+
 @pytest.mark.parametrize("mode", ["int8", "int8-block"])
 def test_sums_of_activations_are_not_kept_in_f16(integer_target, mode):
     w = QuantizedWeight(np.zeros((3, 32), np.uint8), 1, offset=1, bits=4)

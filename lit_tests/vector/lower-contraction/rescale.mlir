@@ -8,11 +8,11 @@
 // CHECK:           memref.prefetch
 // CHECK:           %[[STOP:.*]] = index.minu %{{.*}}, %c2
 // CHECK-NEXT:      scf.for %{{.*}} to %[[STOP]] step %c1 iter_args{{.*}} -> (vector<8xf32>, vector<8xf32>)
-// CHECK:             scf.for {{.*}} -> (vector<16xi16>, vector<16xi16>)
-// CHECK:               arith.andi {{.*}} : vector<32xi8>
-// CHECK:               llvm.call_intrinsic "llvm.x86.avx2.pmadd.ub.sw"
-// A block of 32 is summed in 16 bits, and widened once.
-// CHECK-NEXT:          arith.addi {{.*}} : vector<16xi16>
+// A block of 32 is written out, summed in 16 bits, and widened once.
+// CHECK-NOT:         scf.for
+// CHECK:             arith.andi {{.*}} : vector<32xi8>
+// CHECK-COUNT-16:    llvm.call_intrinsic "llvm.x86.avx2.pmadd.ub.sw"
+// CHECK-NEXT:        arith.addi {{.*}} : vector<16xi16>
 // CHECK-NOT:         vector.store
 // CHECK:             llvm.call_intrinsic "llvm.x86.avx2.pmadd.wd"
 // CHECK-NOT:         vector.store

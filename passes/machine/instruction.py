@@ -15,6 +15,8 @@ FP8_LOOKUP_FEATURE = "avx512vbmi"
 _LOOKUPS = "lookup", "half_lookup", "byte_lookup", "fp8_lookup"
 ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
 _LINE_BITS = 512
+# Products in a block with no loop. More would crowd a cache of 1,536 decoded instructions, or be slow to compile.
+_MOST_WRITTEN_OUT, _MOST_IN_A_LOW_TILE = 192, 48
 _MOST_S16, _MOST_BYTE = 2**15 - 1, 128
 
 
@@ -96,7 +98,8 @@ class Instruction:
         for listed in (each for each in self.tiles if each[1] == tile[1] and each[0] <= _MOST_UNPADDED_ROWS):
             with_totals = (False,) if stays_blocked else (False, True)
             if any(tile[0] == self.tallest(listed, weights, is_blocked, totals)[0] for totals in with_totals):
-                rows, columns = self.tallest(listed, wide, is_blocked and stays_blocked)
+                needs_spare = is_blocked and stays_blocked and not self.writes_out(listed, block)
+                rows, columns = self.tallest(listed, wide, needs_spare)
                 has_runs = self.narrow_depth(wide) > self.group and not self.sums_narrow(wide, block)
                 while has_runs and rows > 1 and not self.holds_two_steps((rows, columns), wide):
                     rows -= 1
@@ -119,6 +122,12 @@ class Instruction:
     def sums_narrow(self, weights: Encoding, block: int | None) -> bool:
         """Whether a block of K is short enough to be summed in 16 bits, and widened once."""
         return bool(block and block <= self.narrow_depth(weights))
+
+    def writes_out(self, tile: Tile, block: int | None, is_full: bool = True) -> bool:
+        """Whether a block gets no loop of its own. Where an add follows each product, no slot is left for one."""
+        has_adds = self.intrinsic and not self.accumulates
+        most = _MOST_WRITTEN_OUT if is_full else _MOST_IN_A_LOW_TILE
+        return bool(has_adds and block and self.sums_for(tile) * block <= most * self.group)
 
     def in_a_step(self, weights: Encoding, block: int | None) -> int:
         """Counts the instructions that add one step's products to a vector of sums."""

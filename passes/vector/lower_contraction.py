@@ -44,7 +44,6 @@ from .products import Activations, Sums, multiply_accumulate, narrow_type, split
 from .rescaling import Cell, Rescaler
 
 _LOW_TRIP = 20  # multiply-accumulates that a low tile is unrolled to, at most, so that its loop costs little
-_LONGEST_BLOCK = 8  # steps; 16 are slower unrolled
 
 
 class _Run(NamedTuple):
@@ -82,10 +81,6 @@ class _VectorKernel:
         self.columns, self.full_height = kernel.columns, kernel.plan.tile[0]
         self.most_streams = kernel.streams or target.most_streams
         self.is_narrow = instruction.sums_narrow(self.encoding, self.block)
-        # Where an add follows each product, no slot is left for a loop's own instructions.
-        is_short = self.block and self.block <= _LONGEST_BLOCK * instruction.group
-        has_adds = instruction.intrinsic and not instruction.accumulates
-        self.is_written_out = bool(has_adds and is_short and self.depth.is_multiple_of(self.block or 1))
         self.decode_steps = instruction.decode_steps(self.encoding)
         wide = ir.VectorType.get([instruction.lanes], ir.Type.parse(instruction.accumulator))
         self.sum_type = narrow_type(instruction) if self.is_narrow else wide
@@ -141,7 +136,9 @@ class _VectorKernel:
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Cell], totals: Sums) -> None:
         """Emits the loop over blocks. The totals stay in registers if there is room, and otherwise in L1."""
         height = len(places) // len(self.columns)
-        is_tight = self.is_written_out and height == self.full_height  # LLVM would copy each total, and spill some
+        is_tight = height == self.full_height and self._is_written_out(
+            height
+        )  # LLVM would copy each total, and spill some
         is_resident = not is_tight and self.instruction.holds_totals((height, self.layout.columns), self.encoding)
         if not (self.kernel.accumulates or is_resident):
             self._store(totals, places)
@@ -153,6 +150,7 @@ class _VectorKernel:
                 sums = rescaler.starts(index, places) or [constant(self.sum_type, 0)] * len(places)
                 sums = self._sum_block(trips.index * steps, number * block, sums)
                 for position, (place, part) in enumerate(zip(places, sums, strict=True)):
+                    part = opaque(part, is_ordered=True) if is_tight else part  # or it starts early, and spills
                     part = widened(self.instruction, part) if self.is_narrow else part
                     if is_resident:
                         trips.carried[position] = rescaler.apply(index, place, part, trips.carried[position], known)
@@ -168,10 +166,14 @@ class _VectorKernel:
         if block < self.layout.group:
             swap = partial(swap_quadrants, self.instruction, width=len(self.columns))
             return swap(self._steps(step, block, deque([swap(sums)]), height, skipped=skipped)[0])[: len(sums)]
-        if self.is_written_out:
+        if self._is_written_out(height):
             return self._steps(step, block, deque([sums]), height)[0]
         is_whole = self.depth.is_multiple_of(block)
         return self._sum(step, Index(block) if is_whole else (self.depth - step * self.layout.group).min(block), sums)
+
+    def _is_written_out(self, height: int) -> bool:
+        tile, is_whole = (height, self.layout.columns), self.depth.is_multiple_of(self.block or 1)
+        return is_whole and self.instruction.writes_out(tile, self.block, height == self.full_height)
 
     def _sum(self, first_step: Index, depth: Index, sums: Sums) -> Sums:
         """Adds `depth` of K."""
@@ -283,18 +285,29 @@ class _VectorKernel:
             for k, weights in zip(itertools.count(start, instruction.group), steps):
                 narrow = self._step(activations, range(top, top + run.rows), k, weights, narrow)
             for each in narrow:
-                totals.append(self._in_order(add(sums[len(totals)], widened(instruction, each))))
+                total = add(sums[len(totals)], widened(instruction, each))
+                totals.append(opaque(total, is_ordered=True) if self._is_written_out(activations.height) else total)
         return totals
 
-    def _in_order(self, sums: ir.Value) -> ir.Value:
-        """Keeps LLVM from regrouping the adds of a block that is written out, which makes it spill."""
-        return opaque(sums, is_ordered=True) if self.is_written_out else sums
+    def _step_in_order(self, activations: Iterable[ir.Value], weights: list[ir.Value], sums: Sums) -> Sums:
+        """Emits a step in an order that LLVM must keep, since it would regroup a block's adds and spill.
+
+        Zen fills its pipes better if a row's products come before their adds.
+        """
+        multiply = partial(multiply_accumulate, self.instruction, (self.kernel.activations, self.encoding.numbers))
+        in_order, zero, totals = partial(opaque, is_ordered=True), constant(sums[0].type, 0), Sums()
+        for row in activations:
+            for product in [in_order(multiply(row, each, zero)) for each in weights]:
+                totals.append(in_order(add(sums[len(totals)], product)))
+        return totals
 
     def _step(self, activations: Activations, rows: range, k: int, weights: Iterable[ir.Value], sums: Sums) -> Sums:
         """Emits one step. LLVM keeps close to this order, so it decides which operands stay in registers."""
         instruction, width, sums = self.instruction, len(self.columns), list(sums)
         rows, operand = rows[:: instruction.rows], cache(partial(activations.operand, k=k))
         formats = self.kernel.activations, self.encoding.numbers
+        if self._is_written_out(activations.height):
+            return self._step_in_order(map(operand, rows), list(weights), sums)
         if instruction.reach == 1:
             vectors = list(enumerate(weights))
             order = ((row, column, each) for row in rows for column, each in vectors)
@@ -304,6 +317,5 @@ class _VectorKernel:
         for row, column, each in order:
             for side, b in enumerate(split_weights(instruction, each)):
                 position = (row - rows.start + side) * width + column
-                total = multiply_accumulate(instruction, formats, operand(row), b, sums[position])
-                sums[position] = self._in_order(total)
+                sums[position] = multiply_accumulate(instruction, formats, operand(row), b, sums[position])
         return sums

@@ -45,10 +45,10 @@ def test_micro_kernels_do_not_spill_or_call_a_library(target, cpu, scheme, monke
     assert not calls(asm)
 
 
-def test_a_block_whose_products_need_adds_is_one_trip():
-    _, loops = assembly_and_loops(graph_of(SCHEMES["w4a8"], 192, 4096), "avx2", "znver3")
-    steps, rows, vectors = 8, 5, 2
-    assert max(loop.count("vpmaddubsw") for loop in loops) == steps * rows * vectors
+@pytest.mark.parametrize(("bits", "instruction", "steps", "rows"), [(4, "vpmaddubsw", 8, 5), (8, "vpmaddwd", 16, 6)])
+def test_a_block_whose_products_need_adds_is_one_trip(bits, instruction, steps, rows):
+    _, loops = assembly_and_loops(graph_of(Scheme("f32", bits, 32, "int8-block"), 192, 4096), "avx2", "znver3")
+    assert max(loop.count(instruction) for loop in loops) == steps * rows * 2
 
 
 def test_six_bit_products_are_widened_in_pairs():

@@ -39,7 +39,7 @@ from ..ir.scalars import add, constant, element_of
 from ..machine import blocking
 from ..machine.target import Target
 from .decoding import decode_step
-from .prefetching import fetching_loop, run_ahead
+from .prefetching import fetching_loop, in_turns, run_ahead, run_ahead_in_turns
 from .products import Activations, Sums, multiply_accumulate, narrow_type, split_weights, swap_quadrants, widened
 from .rescaling import Cell, Rescaler
 
@@ -124,7 +124,9 @@ class _VectorKernel:
         if not main.op or self.kernel.cached:
             return
         distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, self._streams(height))
-        if distance and (height < self.full_height or self.decode_steps > 1 or self.kernel.run_ahead):
+        if self.block and self._streams(height) > 1:
+            run_ahead_in_turns(main.op, self.weights, stop, steps, self._streams(height))
+        elif distance and (height < self.full_height or self.decode_steps > 1 or self.kernel.run_ahead):
             run_ahead(main.op, self.weights, distance)
         elif ahead and self.most_streams == 1:  # a full tile has no slots to spare, unless it waits for memory
             with before(main.op):
@@ -144,11 +146,13 @@ class _VectorKernel:
             self._store(totals, places)
         carried = totals if is_resident else []
         together, steps = max(self.layout.group // block, 1), max(block // self.layout.group, 1)
-        with self._main_loop(self.depth.ceildiv(block * together), 1, carried, steps, height) as trips:
+        count, streams = self.depth.ceildiv(block * together), self._streams(height)
+        with self._main_loop(count, 1, carried, steps, height) as trips:
+            trip = in_turns(trips.index, count, streams)
             for number in range(together):  # blocks that share a stored step
-                index, known = trips.index * together + number, dict[object, ir.Value]()
+                index, known = trip * together + number, dict[object, ir.Value]()
                 sums = rescaler.starts(index, places) or [constant(self.sum_type, 0)] * len(places)
-                sums = self._sum_block(trips.index * steps, number * block, sums)
+                sums = self._sum_block(trip * steps, number * block, sums)
                 for position, (place, part) in enumerate(zip(places, sums, strict=True)):
                     part = opaque(part, is_ordered=True) if is_tight else part  # or it starts early, and spills
                     part = widened(self.instruction, part) if self.is_narrow else part
@@ -185,7 +189,7 @@ class _VectorKernel:
     def _whole_steps(self, first_step: Index, depth: Index, sums: Sums, height: int) -> Sums:
         instruction, count, stored = self.instruction, len(sums), self.layout.group
         chains = instruction.chains_for((height, self.layout.columns), self.encoding)
-        streams = self._streams(height)
+        streams = 1 if self.block else self._streams(height)
         wanted = round_up(ceildiv(max(chains, self._unrolled(height)), streams), instruction.reach)
         unroll = ceildiv(wanted * instruction.group, stored)
 
@@ -221,8 +225,9 @@ class _VectorKernel:
         return 1 if self.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
 
     def _streams(self, height: int) -> int:
-        """Counts the streams: one if the weights were packed just now, or a prefetch runs ahead of a slow decode."""
-        if self.block or self.decode_steps > 1 or self.kernel.cached or self.kernel.run_ahead:
+        """Counts the streams: one if the weights were packed just now, or arithmetic is too slow to need more."""
+        is_busy = self.decode_steps > 1 or (self.block and height > 1)
+        if is_busy or self.kernel.cached or self.kernel.run_ahead:
             return 1
         size = (self.depth.upper_bound or 0) * self.layout.columns * self.encoding.bits // 8
         return blocking.streams(height, self.full_height, size, self.most_streams)

@@ -8,6 +8,8 @@ import re
 import numpy as np
 import pytest
 from helpers import against_guard_page, assert_is_product, linear_graph, random
+from matrix import also_on
+from quantized import assert_is_quantized_product, random_weights, rounded_by_blocks
 
 import gemmc
 from gemmc import ops
@@ -46,6 +48,16 @@ def test_streams_of_bytes_are_exact(integer_target, rng):
     for m in range(1, 8):
         x = against_guard_page(rng.integers(0, 256, (m, 4001), np.uint8), "end")
         np.testing.assert_array_equal(layer(x), x.astype(np.int64) @ w.T)
+
+
+@also_on("avx2")
+@pytest.mark.parametrize("k", [67 * 32, 4100])
+def test_one_row_takes_every_block_once_from_its_streams(integer_target, k, rng):
+    weights, x = random_weights(rng, 70, k, 8, 32), random(rng, (1, k))
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", ("M", k)), weights.quantized, activations="int8-block"))
+    layer = gemmc.compile(graph, integer_target, threads=1, emulate=True)
+    assert_is_quantized_product(layer(x), rounded_by_blocks(x)[0], weights)
 
 
 def test_a_thread_that_starts_late_is_left_one_piece_and_the_result_is_the_same(rng):

@@ -26,8 +26,8 @@ def decode_step(
     """
     assert encoding.layout is not None
     lanes, (columns, group, fields) = instruction.lanes, encoding.layout
-    if encoding.codes.name == "fp8" and instruction.fp8_lookup:
-        yield _fp8_in_pairs(panel, step, columns * group, lanes * group, instruction.fp8_lookup)
+    if encoding.codes.name == "fp8":
+        yield _fp8_in_pairs(panel, step, columns * group, instruction)
         return
     if not fields:
         stored = (load_vector(panel, [0, step, at * group], lanes * group) for at in range(0, columns, lanes))
@@ -44,18 +44,24 @@ def decode_step(
         yield (_group_from_words(partial(load, at), k, encoding, instruction) for at in range(0, columns, lanes))
 
 
-def _fp8_in_pairs(panel: ir.Value, step: Index, count: int, each: int, lookup: str) -> Iterator[ir.Value]:
-    """Emits vectors of `each` bf16, two at a time. Both bytes of a magnitude are looked up, and then the sign joins."""
-    type = ir.VectorType.get([pair := 2 * each], integer_type(8))
-    tables = [[_table(FP8_MAGNITUDES[half:], type, bit) for half in (0, pair)] for bit in (16, 24)]
-    for start in range(0, count, pair):
-        length = min(pair, count - start)
-        loaded = reinterpret(load_vector(panel, [0, step, start], length), type.element_type)
-        codes = vector.shuffle(loaded, loaded, [at if at < length else -1 for at in range(pair)])
-        low, high = (call_intrinsic(lookup, type, first, codes, second) for first, second in tables)
-        high = arith.ori(high, arith.andi(codes, constant(type, -128)))
-        for words in halves(zip_words(low, high, 8))[: length // each]:
-            yield reinterpret(words, ir.BF16Type.get())
+def _fp8_in_pairs(panel: ir.Value, step: Index, count: int, instruction: Instruction) -> Iterator[ir.Value]:
+    """Emits vectors two at a time, since most of the work is on narrower elements than the operands."""
+    each, lookup = instruction.lanes * instruction.group, instruction.fp8_lookup
+    for start in range(0, count, 2 * each):
+        codes = load_vector(panel, [0, step, start], length := min(2 * each, count - start))
+        wide = _fp8_looked_up(codes, 2 * each, lookup) if lookup else _widen(codes, False, instruction)
+        yield from halves(wide)[: length // each] if wide.type.shape[0] > each else [wide]
+
+
+def _fp8_looked_up(codes: ir.Value, count: int, lookup: str) -> ir.Value:
+    """Emits `count` bf16. Both bytes of a magnitude are looked up, and then the sign joins."""
+    type, length = ir.VectorType.get([count], integer_type(8)), codes.type.shape[0]
+    tables = [[_table(FP8_MAGNITUDES[half:], type, bit) for half in (0, count)] for bit in (16, 24)]
+    codes = reinterpret(codes, type.element_type)
+    codes = vector.shuffle(codes, codes, [at if at < length else -1 for at in range(count)])
+    low, high = (call_intrinsic(lookup, type, first, codes, second) for first, second in tables)
+    high = arith.ori(high, arith.andi(codes, constant(type, -128)))
+    return reinterpret(zip_words(low, high, 8), ir.BF16Type.get())
 
 
 def _group_from_words(words: _Words, k: int, encoding: Encoding, instruction: Instruction) -> ir.Value:

@@ -53,10 +53,12 @@ def _polynomial(x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
 
 
 def _saturating_odd(x: ir.Value, limit: float, above: Sequence[float], below: Sequence[float]) -> ir.Value:
-    """Emits `x P(x^2) / Q(x^2)`, and exactly 1 or -1 beyond `limit`, so that GELU's tail is exactly 0."""
-    square = arith.mulf(x, x)
-    ratio = arith.divf(arith.mulf(x, _polynomial(square, above)), _polynomial(square, below))
-    return _clamp(_where(x, _Compare.OGT, limit, 1, _where(x, _Compare.OLT, -limit, -1, ratio)), -1, 1)
+    """Emits `x P(x^2) / Q(x^2)`, within -1 and 1.
+
+    Beyond `limit` only the first factor grows, so the bound makes GELU's tail exactly 0.
+    """
+    square = _where(square := arith.mulf(x, x), _Compare.OGT, limit**2, limit**2, square)
+    return _clamp(arith.divf(arith.mulf(x, _polynomial(square, above)), _polynomial(square, below)), -1, 1)
 
 
 def _exp(x: ir.Value) -> ir.Value:

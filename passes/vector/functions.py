@@ -1,7 +1,7 @@
 """`exp`, `log`, `erf`, `tanh`, `sin`, `cos` and powers of f32, in arithmetic with no branch, on scalars or vectors.
 
 The coefficients of `exp`, `erf` and `tanh` are minimax fits in relative error, and the others are Taylor's. `erf` and
-`tanh` are within 4e-7, and the rest within 3e-7. NaN stays NaN, and `exp` underflows to zero without denormals, from
+`tanh` are within 4.2e-7, and the rest within 3e-7. NaN stays NaN, and `exp` underflows to zero without denormals, from
 -87.3 down.
 """
 

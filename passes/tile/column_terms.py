@@ -36,7 +36,8 @@ def stage_column_terms(gemm: Gemm) -> Gemm:
     if not terms:
         return gemm
     parameters = dict(zip(scalars, gemm.parameters, strict=True))
-    sources = {scalar: _by_block_and_column(each) for scalar, each in parameters.items() if loops[scalar] == {N}}
+    sources = {scalar: _by_block(each) for scalar, each in parameters.items() if not loops[scalar]}
+    sources |= {scalar: _by_block_and_column(each) for scalar, each in parameters.items() if loops[scalar] == {N}}
     shape = [Index(1), gemm.extents[K].ceildiv(gemm.block or 1), Index(columns), Index(1)]
     panels = {term: Operand(scratch(shape, term.type), packed_map(Layout(columns, 1), 3)) for term in terms}
     inputs, outputs = list(sources.values()), list(map(_by_block_and_column, panels.values()))
@@ -54,10 +55,14 @@ def stage_column_terms(gemm: Gemm) -> Gemm:
     return replace(gemm, parameters=tuple(kept.values()), rescale=rescale)
 
 
+def _by_block(parameter: Operand) -> Operand:
+    """Restates a parameter's map for loops over the blocks and the columns, in the first row and column."""
+    return parameter._replace(map=composed(parameter.map, projection(2, [None, None, 0])))
+
+
 def _by_block_and_column(panel: Operand) -> Operand:
     """Views a parameter's one panel as a matrix, for loops over the blocks and the columns."""
-    block = composed(panel.map, projection(2, [None, None, 0])).results[1]
-    map = ir.AffineMap.get(2, 0, [block, ir.AffineDimExpr.get(1)])
+    map = ir.AffineMap.get(2, 0, [_by_block(panel).map.results[1], ir.AffineDimExpr.get(1)])
     return Operand(subview(panel.value, [Index(0), None, None, Index(0)]), map)
 
 

@@ -56,6 +56,16 @@ def test_runs_of_the_greatest_wider_products_do_not_wrap(integer_target, bits, g
     assert_integer_instruction(layer, integer_target, "s8", bits)
 
 
+@also_on("avx2")
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3)])
+def test_a_zero_point_that_all_channels_share_meets_their_scales_in_a_panel(integer_target, shape, rng):
+    codes, scale = rng.integers(0, 16, (19, 96), np.uint8), rng.integers(1, 9, (19, 3)).astype(np.float16)
+    zero_point, x = 3 + np.arange(shape[1]).reshape(shape), rng.integers(-128, 128, (100, 96), np.int8)
+    exact = (codes.reshape(19, 3, 32) - zero_point[..., None]) * scale[..., None].astype(np.float64)
+    layer = compiled(QuantizedWeight(codes, scale, zero_point, bits=4), integer_target, "s8")
+    np.testing.assert_array_equal(layer(x), x @ exact.reshape(19, 96).T)
+
+
 @pytest.mark.parametrize("mode", ["int8", "int8-block"])
 def test_sums_of_activations_are_not_kept_in_f16(integer_target, mode):
     w = QuantizedWeight(np.zeros((3, 32), np.uint8), 1, offset=1, bits=4)

@@ -138,9 +138,8 @@ class _VectorKernel:
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Cell], totals: Sums) -> None:
         """Emits the loop over blocks. The totals stay in registers if there is room, and otherwise in L1."""
         height = len(places) // len(self.columns)
-        is_tight = height == self.full_height and self._is_written_out(
-            height
-        )  # LLVM would copy each total, and spill some
+        # In such a tile LLVM would copy each resident total, and spill some.
+        is_tight = height == self.full_height and self._is_written_out(height)
         is_resident = not is_tight and self.instruction.holds_totals((height, self.layout.columns), self.encoding)
         if not (self.kernel.accumulates or is_resident):
             self._store(totals, places)
@@ -217,9 +216,9 @@ class _VectorKernel:
 
     def _unrolled(self, height: int) -> int:
         """Returns the steps in a trip. Given conversions, LLVM starts them early, and a full tile would spill."""
-        if height == self.full_height and self._narrow_run(height, 2 * self.instruction.group).steps == 2:
-            return 2
         if height == self.full_height:
+            if self._narrow_run(height, 2 * self.instruction.group).steps == 2:
+                return 2
             return self.instruction.unroll if self.encoding.codes.type == self.instruction.operand else 1
         fitting = _LOW_TRIP // (height * len(self.columns))
         return 1 if self.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
@@ -269,15 +268,13 @@ class _VectorKernel:
 
     def _narrow_run(self, height: int, length: int) -> _Run:
         """Plans the runs of `length` of K. Without registers for two sets of sums, the rows take turns at two steps."""
-        instruction, (columns, _, _) = self.instruction, self.layout
+        instruction, columns = self.instruction, self.layout.columns
         most = 1 if self.is_narrow else instruction.narrow_depth(self.encoding) // instruction.group
         has_room = instruction.holds_totals((2 * height, columns), self.encoding)
         if not has_room:
             most = min(most, 1 + instruction.holds_two_steps((height, columns), self.encoding))
-        steps = max(
-            count for count in range(1, max(most, 1) + 1) if count == 1 or not length % (count * instruction.group)
-        )
-        return _Run(steps, height if has_room else 1)
+        fitting = (count for count in range(2, most + 1) if length % (count * instruction.group) == 0)
+        return _Run(max(fitting, default=1), height if has_room else 1)
 
     def _run(
         self, activations: Activations, run: _Run, start: int, steps: Iterable[Iterable[ir.Value]], sums: Sums

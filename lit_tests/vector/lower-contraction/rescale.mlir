@@ -12,7 +12,7 @@
 // CHECK-NOT:         scf.for
 // CHECK:             arith.andi {{.*}} : vector<32xi8>
 // CHECK-COUNT-16:    llvm.call_intrinsic "llvm.x86.avx2.pmadd.ub.sw"
-// CHECK:             arith.addi {{.*}} : vector<16xi16>
+// CHECK-NEXT:        arith.addi {{.*}} : vector<16xi16>
 // CHECK-NOT:         vector.store
 // CHECK:             llvm.call_intrinsic "llvm.x86.avx2.pmadd.wd"
 // CHECK-NOT:         vector.store

@@ -35,6 +35,7 @@ PARAMETERS_AHEAD = _FAR_AHEAD // 8  # as far along K, for the scales of 4-bit co
 _CACHE_WAY = 4096  # bytes, in L1
 _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
 KEYS, _ROWS_OF_SCORES = 256, 24  # the scores of so many keys and rows take 24 KiB
+_FEWER_ROWS_OF_SCORES = 12  # leave L1 room for keys and values, which AVX-512 would read from L2 twice as fast
 
 STREAMED_KEYS = 512  # of a block that is read in place. Memory idles during each block's softmax.
 KEYS_IN_TURN, VALUES_AHEAD = 4, 4 << 10  # of such values: the rows that one panel takes at once, and the bytes fetched
@@ -232,12 +233,15 @@ def patches_at_once(channels: int, tile: tuple[int, ...], budgets: Budgets) -> i
     return round_up(max(fitting, _LEAST_PATCHES), tile[0])
 
 
-def attention_blocks(group: int, tile_rows: int) -> tuple[int, int]:
+def attention_blocks(group: int, tile_rows: int, lanes: int) -> tuple[int, int]:
     """Returns the queries of a run, whose scores stay in L1, and the most of a task.
 
     A task's rows need stay in no cache, since each is read only once for a block of keys.
     """
-    run = max(round_up(_ROWS_OF_SCORES, tile_rows) // group, 1)
+    rows = round_up(_ROWS_OF_SCORES, tile_rows)
+    if lanes < 16:
+        rows = min(rows, round_up(_FEWER_ROWS_OF_SCORES, math.lcm(group, tile_rows)))
+    run = max(rows // group, 1)
     return run, max(_MOST_QUERY_ROWS // group // run, 1) * run
 
 

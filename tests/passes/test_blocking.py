@@ -6,7 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import compile_for
 
-from gemmc.passes.machine.blocking import Budgets, Grid, cache_blocks, in_pieces, register_tile, thread_grid
+from gemmc.passes.machine.blocking import (
+    Budgets,
+    Grid,
+    attention_blocks,
+    cache_blocks,
+    in_pieces,
+    register_tile,
+    thread_grid,
+)
 from gemmc.passes.machine.costs import step_slots
 from gemmc.passes.machine.instructions import INSTRUCTIONS
 
@@ -96,3 +104,11 @@ def test_a_small_n_gets_one_panel_of_its_own_width(name, n, tile, rng):
     layer = compile_for(linear_graph(w), name, 1)
     assert f"registers    {tile}" in layer.explain()
     assert_is_product(layer(x), x, w, "f32")
+
+
+@pytest.mark.parametrize(
+    ("group", "lanes", "queries"), [(1, 8, 12), (3, 8, 4), (4, 8, 3), (7, 8, 3), (8, 8, 3), (32, 8, 1), (1, 16, 24)]
+)
+def test_a_run_of_queries_is_shorter_only_on_narrow_vectors_and_in_whole_tiles(group, lanes, queries):
+    run, most = attention_blocks(group, 6, lanes)
+    assert run == queries and most % run == 0

@@ -142,8 +142,9 @@ class Candidates:
         (mr, nr), weights = blocks.tile, self.problem.members[0]
         size = self.problem.k * nr * weights.encoding.bits // 8
         height = rows.least if rows.least < mr else blocking.STREAMING_ROWS  # several tiles take two streams at most
-        has_one = weights.block and height > 1
-        counts = {most: 1 if has_one else blocking.streams(height, height + 1, size, most) for most in (4, 2, 1)}
+        counts = {
+            most: blocking.streams(blocks.instruction, height, bool(weights.block), size, most) for most in (4, 2, 1)
+        }
         others = (most for most, count in counts.items() if count == most != counts[self.target.most_streams])
         yield from (replace(current, streams=most, run_ahead=None) for most in others)
         yield from (replace(current, streams=None, run_ahead=distance) for distance in _DISTANCES)

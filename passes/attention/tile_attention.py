@@ -56,7 +56,8 @@ class TileAttention(Pass, needs_target=True):
 
 def _tile(op: Attention, target: Target) -> None:
     packed = Packed(op, target)
-    run, most = blocking.attention_blocks(op.group, packed.first.plan.tile[0], target.lanes)
+    plan = packed.first.plan
+    run, most = blocking.attention_blocks(op.group, plan.tile[0], plan.instruction.has_short_vectors)
     tests_blocks = can_mask_blocks(op.op.score.blocks[0])
     skipped = " and those ".join(["outside the band"] * bool(op.band) + ["that a mask hides"] * tests_blocks)
     shape = f"heads of {op.depth.static or 'a dynamic size'}, in groups of {op.group}"

@@ -26,7 +26,7 @@ _MAX_KC = 2048
 _SHALLOW = 128  # of K
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
-ROWS_FROM_L1 = 48  # up to so many overlap better with memory if their weights come in blocks that fit L1
+FEW_DOZEN_ROWS = 48  # up to so many overlap better with memory if their weights come in small blocks
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
@@ -53,7 +53,7 @@ def share(extent: int, parts: int, granule: int) -> int:
 def rows_to_decode_panels(instruction: Instruction, weights: Encoding, slots_each: int, tile_rows: int) -> int | None:
     """Returns from how many rows it pays to decode a panel into a buffer once, rather than in each row tile."""
     saved_by_a_row = costs.decode_cost(instruction, weights, slots_each) / tile_rows
-    is_narrow = instruction.lanes < 16 and instruction.operand == "f32"
+    is_narrow = instruction.has_short_vectors and instruction.operand == "f32"
     once = instruction.decode_steps(weights) + costs.BUFFERING / (2 if is_narrow else 1)
     # Memory idles while a panel is decoded, and two tiles are too soon done to fetch the next.
     return max(math.ceil(once / saved_by_a_row), 2 * tile_rows + 1) if saved_by_a_row > _LEAST_SAVING else None
@@ -71,12 +71,20 @@ def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slo
     return min(tiles, key=cost)
 
 
-def streams(height: int, full_height: int, panel_bytes: int, most: int) -> int:
-    """Returns at how many places a tile reads its panel at once, on a core that gains from at `most` so many.
+def least_rows(instruction: Instruction, weights: Encoding, tile: Tile) -> int:
+    """Returns the rows that a tile keeps when they are divided, so that a late load leaves other sums to work on."""
+    rows = instruction.latency_in_sums(weights) // instruction.sums_for((1, tile[1])) + 1
+    return rows if (tile[0] + 2) // 2 < rows < tile[0] else 0
 
-    A full tile usually has neighbours that prefetch for it.
+
+def streams(instruction: Instruction, height: int, is_blocked: bool, panel_bytes: int, most: int) -> int:
+    """Returns at how many places a low tile reads its panel at once, on a core that gains from at `most` so many.
+
+    With more rows it reads more slowly, so that fewer streams keep up.
     """
-    most = min(most, 1 if height == full_height else 4 if height < STREAMING_ROWS else 2)
+    if height > 1 and is_blocked:
+        return 1
+    most = min(most, 4 if height < STREAMING_ROWS else 1 if instruction.has_short_vectors else 2)
     return max(count for count in (1, 2, 4) if count == 1 or count <= min(most, panel_bytes // _LEAST_STREAM))
 
 
@@ -186,6 +194,11 @@ class Budgets(NamedTuple):
     tiles: int  # for a Kc x Nr block of weights that a matrix unit reads, which only L1 is fast enough for
 
 
+def budget_of_few_rows(budgets: Budgets, instruction: Instruction) -> int:
+    """Returns the bytes of a block of weights for a few dozen rows. L2 can feed short vectors, if it is not crowded."""
+    return budgets.tiles * (3 if instruction.has_short_vectors else 1)
+
+
 def depth_in(budget: int, columns: int, bits: int, granule: int) -> int:
     """Returns how much of a panel's K fits in so many bytes."""
     return max(8 * budget // (columns * bits) // granule, 1) * granule
@@ -233,13 +246,13 @@ def patches_at_once(channels: int, tile: tuple[int, ...], budgets: Budgets) -> i
     return round_up(max(fitting, _LEAST_PATCHES), tile[0])
 
 
-def attention_blocks(group: int, tile_rows: int, lanes: int) -> tuple[int, int]:
+def attention_blocks(group: int, tile_rows: int, has_short_vectors: bool) -> tuple[int, int]:
     """Returns the queries of a run, whose scores stay in L1, and the most of a task.
 
     A task's rows need stay in no cache, since each is read only once for a block of keys.
     """
     rows = round_up(_ROWS_OF_SCORES, tile_rows)
-    if lanes < 16:
+    if has_short_vectors:
         rows = min(rows, round_up(_FEWER_ROWS_OF_SCORES, math.lcm(group, tile_rows)))
     run = max(rows // group, 1)
     return run, max(_MOST_QUERY_ROWS // group // run, 1) * run

@@ -63,6 +63,11 @@ class Instruction:
         return self.depth > 1
 
     @property
+    def has_short_vectors(self) -> bool:
+        """Whether they have 256 bits at most, so that it takes weights half as fast as AVX-512 does."""
+        return self.lanes < 16
+
+    @property
     def decodes_in_registers(self) -> bool:
         """Whether it can take weights that were decoded just now. Otherwise they are decoded into a buffer."""
         return not self.on_tiles
@@ -195,14 +200,19 @@ class Instruction:
                 return rows, tile[1]
         return self.rows, tile[1]
 
-    def chains_for(self, tile: Tile, weights: Encoding) -> int:
-        """Counts the copies of the tile's sums that hide the latency. A long decode hides half of it."""
-        chains = self.chains // 2 if self.decode_steps(weights) >= 3 else self.chains
-        return max(chains // self.sums_for(tile), 1)
+    def latency_in_sums(self, weights: Encoding) -> int:
+        """Counts the independent sums that hide its latency. A long decode hides half of it."""
+        return self.chains // 2 if self.decode_steps(weights) >= 3 else self.chains
+
+    def chains_for(self, tile: Tile, weights: Encoding, is_blocked: bool) -> int:
+        """Counts the copies of the tile's sums. It rounds up where they fit, and are added up only once."""
+        sums, wanted = self.sums_for(tile), self.latency_in_sums(weights)
+        has_room = not is_blocked and self.registers_for(tile, weights) + wanted // sums * sums <= self.registers
+        return -(-wanted // sums) if has_room else max(wanted // sums, 1)
 
     def holds_totals(self, tile: Tile, weights: Encoding) -> bool:
         """Whether a second set of sums fits, for the totals of rescaled blocks."""
-        copies = self.chains_for(tile, weights)
+        copies = self.chains_for(tile, weights, is_blocked=True)
         return not self.on_tiles and self.registers_for(tile, weights) + copies * self.sums_for(tile) <= self.registers
 
     def holds_two_steps(self, tile: Tile, weights: Encoding) -> bool:

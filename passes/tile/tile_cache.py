@@ -15,8 +15,8 @@ down to the register tile; a dynamic K gets a nest of each kind. Rows are divide
 upper bound. The GEMMs of a group share the loop over rows, and a chain the loop over columns too.
 
 Rows that make a single register tile reuse no weights. They take all of K as one block, and so read
-the weights in the order in which they lie. So do a few dozen rows, in blocks that fit L1, where the first tile
-leaves them for the others.
+the weights in the order in which they lie. So do a few dozen rows, in small blocks, which the first tile leaves
+in a cache for the others.
 """
 
 import math
@@ -70,16 +70,20 @@ class TileCache(Pass, needs_target=True):
     def _choose(self, gemm: Gemm, budgets: Budgets) -> _Chosen:
         m, n, k = (extent.upper_bound for extent in gemm.extents)
         bits = (gemm.staged or gemm.activations).bits, (gemm.panels or gemm.encoding).bits
-        (mr, nr, group), level = gemm.granules, gemm.require_plan().instruction.weights_cache
+        (mr, nr, group), instruction = gemm.granules, gemm.require_plan().instruction
+        level, small = instruction.weights_cache, blocking.budget_of_few_rows(budgets, instruction)
         rule = blocking.cache_blocks(k, gemm.granules, *bits, budgets, gemm.stages_weights, level, n)
         if tuned := gemm.choice and gemm.choice.cache:
             rule = CacheBlocks(*tuned, reason="as tuned")
         few = 0 if self.kc or tuned or gemm.stages_weights or level != "L2" or not k or k <= rule.kc else mr
-        low_kc = blocking.depth_in(budgets.tiles, nr, bits[1], group) if few and not self.nc else None
+        low_kc = min(blocking.depth_in(small, nr, bits[1], group), rule.kc) if few and not self.nc else None
         if k and m and m <= few:
             rule, few, low_kc = CacheBlocks(rule.mc, nr, k, "so few rows reuse no weights"), 0, None
-        elif low_kc and m and m <= blocking.ROWS_FROM_L1:
-            rule, low_kc = CacheBlocks(rule.mc, nr, low_kc, "so few rows share their weights in L1"), None
+        elif low_kc and m and m <= blocking.FEW_DOZEN_ROWS:
+            rule, low_kc = (
+                CacheBlocks(rule.mc, nr, low_kc, "so few rows overlap better with memory in small blocks"),
+                None,
+            )
         nc, kc = self.nc or rule.nc, self.kc or rule.kc
         chosen = _Chosen(
             self.mc or rule.mc,
@@ -90,7 +94,7 @@ class TileCache(Pass, needs_target=True):
             rule.resident,
         )
         reason = ("as asked" if self.settings() else rule.reason) + f"; up to {few} rows take K whole" * bool(few)
-        reason += f", and up to {blocking.ROWS_FROM_L1} take {low_kc} of it" * bool(low_kc)
+        reason += f", and up to {blocking.FEW_DOZEN_ROWS} take {low_kc} of it" * bool(low_kc)
         remark(gemm.id, "caches", f"{chosen.mc}x{chosen.nc}x{chosen.kc} (Mc x Nc x Kc): {reason}")
         return chosen
 
@@ -109,7 +113,7 @@ def _tile(group: Group, chosen: dict[int, _Chosen]) -> None:
             width = Index(min(chosen[gemm.id].nc for gemm in chain))
             if m.static is None and all(chosen[gemm.id].low_kc for gemm in chain):
                 panels = math.lcm(*(gemm.granules[1] for gemm in chain))
-                width = select(rows.size.at_most(blocking.ROWS_FROM_L1), panels, width)
+                width = select(rows.size.at_most(blocking.FEW_DOZEN_ROWS), panels, width)
             with blocks(chain[0].extents[N], width) as columns:
                 for gemm in parts_of(chain, Span.whole(rows.size), columns, Span.whole(k), {}):
                     _over_depth(gemm, chosen[gemm.id], has_dynamic_rows=m.static is None)
@@ -119,7 +123,7 @@ def _tile(group: Group, chosen: dict[int, _Chosen]) -> None:
 def _over_depth(gemm: Gemm, chosen: _Chosen, has_dynamic_rows: bool) -> None:
     (m, n, k), (_, _, kc, few, low_kc, resident), step = gemm.extents, chosen, Index(chosen.kc)
     if few and has_dynamic_rows:
-        step = select(m.at_most(blocking.ROWS_FROM_L1), low_kc or kc, kc)
+        step = select(m.at_most(blocking.FEW_DOZEN_ROWS), low_kc or kc, kc)
         step = select(m.at_most(few), round_up(k.upper_bound or kc, kc), step)
     if is_one_block(k, step):
         replace(gemm, resident=resident).emit()

@@ -12,7 +12,7 @@
     }
 
 A panel of weights is reused for all the rows before the next is touched. Rows are divided evenly:
-8 rows in tiles of up to 6 are 4 + 4, which loads less for each multiply than 6 + 2.
+14 rows in tiles of up to 6 are 5 + 5 + 4, which hides latency better than 6 + 6 + 2.
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
 short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
@@ -32,6 +32,7 @@ from ..ir.mlir import DYNAMIC, before, ir, memref, refuse
 from ..ir.ordering import move_up
 from ..ir.scalars import bytes_of, element_of
 from ..ir.structured import scratch
+from ..machine import blocking
 from .column_terms import stage_column_terms
 from .staging import stage_activations, stage_panel
 
@@ -70,7 +71,10 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
         operand = plan.instruction.operand
         raise refuse(gemm.op, f"has activations that are not rows of {operand}; run decode-activations first")
     count = m.ceildiv(mr)
-    height = m.ceildiv(count.max(1)).round_up(plan.instruction.rows).min(mr)
+    height = m.ceildiv(count.max(1))
+    if least := blocking.least_rows(plan.instruction, gemm.panels or gemm.encoding, plan.tile):
+        height = height.max(m.min(least))
+    height = height.round_up(plan.instruction.rows).min(mr)
     with blocks(n, nr) as columns:
         panel, encoding = stage_panel(stored := gemm.part(Span.whole(m), columns, depth))
         following = _following(gemm, stored.rhs, columns, turns, position)

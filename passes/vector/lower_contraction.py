@@ -132,6 +132,8 @@ class _VectorKernel:
             with before(main.op):
                 is_alone = ahead.tiles.at_most(1)
             run_ahead(main.op, self.weights, distance, is_alone)
+        elif ahead and distance and self.instruction.has_short_vectors and self.encoding.bits == 32:
+            run_ahead(main.op, self.weights, distance)  # which there costs less than that branch
         for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler else ()):
             run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
 
@@ -187,7 +189,7 @@ class _VectorKernel:
 
     def _whole_steps(self, first_step: Index, depth: Index, sums: Sums, height: int) -> Sums:
         instruction, count, stored = self.instruction, len(sums), self.layout.group
-        chains = instruction.chains_for((height, self.layout.columns), self.encoding)
+        chains = instruction.chains_for((height, self.layout.columns), self.encoding, bool(self.block))
         streams = 1 if self.block else self._streams(height)
         wanted = round_up(ceildiv(max(chains, self._unrolled(height)), streams), instruction.reach)
         unroll = ceildiv(wanted * instruction.group, stored)
@@ -224,12 +226,11 @@ class _VectorKernel:
         return 1 if self.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
 
     def _streams(self, height: int) -> int:
-        """Counts the streams: one if the weights were packed just now, or arithmetic is too slow to need more."""
-        is_busy = self.decode_steps > 1 or (self.block and height > 1)
-        if is_busy or self.kernel.cached or self.kernel.run_ahead:
+        """Counts the streams: one if decoding is slow, or if the weights are in a cache or are prefetched."""
+        if self.decode_steps > 1 or self.kernel.cached or self.kernel.run_ahead or height == self.full_height:
             return 1
         size = (self.depth.upper_bound or 0) * self.layout.columns * self.encoding.bits // 8
-        return blocking.streams(height, self.full_height, size, self.most_streams)
+        return blocking.streams(self.instruction, height, bool(self.block), size, self.most_streams)
 
     def _short_step(self, sums: Sums, height: int) -> Sums:
         """Adds the part of a group at the end of K. The weights have zeros there; the activations must not be read."""

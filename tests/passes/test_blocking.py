@@ -110,5 +110,5 @@ def test_a_small_n_gets_one_panel_of_its_own_width(name, n, tile, rng):
     ("group", "lanes", "queries"), [(1, 8, 12), (3, 8, 4), (4, 8, 3), (7, 8, 3), (8, 8, 3), (32, 8, 1), (1, 16, 24)]
 )
 def test_a_run_of_queries_is_shorter_only_on_narrow_vectors_and_in_whole_tiles(group, lanes, queries):
-    run, most = attention_blocks(group, 6, lanes)
+    run, most = attention_blocks(group, 6, lanes < 16)
     assert run == queries and most % run == 0

@@ -16,6 +16,7 @@ from gemmc import Blocking, ops
 from gemmc.commands.main import main
 from gemmc.machine import jit
 from gemmc.machine.options import Options
+from gemmc.machine.targets import resolve_target
 from gemmc.passes.ir import mlir
 from gemmc.passes.machine.choices import Choice, Schedule
 from gemmc.tuning import search, timing
@@ -196,8 +197,10 @@ def test_ctrl_c_is_never_raised_inside_a_walk_of_the_ir():
 def test_what_blocking_names_is_not_tuned(clock):
     blocking = Blocking(cache=(8, 64, 64), register=(2, 16), max_k_slices=1)
     [record] = gemmc.compile(linear_graph(W, rows=40), threads=2, tune=True, blocking=blocking)._tuning.records
-    grid, streams = (trial.candidate for trial in record.trials)
-    assert grid in ("threads 2x1x1", "threads 1x2x1") and streams in ("up to 1 stream", "up to 2 streams")
+    grid, fetching = (trial.candidate for trial in record.trials)
+    assert grid in ("threads 2x1x1", "threads 1x2x1")
+    has_streams = resolve_target("host", 2).lanes == 16  # so many rows read one stream of shorter vectors
+    assert fetching in (("up to 1 stream", "up to 2 streams") if has_streams else ("16384 bytes prefetched",))
 
 
 def test_a_pickle_carries_its_results(clock, empty_cache):

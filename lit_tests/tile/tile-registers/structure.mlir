@@ -19,11 +19,23 @@ func.func @f(%a: tensor<?x8xf32>, %b: tensor<8x47xf32>, %c: tensor<?x47xf32>)
 
 // -----
 
-// Eight rows are two tiles of four.
+// Ten rows are two tiles of five.
 // CHECK-LABEL: func.func private @gemm_
 // CHECK:         scf.for %{{.*}} = %c0 to %c2 step %c1
-// CHECK:           %[[SUMS:.*]] = memref.alloc() : memref<4x16xf32>
-// CHECK:           "gemmc.micro_kernel"({{.*}}, %[[SUMS]], %c4, %c8)
+// CHECK:           %[[SUMS:.*]] = memref.alloc() : memref<5x16xf32>
+// CHECK:           "gemmc.micro_kernel"({{.*}}, %[[SUMS]], %c5, %c8)
+func.func @f(%a: tensor<10x8xf32>, %b: tensor<8x16xf32>, %c: tensor<10x16xf32>)
+    -> tensor<10x16xf32> {
+  %y = linalg.matmul ins(%a, %b : tensor<10x8xf32>, tensor<8x16xf32>) outs(%c : tensor<10x16xf32>) -> tensor<10x16xf32>
+  return %y : tensor<10x16xf32>
+}
+
+// -----
+
+// Eight are five and three, since the eight sums of four rows only just cover an FMA's latency.
+// CHECK-LABEL: func.func private @gemm_
+// CHECK:         scf.for %[[TILE:.*]] = %c0 to %c2 step %c1
+// CHECK-NEXT:      arith.muli %[[TILE]], %c5
 func.func @f(%a: tensor<8x8xf32>, %b: tensor<8x16xf32>, %c: tensor<8x16xf32>)
     -> tensor<8x16xf32> {
   %y = linalg.matmul ins(%a, %b : tensor<8x8xf32>, tensor<8x16xf32>) outs(%c : tensor<8x16xf32>) -> tensor<8x16xf32>

@@ -109,20 +109,6 @@ def interleave(rows: list[ir.Value]) -> list[ir.Value]:
     return rows
 
 
-def fold_neighbours(combiner: type[ir.OpView], vectors: list[ir.Value]) -> ir.Value:
-    """Folds some vectors, a power of two of them, into one as long. Each fills an equal part of it, in order."""
-    while len(vectors) > 1:
-        vectors = [fold_pairs(combiner, *vectors[start : start + 2]) for start in range(0, len(vectors), 2)]
-    return vectors[0]
-
-
-def fold_pairs(combiner: type[ir.OpView], *vectors: ir.Value) -> ir.Value:
-    """Combines each even lane of one or two vectors with the next."""
-    length = len(vectors) * vectors[0].type.shape[0]
-    even, odd = (vector.shuffle(vectors[0], vectors[-1], list(range(first, length, 2))) for first in (0, 1))
-    return combiner(even, odd).result
-
-
 def pointer_type() -> ir.Type:
     return llvm.PointerType.get()
 

@@ -38,7 +38,7 @@ KEYS, _ROWS_OF_SCORES = 256, 24  # the scores of so many keys and rows take 24 K
 _FEWER_ROWS_OF_SCORES = 12  # leave L1 room for keys and values, which AVX-512 would read from L2 twice as fast
 
 STREAMED_KEYS = 512  # of a block that is read in place. Memory idles during each block's softmax.
-KEYS_IN_TURN, VALUES_AHEAD = 4, 4 << 10  # of such values: the rows that one panel takes at once, and the bytes fetched
+KEYS_IN_TURN, VALUES_AHEAD = 8, 4 << 10  # of such values: the rows that one panel takes at once, and the bytes fetched
 _MOST_QUERY_ROWS = 1536  # for which packing the keys and values takes 1% of the time
 ROWS_OF_A_CACHE_READ = 16  # whose products take as long as reading keys and values, which one token finds in no cache
 KEYS_OF_A_SLICE = 64  # the fewest that are worth a thread's merging its state

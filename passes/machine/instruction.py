@@ -12,7 +12,7 @@ Pairs = frozenset[tuple[str, str]]
 # More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
 _MOST_UNPADDED_ROWS = 8
 FP8_LOOKUP_FEATURE = "avx512vbmi"
-_LOOKUPS = "lookup", "half_lookup", "byte_lookup", "fp8_lookup"
+_LOOKUPS = "lookup", "half_lookup", "byte_lookup", "bf16_lookup", "fp8_lookup"
 ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
 _LINE_BITS = 512
 # Products in a block with no loop. More would crowd a cache of 1,536 decoded instructions, or be slow to compile.
@@ -47,6 +47,7 @@ class Instruction:
     lookup: str | None = None  # an intrinsic that indexes a register of operands or of their bytes, to decode codes
     half_lookup: str | None = None  # one that indexes only 8 operands, so that a table of 16 takes two
     byte_lookup: str | None = None  # one that indexes 16 bytes, for a table of integers
+    bf16_lookup: str | None = None  # the same, which picks the bytes of eight bf16 to make f32 of them
     fp8_lookup: str | None = None  # one that indexes 128 bytes, which a CPU has only with `FP8_LOOKUP_FEATURE`
 
     def __post_init__(self) -> None:

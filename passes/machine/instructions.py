@@ -56,7 +56,14 @@ _X86_FLOAT = (
     # Unrolling counts most while the core's other hardware thread takes half of the issue slots.
     _zmm("vfmadd231ps.512", **_F32, features=("avx512f",), lookup="llvm.x86.avx512.permvar.sf.512", unroll=2),
     # Twelve FMAs a step leave a 4-wide core no slots for the loop's own instructions.
-    _ymm("vfmadd231ps.256", **_F32, features=("fma",), unroll=4, half_lookup="llvm.x86.avx2.permps"),
+    _ymm(
+        "vfmadd231ps.256",
+        **_F32,
+        features=("fma",),
+        unroll=4,
+        half_lookup="llvm.x86.avx2.permps",
+        bf16_lookup=_PSHUFB_256,
+    ),
     _xmm("mulps.128", **_F32, features=("sse2",), accumulates=False),
 )
 

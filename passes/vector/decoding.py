@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial, reduce
 
 from ..ir.buffers import halves, load_vector, reinterpret, zip_words
@@ -75,11 +75,26 @@ def _group_from_words(words: _Words, k: int, encoding: Encoding, instruction: In
 
 def _widen(stored: ir.Value, is_unsigned: bool, instruction: Instruction) -> ir.Value:
     operand = ir.Type.parse(instruction.operand)
+    if isinstance(element_of(stored), ir.BF16Type) and instruction.bf16_lookup:
+        return _spread(stored, instruction.bf16_lookup)
     if not isinstance(operand, ir.BF16Type) or element_of(stored) == operand:
         return convert(stored, operand, is_unsigned)
     # Every code fits in a bf16, so there is nothing to round: the high halves of the f32 are the result.
     halves = reinterpret(convert(stored, ir.F32Type.get(), is_unsigned), integer_type(16))
     return reinterpret(vector.shuffle(halves, halves, list(range(1, halves.type.shape[0], 2))), operand)
+
+
+def _spread(stored: ir.Value, lookup: str) -> ir.Value:
+    """Widens eight bf16 in one instruction. The load puts them in both halves, and each half picks its four."""
+    data = reinterpret(stored, integer_type(8))
+    both = vector.shuffle(data, data, [*range(16)] * 2)
+    order = _bytes((each for at in range(0, 16, 2) for each in (-1, -1, at, at + 1)), both.type)  # -1 gives 0
+    return reinterpret(call_intrinsic(lookup, both.type, both, order), ir.F32Type.get())
+
+
+def _bytes(numbers: Iterable[float], type: ir.VectorType) -> ir.Value:
+    signed = [ir.IntegerAttr.get(integer_type(8), (int(each) + 128) % 256 - 128) for each in numbers]
+    return arith.constant(type, ir.DenseElementsAttr.get(signed, type))
 
 
 def _fields(
@@ -125,9 +140,7 @@ def _joined(words: _Words, pieces: list[Piece], field: ir.Type) -> ir.Value:
 def _as_bytes(codes: ir.Value, encoding: Encoding, lookup: str) -> ir.Value:
     """Looks integers up. In a field of two bytes, the upper one's result is dropped."""
     indices, field = _masked(reinterpret(codes, integer_type(8)), encoding), element_of(codes)
-    entries = itertools.islice(itertools.cycle(encoding.table), indices.type.shape[0])
-    signed = [ir.IntegerAttr.get(integer_type(8), (int(each) + 128) % 256 - 128) for each in entries]
-    table = arith.constant(indices.type, ir.DenseElementsAttr.get(signed, indices.type))
+    table = _bytes(itertools.islice(itertools.cycle(encoding.table), indices.type.shape[0]), indices.type)
     found = reinterpret(call_intrinsic(lookup, table.type, table, indices), field)
     if field.width == 8:
         return found

@@ -3,27 +3,35 @@
     linalg.generic {gemmc.dots} ins(%queries, %keys)
 
     scf.for %key, by 16 { scf.for %row, by 4 {
-      four times: scf.for %k, by 16 { 4 rows x 4 keys of vector.fma }
-      for each row: fold the 16 vectors of sums into the lanes of one, and store that
+      scf.for four of those keys { 4 rows x 4 keys of vector.fma for each vector of K; store the 16 sums }
+      scf.for each row { fold its 16 vectors of sums into the lanes of one, and store that }
     } }
 
 The lanes run along K, unlike a micro-kernel's. To fold them takes three instructions for each result, which for a few
 rows is far less than to transpose the matrix.
+
+A sum may take K in any order. So a matrix in bf16 is loaded two elements to a lane, of which a shift gives the even one
+in f32, and a mask the odd one. The rows are first copied into that order.
 """
+
+import itertools
 
 from ..core.integers import ceildiv
 from ..ir.annotations import target_of
 from ..ir.attributes import is_marked, read_attribute
 from ..ir.base import Pass
-from ..ir.buffers import INTO_L1, LINE_BYTES, fold_neighbours, load_vector, require_buffers
+from ..ir.buffers import INTO_L1, LINE_BYTES, allocate, load_vector, reinterpret, require_buffers
 from ..ir.dots import DOTS
-from ..ir.index import Index, dim, loop, remembering_constants, select, values
+from ..ir.index import Index, dim, dims, loop, remembering_constants, select, values
 from ..ir.mlir import arith, find_all, instead_of, ir, linalg, memref, users, vector
-from ..ir.scalars import bytes_of, constant, convert, element_of
+from ..ir.scalars import bytes_of, constant, convert, element_of, integer_type
+from ..ir.structured import scratch
 from ..machine.encodings import Encoding
 from ..machine.formats import FORMATS
+from .folds import fold_each
 
 _MOST_ROWS = 8
+_MOST_WRITTEN_OUT = 160  # products, with no loop over K
 _AHEAD = 4096  # bytes of the matrix
 
 
@@ -47,59 +55,82 @@ class _Dots:
         self.lanes, self.type = lanes, ir.VectorType.get([lanes], element_of(self.sums))
         self.height = next(count for count in range(min(run, _MOST_ROWS), 0, -1) if run % count == 0)
         self.width = min(1 << (registers * 9 // 16 // self.height).bit_length() - 1, lanes // 2)
+        self.depth = dim(self.matrix, 1)
+        self.in_pairs = isinstance(element_of(self.matrix), ir.BF16Type) and self.depth.is_multiple_of(2 * lanes)
 
     def emit(self) -> None:
         """The last block overlaps the one before, so that every row of the matrix lies at a fixed distance."""
-        count = dim(self.matrix, 0)
+        self.rows = self._evens_first(self.rows) if self.in_pairs else self.rows
+        count, unfolded = dim(self.matrix, 0), allocate([self.height, self.lanes, self.lanes], self.type.element_type)
         has_a_block = Index(self.lanes).at_most(count)
         with loop(0, select(has_a_block, count, 0), self.lanes) as column:
-            self._block(column.index.min(count - self.lanes))
+            self._block(column.index.min(count - self.lanes), unfolded)
         with loop(0, select(has_a_block, 0, count)) as column, loop(0, dim(self.rows, 0)) as row:
-            [[sums]] = self._sums(row.index, 1, [column.index])
+            [sums] = self._sums(row.index, 1, [column.index], is_written_out=False)
             total = vector.reduction(
                 self.type.element_type, vector.CombiningKind.ADD, sums, fastmath=arith.FastMathFlags.reassoc
             )
             memref.store(total, self.sums, values([row.index, column.index]))
 
-    def _block(self, column: Index) -> None:
-        with loop(0, dim(self.rows, 0), self.height) as row:
-            parts = []
-            for first in range(0, self.lanes, self.width):
-                sums = self._sums(row.index, self.height, [column + (first + each) for each in range(self.width)])
-                parts.append([fold_neighbours(arith.AddFOp, each) for each in sums])
-            for offset, folded in enumerate(zip(*parts, strict=True)):
-                vector.store(
-                    fold_neighbours(arith.AddFOp, list(folded)), self.sums, values([row.index + offset, column])
-                )
+    def _evens_first(self, rows: ir.Value) -> ir.Value:
+        copy, length = scratch(dims(rows), element_of(rows)), 2 * self.lanes
+        with loop(0, dim(rows, 0)) as row, loop(0, self.depth, length) as k:
+            both = load_vector(rows, [row.index, k.index], length)
+            turned = vector.shuffle(both, both, [*range(0, length, 2), *range(1, length, 2)])
+            vector.store(turned, copy, values([row.index, k.index]))
+        return copy
 
-    def _prefetch(self, first: Index, k: Index) -> None:
-        """Asks for as much as one step reads, some rows ahead. It goes in order of address, as the loads do not."""
-        size, length = bytes_of(element_of(self.matrix)), dim(self.matrix, 1).static
-        if not length or length * size > _AHEAD:  # each row is then a stream that the hardware follows
-            return
-        for start in range(0, self.width * self.lanes, LINE_BYTES // size):
-            element = k * self.width + start
-            place = first + element // length + ceildiv(_AHEAD, length * size), element % length
-            memref.prefetch(self.matrix, values(place), False, INTO_L1, True)
+    def _block(self, column: Index, unfolded: ir.Value) -> None:
+        is_written_out = 0 < (self.depth.static or 0) * self.height * self.width <= _MOST_WRITTEN_OUT * self.lanes
+        with loop(0, dim(self.rows, 0), self.height) as top:
+            with loop(0, self.lanes, self.width) as first:
+                columns = [column + first.index + each for each in range(self.width)]
+                for position, sums in enumerate(self._sums(top.index, self.height, columns, is_written_out)):
+                    place = position // self.width, first.index + position % self.width, 0
+                    vector.store(sums, unfolded, values(place))
+            with loop(0, self.height) as row:
+                each = [load_vector(unfolded, [row.index, at, 0], self.lanes) for at in range(self.lanes)]
+                vector.store(fold_each(arith.AddFOp, each), self.sums, values([top.index + row.index, column]))
 
-    def _sums(self, top: Index, height: int, columns: list[Index]) -> list[list[ir.Value]]:
-        """Returns, for each row, a vector of sums for each of those rows of the matrix."""
-        depth = dim(self.matrix, 1)
-        whole = depth.round_down(self.lanes)
+    def _sums(self, top: Index, height: int, columns: list[Index], is_written_out: bool) -> list[ir.Value]:
+        """Returns a vector of sums for each row, and within that for each of those rows of the matrix."""
+        length, sums = self.lanes * (1 + self.in_pairs), [constant(self.type, 0)] * (height * len(columns))
+        whole = self.depth.round_down(length)
 
         def step(k: Index, sums: list[ir.Value], present: Index | None = None) -> list[ir.Value]:
-            self._prefetch(columns[0], k)
-            loaded = [
-                convert(load_vector(self.matrix, [each, k], self.lanes, present), element_of(self.sums))
-                for each in columns
-            ]
-            rows = (load_vector(self.rows, [top + offset, k], self.lanes, present) for offset in range(height))
-            totals = iter(sums)
-            return [vector.fma(a, b, next(totals)) for a in rows for b in loaded]
+            for at, loaded in enumerate(zip(*(self._load(each, k, present) for each in columns), strict=True)):
+                places = ([top + offset, k + at * self.lanes] for offset in range(height))
+                rows, totals = (load_vector(self.rows, each, self.lanes, present) for each in places), iter(sums)
+                sums = [vector.fma(a, b, next(totals)) for a in rows for b in loaded]
+            return sums
 
-        with loop(0, whole, self.lanes, [constant(self.type, 0)] * (height * len(columns))) as k:
-            k.carried = step(k.index, k.carried)
-        sums = k.carried
-        if not depth.is_multiple_of(self.lanes):
-            sums = step(whole, sums, depth - whole)
-        return [sums[start : start + len(columns)] for start in range(0, len(sums), len(columns))]
+        lines = self._lines_ahead(columns)
+        if is_written_out and (count := (whole.static or 0) // length):
+            for at in range(count):  # a burst of prefetches would leave memory idle after it
+                self._prefetch(lines[at * len(lines) // count : (at + 1) * len(lines) // count])
+                sums = step(Index(at * length), sums)
+        else:
+            self._prefetch(lines)
+            with loop(0, whole, length, sums) as k:
+                k.carried = step(k.index, k.carried)
+            sums = k.carried
+        return sums if self.depth.is_multiple_of(length) else step(whole, sums, self.depth - whole)
+
+    def _load(self, column: Index, k: Index, present: Index | None) -> list[ir.Value]:
+        if not self.in_pairs:
+            return [convert(load_vector(self.matrix, [column, k], self.lanes, present), self.type.element_type)]
+        pairs = reinterpret(load_vector(self.matrix, [column, k], 2 * self.lanes), integer_type(32))
+        halves = arith.shli(pairs, constant(pairs.type, 16)), arith.andi(pairs, constant(pairs.type, -1 << 16))
+        return [reinterpret(each, self.type.element_type) for each in halves]
+
+    def _lines_ahead(self, columns: list[Index]) -> list[tuple[Index, int]]:
+        """Lists the cache lines of as many rows of the matrix, some way ahead."""
+        size, length = bytes_of(element_of(self.matrix)), self.depth.static
+        if not length or length * size > _AHEAD:  # each row is then a stream that the hardware follows
+            return []
+        rows = (each + ceildiv(_AHEAD, length * size) for each in columns)
+        return list(itertools.product(rows, range(0, length, LINE_BYTES // size)))
+
+    def _prefetch(self, lines: list[tuple[Index, int]]) -> None:
+        for place in lines:
+            memref.prefetch(self.matrix, values(place), False, INTO_L1, True)

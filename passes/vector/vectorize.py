@@ -24,7 +24,7 @@ from ..ir import mlir
 from ..ir.annotations import target_of
 from ..ir.attributes import is_marked
 from ..ir.base import Pass
-from ..ir.buffers import fold_neighbours, fold_pairs, halves, require_buffers
+from ..ir.buffers import halves, require_buffers
 from ..ir.index import Index, Span, blocks, dim, loop, remembering_constants, values, when
 from ..ir.mlir import arith, body_of, find_all, ir, linalg, math, memref, refuse, scf, terminator, vector
 from ..ir.reductions import COMBINATIONS
@@ -32,6 +32,7 @@ from ..ir.scalars import bytes_of, constant, element_of, integer_type
 from ..ir.structured import UNTUNED, axes_of, blocks_in, indexing_maps, indices_at
 from ..machine.blocking import columns_in_l1
 from ..machine.target import Target
+from .folds import fold_each
 from .lanes import Lanes, Tail, combined, folds_of, runs_along
 
 _STRETCH = 1 << 14  # columns that are summed by themselves
@@ -158,17 +159,9 @@ def _fold_short_blocks(
         starts = [_neutral(each, lanes) for each in folds]
         by_block = [_emit_span(body, Index(block), starts, target) for body in bodies]
         for combiner, totals, output, map in zip(folds, zip(*by_block, strict=True), op.outputs, maps, strict=True):
-            folded, place = _fold_each(combiner, list(totals)), values(indices_at(map, [*outer, group.index]))
+            folded, place = fold_each(type(combiner), list(totals)), values(indices_at(map, [*outer, group.index]))
             vector.store(type(combiner)(vector.load(folded.type, output, place), folded).result, output, place)
     return done
-
-
-def _fold_each(combiner: ir.OpView, totals: list[ir.Value]) -> ir.Value:
-    """Folds each of `totals` to one lane of a vector."""
-    folded = fold_neighbours(type(combiner), totals)
-    while folded.type.shape[0] > len(totals):
-        folded = fold_pairs(type(combiner), folded)
-    return folded
 
 
 def _is_long(op: ir.OpView) -> bool:

@@ -43,6 +43,18 @@ def test_a_prompt_and_one_token_on_every_target(target, dtype, rng):
     assert_attends(layer, operands(rng, 1, 700, dtype=dtype, batch=1), causal=True)
 
 
+@pytest.mark.parametrize(("heads", "size"), [((3, 1), 64), ((4, 1), 288), ((2, 2), 40)])
+@also_on("avx2", "avx512", dtype="bf16")
+def test_a_few_queries_on_a_cache_of_16_bits(target, dtype, heads, size, rng):
+    def arrays(queries, keys):
+        q, *cache = operands(rng, queries, keys, heads, (size, size), dtype, batch=1)
+        return [random(rng, q.shape), *cache]
+
+    layer = compile_for(graph_of(ops.attention, **named(*arrays(1, 1))), target, threads=2)
+    for queries, keys in (1, 3), (1, 531), (2, 45):
+        assert_attends(layer, arrays(queries, keys))
+
+
 @pytest.mark.parametrize(
     ("heads", "sizes", "options"),
     [

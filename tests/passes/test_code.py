@@ -56,6 +56,11 @@ def test_six_bit_products_are_widened_in_pairs():
     assert {loop.count("vpmaddubsw") / loop.count("vpmaddwd") for loop in loops} == {2}
 
 
+def test_avx2_widens_a_vector_of_bf16_in_one_instruction():
+    full = max(assembly_and_loops(graph_of(SCHEMES["bf16"], 192, 512), "avx2", "znver3")[1], key=lambda x: x.products)
+    assert full.count("vpshufb") == full.count("vbroadcasti128") > 0 == full.count("vpslld")
+
+
 def test_an_epilogues_constants_do_not_crowd_out_the_sums():
     graph = gemmc.Graph()
     x = ops.dequantize(graph.input("x", ("N", 56, 56, 256), "u8"), 0.5)

@@ -4,8 +4,8 @@
 // CHECK-LABEL: func.func private @rows_
 // CHECK:         scf.for %{{.*}} = %c0 to %c128 step %c64
 // CHECK-NOT:       vector.reduction
-// CHECK:           vector.shuffle {{.*}} [0, 2, 4, 6, 8, 10, 12, 14]
-// CHECK:           vector.shuffle {{.*}} [1, 3, 5, 7, 9, 11, 13, 15]
+// CHECK:           vector.shuffle {{.*}} [0, 8, 1, 9, 4, 12, 5, 13]
+// CHECK:           vector.shuffle {{.*}} [2, 10, 3, 11, 6, 14, 7, 15]
 // CHECK:           vector.store {{.*}} vector<4xf32>
 // CHECK:         scf.for %{{.*}} = %c0 to %c40 step %c16
 // CHECK:           vector.reduction <add>

@@ -179,11 +179,15 @@ def clone(op: ir.OpView, mapping: dict[ir.Value, ir.Value]) -> ir.OpView:
 
 def inline(block: ir.Block, *arguments: ir.Value) -> list[ir.Value]:
     """Emits the ops of `block` on those arguments, and returns what it yields."""
-    mapping = dict(zip(block.arguments, arguments, strict=True))
     *ops, end = block.operations
+    return repeat(ops, dict(zip(block.arguments, arguments, strict=True)), end.operands)
+
+
+def repeat(ops: Iterable[ir.OpView], mapping: dict[ir.Value, ir.Value], wanted: Iterable[ir.Value]) -> list[ir.Value]:
+    """Emits those ops on other operands, and returns what then stands for the `wanted` values."""
     for op in ops:
         clone(op, mapping)
-    return [mapping.get(value, value) for value in end.operands]
+    return [mapping.get(value, value) for value in wanted]
 
 
 def move_here(ops: Iterable[ir.OpView]) -> None:

@@ -10,7 +10,6 @@
 A K-quant's two levels otherwise cost every row tile eight instructions for each vector and block.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ..dialect.base import K, N, Operand
@@ -18,7 +17,7 @@ from ..dialect.gemm import Gemm
 from ..dialect.micro_kernel import loops_of_values
 from ..ir.buffers import subview
 from ..ir.index import Index
-from ..ir.mlir import clone, ir
+from ..ir.mlir import ir, repeat
 from ..ir.packing import packed_map
 from ..ir.structured import composed, generic, projection, scratch
 from ..machine.encodings import Layout
@@ -45,12 +44,12 @@ def stage_column_terms(gemm: Gemm) -> Gemm:
         [each.value for each in inputs],
         [each.value for each in outputs],
         [each.map for each in (*inputs, *outputs)],
-        lambda *items: _evaluate(early, dict(zip(sources, items, strict=False)), terms),
+        lambda *items: repeat(early, dict(zip(sources, items, strict=False)), terms),
     )
     kept = {scalar: each for scalar, each in parameters.items() if scalar in needed} | panels
 
     def rescale(*items: ir.Value) -> list[ir.Value]:
-        return _evaluate(late, dict(zip((partial, *kept, total), items, strict=True)), end.operands)
+        return repeat(late, dict(zip((partial, *kept, total), items, strict=True)), end.operands)
 
     return replace(gemm, parameters=tuple(kept.values()), rescale=rescale)
 
@@ -64,9 +63,3 @@ def _by_block_and_column(panel: Operand) -> Operand:
     """Views a parameter's one panel as a matrix, for loops over the blocks and the columns."""
     map = ir.AffineMap.get(2, 0, [_by_block(panel).map.results[1], ir.AffineDimExpr.get(1)])
     return Operand(subview(panel.value, [Index(0), None, None, Index(0)]), map)
-
-
-def _evaluate(ops: list[ir.OpView], known: dict[ir.Value, ir.Value], wanted: Sequence[ir.Value]) -> list[ir.Value]:
-    for op in ops:
-        clone(op, known)
-    return [known.get(value, value) for value in wanted]

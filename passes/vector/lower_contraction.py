@@ -17,40 +17,30 @@ register, as Arm's can, one load of each row serves several steps. A low tile wa
 on most cores it takes its steps from two or four stretches of K in turn, for the hardware to fetch.
 
 If it sums K in blocks, a loop over the blocks goes round that one, and applies the
-rescale to each block's sums while they are in registers. A short
-block of 16-bit products is summed in 16 bits, and widened once. In a longer one, each run of a few steps is.
+rescale to each block's sums while they are in registers. `steps.py` writes what is inside the loops.
 """
 
-import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import NamedTuple
+from functools import partial
 
 from ..core.integers import ceildiv, round_up
 from ..dialect.micro_kernel import MicroKernel
 from ..ir.annotations import target_of
 from ..ir.base import Pass
-from ..ir.buffers import load_vector, merge_inner_axes
+from ..ir.buffers import load_vector
 from ..ir.index import Index, Loop, loop, remembering_constants, values, when
 from ..ir.mlir import before, instead_of, ir, llvm, opaque, refuse, scf, vector
 from ..ir.scalars import add, constant, element_of
 from ..machine import blocking
 from ..machine.target import Target
-from .decoding import decode_step
 from .prefetching import fetching_loop, in_turns, run_ahead, run_ahead_in_turns
-from .products import Activations, Sums, multiply_accumulate, narrow_type, split_weights, swap_quadrants, widened
+from .products import Sums, narrow_type, swap_quadrants, widened
 from .rescaling import Cell, Rescaler
+from .steps import Steps
 
 _LOW_TRIP = 20  # multiply-accumulates that a low tile is unrolled to, at most, so that its loop costs little
-
-
-class _Run(NamedTuple):
-    """How many steps are summed in 16 bits before they join sums of 32, and for how many rows at once."""
-
-    steps: int
-    rows: int
 
 
 class LowerContraction(Pass, needs_target=True):
@@ -80,13 +70,12 @@ class _VectorKernel:
         self.sums, self.depth, self.block = kernel.sums, kernel.depth, kernel.block
         self.columns, self.full_height = kernel.columns, kernel.plan.tile[0]
         self.most_streams = kernel.streams or target.most_streams
-        self.is_narrow = instruction.sums_narrow(self.encoding, self.block)
+        self.steps = Steps(kernel, instruction)
         self.decode_steps = instruction.decode_steps(self.encoding)
         wide = ir.VectorType.get([instruction.lanes], ir.Type.parse(instruction.accumulator))
-        self.sum_type = narrow_type(instruction) if self.is_narrow else wide
-        self.weights = merge_inner_axes(kernel.panel)
+        self.sum_type = narrow_type(instruction) if self.steps.is_narrow else wide
         rescale = kernel.op.rescale, kernel.parameters
-        self.rescaler = Rescaler(*rescale, instruction.lanes, not self.is_narrow) if self.block else None
+        self.rescaler = Rescaler(*rescale, instruction.lanes, not self.steps.is_narrow) if self.block else None
 
     def emit_every_height(self) -> None:
         tallest = self.kernel.tallest
@@ -125,15 +114,15 @@ class _VectorKernel:
             return
         distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, self._streams(height))
         if self.block and self._streams(height) > 1:
-            run_ahead_in_turns(main.op, self.weights, stop, steps, self._streams(height))
+            run_ahead_in_turns(main.op, self.steps.weights, stop, steps, self._streams(height))
         elif distance and (height < self.full_height or self.decode_steps > 1 or self.kernel.run_ahead):
-            run_ahead(main.op, self.weights, distance)
+            run_ahead(main.op, self.steps.weights, distance)
         elif ahead and self.most_streams == 1:  # a full tile has no slots to spare, unless it waits for memory
             with before(main.op):
                 is_alone = ahead.tiles.at_most(1)
-            run_ahead(main.op, self.weights, distance, is_alone)
+            run_ahead(main.op, self.steps.weights, distance, is_alone)
         elif ahead and distance and self.instruction.has_short_vectors and self.encoding.bits == 32:
-            run_ahead(main.op, self.weights, distance)  # which there costs less than that branch
+            run_ahead(main.op, self.steps.weights, distance)  # which there costs less than that branch
         for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler else ()):
             run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
 
@@ -141,7 +130,7 @@ class _VectorKernel:
         """Emits the loop over blocks. The totals stay in registers if there is room, and otherwise in L1."""
         height = len(places) // len(self.columns)
         # In such a tile LLVM would copy each resident total, and spill some.
-        is_tight = height == self.full_height and self._is_written_out(height)
+        is_tight = height == self.full_height and self.steps.is_written_out(height)
         is_resident = not is_tight and self.instruction.holds_totals((height, self.layout.columns), self.encoding)
         if not (self.kernel.accumulates or is_resident):
             self._store(totals, places)
@@ -156,7 +145,7 @@ class _VectorKernel:
                 sums = self._sum_block(trip * steps, number * block, sums)
                 for position, (place, part) in enumerate(zip(places, sums, strict=True)):
                     part = opaque(part, is_ordered=True) if is_tight else part  # or it starts early, and spills
-                    part = widened(self.instruction, part) if self.is_narrow else part
+                    part = widened(self.instruction, part) if self.steps.is_narrow else part
                     if is_resident:
                         trips.carried[position] = rescaler.apply(index, place, part, trips.carried[position], known)
                     else:
@@ -170,15 +159,11 @@ class _VectorKernel:
         block, height = self.block or 0, len(sums) // len(self.columns)
         if block < self.layout.group:
             swap = partial(swap_quadrants, self.instruction, width=len(self.columns))
-            return swap(self._steps(step, block, deque([swap(sums)]), height, skipped=skipped)[0])[: len(sums)]
-        if self._is_written_out(height):
-            return self._steps(step, block, deque([sums]), height)[0]
+            return swap(self.steps.emit(step, block, deque([swap(sums)]), height, skipped=skipped)[0])[: len(sums)]
+        if self.steps.is_written_out(height):
+            return self.steps.emit(step, block, deque([sums]), height)[0]
         is_whole = self.depth.is_multiple_of(block)
         return self._sum(step, Index(block) if is_whole else (self.depth - step * self.layout.group).min(block), sums)
-
-    def _is_written_out(self, height: int) -> bool:
-        tile, is_whole = (height, self.layout.columns), self.depth.is_multiple_of(self.block or 1)
-        return is_whole and self.instruction.writes_out(tile, self.block, height == self.full_height)
 
     def _sum(self, first_step: Index, depth: Index, sums: Sums) -> Sums:
         """Adds `depth` of K."""
@@ -204,7 +189,7 @@ class _VectorKernel:
         with main_loop as main:
             parts = deque(main.carried[start : start + count] for start in range(0, len(main.carried), count))
             for stream in range(streams):
-                self._steps(main.index + stretch * stream, unroll * stored, parts, height)
+                self.steps.emit(main.index + stretch * stream, unroll * stored, parts, height)
             main.carried = [total for chain in parts for total in chain]
         sums = main.carried[:count]
         for position, total in enumerate(main.carried[count:]):
@@ -212,18 +197,18 @@ class _VectorKernel:
 
         if not depth.is_multiple_of(stored * unroll * streams) and unroll * streams > 1:
             with loop(first_step + stretch * streams, first_step + steps, carried=sums) as rest:
-                [rest.carried] = self._steps(rest.index, stored, deque([rest.carried]), height)
+                [rest.carried] = self.steps.emit(rest.index, stored, deque([rest.carried]), height)
             sums = rest.carried
         return sums
 
     def _unrolled(self, height: int) -> int:
         """Returns the steps in a trip. Given conversions, LLVM starts them early, and a full tile would spill."""
         if height == self.full_height:
-            if self._narrow_run(height, 2 * self.instruction.group).steps == 2:
+            if self.steps.come_in_pairs(height):
                 return 2
             return self.instruction.unroll if self.encoding.codes.type == self.instruction.operand else 1
         fitting = _LOW_TRIP // (height * len(self.columns))
-        return 1 if self.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
+        return 1 if self.steps.is_narrow or fitting < 2 else 2 if fitting < 4 else 4
 
     def _streams(self, height: int) -> int:
         """Counts the streams: one if decoding is slow, or if the weights are in a cache or are prefetched."""
@@ -238,87 +223,5 @@ class _VectorKernel:
         if self.layout.fields or self.depth.is_multiple_of(group):
             return sums
         left = self.depth % group
-        last = partial(self._steps, self.depth // group, group, deque([sums]), height, left)
+        last = partial(self.steps.emit, self.depth // group, group, deque([sums]), height, left)
         return when(Index(1).at_most(left), lambda: last()[0], sums)
-
-    def _steps(
-        self,
-        first: Index,
-        length: int,
-        chains: deque[Sums],
-        height: int,
-        present: Index | None = None,
-        skipped: int = 0,
-    ) -> deque[Sums]:
-        """Adds `length` of K, from so much into the stored step `first`. The chains take turns."""
-        instruction, stored = self.instruction, self.layout.group
-        activations = Activations(self.kernel.lhs, instruction, height, first * stored + skipped, length, present)
-        decode = partial(
-            decode_step, encoding=self.encoding, instruction=instruction, part=slice(skipped, skipped + length)
-        )
-        decoded = (each for at in range(0, length, stored) for each in decode(self.weights, first + at // stored))
-        run = self._narrow_run(height, length)
-        for start in range(0, length, run.steps * instruction.group):
-            if run.steps == 1:
-                chains.append(self._step(activations, range(height), start, next(decoded), chains.popleft()))
-            else:
-                chains.append(
-                    self._run(activations, run, start, itertools.islice(decoded, run.steps), chains.popleft())
-                )
-        return chains
-
-    def _narrow_run(self, height: int, length: int) -> _Run:
-        """Plans the runs of `length` of K. Without registers for two sets of sums, the rows take turns at two steps."""
-        instruction, columns = self.instruction, self.layout.columns
-        most = 1 if self.is_narrow else instruction.narrow_depth(self.encoding) // instruction.group
-        has_room = instruction.holds_totals((2 * height, columns), self.encoding)
-        if not has_room:
-            most = min(most, 1 + instruction.holds_two_steps((height, columns), self.encoding))
-        fitting = (count for count in range(2, most + 1) if length % (count * instruction.group) == 0)
-        return _Run(max(fitting, default=1), height if has_room else 1)
-
-    def _run(
-        self, activations: Activations, run: _Run, start: int, steps: Iterable[Iterable[ir.Value]], sums: Sums
-    ) -> Sums:
-        """Sums a few steps in 16 bits, and adds those sums to the ones of 32."""
-        instruction, totals = self.instruction, Sums()
-        steps = list(map(list, steps)) if run.rows < activations.height else steps
-        for top in range(0, activations.height, run.rows):
-            narrow = [constant(narrow_type(instruction), 0)] * run.rows * len(self.columns)
-            for k, weights in zip(itertools.count(start, instruction.group), steps):
-                narrow = self._step(activations, range(top, top + run.rows), k, weights, narrow)
-            for each in narrow:
-                total = add(sums[len(totals)], widened(instruction, each))
-                totals.append(opaque(total, is_ordered=True) if self._is_written_out(activations.height) else total)
-        return totals
-
-    def _step_in_order(self, activations: Iterable[ir.Value], weights: list[ir.Value], sums: Sums) -> Sums:
-        """Emits a step in an order that LLVM must keep, since it would regroup a block's adds and spill.
-
-        Zen fills its pipes better if a row's products come before their adds.
-        """
-        multiply = partial(multiply_accumulate, self.instruction, (self.kernel.activations, self.encoding.numbers))
-        in_order, zero, totals = partial(opaque, is_ordered=True), constant(sums[0].type, 0), Sums()
-        for row in activations:
-            for product in [in_order(multiply(row, each, zero)) for each in weights]:
-                totals.append(in_order(add(sums[len(totals)], product)))
-        return totals
-
-    def _step(self, activations: Activations, rows: range, k: int, weights: Iterable[ir.Value], sums: Sums) -> Sums:
-        """Emits one step. LLVM keeps close to this order, so it decides which operands stay in registers."""
-        instruction, width, sums = self.instruction, len(self.columns), list(sums)
-        rows, operand = rows[:: instruction.rows], cache(partial(activations.operand, k=k))
-        formats = self.kernel.activations, self.encoding.numbers
-        if self._is_written_out(activations.height):
-            return self._step_in_order(map(operand, rows), list(weights), sums)
-        if instruction.reach == 1:
-            vectors = list(enumerate(weights))
-            order = ((row, column, each) for row in rows for column, each in vectors)
-        else:
-            list(map(operand, rows))
-            order = ((row, column, each) for column, each in enumerate(weights) for row in rows)
-        for row, column, each in order:
-            for side, b in enumerate(split_weights(instruction, each)):
-                position = (row - rows.start + side) * width + column
-                sums[position] = multiply_accumulate(instruction, formats, operand(row), b, sums[position])
-        return sums

@@ -98,7 +98,10 @@ def _in_blocks(product: CodeProduct) -> ir.Value:
 
 
 def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -> ir.Value:
-    """Emits the GEMM with its rescale, in as few ops as can be: each costs an instruction in every block."""
+    """Emits the GEMM with its rescale, in as few ops as can be: each costs an instruction in every block.
+
+    A block's sums come last into each product, so that the rest need not wait for them.
+    """
     w, exact, along = product.scheme.weights, product.sum_format, (K, product.block)
     has_addend = bool(w.zero_point or w.offset)
     start = product.activation_sums(times=-product.shift) if product.shift and not has_addend else None
@@ -113,13 +116,14 @@ def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -
     def body(v: SimpleNamespace, total: ir.Value) -> ir.Value:
         term = _real(v.partial if v.start is None else add(v.partial, v.start))
         if not has_addend:
-            return math.fma(term, v.sw, total) if v.sa is None else math.fma(_times(term, v.sw), v.sa, total)
+            return math.fma(term, _times(v.sw, v.sa), total)
         addend = v.ow
         if (zw := _shifted(v.zw, product.shift, total.type)) is not None:
             addend = _times(arith.negf(zw), v.sw) if v.ow is None else subtract(v.ow, _times(zw, v.sw))
         if v.sa is None:
             return math.fma(addend, v.p, add(term, total) if v.sw is None else math.fma(term, v.sw, total))
-        return math.fma(math.fma(addend, v.p, _times(term, v.sw)), v.sa, total)
+        scaled = math.fma(addend, v.p, term) if v.sw is None else math.fma(term, v.sw, multiply(addend, v.p))
+        return math.fma(scaled, v.sa, total)
 
     return product.rescaled(reads, _by_name(body), scales_weights=sa is None and not product.scheme.is_integer)
 

@@ -100,7 +100,7 @@ def _in_blocks(product: CodeProduct) -> ir.Value:
 def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -> ir.Value:
     """Emits the GEMM with its rescale, in as few ops as can be: each costs an instruction in every block.
 
-    A block's sums come last into each product, so that the rest need not wait for them.
+    The two scales are not multiplied first. For a block of zeros or tiny values that gives a denormal, which is slow.
     """
     w, exact, along = product.scheme.weights, product.sum_format, (K, product.block)
     has_addend = bool(w.zero_point or w.offset)
@@ -116,7 +116,7 @@ def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -
     def body(v: SimpleNamespace, total: ir.Value) -> ir.Value:
         term = _real(v.partial if v.start is None else add(v.partial, v.start))
         if not has_addend:
-            return math.fma(term, _times(v.sw, v.sa), total)
+            return math.fma(term, v.sw, total) if v.sa is None else math.fma(_times(term, v.sw), v.sa, total)
         addend = v.ow
         if (zw := _shifted(v.zw, product.shift, total.type)) is not None:
             addend = _times(arith.negf(zw), v.sw) if v.ow is None else subtract(v.ow, _times(zw, v.sw))

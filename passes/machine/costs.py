@@ -36,9 +36,8 @@ def decode_cost(instruction: Instruction, weights: Encoding, slots_each: int) ->
         return steps * slots_each
     if not instruction.accumulates:
         return steps / 2  # a slot is two instructions, and the adds leave no pipe to spare
-    is_free = (
-        weights.name in ("f16", "bf16") and instruction.has_short_vectors
-    )  # only the widest conversion costs a pipe
+    # Only the widest conversion costs a pipe.
+    is_free = weights.name in ("f16", "bf16") and instruction.has_short_vectors
     widens = steps and not instruction.looks_up(weights) and instruction.operand != "i8" and not is_free
     widening = _WIDENING + max(steps - 2, 0) if widens else 0
     return _HIDDEN_STEP * max(steps - 1, 0) + _EXPOSED_STEP * max(steps - _SPARE_STEPS, 0) + widening

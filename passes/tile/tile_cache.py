@@ -80,10 +80,8 @@ class TileCache(Pass, needs_target=True):
         if k and m and m <= few:
             rule, few, low_kc = CacheBlocks(rule.mc, nr, k, "so few rows reuse no weights"), 0, None
         elif low_kc and m and m <= blocking.FEW_DOZEN_ROWS:
-            rule, low_kc = (
-                CacheBlocks(rule.mc, nr, low_kc, "so few rows overlap better with memory in small blocks"),
-                None,
-            )
+            rule = CacheBlocks(rule.mc, nr, low_kc, "so few rows overlap better with memory in small blocks")
+            low_kc = None
         nc, kc = self.nc or rule.nc, self.kc or rule.kc
         chosen = _Chosen(
             self.mc or rule.mc,

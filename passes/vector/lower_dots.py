@@ -81,7 +81,7 @@ class _Dots:
         return copy
 
     def _block(self, column: Index, unfolded: ir.Value) -> None:
-        is_written_out = 0 < (self.depth.static or 0) * self.height * self.width <= _MOST_WRITTEN_OUT * self.lanes
+        is_written_out = (self.depth.static or 0) * self.height * self.width <= _MOST_WRITTEN_OUT * self.lanes
         with loop(0, dim(self.rows, 0), self.height) as top:
             with loop(0, self.lanes, self.width) as first:
                 columns = [column + first.index + each for each in range(self.width)]

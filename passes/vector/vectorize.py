@@ -152,7 +152,8 @@ def _fold_short_blocks(
     """Returns how many of the row's columns have been reduced."""
     maps, step = indexing_maps(op)[len(op.inputs) :], _FOLDED_TOGETHER * block
     is_short = block <= _UNROLLED * lanes and all(dict(blocks_in(map)).get(len(outer)) == block for map in maps)
-    if not is_short or not (done := (width.static or 0) // step * step):
+    has_room = lanes >= _FOLDED_TOGETHER  # each block's total takes a lane
+    if not (is_short and has_room) or not (done := (width.static or 0) // step * step):
         return 0
     with loop(0, done, step) as group:
         bodies = (Lanes(op, lanes, [*outer, group.index + start]) for start in range(0, step, block))

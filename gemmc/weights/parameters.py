@@ -137,10 +137,10 @@ def check_zero_point(values: Array, encoding: Encoding) -> None:
         )
 
 
-def narrowed(values: Array, name: str) -> Array:
+def narrowed(values: Array, name: str, was_bf16: bool = False) -> Array:
     """Returns a parameter in the smallest type that changes none of its values.
 
-    One token's time goes into reading these and the codes.
+    One token's time goes into reading these and the codes. One that `was_bf16` stays so, as its activations will be.
     """
     if name == "zero_point" and (values == values.flat[0]).all():
         values = np.full((1,) * values.ndim, values.flat[0])
@@ -148,7 +148,7 @@ def narrowed(values: Array, name: str) -> Array:
     if values.shape[-1] == 1:
         return values
     with np.errstate(all="ignore"):
-        for dtype in (np.int8, np.uint8, np.float16) if name == "zero_point" else (np.float16,):
+        for dtype in (np.int8, np.uint8, np.float16) if name == "zero_point" else () if was_bf16 else (np.float16,):
             if ((narrow := values.astype(dtype)) == values).all():
                 return narrow
     return values if (values.view(np.uint32) & 0xFFFF).any() else values.astype(numpy_dtype("bf16"))

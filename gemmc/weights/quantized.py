@@ -76,7 +76,8 @@ class QuantizedWeight:
         self._group_size, parameters = fit_to_groups(reals, codes.shape, group_size)
         if "zero_point" in parameters:
             check_zero_point(parameters["zero_point"], encoding)
-        self._parameters = {name: narrowed(values, name) for name, values in parameters.items()}
+        in_bf16 = {name for name, value in given.items() if str(getattr(value, "dtype", "")).endswith("bfloat16")}
+        self._parameters = {name: narrowed(values, name, name in in_bf16) for name, values in parameters.items()}
         # The codes are stored sorted by group. This is where each column went, if any moved.
         self._places = None if group_index is None else _places_of(group_index, codes.shape, self._group_size)
         codes = codes if self._places is None else codes[:, np.argsort(self._places)]

@@ -7,9 +7,13 @@
 A code less its zero point is exact in any of the types. So a scale for the whole of K waits for the sums, and nothing
 is rounded. With groups, each weight is rounded once. For f16 a power of two for each channel then waits instead, which
 keeps the weights within its range whatever their scales.
+
+Where it can, the decode computes in the type that is multiplied. Its codes then alternate between the halves of a word,
+so that each instruction decodes two. A scale of another type is split into its rounding and the rest, to lose nothing.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from ..dialect.base import K, M, N, Operand
@@ -86,7 +90,9 @@ def _rewrite(gemm: Gemm, weights: Quantized, gpu: Gpu, shapes: Shapes) -> None:
     elif dtype.name == "f16":
         late, shrink = _range_of(weights, n, shapes)
     codes = weights.codes if gemm.loops.rhs == (N, K) else shapes.copy(weights.codes, [1, 0], (n, k))
-    encoding = replace(weights.encoding, layout=Layout(1, WORD_BITS // weights.format.bits, 1))
+    in_pairs = _decodes_in_pairs(weights, dtype, gpu)
+    encoding = replace(weights.encoding, layout=Layout(1, WORD_BITS // weights.format.bits, 1 + in_pairs))
+    weight = partial(_weight, dtype if in_pairs else _F32, weights)
     with ir.Location.name("pack the codes", codes.location):
         words = into_words(codes, encoding)
     named = {"zero_point": weights.zero_point, "scale": weights.scale, "offset": weights.offset, "shrink": shrink}
@@ -98,7 +104,7 @@ def _rewrite(gemm: Gemm, weights: Quantized, gpu: Gpu, shapes: Shapes) -> None:
         encoding=encoding,
         block=1,
         parameters=tuple(Operand(read.tensor, projection(3, read.axes)) for read in reads.values() if read),
-        decode=lambda code, *elements: [convert(_weight(code, **by_name(reads, elements)), type_of(dtype))],
+        decode=lambda code, *elements: [convert(weight(code, **by_name(reads, elements)), type_of(dtype))],
     )
     sums = shapes.record(decoding.emit().results[0], shapes.of(start))
     if late:
@@ -121,14 +127,39 @@ def _plainer(weights: Quantized, shapes: Shapes) -> Quantized:
     return replace(weights, codes=codes, format=format, scale=scale, offset=offset)
 
 
-def _weight(code: ir.Value, zero_point: _Given, scale: _Given, offset: _Given, shrink: _Given) -> ir.Value:
+def _decodes_in_pairs(weights: Quantized, dtype: Format, gpu: Gpu) -> bool:
+    """Whether the GPU computes on two of that type at once, and a weight would still be rounded only once."""
+    holds_codes = weights.encoding.is_integer and (dtype.name, weights.format.name) != ("bf16", "u8")
+    holds_terms = not weights.offset or all(each and each.format == dtype for each in (weights.scale, weights.offset))
+    return dtype.name in gpu.paired_dtypes and holds_codes and holds_terms
+
+
+def _weight(
+    working: Format,
+    weights: Quantized,
+    code: ir.Value,
+    zero_point: _Given,
+    scale: _Given,
+    offset: _Given,
+    shrink: _Given,
+) -> ir.Value:
+    """Emits a weight in the `working` type, from operands in f32."""
+    type = type_of(working)
+
     def shrunk(term: ir.Value) -> ir.Value:
         return term if shrink is None else arith.mulf(term, shrink)
 
-    weight = code if zero_point is None else arith.subf(code, zero_point)
+    weight = convert(code, type)
+    weight = weight if zero_point is None else arith.subf(weight, convert(zero_point, type))
     if (factor := shrink if scale is None else shrunk(scale)) is None:
         return weight if offset is None else arith.addf(weight, offset)
-    return arith.mulf(weight, factor) if offset is None else math.fma(weight, factor, shrunk(offset))
+    rounded = convert(factor, type)
+    if offset is not None:
+        return math.fma(weight, rounded, convert(shrunk(offset), type))
+    if working == _F32 or (weights.scale and weights.scale.format == working):
+        return arith.mulf(weight, rounded)
+    rest = convert(arith.subf(factor, convert(rounded, factor.type)), type)
+    return math.fma(weight, rounded, arith.mulf(weight, rest))
 
 
 def _range_of(weights: Quantized, n: int, shapes: Shapes) -> tuple[Parameter, Parameter]:

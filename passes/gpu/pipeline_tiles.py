@@ -41,10 +41,11 @@ class _Issue(NamedTuple):
 
 
 _BARRIER = _Issue("barrier")
+_FEW_FETCHES = 4  # loads of a thread for one tile, as codes and their scales take; several tiles of those fit
 _ON_SHARED_MEMORY = {"copy", "commit", "read"}
 
 
-def _schedule(instance: Instance, gpu: Gpu) -> list[_Issue]:
+def _schedule(instance: Instance, gpu: Gpu, fetches: int) -> list[_Issue]:
     stages = instance.stages
     if instance.divides_k:
         return [
@@ -53,7 +54,7 @@ def _schedule(instance: Instance, gpu: Gpu) -> list[_Issue]:
             _Issue("stream", stages if instance.pipeline != "compv3" else 1),
         ]
     if instance.by_warpgroups:  # the tile before is still being multiplied, so its buffer is not free yet
-        arriving = _Issue("commit", 1), _Issue("fetch", 2)
+        arriving = _Issue("commit", 1), _Issue("fetch", min(stages - 1, 4) if fetches <= _FEW_FETCHES else 2)
         return [_BARRIER, _Issue("read multiply"), _Issue("copy", stages - 2), *arriving]
     if instance.reads_ahead(gpu):
         arriving = _Issue("commit", 1), _Issue("fetch", 2)
@@ -84,8 +85,9 @@ class _Pipeline:
 
     def __init__(self, loop: scf.ForOp, gpu: Gpu) -> None:
         self.loop, self.instance, self.tiles = loop, instance_of(loop), Index(loop.upperBound)
-        self.buffers, self.schedule = self.instance.buffers(gpu), _schedule(self.instance, gpu)
         self.phases = {op: name for op in loop.body.operations if (name := phase_of(op))}
+        fetches = sum(len(op.results) for op, name in self.phases.items() if name == "fetch")
+        self.buffers, self.schedule = self.instance.buffers(gpu), _schedule(self.instance, gpu, fetches)
         self.buffer = next((op.result for op in loop.body.operations if isinstance(op, arith.RemUIOp)), None)
         self.has_copies = "copy" in self.phases.values()
 

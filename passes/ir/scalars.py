@@ -8,6 +8,7 @@ from .attributes import mark
 from .mlir import arith, ir, math, remembered
 
 WIDENINGS = arith.ExtFOp | arith.ExtSIOp | arith.ExtUIOp | arith.SIToFPOp | arith.UIToFPOp
+PAIRED = "gemmc.paired"  # on arithmetic that a GPU does on two 16-bit floats as they are
 SOFTMAX_TERM = "gemmc.term"  # on such a `math.exp`, which has a shorter expansion
 
 

@@ -16,7 +16,7 @@ from ..ir.annotations import target_of
 from ..ir.attributes import is_marked
 from ..ir.base import Pass
 from ..ir.mlir import arith, before, clone, find_all, ir, math, name_of, replace
-from ..ir.scalars import SOFTMAX_TERM, element_of, like
+from ..ir.scalars import PAIRED, SOFTMAX_TERM, element_of, like
 from ..ir.structured import is_structured
 from .functions import EXPANSIONS
 from .soft_float import SOMETIMES_MISSING, Expansion, missing_instruction
@@ -37,7 +37,7 @@ class ExpandMath(Pass, needs_target=True):
 def expand_math(module: ir.Module, missing: Callable[[str, str, str], Expansion | None]) -> None:
     """Expands the math. `missing` takes an op's name, and the types that it is from and to."""
     for op in [op for op in find_all(module, *_ON_FLOATS) if _computes_on_narrow_floats(op)]:
-        if _is_rewritable(op):
+        if _is_rewritable(op) and not is_marked(op, PAIRED):
             with before(op):
                 replace(op, [_in_f32(op)])
     # In turn, since a power is made of `exp`, and the polynomials of multiply-adds.

@@ -149,6 +149,9 @@ def function_of(op: ir.OpView) -> ArrayFunction | None:
     if name == "llvm.extractvalue":
         position = integers(op.attributes["position"])
         return lambda x: [x[..., position]]
+    if name == "vector.bitcast":
+        dtype = dtype_of(op.result.type)
+        return lambda x: [np.ascontiguousarray(x).view(dtype)]
     if name == "vector.to_elements":
         return lambda x: [x[..., at : at + 1] for at in range(x.shape[-1])]
     if name == "ub.poison":  # what the canonicalizer leaves of a value that nothing uses

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ...ir.attributes import to_attribute
-from ...ir.mlir import arith, builtin, func, ir, llvm
+from ...ir.mlir import arith, before, builtin, find_all, func, ir, llvm, replace
 from ...ir.scalars import constant, integer_type
 from ..machine.frames import Frame
 from ..machine.machines import Family, Gpu
 from .booleans import legalize_booleans
 from .launches import create
+
+_MASK_AND_FLIP = 0xF0 & 0xCC ^ 0xAA  # the truth table of `a & b ^ c`
 
 
 class Dialect(ABC):
@@ -99,6 +101,18 @@ class Nvidia(Dialect):
 
     def finish(self, kernel: llvm.LLVMFuncOp, frame: Frame) -> None:
         kernel.attributes["passthrough"] = to_attribute([["nvvm.reqntid", str(frame.threads)], ["nvvm.minctasm", "1"]])
+        _join_mask_and_flip(kernel)
+
+
+def _join_mask_and_flip(kernel: llvm.LLVMFuncOp) -> None:
+    """Makes one instruction of `(x & constant) ^ constant`, as a decode has it. `ptxas` would make two."""
+    for flip in find_all(kernel, llvm.XOrOp):
+        mask = flip.lhs.owner
+        is_masked = isinstance(mask, llvm.AndOp) and flip.result.type == integer_type(32)
+        if is_masked and all(isinstance(each.rhs.owner, llvm.ConstantOp) for each in (mask, flip)):
+            with before(flip):
+                text = f"lop3.b32 $0, $1, $2, $3, {_MASK_AND_FLIP};"
+                replace(flip, [llvm.inline_asm(flip.result.type, [*mask.operands, flip.rhs], text, "=r,r,n,n")])
 
 
 class OpenCl(Dialect):

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from ...machine.formats import FORMATS
 from .instances import VECTOR_BYTES, Instance, Workload
-from .machines import Family, Gpu, Sizes
+from .machines import WARPGROUP_TILES, Family, Gpu, Sizes
 from .objections import SPLITS, objection
 
 _PIPELINES = "compv3", "compv4", "mem3", "mem4"
+_WARPGROUP_PIPELINES = "mem4", "mem6", "mem8"  # two of the stages are still being multiplied
 _PADDINGS = tuple("".join(each) for count in range(4) for each in itertools.combinations("mnk", count))
 
 
@@ -82,7 +83,8 @@ def _vectors(dtype: str, alignments: Sizes) -> Sizes:
 
 def _variants(gpu: Gpu, dtype: str, layout: str, tiling: Tiling, padded: str, vectors: Sizes) -> Iterator[Instance]:
     block, warps, warp_tile, is_streamed = tiling
-    choices = itertools.product(_PIPELINES, gpu.schedulers, ("shuffle", "direct"), SPLITS)
+    pipelines = _WARPGROUP_PIPELINES if warp_tile in WARPGROUP_TILES else _PIPELINES
+    choices = itertools.product(pipelines, gpu.schedulers, ("shuffle", "direct"), SPLITS)
     for pipeline, scheduler, epilogue, split in choices:
         loop = pipeline, scheduler, is_streamed
         yield Instance(dtype, layout, block, warps, warp_tile, padded, vectors, *loop, epilogue, split)

@@ -33,6 +33,11 @@ class Gpu:
         return self.family == "nvidia"
 
     @property
+    def paired_dtypes(self) -> tuple[str, ...]:
+        """Those of which its plain arithmetic takes two at once."""
+        return {"nvidia": _HALVES, "amd": ("f16",), "opencl": ()}[self.family]
+
+    @property
     def has_warpgroups(self) -> bool:
         return WARPGROUP_TILES[0] in self.warp_tiles
 

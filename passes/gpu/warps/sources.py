@@ -15,18 +15,16 @@ from ...dialect.gemm import Gemm
 from ...ir.buffers import subview
 from ...ir.index import Index, dim, select, values
 from ...ir.lookups import is_below
-from ...ir.mlir import arith, clone, ir, refuse
-from ...ir.packing import value_of
-from ...ir.scalars import bytes_of, constant, element_of, integer_type, like, type_of, widen
+from ...ir.mlir import arith, ir, refuse
+from ...ir.scalars import bytes_of, constant, element_of, integer_type, like, widen
 from ...ir.structured import axes_of, blocked, results_of
-from ...machine.encodings import WORD_BITS, Encoding
 from ...machine.formats import Format
 from ..ir.accesses import alignment_of, clamped, load, scalars_of
 from ..ir.launches import create
 from ..machine.instances import VECTOR_BYTES
+from .decoding import decoded
 
 _LEAST_ASYNCHRONOUS_BYTES = 4
-_MANTISSA, _EXPONENT_BIAS = 23, 127
 
 
 class Source(ABC):
@@ -96,12 +94,13 @@ class Decoded(Source):
 
     def __init__(self, gemm: Gemm, first: Index, padded: Sequence[bool]) -> None:
         layout = gemm.encoding.layout
-        if not layout or (layout.columns, layout.fields, gemm.block) != (1, 1, 1):
+        if not layout or (layout.columns, gemm.block) != (1, 1) or layout.fields not in (1, 2):
             raise refuse(gemm.op, "is not as decode-weights leaves it")
         self.gemm, self.first, self.padded = gemm, first, padded  # `first` is where its part of K starts
         words = _Stored(subview(gemm.rhs, [None, None, Index(0), Index(0)]), has_rows=True, block=layout.group)
         self.operands = [words, *map(_Stored.of, gemm.parameters)]
         self.span = layout.group * VECTOR_BYTES // bytes_of(element_of(gemm.rhs))
+        self.together = layout.fields
         self.steady: dict[tuple[Index, int], ir.Value] = {}
 
     def before_loop(self, row: Index) -> None:
@@ -127,38 +126,8 @@ class Decoded(Source):
                 distinct = [self.steady[row, number]]
             spread.append([each for each in distinct for _ in range(span // len(distinct))])
         # K only finds a code in its word, and a span starts on a word.
-        return [self._weight(k, *each) for k, each in enumerate(zip(*spread, strict=True))]
-
-    def _weight(self, k: int, word: ir.Value, *parameters: ir.Value) -> ir.Value:
-        """Emits the decode for one weight. A zero point is added to the code's bias, which saves an op."""
-        [block] = self.gemm.op.decode.blocks
-        (code, *scalars), (*ops, end) = block.arguments, block.operations
-        known, (biased, bias) = dict(zip(scalars, parameters, strict=True)), _with_bias(word, k, self.gemm.encoding)
-        known[code] = biased if bias is None else arith.subf(biased, bias)
-        for op in ops:
-            if bias is not None and isinstance(op, arith.SubFOp) and op.lhs == code:
-                known[op.result] = arith.subf(biased, arith.addf(bias, known.get(op.rhs, op.rhs)))
-            else:
-                clone(op, known)
-        return known.get(end.operands[0], end.operands[0])
-
-
-def _with_bias(word: ir.Value, k: int, encoding: Encoding) -> tuple[ir.Value, ir.Value | None]:
-    """Emits a code as an f32 plus a bias, and that bias. On a GPU, setting a float's low bits beats converting."""
-    format, f32 = encoding.codes, type_of("f32")
-    if not encoding.is_integer:
-        return value_of([word], Index(k), encoding, f32), None
-
-    def number(value: int) -> ir.Value:
-        return constant(word.type, value - (value >> 31 << 32))
-
-    if not format.is_unsigned:  # flipping each top bit adds half of the range
-        word = arith.xori(word, number(sum(-format.low << at for at in range(0, WORD_BITS, format.bits))))
-    # A half of the word fits the mantissa as it lies, so only the upper half takes a shift.
-    half, within = divmod(k * format.bits % WORD_BITS, 16)
-    code = arith.andi(arith.shrui(word, number(16 * half)), number((1 << format.bits) - 1 << within))
-    high_bits = number(_EXPONENT_BIAS + _MANTISSA - within << _MANTISSA)
-    return arith.bitcast(f32, arith.ori(code, high_bits)), constant(f32, 2 ** (_MANTISSA - within) - format.low)
+        each_k, count = list(zip(*spread, strict=True)), self.together
+        return scalars_of(*(decoded(self.gemm, k, each_k[k : k + count]) for k in range(0, span, count)))
 
 
 class _Stored(NamedTuple):

@@ -6,13 +6,13 @@
     func.call @layer_tiles0(...)
 
 LLVM configures the tiles once, where a function that uses them begins, and releases them where it
-returns. So this is what keeps both out of the loops, out of the path that few rows take, and apart
-for GEMMs whose tiles differ in shape.
+returns. So this is what keeps both out of the loops, and out of the path that few rows take. A register has one
+shape for a whole function, so GEMMs whose tiles differ in shape leave any loops that they share outside.
 """
 
 from ..ir.attributes import is_marked
 from ..ir.base import Pass
-from ..ir.mlir import ancestors, find_all, func, functions, instead_of, ir, refuse, scf
+from ..ir.mlir import ancestors, find_all, func, functions, instead_of, ir, refuse, scf, x86
 from ..ir.outlining import copy_to_function, define
 from .lower_amx import ON_TILES
 
@@ -27,10 +27,15 @@ class OutlineTiles(Pass):
                 _outline(nest, function, f"{function.sym_name.value}_tiles{number}")
 
 
+def _operand_types(root: ir.OpView) -> set[ir.Type]:
+    return {op.lhs.type for op in find_all(root, x86.TileMulFOp, x86.TileMulIOp)}
+
+
 def _nest_around(kernel: ir.OpView) -> ir.OpView:
     if any(isinstance(op, scf.ForallOp) for op in ancestors(kernel)):
         raise refuse(kernel, "is inside a parallel loop; run outline-threads first")
-    return [kernel, *(op for op in ancestors(kernel) if isinstance(op, scf.ForOp))][-1]
+    loops = (op for op in ancestors(kernel) if isinstance(op, scf.ForOp))
+    return [kernel, *(op for op in loops if _operand_types(op) == _operand_types(kernel))][-1]
 
 
 def _outline(nest: ir.OpView, function: func.FuncOp, name: str) -> None:

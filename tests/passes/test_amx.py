@@ -42,6 +42,22 @@ def test_each_threads_work_configures_its_tiles_once_and_releases_them(rng):
         assert stored[0] == 1 and set(shapes) == {(16, 64), (16, 2 * depth), (depth // 2, 64)}
 
 
+@pytest.mark.parametrize("activations", [None, "int8-block"])
+def test_gemms_that_share_their_rows_may_have_tiles_of_any_shapes(activations, rng):
+    """As a Q4_K_M file's queries and values do. One function with all their shapes would need too many registers."""
+    graph = gemmc.Graph()
+    x = graph.input("x", ("M", 256), "bf16")
+    weights = [random_weights(rng, 64, 256, 4, group).quantized for group in (32, 16, 8, 32)]
+    graph.output(*(ops.linear(x, w, activations=activations) for w in weights))
+    asm = gemmc.compile(graph, "amx", 1).asm()
+    assert [body.count("ldtilecfg") for body in functions_of(asm).values() if "%tmm" in body] == [1] * 4
+    rows = random(rng, (40, 256), "bf16")
+    for y, expected in zip(
+        gemmc.compile(graph, "amx", 1, emulate=True)(rows), gemmc.reference(graph, rows), strict=True
+    ):
+        assert_close(y, expected)
+
+
 def test_few_rows_take_the_vector_kernel_on_the_same_weights():
     w = np.ones((64, 64), DTYPES["bf16"])
     few, many, either = (gemmc.compile(linear_graph(w, dtype="bf16", rows=m), "amx", 1) for m in (4, 5, "M"))

@@ -27,6 +27,7 @@ from .ir.launches import (
     barrier,
     commit_copies,
     phase_of,
+    pin_loads,
     show_to_warpgroups,
     wait_for_copies,
     wait_for_products,
@@ -36,11 +37,11 @@ from .machine.machines import Gpu
 
 
 class _Issue(NamedTuple):
-    names: str  # of phases, which keep their order; or `barrier`
+    names: str  # of phases, which keep their order; or `barrier`, or the `fence` that `wgmma` needs before one
     ahead: int = 0  # in tiles
 
 
-_BARRIER = _Issue("barrier")
+_BARRIER, _FENCE = _Issue("barrier"), _Issue("fence")
 _FEW_FETCHES = 4  # loads of a thread for one tile, as codes and their scales take; several tiles of those fit
 _ON_SHARED_MEMORY = {"copy", "commit", "read"}
 
@@ -54,8 +55,10 @@ def _schedule(instance: Instance, gpu: Gpu, fetches: int) -> list[_Issue]:
             _Issue("stream", stages if instance.pipeline != "compv3" else 1),
         ]
     if instance.by_warpgroups:  # the tile before is still being multiplied, so its buffer is not free yet
-        arriving = _Issue("commit", 1), _Issue("fetch", min(stages - 1, 4) if fetches <= _FEW_FETCHES else 2)
-        return [_BARRIER, _Issue("read multiply"), _Issue("copy", stages - 2), *arriving]
+        work = _Issue("read multiply"), _Issue("copy", stages - 2), _Issue("commit", 1)
+        if fetches <= _FEW_FETCHES:  # a fence waits for loads, and only a barrier keeps `ptxas` from delaying them
+            return [_FENCE, _Issue("fetch", 2 + (stages > 4)), _BARRIER, *work]
+        return [_FENCE, _BARRIER, *work, _Issue("fetch", 2)]
     if instance.reads_ahead(gpu):
         arriving = _Issue("commit", 1), _Issue("fetch", 2)
         return [_BARRIER, *arriving, _Issue("multiply"), _Issue("stream", 1), _BARRIER, _Issue("read", 1)]
@@ -89,7 +92,7 @@ class _Pipeline:
         fetches = sum(len(op.results) for op, name in self.phases.items() if name == "fetch")
         self.buffers, self.schedule = self.instance.buffers(gpu), _schedule(self.instance, gpu, fetches)
         self.buffer = next((op.result for op in loop.body.operations if isinstance(op, arith.RemUIOp)), None)
-        self.has_copies = "copy" in self.phases.values()
+        self.has_copies, self.pins_loads = "copy" in self.phases.values(), gpu.family == "nvidia"
 
         self.ahead = ahead = {name: step.ahead for step in self.schedule for name in step.names.split()}
         # The values that outlive an iteration, each for the tiles that have been made and not yet used.
@@ -130,7 +133,7 @@ class _Pipeline:
 
     def _prologue(self) -> None:
         for first in range(-max(step.ahead for step in self.schedule), 0):
-            for step in (step for step in self.schedule if step != _BARRIER and first + step.ahead >= 0):
+            for step in (step for step in self.schedule if step not in (_BARRIER, _FENCE) and first + step.ahead >= 0):
                 self.owes_barrier = step.names == "read"
                 self._step(step, first)
 
@@ -178,6 +181,10 @@ class _Pipeline:
         if step == _BARRIER:
             self.owes_barrier = True
             return
+        if step == _FENCE:
+            self._wait_for_copies()
+            show_to_warpgroups()
+            return
         tile, names = first + step.ahead, step.names.split()
         phases = [op for op, name in self.phases.items() if name in names]
         if phases and (_ON_SHARED_MEMORY.intersection(names) or "fetch" in names):
@@ -191,16 +198,21 @@ class _Pipeline:
             clone(op, mapping)
         if "multiply" in names:
             self.sums = [mapping[value] for value in terminator(self.loop).operands]
+        if phases and self.pins_loads and {"fetch", "stream"}.intersection(names):
+            pin_loads()
         if "copy" in names and self.has_copies:
             commit_copies()
 
     def _pay_barrier(self) -> None:
         """Emits a barrier that was put off until it had something to guard."""
         if self.owes_barrier:
-            if self.has_copies:
-                wait_for_copies(but=self.ahead["copy"] - 1)
             if self.instance.by_warpgroups:
-                show_to_warpgroups()
                 wait_for_products(but=1)
+            else:
+                self._wait_for_copies()
             barrier()
         self.owes_barrier = False
+
+    def _wait_for_copies(self) -> None:
+        if self.has_copies:
+            wait_for_copies(but=self.ahead["copy"] - 1)

@@ -1,5 +1,7 @@
 """Weight-only int4, int8 and fp8 on the GPU targets."""
 
+import re
+
 import numpy as np
 import pytest
 from gpus import (
@@ -13,7 +15,7 @@ from gpus import (
     few_rows,
     small,
 )
-from helpers import DTYPES, assert_close, linear_graph, random
+from helpers import DTYPES, ROUNDING, assert_close, linear_graph, random
 from hypothesis import given
 from hypothesis import strategies as st
 from matrix import also_on, sampled
@@ -89,6 +91,32 @@ def test_any_scheme_on_any_instance_that_fits(gpu, data):
         return choose(contenders(GPUS[gpu], workload))
 
     check(gpu, instance, np.random.default_rng(m * n * k), m, n, k, dtype, **scheme)
+
+
+@pytest.mark.parametrize("scales", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize(("bits", "codes"), [(2, "s8"), (4, "u8"), (8, "s8"), (8, "u8")])
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@sampled
+def test_every_code_is_decoded_with_one_rounding(gpu, dtype, bits, codes, scales, rng):
+    """An identity matrix reads the weights back, whether they are decoded alone or in pairs."""
+    low = -(1 << bits - 1) * (codes == "s8")
+    q, zero_point = rng.integers(low, low + (1 << bits), (64, 64)), rng.integers(low, low + (1 << bits), (64, 2))
+    scale = rng.uniform(0.01, 0.02, (64, 2)).astype(DTYPES[scales])
+    weights = gemmc.QuantizedWeight(q.astype("i1" if codes == "s8" else "u1"), scale, zero_point, bits=bits)
+    y = compile_on(linear_graph(weights, dtype=dtype, rows=64), gpu)(np.eye(64, dtype=DTYPES[dtype])).T
+    exact = (q - zero_point.repeat(32, 1)) * scale.astype(np.float64).repeat(32, 1)
+    assert np.all(np.abs(y.astype(np.float64) - exact) <= 1.01 * ROUNDING[dtype] * np.abs(exact))
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_nvidia_loads_sixteen_bytes_of_codes_and_decodes_two_at_once(dtype, rng):
+    terms = random(rng, (2, 64, 32), dtype)
+    weights = gemmc.QuantizedWeight(rng.integers(0, 16, (64, 4096), np.uint8), terms[0], 8, terms[1], bits=4)
+    instance = along_k("sm_90", dtype=dtype, block=(8, 16, 512), padded="m")
+    ptx = gemmc.compile(linear_graph(weights, dtype=dtype, rows=1), "sm_90", instance=str(instance)).asm()
+    [hot] = [body for _, body in re.findall(r"(\$L__\w+):([^$]*)\1;", ptx) if "mma.sync" in body]
+    assert hot.count("lop3") == hot.count(f"fma.rn.{dtype}x2") == 4 * hot.count("mma.sync") > 0
+    assert set(re.findall(r"ld\.global\.(\S+)", hot)) == {"v4.b32", "b16"}
 
 
 def test_codes_stay_packed_on_the_device(gpu, rng):

@@ -83,7 +83,7 @@ def instruction_of(op: ir.OpView, gpu: Gpu) -> Action | None:
             but = read_attribute(op, "group")
             return lambda machine: machine.shared.wait_for_products(but)
         case "llvm.inline_asm" if not read_attribute(op, "asm_string"):
-            return lambda _, value: [value]
+            return lambda _, *values: list(values)
         case "nvvm.wgmma.fence.aligned" | "rocdl.sched.barrier" | "rocdl.sched.group.barrier" | "rocdl.s.setprio":
             return lambda _: None  # they are about time alone
     return None

@@ -6,9 +6,11 @@
 // CHECK:         %[[W:.*]] = tensor.expand_shape %[[WORDS]]
 // CHECK:         %[[SUMS:.*]] = "gemmc.gemm"(%arg0, %[[W]],
 // CHECK-NOT:       arith.sitofp
-// CHECK:           %[[WEIGHT:.*]] = arith.truncf %{{.*}} : f32 to f16
+// A scale of f32 is two of f16, so that the weight is rounded only by the last op.
+// CHECK:           %[[REST:.*]] = arith.mulf %[[CODE:.*]], %{{.*}} : f16
+// CHECK-NEXT:      %[[WEIGHT:.*]] = math.fma %[[CODE]], %{{.*}}, %[[REST]] : f16
 // CHECK-NEXT:      "gemmc.yield"(%[[WEIGHT]])
-// CHECK:         encoding = {codes = "s4", layout = [1, 8, 1]}
+// CHECK:         encoding = {codes = "s4", layout = [1, 8, 2]}
 // CHECK-SAME:      (tensor<3x64xf16>, tensor<8x8x1x1xi32>, tensor<8x2xf32>, tensor<8x1xf32>, index,
 // CHECK:         linalg.generic {{.*}} ins(%[[SUMS]], %{{.*}} : tensor<3x8xf32>, tensor<8x1xf32>)
 #same = affine_map<(n, k) -> (n, k)>
@@ -35,7 +37,7 @@ func.func @f(%x: tensor<3x64xf16>, %q: tensor<64x8xi8> {gemmc.role = "constant"}
 // CHECK:         %[[SUMS:.*]] = "gemmc.gemm"(
 // CHECK-NOT:       arith.mulf
 // CHECK:           "gemmc.yield"(%{{.*}}) : (f16)
-// CHECK:         encoding = {codes = "s4", layout = [1, 8, 1]}
+// CHECK:         encoding = {codes = "s4", layout = [1, 8, 2]}
 // CHECK-SAME:      (tensor<3x64xf16>, tensor<8x8x1x1xi32>, index,
 // CHECK:         linalg.generic {{.*}} ins(%[[SUMS]], %{{.*}} : tensor<3x8xf32>, tensor<8x1xf32>)
 #same = affine_map<(n, k) -> (n, k)>

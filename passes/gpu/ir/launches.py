@@ -11,7 +11,7 @@ from ...ir.attributes import read_attribute, to_attribute
 from ...ir.buffers import descriptor_fields
 from ...ir.index import Index, values
 from ...ir.lookups import all_of
-from ...ir.mlir import DYNAMIC, body_of, func, ir, name_of, scf
+from ...ir.mlir import DYNAMIC, body_of, func, ir, llvm, name_of, scf
 from ...ir.scalars import constant, integer_type
 from ..machine.frames import Frame
 
@@ -64,6 +64,11 @@ def commit_copies() -> None:
 def wait_for_copies(but: int = 0) -> None:
     """Waits for all of this thread's groups of copies `but` the newest so many."""
     create("nvvm.cp.async.wait.group", n=f"{but} : i32")
+
+
+def pin_loads() -> None:
+    """Keeps LLVM from moving the loads before it to their uses, which would undo a pipeline."""
+    llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
 
 
 def open_products() -> None:

@@ -1,4 +1,4 @@
-"""The model that ranks instances. Its constants are reasoned from the makers' figures, and none is measured."""
+"""The model that ranks instances. Its constants were fitted on an H100, and the other GPUs' rates are their makers'."""
 
 from ...core.integers import ceildiv
 from ...machine.formats import FORMATS
@@ -12,13 +12,15 @@ ROW_CLASSES = (8, 1), (128, 64), (1024, 512), (None, 4096)
 TYPICAL_SIZE, TYPICAL_BATCH = 1024, 8  # for any other that is dynamic
 
 # In cycles.
-_LATENCY, _LAUNCH, _BARRIER = 800, 4000, 40
+_LATENCY, _LAUNCH, _BARRIER = 700, 4000, 40
+_EACH_DECODE = 5.5  # that a thread takes for a weight
+_FENCED = 650  # for a tile of codes, whose loads a fence waits for
 # What one unit does in a cycle.
-_SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 48, 28
+_SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 64, 40
 _INTERWAVE = 1.05  # how much slower that scheduling is on a tall block
-_MMA_ON_HOPPER = 0.63  # a guess at the share of `wgmma`'s rate that `mma.sync` has
+_MMA_ON_HOPPER = 0.63  # the share of `wgmma`'s rate that `mma.sync` has
 _MOST_BLOCKS = 8  # at once on a unit
-_UNHIDDEN = 0.15  # the share of the lesser costs of a tile that the greatest does not cover
+_UNHIDDEN = 0.25  # the share of the lesser costs of a tile that the greatest does not cover
 # Past this share of a thread's registers, the compilers begin to shuffle them in the hot loop, or to spill.
 _ROOMY, _CROWDED = {"amd": 0.6, "nvidia": 0.97, "opencl": 1}, 2
 
@@ -39,8 +41,7 @@ def cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) -> float
 
     # Other blocks on the unit fill a block's waits for memory and at barriers.
     busy, waits = _tile_cycles(instance, gpu, workload, rows), _waiting_cycles(instance, gpu)
-    ahead = instance.stages - instance.is_asynchronous(gpu) if instance.pipeline.startswith("mem") else 1
-    step = _overlapped(together * busy + waits / together, _LATENCY / ahead)
+    step = _overlapped(together * busy + waits / together, _loading_cycles(instance, gpu, workload))
     storing = _epilogue_cycles(instance, gpu, min(rows, height))
     working = each_unit / together * (_LATENCY + tiles * step + together * storing)
 
@@ -73,11 +74,22 @@ def _tile_cycles(instance: Instance, gpu: Gpu, workload: Workload, rows: int) ->
 
 
 def _through_shared(instance: Instance) -> int:
-    """Counts the rows of A and of B that are written to shared memory for a tile of K, and those that are read."""
+    """Counts the rows of A and of B that are written to shared memory for a tile of K, and those that are read.
+
+    Where the warps divide K, A comes through the same unit as L1.
+    """
     (m, n, _), (warps_m, warps_n, _) = instance.block, instance.warps
     if instance.by_warpgroups:  # which reads B once for its four warps
         return m * (1 + instance.repeats[1]) + n * (1 + m // (WARPGROUP * instance.warp_tile[0]))
-    return 0 if instance.divides_k else m * (1 + warps_n) + n * (1 + warps_m) * (not instance.is_streamed)
+    return m if instance.divides_k else m * (1 + warps_n) + n * (1 + warps_m) * (not instance.is_streamed)
+
+
+def _loading_cycles(instance: Instance, gpu: Gpu, workload: Workload) -> float:
+    """Estimates the least time for a tile of K that a thread's own waiting and decoding allow."""
+    in_use = instance.is_asynchronous(gpu) + instance.by_warpgroups
+    ahead = instance.stages - in_use if instance.pipeline.startswith("mem") else 1
+    decoding = instance.block[1] * instance.block[2] / instance.threads(gpu) * _EACH_DECODE * workload.is_decoded
+    return decoding + (_FENCED if instance.by_warpgroups and workload.is_decoded else _LATENCY / ahead)
 
 
 def _waiting_cycles(instance: Instance, gpu: Gpu) -> float:

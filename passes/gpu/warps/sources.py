@@ -21,7 +21,7 @@ from ...ir.structured import axes_of, blocked, results_of
 from ...machine.formats import Format
 from ..ir.accesses import alignment_of, clamped, load, scalars_of
 from ..ir.launches import create
-from ..machine.instances import VECTOR_BYTES
+from ..machine.instances import VECTOR_BYTES, alignment
 from .decoding import decoded
 
 _LEAST_ASYNCHRONOUS_BYTES = 4
@@ -97,7 +97,8 @@ class Decoded(Source):
         if not layout or (layout.columns, gemm.block) != (1, 1) or layout.fields not in (1, 2):
             raise refuse(gemm.op, "is not as decode-weights leaves it")
         self.gemm, self.first, self.padded = gemm, first, padded  # `first` is where its part of K starts
-        words = _Stored(subview(gemm.rhs, [None, None, Index(0), Index(0)]), has_rows=True, block=layout.group)
+        rows = subview(gemm.rhs, [None, None, Index(0), Index(0)])  # which are whole, in a buffer of their own
+        words = _Stored(rows, alignment(rows.type.shape[1]), has_rows=True, block=layout.group)
         self.operands = [words, *map(_Stored.of, gemm.parameters)]
         self.span = layout.group * VECTOR_BYTES // bytes_of(element_of(gemm.rhs))
         self.together = layout.fields
@@ -132,13 +133,19 @@ class Decoded(Source):
 
 class _Stored(NamedTuple):
     view: ir.Value
+    alignment: int  # of its rows, in elements
     has_rows: bool
     block: int | None  # how much of K each element serves, if not all
 
     @classmethod
     def of(cls, parameter: Operand) -> Self:
         (rows, depth), block = axes_of(parameter.map), blocked(results_of(parameter.map)[1])
-        return cls(parameter.value, rows == N, block.size if block else 1 if depth == K else None)
+        return cls(
+            parameter.value,
+            alignment_of(parameter.value),
+            rows == N,
+            block.size if block else 1 if depth == K else None,
+        )
 
     def row(self, row: Index, is_padded: bool) -> Index:
         return (clamped(row, self.view, 0) if is_padded else row) if self.has_rows else Index(0)
@@ -147,5 +154,5 @@ class _Stored(NamedTuple):
         """Yields the loads for a span: where in the span each starts, and its length."""
         step = math.gcd(self.block or span, span)
         most = VECTOR_BYTES // bytes_of(element_of(self.view))
-        length = math.gcd(span // step, alignment_of(self.view), most) if step == self.block else 1
+        length = math.gcd(span // step, self.alignment, most) if step == self.block else 1
         return ((at, length) for at in range(0, span, step * length))

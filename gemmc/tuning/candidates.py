@@ -176,7 +176,6 @@ class Candidates:
             bits,
             Budgets(*self.target.budgets),
             bool(weights.given_as),
-            instruction.weights_cache,
         )
         return Candidate(instruction, tile, grid, choice.cache or rule[:3])
 

@@ -2,8 +2,8 @@
 
     gemmc.gemm(%x, %packed) {plan = tdpbusd, 32x32}
 
-    scf.if (rows <= 4) {
-      gemmc.gemm(%x, %packed) {plan = vpdpbusd.512, 4x32}
+    scf.if (rows <= 8) {
+      gemmc.gemm(%x, %packed) {plan = vpdpbusd.512, 8x32}
     } else {
       gemmc.gemm(%x, %packed) {plan = tdpbusd, 32x32, staged = "u8"}
     }
@@ -18,26 +18,34 @@ from ..ir.annotations import target_of
 from ..ir.base import Pass, erase_dead_ops, option, remark
 from ..ir.mlir import before, ir, refuse
 from ..machine.choices import Plan
-from ..machine.instructions import INSTRUCTIONS
 from ..machine.target import Target
 
-_FEW_ROWS = 4
+# Measured on Sapphire Rapids. Its vector dot is slow for bf16 and for two signed bytes, and tiles wait for a decode.
+_FEW_ROWS, _FEW_ROWS_OF_BYTES, _FEW_ROWS_OF_CODES = 4, 8, 24
 
 
 class SplitFewRows(Pass, needs_target=True):
     """Run few rows on a vector instruction, and only more on the matrix unit."""
 
-    most: int | None = option(f"the most rows of a thread's block that count as few (default {_FEW_ROWS})", least=1)
+    most: int | None = option("the most rows of a thread's block that count as few", least=1)
 
     def run(self, module: ir.Module) -> None:
         for group in Group.all_in(module):
-            if _on_tiles(group):
-                _split(group, self.most or _FEW_ROWS, target_of(module))
+            if members := _on_tiles(group):
+                _split(group, self.most or min(map(_few_rows, members)), target_of(module))
         erase_dead_ops(module)
 
 
 def _on_tiles(group: Group | None) -> list[Gemm]:
     return [gemm for gemm in group.members if gemm.require_plan().instruction.on_tiles] if group else []
+
+
+def _few_rows(gemm: Gemm) -> int:
+    instruction = gemm.require_plan().instruction
+    is_signed = not ((gemm.staged or gemm.activations).is_unsigned or gemm.encoding.numbers.is_unsigned)
+    if instruction.operand != "i8" or is_signed:
+        return _FEW_ROWS
+    return _FEW_ROWS_OF_CODES if instruction.decode_steps(gemm.encoding) else _FEW_ROWS_OF_BYTES
 
 
 def _split(group: Group, most: int, target: Target) -> None:
@@ -53,8 +61,8 @@ def _split(group: Group, most: int, target: Target) -> None:
 
 def _vector_plan(gemm: Gemm, target: Target) -> Plan:
     plan, activations = gemm.require_plan(), gemm.staged or gemm.activations
-    listed = map(INSTRUCTIONS.__getitem__, target.instructions)
-    instruction = next((each for each in listed if not each.on_tiles and each.takes(activations, gemm.encoding)), None)
+    instruction = target.instruction_for(activations, gemm.encoding, with_tiles=False)
     if instruction is None or instruction.group != plan.instruction.group:
         raise refuse(gemm.op, f"is packed for {plan.instruction.name}, which no vector instruction can read")
-    return Plan(instruction, (_FEW_ROWS, plan.tile[1]))
+    tile = min(_few_rows(gemm), _FEW_ROWS_OF_BYTES), plan.tile[1]
+    return Plan(instruction, instruction.tallest(tile, gemm.encoding, bool(gemm.block)))

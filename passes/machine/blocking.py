@@ -23,6 +23,7 @@ MIN_K_SLICE = 256
 TYPICAL_SIZE = 768  # stands for a dynamic N where a choice must be made at compile time
 # Storing and reloading the sums costs under 1% at this depth; more only crowds out rows.
 _MAX_KC = 2048
+_ROW_OF_A_SQUARE = 2048  # bytes
 _SHALLOW = 128  # of K
 # With fewer rows in a block, the weights cannot arrive from memory as fast as they are used.
 _MIN_RESIDENT_ROWS = 96
@@ -191,7 +192,7 @@ class Budgets(NamedTuple):
     weights: int  # for a Kc x Nr block of weights
     rows: int  # for rows of activations over the whole of K
     square: int  # for an Mc x Nc block of sums together with Mc x Kc of activations
-    tiles: int  # for a Kc x Nr block of weights that a matrix unit reads, which only L1 is fast enough for
+    tiles: int  # for a Kc x Nr block of weights that a few tiles of rows share in L1
 
 
 def budget_of_few_rows(budgets: Budgets, instruction: Instruction) -> int:
@@ -211,27 +212,27 @@ def cache_blocks(
     rhs_bits: int,
     budgets: Budgets,
     repacks: bool,
-    level: str = "L2",
     n: int | None = None,
 ) -> CacheBlocks:
     """Picks the blocks for a thread's K and N, if known. If it `repacks`, each block of rows packs the weights."""
     mr, nr, group = granules
     is_shallow = k and n and k <= _SHALLOW and 2 * k <= n <= 8 * budgets.rows // (k * rhs_bits)
-    if k and is_shallow and not repacks and level == "L2":
+    if k and is_shallow and not repacks:
         reason = "all the weights stay in L2, and K is so short that the result must be written row by row"
         return CacheBlocks(2 * mr, nr, round_up(k, group), reason, resident=True)
     lhs_bytes = lhs_bits // 8
-    budget = budgets.tiles if level == "L1" else budgets.weights
-    deepest = min(depth_in(budget, nr, rhs_bits, group), max(_MAX_KC * max(2 // lhs_bytes, 1), group))
+    deepest = min(depth_in(budgets.weights, nr, rhs_bits, group), max(_MAX_KC * max(2 // lhs_bytes, 1), group))
     k = k or 2 * (deepest := deepest // group * group)
     kc = share(k, ceildiv(k, deepest), group)
-    depth = ("a panel's whole K fits" if kc >= k else "Kc x Nr of weights fills") + f" its share of {level}"
+    depth = ("a panel's whole K fits" if kc >= k else "Kc x Nr of weights fills") + " its share of L2"
     rows = budgets.rows // (k * lhs_bytes) // mr * mr
     if rows >= _MIN_RESIDENT_ROWS * (4 if repacks else 1):
         return CacheBlocks(rows, nr, kc, f"{depth}, and Mc rows stay in L2 while the panels stream past")
+    if kc < k and budgets.square < 2 * budgets.rows:  # it must stay in L2, where shallower rows leave it more room
+        kc = min(kc, share(k, ceildiv(k * lhs_bytes, _ROW_OF_A_SQUARE), group))
     # The root of 4 side^2 + side Kc lhs_bytes = budget.
     side = (math.isqrt((kc * lhs_bytes) ** 2 + 16 * budgets.square) - kc * lhs_bytes) // 8
-    reason = f"{depth}; too few whole rows fit there, so a square of sums stays in cache"
+    reason = "too few whole rows fit in L2, so a square of sums stays in cache"
     return CacheBlocks(max(side // mr, 1) * mr, max(side // nr, 1) * nr, kc, reason)
 
 

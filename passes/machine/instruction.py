@@ -74,11 +74,6 @@ class Instruction:
         return not self.on_tiles
 
     @property
-    def weights_cache(self) -> str:
-        """The slowest cache that can feed it with weights."""
-        return "L1" if self.on_tiles else "L2"
-
-    @property
     def staging(self) -> tuple[int, int, int]:
         """For a buffer of activations: what its height and its width are rounded up to, and the padding of a row."""
         if not self.on_tiles:

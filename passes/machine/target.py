@@ -76,15 +76,20 @@ class Target:
         """How many f32 a vector register holds."""
         return max(each.lanes for each in INSTRUCTIONS.values() if set(each.features) <= set(self.features))
 
+    @property
+    def converts_on_fma_ports(self) -> bool:
+        """Whether making floats of integers takes slots from the dot, as on Intel's cores."""
+        return self.decode_cost == 1 and "fma" in self.features
+
     def as_run(self, instruction: Instruction) -> Instruction:
         """Returns the record that vector code is written from. Emulated tiles keep a lookup that the CPU has."""
         if instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features):
             return instruction.in_plain_code()
         return instruction if FP8_LOOKUP_FEATURE in self.features else dataclasses.replace(instruction, fp8_lookup=None)
 
-    def instruction_for(self, lhs: Format, *rhs: Encoding) -> Instruction | None:
+    def instruction_for(self, lhs: Format, *rhs: Encoding, with_tiles: bool = True) -> Instruction | None:
         """Picks the best instruction for activations in the format `lhs` and weights in any of the encodings `rhs`."""
-        records = (INSTRUCTIONS[name] for name in self.instructions)
+        records = (INSTRUCTIONS[name] for name in self.instructions if with_tiles or not INSTRUCTIONS[name].on_tiles)
         return next((record for record in records if any(record.takes(lhs, each) for each in rhs)), None)
 
     def to_fields(self) -> dict[str, Any]:

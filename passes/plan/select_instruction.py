@@ -24,6 +24,7 @@ from ..machine.instruction import Instruction, Tile
 from ..machine.instructions import INSTRUCTIONS
 from ..machine.target import Target
 
+_LEAST_TILE_BLOCK = 32  # of integers; shorter blocks are all rescale, which a matrix unit only slows
 _LEAST_ROWS = 3  # of a tile that is as wide as a small N, and so pads no panel
 
 
@@ -37,7 +38,8 @@ class SelectInstruction(Pass, needs_target=True):
         target = target_of(module)
         for gemm in Gemm.all_in(module):
             lhs, rhs, sums = gemm.activations, gemm.encoding, gemm.accumulator.type
-            instruction = target.instruction_for(lhs, rhs)
+            is_short = lhs.is_integer and rhs.integers and (gemm.block or _LEAST_TILE_BLOCK) < _LEAST_TILE_BLOCK
+            instruction = target.instruction_for(lhs, rhs, with_tiles=bool(self.mr or not is_short))
             if instruction is None or sums != instruction.accumulator:
                 hint = "; run factor-scales first" if lhs.is_integer and rhs.is_integer else ""
                 raise refuse(gemm.op, f"sums {lhs} x {rhs} in {sums}; {target.name} has no instruction for that{hint}")

@@ -44,6 +44,7 @@ class CodeProduct:
         instruction = target.instruction_for(lhs, rhs, rhs.flipped)
         if instruction is None:
             raise refuse(gemm.op, f"multiplies {lhs} x {rhs}; {target.name} has no instruction for that")
+        self.gains_without_converting = target.converts_on_fma_ports and instruction.accumulates
         layout = rhs.packed(instruction.lanes, instruction.group).layout
         self.step = layout.group if layout and (rhs.is_sub_byte or self.block) else 1  # that K is padded to
         self.granule = min(self.step, granule_of(scheme.weights, self.k))  # and each block
@@ -138,25 +139,30 @@ class CodeProduct:
         kinds = {"activations": self.scheme.activations.format, "encoding": self.stored, "accumulator": self.sum_format}
         return emit_product(self.shapes, operands, loops, sizes, id=number, **kinds, **fields)
 
-    def activation_sums(self, times: int = 1, format: Format | None = None) -> ir.Value:
+    def activation_sums(self, times: int = 1, plus: int = 0, format: Format | None = None) -> ir.Value:
         """Emits the sums of the activations' codes, as `[M, blocks]` or `[M, groups]`."""
         activations, format = self.scheme.activations, format or self.sum_format
-        key = behind_reshapes(self.activations), activations.format, self.k, self.block, format, times
+        key = behind_reshapes(self.activations), activations.format, self.k, self.block, format, times, plus
         if key in self.shared:
             return self.shared[key]
         shape = self.m, ceildiv(self.k, self.block or self.k)
+
+        def scaled(p: ir.Value) -> ir.Value:
+            p = multiply(p, constant(p.type, times))
+            return add(p, constant(p.type, plus)) if plus else p
+
         with ir.Location.name("sum the activations", self.gemm.op.location):
             if self.windows:  # only a GEMM can read them without their being stored
                 one = partial(constant, type_of(self.stored.codes), 1)
                 ones = elementwise(self.shapes, (self.groups, self.k), self.stored.codes, {}, one)
                 sums = self._gemm(ones, 1, self._new_id())
-            elif times == 1 and format == self.sum_format:
+            elif (times, plus) == (1, 0) and format == self.sum_format:
                 reads = {"p": Read(self.activations, [0, 1], activations.format, format.name)}
                 axes = [0, Blocked(1, self.block) if self.block else None]
                 sums = reduction(self.shapes, shape, format, axes, reads, lambda total, p: add(total, p))
             else:
                 reads = {"p": Read(self.activation_sums(), [0, 1], self.sum_format, format.name)}
-                sums = elementwise(self.shapes, shape, format, reads, lambda p: multiply(p, constant(p.type, times)))
+                sums = elementwise(self.shapes, shape, format, reads, scaled)
         return self.shared.setdefault(key, sums)
 
     def weight_sums(self) -> ir.Value:

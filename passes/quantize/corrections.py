@@ -22,6 +22,7 @@ from .code_product import CodeProduct
 from .quantized import Parameter, Quantized
 
 _F32, _S32 = FORMATS["f32"], FORMATS["s32"]
+_BIAS, _BIAS_BITS = 3 << 22, 0x4B400000  # the middle of the f32 that are one apart
 
 
 def real_product(product: CodeProduct) -> ir.Value:
@@ -104,7 +105,9 @@ def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -
     """
     w, exact, along = product.scheme.weights, product.sum_format, (K, product.block)
     has_addend = bool(w.zero_point or w.offset)
-    start = product.activation_sums(times=-product.shift) if product.shift and not has_addend else None
+    has_start = bool(product.shift and not has_addend)
+    bias = _BIAS_BITS if has_start and sa and sw and _can_bias(product, sw) else 0
+    start = product.activation_sums(-product.shift, bias) if has_start else None
     reads = {
         "start": None if start is None else Read(start, [M, K], exact, exact.name),
         "p": Read(product.activation_sums(format=_F32), [M, K], _F32) if has_addend else None,
@@ -114,6 +117,9 @@ def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -
     }
 
     def body(v: SimpleNamespace, total: ir.Value) -> ir.Value:
+        if bias:
+            biased = arith.bitcast(total.type, add(v.partial, v.start))
+            return math.fma(math.fma(biased, v.sw, multiply(v.sw, constant(total.type, -_BIAS))), v.sa, total)
         term = _real(v.partial if v.start is None else add(v.partial, v.start))
         if not has_addend:
             return math.fma(term, v.sw, total) if v.sa is None else math.fma(_times(term, v.sw), v.sa, total)
@@ -126,6 +132,16 @@ def _rescale(product: CodeProduct, sa: Parameter | None, sw: Parameter | None) -
         return math.fma(scaled, v.sa, total)
 
     return product.rescaled(reads, _by_name(body), scales_weights=sa is None and not product.scheme.is_integer)
+
+
+def _can_bias(product: CodeProduct, sw: Parameter) -> bool:
+    """Whether the start of the sums may include the bits of `_BIAS`, which makes them floats with no conversion.
+
+    The multiply by the scale takes the bias away again. That is exact if the scale's mantissa has two bits to spare.
+    """
+    is_short = sw.format.name == "f16" and (not sw.times or sw.times.format.bits <= 8)
+    fits = product.scheme.is_integer and (product.block or 0) * 255 * 255 < _BIAS / 3
+    return product.gains_without_converting and is_short and fits
 
 
 def _named(product: CodeProduct) -> ir.Location:

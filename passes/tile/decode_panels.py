@@ -48,9 +48,8 @@ class DecodePanels(Pass, needs_target=True):
                 if not many_rows or not wanted[gemm.id]:
                     remark(gemm.id, "decoding", "in registers")
                     continue
-                instruction = gemm.require_plan().instruction
-                always = f"for tiles, into {instruction.weights_cache},"
-                when = f"in registers, and from {least} rows a thread" if instruction.decodes_in_registers else always
+                on_tiles = gemm.require_plan().instruction.on_tiles
+                when = "for tiles," if on_tiles else f"in registers, and from {least} rows a thread"
                 remark(gemm.id, "decoding", f"{when} once for each panel")
                 _decode_panels(gemm)
         erase_dead_ops(module)

@@ -71,11 +71,11 @@ class TileCache(Pass, needs_target=True):
         m, n, k = (extent.upper_bound for extent in gemm.extents)
         bits = (gemm.staged or gemm.activations).bits, (gemm.panels or gemm.encoding).bits
         (mr, nr, group), instruction = gemm.granules, gemm.require_plan().instruction
-        level, small = instruction.weights_cache, blocking.budget_of_few_rows(budgets, instruction)
-        rule = blocking.cache_blocks(k, gemm.granules, *bits, budgets, gemm.stages_weights, level, n)
+        small = blocking.budget_of_few_rows(budgets, instruction)
+        rule = blocking.cache_blocks(k, gemm.granules, *bits, budgets, gemm.stages_weights, n)
         if tuned := gemm.choice and gemm.choice.cache:
             rule = CacheBlocks(*tuned, reason="as tuned")
-        few = 0 if self.kc or tuned or gemm.stages_weights or level != "L2" or not k or k <= rule.kc else mr
+        few = 0 if self.kc or tuned or gemm.stages_weights or not k or k <= rule.kc else mr
         low_kc = min(blocking.depth_in(small, nr, bits[1], group), rule.kc) if few and not self.nc else None
         if k and m and m <= few:
             rule, few, low_kc = CacheBlocks(rule.mc, nr, k, "so few rows reuse no weights"), 0, None

@@ -16,6 +16,7 @@ A panel of weights is reused for all the rows before the next is touched. Rows a
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
 short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
+A matrix unit's many rows would only evict each other from L1, so it has none.
 """
 
 from dataclasses import replace
@@ -84,7 +85,7 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
             rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
             tile = gemm.part(rows, columns, depth)
             sums = scratch(tile.extents[:K], tile.total) if tile.epilogue else tile.outputs[0]
-            if tile.epilogue:
+            if tile.epilogue and not plan.instruction.on_tiles:
                 _prefetch_epilogue(tile)
             ahead = None if following is None else Ahead(following, row.index, count)
             kernel = MicroKernel(tile.lhs, panel, sums, tile.extents[M], k, ahead, plan, tile.activations, encoding)

@@ -79,7 +79,8 @@ class TileThreads(Pass, needs_target=True):
         (m, _, k), (mr, nr, _) = gemm.extents, gemm.granules
         n, most = sum(member.shape[N] or 0 for member in group.members), m.upper_bound
         classes: dict[int, Grid] = {}
-        row_cost = costs.FRESH_EDGE if gemm.fresh_rows else costs.EDGE
+        on_tiles = gemm.plan and gemm.plan.instruction.on_tiles
+        row_cost = costs.FRESH_EDGE if gemm.fresh_rows else costs.STAGED_EDGE if on_tiles else costs.EDGE
         for rows in blocking.row_classes(mr) if m.static is None else [m.static]:
             grid = blocking.thread_grid(rows, n, k.static or 0, (mr, nr), threads, self.max_k_slices or 16, row_cost)
             pieces = blocking.in_pieces(grid, rows, n, k.static or 0, (mr, nr)) if grid.threads == threads > 1 else grid

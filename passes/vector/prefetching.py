@@ -16,7 +16,7 @@ A prefetch past the end of the weights is harmless.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..core.integers import ceildiv
@@ -60,6 +60,21 @@ def fetching_loop(
             yield inner
         stretch.carried = inner.carried
     inner.carried = stretch.carried
+
+
+def fetcher(ahead: Ahead, trips: Index, per_trip: int, passes: IndexLike) -> Callable[..., None]:
+    """Returns what emits an even share of the prefetches of `ahead`, for a tile that makes passes of long trips."""
+    weights, tile, tiles = ahead
+    line = LINE_BYTES // bytes_of(element_of(weights))
+    each, lines = Index(per_trip).ceildiv(tiles * passes * line), (trips * per_trip).ceildiv(line)
+
+    def fetch(trip: Index, number: IndexLike = 0, count: int = 1) -> None:
+        """Emits the share of `count` trips from that one on, in the pass of that number."""
+        first = ((tile * passes + number) * trips + trip) * each
+        with loop(first, (first + each * count).min(lines)) as lines_ahead:
+            memref.prefetch(weights, values([lines_ahead.index * line]), False, INTO_L2, True)
+
+    return fetch
 
 
 def run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: IndexLike, only_if: ir.Value | None = None) -> None:

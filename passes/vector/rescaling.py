@@ -10,7 +10,7 @@ from ..ir.index import Index, IndexLike, values
 from ..ir.mlir import arith, clone, ir, memref, users, vector
 from ..ir.structured import indices_at
 
-Cell = tuple[IndexLike, int]  # a row, and the first column of a vector
+Cell = tuple[IndexLike, IndexLike]  # a row, and the first column of a vector
 
 
 class Rescaler:
@@ -40,7 +40,7 @@ class Rescaler:
         known: dict[object, ir.Value] = {}
         return None if self.addend is None else [self._vector(self.addend, block, place, known) for place in places]
 
-    def by_column(self, block: Index, columns: range) -> dict[object, ir.Value]:
+    def by_column(self, block: Index, columns: Sequence[IndexLike]) -> dict[object, ir.Value]:
         """Emits all that depends on the column alone, as the `known` of `apply`, for a loop over rows to share."""
         known: dict[object, ir.Value] = {}
         for scalar, column in itertools.product(self.loops, columns):

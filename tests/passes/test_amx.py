@@ -1,5 +1,6 @@
 """The real AMX instructions: in the assembly, and run. A CPU without them traps each one into `trap_tiles.c`."""
 
+import itertools
 import re
 
 import numpy as np
@@ -42,20 +43,48 @@ def test_each_threads_work_configures_its_tiles_once_and_releases_them(rng):
         assert stored[0] == 1 and set(shapes) == {(16, 64), (16, 2 * depth), (depth // 2, 64)}
 
 
-@pytest.mark.parametrize("activations", [None, "int8-block"])
-def test_gemms_that_share_their_rows_may_have_tiles_of_any_shapes(activations, rng):
-    """As a Q4_K_M file's queries and values do. One function with all their shapes would need too many registers."""
+@pytest.mark.parametrize(
+    ("activations", "groups", "functions"),
+    [(None, (32, 16, 8, 32), 4), ("int8", (32, 48, 40, 32), 4), ("int8-block", (32, 16, 32), 1)],
+)
+def test_gemms_that_share_their_rows_may_have_tiles_of_any_shapes(activations, groups, functions, rng):
+    """One function with all their shapes would need too many registers."""
     graph = gemmc.Graph()
     x = graph.input("x", ("M", 256), "bf16")
-    weights = [random_weights(rng, 64, 256, 4, group).quantized for group in (32, 16, 8, 32)]
+    weights = [random_weights(rng, 64, 256, 4, group).quantized for group in groups]
     graph.output(*(ops.linear(x, w, activations=activations) for w in weights))
     asm = gemmc.compile(graph, "amx", 1).asm()
-    assert [body.count("ldtilecfg") for body in functions_of(asm).values() if "%tmm" in body] == [1] * 4
+    assert [body.count("ldtilecfg") for body in functions_of(asm).values() if "%tmm" in body] == [1] * functions
     rows = random(rng, (40, 256), "bf16")
     for y, expected in zip(
         gemmc.compile(graph, "amx", 1, emulate=True)(rows), gemmc.reference(graph, rows), strict=True
     ):
         assert_close(y, expected)
+
+
+@pytest.mark.parametrize("k", [32, 96, 128, 203])
+@pytest.mark.parametrize(("dtype", "activations"), [("bf16", None), ("f32", "int8-block")])
+def test_short_blocks_overlap_with_their_rescale_for_any_rows_and_count_of_blocks(dtype, activations, k, rng):
+    graph, x = graph_and_input((dtype, 4, 32, activations), k, rng)
+    layer = gemmc.compile(graph, "amx", 1, emulate=True)
+    for m in 25, 32, 48, 70:
+        assert_close(layer(x[:m]), gemmc.reference(graph, x[:m]))
+
+
+def test_two_short_blocks_are_multiplied_between_the_rescales_of_the_two_before(rng):
+    graph = gemmc.Graph()
+    w = gemmc.QuantizedWeight(rng.integers(-8, 8, (64, 512), np.int8), rng.random((64, 16)).astype("f2"), bits=4)
+    graph.output(ops.linear(graph.input("x", (64, 512)), w, activations="int8-block"))
+    loops = re.split(r"^\.LBB\w+:", gemmc.compile(graph, "sapphirerapids", 1).asm(), flags=re.MULTILINE)
+    hot = max(loops, key=lambda body: body.count("vfmadd") * body.count("tdp"))
+    steps = [(name, len(list(run))) for name, run in itertools.groupby(re.findall("tdpbssd|vfmadd|tilestored", hot))]
+    assert [name for name, _ in steps] == ["tdpbssd", "vfmadd", "tdpbssd", "tilestored", "vfmadd", "tilestored"]
+    assert steps[1] == steps[4] == ("vfmadd", 32) and "vcvtdq2ps" not in hot
+
+
+def test_blocks_of_sixteen_integers_stay_on_the_vector_dot(rng):
+    asm = gemmc.compile(graph_and_input(("f32", 6, 16, "int8-block"), 64, rng)[0], "amx").asm()
+    assert "vpdpbusd" in asm and "tmm" not in asm
 
 
 def test_few_rows_take_the_vector_kernel_on_the_same_weights():

@@ -66,6 +66,30 @@ def test_a_zero_point_that_all_channels_share_meets_their_scales_in_a_panel(inte
     np.testing.assert_array_equal(layer(x), x @ exact.reshape(19, 96).T)
 
 
+@pytest.mark.parametrize(
+    ("cpu", "scale", "converts"),
+    [
+        ("icelake-server", 65504.0, False),
+        ("icelake-server", 3 * 2.0**-24, False),
+        ("sapphirerapids", 2047 / 2048, False),
+        ("icelake-server", 1 - 2.0**-24, True),
+        ("znver4", 2047 / 2048, True),
+    ],
+)
+def test_sums_that_start_as_floats_are_exact(cpu, scale, converts):
+    """With Intel's dots a bias in the start stands in for the conversion, unless the scale has too many bits."""
+    codes = np.int8([[-8] * 64, [7] * 64, [0] * 64, [1] + [0] * 63])
+    w, x = QuantizedWeight(codes, np.full((4, 2), scale), bits=4), np.full((40, 64), 127, np.float32)
+    graph = gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", ("M", 64)), w, activations="int8-block"))
+    assert (
+        "arith.bitcast" not in gemmc.compile(graph, cpu).ir(after="factor-scales").partition("gemmc.gemm")[2]
+    ) == converts
+    layer = gemmc.compile(graph, cpu, emulate=True)
+    for m in 1, 40:
+        assert (layer(x[:m]) == np.float32(127 * codes.sum(1)) * np.float32(scale)).all()
+
+
 @pytest.mark.parametrize("mode", ["int8", "int8-block"])
 def test_sums_of_activations_are_not_kept_in_f16(integer_target, mode):
     w = QuantizedWeight(np.zeros((3, 32), np.uint8), 1, offset=1, bits=4)

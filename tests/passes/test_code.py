@@ -76,7 +76,7 @@ def test_each_target_has_its_instructions(any_target):
         graph = linear_graph(np.ones((32, 64), DTYPES[dtype]), dtype=dtype, rows=8)
         assert_instruction(gemmc.compile(graph, any_target), any_target, dtype)
     graph = gemmc.Graph()
-    graph.output(ops.linear(graph.input("x", (8, 64), "u8"), np.ones((32, 64), np.int8)))
+    graph.output(ops.linear(graph.input("x", (16, 64), "u8"), np.ones((32, 64), np.int8)))
     assert_integer_instruction(gemmc.compile(graph, any_target), any_target, "u8")
 
 

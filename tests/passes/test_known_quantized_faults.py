@@ -53,7 +53,7 @@ def test_runs_of_the_greatest_wider_products_do_not_wrap(integer_target, bits, g
     w = QuantizedWeight(np.full((19, 160), most, np.int8), np.ones((19, 160 // group), np.float16), bits=bits)
     layer = compiled(w, integer_target, "s8")
     assert all((layer(np.full((m, 160), -128, np.int8)) == -128 * most * 160).all() for m in (1, 3, 100))
-    assert_integer_instruction(layer, integer_target, "s8", bits)
+    assert_integer_instruction(layer, integer_target, "s8", bits, group)
 
 
 @also_on("avx2")

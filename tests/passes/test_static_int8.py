@@ -113,7 +113,7 @@ def test_scales_for_each_row_and_weights_reshaped_into_groups(integer_target, rn
     layer = compile_for(graph, integer_target)
     exact = (x * row_scale.astype(float)) @ (codes * group_scale.astype(float)).reshape(10, 64).T
     np.testing.assert_allclose(layer(x, row_scale), exact, atol=1e-6 * np.abs(exact).max())
-    assert_integer_instruction(layer, integer_target, "s8")
+    assert_integer_instruction(layer, integer_target, "s8", block=16)
 
 
 def test_explain_says_why_an_operand_stays_dequantized(rng):

@@ -46,8 +46,9 @@ def assert_instruction(layer, target, dtype):
     _assert_runs(layer, target, BF16_DOTS.get(target, plain) if dtype == "bf16" else plain, BF16_DOTS.values())
 
 
-def assert_integer_instruction(layer, target, activations, bits=8):
-    """The target's best, and no float product in its place."""
+def assert_integer_instruction(layer, target, activations, bits=8, block=None):
+    """The target's best, and no float product in its place. Blocks under 32 are not for a matrix unit."""
+    target = "avx512-vnni" if target == "amx" and block and block < 32 else target
     wanted = _INTEGER_DOTS[target][0 if activations == "u8" else 1 if bits == 8 else 2]
     _assert_runs(layer, target, wanted, {"vpmaddubsw", *BF16_DOTS.values()})
 

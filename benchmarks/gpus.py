@@ -16,6 +16,7 @@ import torch
 
 import gemmc
 from gemmc import ops
+from gemmc.commands.check_gpu import replay_in_pytorch
 from gemmc.commands.measure import race
 from gemmc.machine.targets import GPU_TARGETS
 
@@ -49,25 +50,12 @@ def int4(compile: Compile, m: int, n: int, k: int) -> tuple[Calls, Calls]:
     return ours, [partial(torch._weight_int4pack_mm, x, packed.clone(), GROUP, both.clone()) for _ in range(_COPIES)]
 
 
-def replay_of(calls: Calls) -> Callable[[], None]:
-    captured = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(captured):
-        for call in calls:
-            call()
-
-    def replay() -> None:
-        captured.replay()
-        torch.cuda.synchronize()
-
-    return replay
-
-
 def compared(name: str, ours: Calls, theirs: Calls, rounds: int) -> list[str]:
     result, expected = (calls[0]().double() for calls in (ours, theirs))
     if not (error := float((result - expected).norm() / expected.norm())) <= _TOLERANCE:
         raise SystemExit(f"{name}: the results differ, with a relative error of {error:.1e}")
     ours, theirs = ([*calls] * (_COPIES // len(calls)) for calls in (ours, theirs))
-    seconds = race({"gemmc": replay_of(ours), "peer": replay_of(theirs)}, rounds)
+    seconds = race({"gemmc": replay_in_pytorch(ours), "peer": replay_in_pytorch(theirs)}, rounds)
     return [name, f"{1e6 * seconds['gemmc'] / _COPIES:.1f}", f"{seconds['peer'] / seconds['gemmc']:.2f}"]
 
 

@@ -6,7 +6,7 @@ The loop is that of the tallest register tile, for a layer of 3072 x 768 weights
 peak is the model's figure for the multiply-accumulate instruction alone, with the adds that it needs.
 
 - Memory, decoding a panel and rescaling between blocks are outside the loop. Spills are counted at every height.
-- AMX's cells show only that the loop has nothing else in its way. With scales for groups of 32, the rescale will take
+- AMX's cells show only that the loop has nothing else in its way. With scales for groups of 32, the rescale takes
   longer than the multiplies.
 - The Sapphire Rapids model has one 512-bit FMA a cycle; the Xeons have two.
 - Int8 on Zen 3 is reported as short of its peak, at 66%. Its multiply and add fill all four vector pipes, and in the

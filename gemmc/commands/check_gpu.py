@@ -1,6 +1,8 @@
 """The part of `gemmc check` that times a GPU."""
 
 import timeit
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 
 from .. import Graph, ops
@@ -64,14 +66,21 @@ def _pytorch_seconds(m: int, n: int, k: int) -> float | None:
     if not torch.cuda.is_available():
         return None
     x, copies = (torch.randn(shape, dtype=torch.float16, device="cuda") for shape in ((m, k), (8, n, k)))
+    calls = [partial(torch.nn.functional.linear, x, copies[turn % len(copies)]) for turn in range(_BURST)]
+    return min(timeit.repeat(replay_in_pytorch(calls), number=1, repeat=_ROUNDS)) / _BURST
 
-    torch.nn.functional.linear(x, copies[0])  # which makes the library's handle, as a capture may not
+
+def replay_in_pytorch(calls: Sequence[Callable[[], object]]) -> Callable[[], None]:
+    """Captures the calls in a graph of PyTorch's, and returns a function that replays it and waits."""
+    import torch
+
+    calls[0]()  # which makes a library's handle, as a capture may not
     with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
-        for turn in range(_BURST):
-            torch.nn.functional.linear(x, copies[turn % len(copies)])
+        for call in calls:
+            call()
 
-    def burst() -> None:
+    def replay() -> None:
         captured.replay()
         torch.cuda.synchronize()
 
-    return min(timeit.repeat(burst, number=1, repeat=_ROUNDS)) / _BURST
+    return replay

@@ -140,7 +140,7 @@ def check_zero_point(values: Array, encoding: Encoding) -> None:
 def narrowed(values: Array, name: str, was_bf16: bool = False) -> Array:
     """Returns a parameter in the smallest type that changes none of its values.
 
-    One token's time goes into reading these and the codes. One that `was_bf16` stays so, as its activations will be.
+    One token's time goes into reading these and the codes. A scale or an offset that `was_bf16` stays so.
     """
     if name == "zero_point" and (values == values.flat[0]).all():
         values = np.full((1,) * values.ndim, values.flat[0])

@@ -76,8 +76,9 @@ class QuantizedWeight:
         self._group_size, parameters = fit_to_groups(reals, codes.shape, group_size)
         if "zero_point" in parameters:
             check_zero_point(parameters["zero_point"], encoding)
-        in_bf16 = {name for name, value in given.items() if str(getattr(value, "dtype", "")).endswith("bfloat16")}
-        self._parameters = {name: narrowed(values, name, name in in_bf16) for name, values in parameters.items()}
+        # A GPU is quickest if offsets and their scales have the activations' type, which they are usually given in.
+        in_bf16 = all(str(getattr(each, "dtype", "")).endswith("bfloat16") for each in (scale, offset))
+        self._parameters = {name: narrowed(values, name, in_bf16) for name, values in parameters.items()}
         # The codes are stored sorted by group. This is where each column went, if any moved.
         self._places = None if group_index is None else _places_of(group_index, codes.shape, self._group_size)
         codes = codes if self._places is None else codes[:, np.argsort(self._places)]

@@ -33,10 +33,8 @@ _TILINGS: dict[Family, list[Tiling]] = {
     ],
     "nvidia": [
         # The sums of 256x256 would be all of a multiprocessor's registers.
-        *(
-            Tiling((m, n, 64), (8, 1, 1), (16, n, 16))
-            for m, n in ((128, 256), (256, 128), (256, 64), (128, 128), (128, 64))
-        ),
+        Tiling((128, 256, 64), (8, 1, 1), (16, 256, 16)),
+        *(Tiling((m, n, 64), (8, 1, 1), (16, n, 16)) for m in (256, 128) for n in (128, 64)),
         *(Tiling((64, n, k), (4, 1, 1), (16, n, 16)) for n in (128, 64) for k in (64, 128)),
         *(Tiling((128, 256, k), (2, 4, 1), (16, 16, 16)) for k in (32, 64)),
         *(Tiling((m, 128, k), (2, 2, 1), (16, 16, 16)) for m in (128, 64) for k in (32, 64)),
@@ -46,7 +44,7 @@ _TILINGS: dict[Family, list[Tiling]] = {
         *(
             Tiling((m, n, k * count), (1, 1, count), (8, 16, 32), True)
             for m, n, k, count in itertools.product((8, 16, 32), (16, 32), (64, 128), (4, 8))
-            if m * k <= 2048
+            if m * k <= 2048  # more activations would not fit the registers
         ),
     ],
     "opencl": [

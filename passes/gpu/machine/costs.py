@@ -18,7 +18,7 @@ _FENCED = 650  # for a tile of codes, whose loads a fence waits for
 # What one unit does in a cycle.
 _SHARED_BYTES, _CACHE_BYTES, _DECODES = 128, 64, 40
 _INTERWAVE = 1.05  # how much slower that scheduling is on a tall block
-_MMA_ON_HOPPER = 0.63  # the share of `wgmma`'s rate that `mma.sync` has
+_MMA_ON_HOPPER = 0.63  # about the share of `wgmma`'s rate that `mma.sync` has
 _MOST_BLOCKS = 8  # at once on a unit
 _UNHIDDEN = 0.25  # the share of the lesser costs of a tile that the greatest does not cover
 # Past this share of a thread's registers, the compilers begin to shuffle them in the hot loop, or to spill.

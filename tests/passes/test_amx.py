@@ -98,6 +98,23 @@ def test_few_rows_take_the_vector_kernel_on_the_same_weights():
     assert "constants    8 KiB" in either.explain()
 
 
+@pytest.mark.parametrize(
+    ("scheme", "most"),
+    [(("u8", 8, None, None), 8), (("s8", 8, None, None), 4), (("f32", 4, 32, "int8-block"), 24)],
+)
+def test_how_many_rows_are_few_depends_on_the_operands(scheme, most, rng):
+    explained = gemmc.compile(graph_and_input(scheme, 64, rng)[0], "amx", 1).explain()
+    assert re.search(rf"vpdpbusd\S*, for up to {most} rows", explained)
+
+
+def test_threads_divide_the_rows_that_they_would_each_copy():
+    graph = linear_graph(np.ones((2048, 64), DTYPES["bf16"]), dtype="bf16", rows=128)
+    grids = (
+        re.search(r"threads +(\w+) \(M", gemmc.compile(graph, each, 16).explain())[1] for each in ("amx", "avx512")
+    )
+    assert list(grids) == ["2x8x1", "1x16x1"]
+
+
 def test_emulation_replaces_only_the_last_step(rng):
     real, emulated = (gemmc.compile(two_layers(rng), "amx", emulate=flag) for flag in (False, True))
     assert "emulated" not in real.explain() and re.search(r"emulated +tdpbf16ps", emulated.explain())

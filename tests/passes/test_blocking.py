@@ -71,6 +71,8 @@ def test_where_loads_are_slow_a_tile_stays_three_vectors_wide():
 def test_rows_stay_in_cache_if_enough_fit_and_a_square_does_otherwise():
     assert cache_blocks(768, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (168, 64, 768)
     assert cache_blocks(4096, (6, 64, 1), 32, 32, BUDGETS, repacks=False)[:3] == (372, 320, 1024)
+    in_l2 = BUDGETS._replace(square=768 << 10)  # where 4 * 252 * (256 + 512) bytes fill it
+    assert cache_blocks(4096, (6, 64, 1), 32, 32, in_l2, repacks=False)[:3] == (252, 256, 512)
 
 
 def test_a_shallow_and_wide_product_goes_row_by_row_unless_its_weights_would_not_stay():

@@ -24,12 +24,12 @@ from ..core.integers import ceildiv
 from ..dialect.micro_kernel import MicroKernel
 from ..ir.attributes import mark
 from ..ir.base import Pass
-from ..ir.buffers import load_vector, root_of
+from ..ir.buffers import allocate, load_vector, root_of
 from ..ir.index import Index, branch, loop, select, values
 from ..ir.mlir import DYNAMIC, arith, instead_of, ir, memref, refuse, scf, vector
 from ..ir.scalars import element_of
 from .rescaled_tiles import RescaledTiles
-from .tile_products import TileProducts, buffer_of
+from .tile_products import TileProducts
 
 ON_TILES = "gemmc.on_tiles"  # on the region that holds a matrix unit's micro-kernel
 
@@ -50,7 +50,7 @@ def _lower(kernel: MicroKernel) -> None:
     if not isinstance(root_of(kernel.lhs).owner, memref.AllocOp):
         raise refuse(kernel.op, "has activations with no room for whole tiles; run split-few-rows first")
     products, (rows, columns) = TileProducts(kernel), kernel.plan.tile
-    staged = buffer_of([rows, max(columns, 2 * kernel.plan.instruction.lanes)], products.sum_type)
+    staged = allocate([rows, max(columns, 2 * kernel.plan.instruction.lanes)], products.sum_type)
     region = mark(scf.ExecuteRegionOp([], no_inline=True), ON_TILES)
     with ir.InsertionPoint(region.region.blocks.append()):
         if not kernel.block:

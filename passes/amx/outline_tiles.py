@@ -34,8 +34,8 @@ def _operand_types(root: ir.OpView) -> set[ir.Type]:
 def _nest_around(kernel: ir.OpView) -> ir.OpView:
     if any(isinstance(op, scf.ForallOp) for op in ancestors(kernel)):
         raise refuse(kernel, "is inside a parallel loop; run outline-threads first")
-    loops = (op for op in ancestors(kernel) if isinstance(op, scf.ForOp))
-    return [kernel, *(op for op in loops if _operand_types(op) == _operand_types(kernel))][-1]
+    own, loops = _operand_types(kernel), (op for op in ancestors(kernel) if isinstance(op, scf.ForOp))
+    return [kernel, *(op for op in loops if _operand_types(op) == own)][-1]
 
 
 def _outline(nest: ir.OpView, function: func.FuncOp, name: str) -> None:

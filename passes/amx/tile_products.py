@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from ..dialect.micro_kernel import MicroKernel
-from ..ir.buffers import load_vector, merge_inner_axes
+from ..ir.buffers import allocate, load_vector, merge_inner_axes
 from ..ir.index import Index, IndexLike, loop, select, values
-from ..ir.mlir import ir, memref, vector, x86
+from ..ir.mlir import ir, vector, x86
 from ..ir.scalars import constant, element_of
 from ..vector.prefetching import fetcher
 
@@ -80,8 +80,8 @@ class TileProducts:
     def _padded(self, start: Index, length: Index) -> tuple[ir.Value, ir.Value]:
         """Copies the ends of both operands, and pads them with zeros. Either's could be NaN, so both need them."""
         group, element, width = self.instruction.group, element_of(self.lhs), self.weights.type.shape[2]
-        lhs = buffer_of([self.kernel.plan.tile[0], self.tile_depth], element)
-        weights = buffer_of([1, self.steps, width], element)
+        lhs = allocate([self.kernel.plan.tile[0], self.tile_depth], element)
+        weights = allocate([1, self.steps, width], element)
         with loop(0, self.kernel.height) as row:
             present = load_vector(self.lhs, [row.index, start], self.tile_depth, length)
             vector.store(present, lhs, values([row.index, 0]))
@@ -100,7 +100,3 @@ def _tile_type(rows: int, columns: int, element: ir.Type) -> ir.Type:
 
 def _load(type: ir.Type, buffer: ir.Value, place: list[IndexLike]) -> ir.Value:
     return x86.TileLoadOp(type, buffer, values(place)).result
-
-
-def buffer_of(shape: list[int], element: ir.Type) -> ir.Value:
-    return memref.alloc(ir.MemRefType.get(shape, element), [], [])

@@ -149,7 +149,7 @@ def function_of(op: ir.OpView) -> ArrayFunction | None:
     if name == "llvm.extractvalue":
         position = integers(op.attributes["position"])
         return lambda x: [x[..., position]]
-    if name == "vector.bitcast":
+    if name in ("arith.bitcast", "vector.bitcast"):
         dtype = dtype_of(op.result.type)
         return lambda x: [np.ascontiguousarray(x).view(dtype)]
     if name == "vector.to_elements":
@@ -164,9 +164,7 @@ def function_of(op: ir.OpView) -> ArrayFunction | None:
     ):
         return lambda *parts: [_joined(*parts)[..., np.reshape(picked, -1)]]
     function = _FUNCTIONS.get(name)
-    if name == "arith.bitcast":
-        function = functools.partial(np.ndarray.view, dtype=dtype_of(op.result.type))
-    elif name == "arith.cmpi":
+    if name == "arith.cmpi":
         function = _compare_integers(arith.CmpIPredicate(op.predicate.value).name)
     elif name == "arith.cmpf":
         function = functools.partial(_compare_floats, arith.CmpFPredicate(op.predicate.value).name.lower())

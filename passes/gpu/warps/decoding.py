@@ -27,11 +27,14 @@ def decoded(gemm: Gemm, k: int, operands: Sequence[Sequence[ir.Value]]) -> ir.Va
 
     codes = {code, *(op.result for op in ops if code in op.operands and op.result.type == element != code.type)}
     varying = set(codes)
-    varying.update(op.result for op in ops if varying.intersection(op.operands))
+    for op in ops:
+        if varying.intersection(op.operands):
+            varying.add(op.result)
     steady = [op for op in ops if op.result not in varying]
     terms = [each for op in ops if op.result in varying for each in op.operands if each not in varying]
-    apart = {tuple(own): repeat(steady, dict(zip(scalars, own, strict=True)), terms) for _, *own in operands}
-    known = {term: joined([apart[tuple(own)][at] for _, *own in operands]) for at, term in enumerate(terms)}
+    parameters = [tuple(own) for _, *own in operands]  # which a pair shares, unless a group ends between them
+    apart = {own: repeat(steady, dict(zip(scalars, own, strict=True)), terms) for own in dict.fromkeys(parameters)}
+    known = {term: joined([apart[own][at] for own in parameters]) for at, term in enumerate(terms)}
 
     def paired(value: ir.Value) -> ir.Value:
         if len(operands) > 1:

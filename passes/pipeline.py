@@ -57,6 +57,7 @@ from .tile.decode_panels import DecodePanels
 from .tile.read_in_place import ReadInPlace
 from .tile.share_micro_kernels import ShareMicroKernels
 from .tile.split_row_classes import SplitRowClasses
+from .tile.stream_panels import StreamPanels
 from .tile.tile_cache import TileCache
 from .tile.tile_registers import TileRegisters
 from .tile.tile_rows import TileRows
@@ -121,6 +122,7 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     TileWinograd(),  # and so does this
     ReadInPlace(),
     SplitFewRows(),
+    StreamPanels(),
     DecodePanels(),  # a thread's rows decide it, and it decides the size of a cache block
     TileCache(),
     TileAttention(),  # which does its own threads and cache blocks, and leaves GEMMs

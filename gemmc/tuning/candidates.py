@@ -142,9 +142,15 @@ class Candidates:
         (mr, nr), weights = blocks.tile, self.problem.members[0]
         size = self.problem.k * nr * weights.encoding.bits // 8
         height = rows.least if rows.least < mr else blocking.STREAMING_ROWS  # several tiles take two streams at most
-        counts = {
-            most: blocking.streams(blocks.instruction, height, bool(weights.block), size, most) for most in (4, 2, 1)
-        }
+        is_blocked, sizes = bool(weights.block), (weights.n, self.problem.k, nr)
+
+        def count(most: int) -> int:
+            runs = blocking.runs_of_panels(blocks.instruction, weights.encoding, is_blocked, *sizes, most)
+            if runs > 1 == rows.least:
+                return runs
+            return blocking.streams(blocks.instruction, height, is_blocked, size, most)
+
+        counts = {most: count(most) for most in (4, 2, 1)}
         others = (most for most, count in counts.items() if count == most != counts[self.target.most_streams])
         yield from (replace(current, streams=most, run_ahead=None) for most in others)
         yield from (replace(current, streams=None, run_ahead=distance) for distance in _DISTANCES)

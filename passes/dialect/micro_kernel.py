@@ -41,6 +41,7 @@ class MicroKernel:
     accumulates: bool = False
     cached: bool = False  # whether the panel was written just now
     run_ahead: int | None = None  # how many bytes ahead to fetch a panel that is read once, where it lies
+    in_turn: bool = False  # whether it is one short turn of many, whose loop fetches the parameters
     ahead_bits: int | None = None  # of each weight that is `ahead`, if those are still to be decoded
     streams: int | None = None  # the most that it reads at once, if that was tuned
     block: int | None = None

@@ -132,7 +132,7 @@ class MicroKernelOp(Op):
     OPERATION_NAME = "gemmc.micro_kernel"
     OPERANDS = "lhs", "panel", "parameters*", "sums", "height", "depth", "ahead*"
     REQUIRED = _OF_CODES | {"plan": Plan.from_fields}
-    OPTIONAL: ClassVar[Readers] = {"accumulates": _flag, "cached": _flag} | dict.fromkeys(
+    OPTIONAL: ClassVar[Readers] = dict.fromkeys(("accumulates", "cached", "in_turn"), _flag) | dict.fromkeys(
         ("block", "ahead_bits", "run_ahead", "streams"), int
     )
     REGIONS = ("rescale",)

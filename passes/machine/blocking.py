@@ -33,6 +33,9 @@ _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefe
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
 _FAR_AHEAD, _NEAR_AHEAD = 8 << 10, 4 << 10
 PARAMETERS_AHEAD = _FAR_AHEAD // 8  # as far along K, for the scales of 4-bit codes
+TURN, PARAMETERS_AHEAD_OF_RUNS = 1 << 10, 256  # bytes; with a turn of several KiB the hardware sees only one stream
+# Bytes: a panel whose own streams are long enough, and the least weights that are worth a kernel for one row.
+_LONG_PANEL, _LEAST_RUNS = 256 << 10, 96 << 10
 _CACHE_WAY = 4096  # bytes, in L1
 _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
 KEYS, _ROWS_OF_SCORES = 256, 24  # the scores of so many keys and rows take 24 KiB
@@ -83,10 +86,31 @@ def streams(instruction: Instruction, height: int, is_blocked: bool, panel_bytes
 
     With more rows it reads more slowly, so that fewer streams keep up.
     """
-    if height > 1 and is_blocked:
+    if is_blocked:
         return 1
     most = min(most, 4 if height < STREAMING_ROWS else 1 if instruction.has_short_vectors else 2)
     return max(count for count in (1, 2, 4) if count == 1 or count <= min(most, panel_bytes // _LEAST_STREAM))
+
+
+def runs_of_panels(
+    instruction: Instruction, weights: Encoding, is_blocked: bool, n: int, k: int, nr: int, most: int
+) -> int:
+    """Returns how many runs of its panels one row reads in turn, on a core that gains from at `most` so many streams.
+
+    Codes that take long to decode keep up with fewer, and their scales are streams too.
+    """
+    is_slow, column = instruction.decode_steps(weights) > 1, k * weights.bits // 8
+    has_own_streams = nr * column >= _LONG_PANEL and not (is_blocked or is_slow)
+    return 1 if has_own_streams or n <= nr or n * column < _LEAST_RUNS else min(most, 2 if is_slow else 3)
+
+
+def columns_in_runs(runs: int, nr: int) -> int:
+    """Returns how many columns the runs have together, so that they are equal and their sums stay in L1."""
+    return round_up(COLUMNS_IN_PLACE, runs * nr)
+
+
+def run_ahead_of_runs(runs: int) -> int:
+    return round_up(_NEAR_AHEAD // runs, 64)
 
 
 def run_ahead(decode_steps: float, streams: int) -> int:

@@ -5,7 +5,7 @@
                                                func.call @gemm_5be1_micro0(%x, %up)
 
 A micro-kernel is nearly all of a kernel's code, and of the time that it takes to compile. One that stands alone stays
-where it is, since with a short K the call would show.
+where it is, since with a short K the call would show. So does a turn of `stream-panels`, which is shorter still.
 """
 
 from ..dialect.ops import MicroKernelOp
@@ -20,7 +20,7 @@ class ShareMicroKernels(Pass):
     def run(self, module: ir.Module) -> None:
         for function in functions(module):
             equal: dict[str, list[tuple[ir.OpView, Outlined]]] = {}
-            for op in find_all(function, MicroKernelOp):
+            for op in (op for op in find_all(function, MicroKernelOp) if not op.read().get("in_turn")):
                 outlined = copy_to_function([op])
                 equal.setdefault(text_of(outlined.function), []).append((op, outlined))
             for number, copies in enumerate(each for each in equal.values() if len(each) > 1):

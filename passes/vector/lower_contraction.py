@@ -35,7 +35,7 @@ from ..ir.mlir import before, instead_of, ir, llvm, opaque, refuse, scf, vector
 from ..ir.scalars import add, constant, element_of
 from ..machine import blocking
 from ..machine.target import Target
-from .prefetching import fetching_loop, in_turns, run_ahead, run_ahead_in_turns
+from .prefetching import fetching_loop, run_ahead
 from .products import Sums, narrow_type, swap_quadrants, widened
 from .rescaling import Cell, Rescaler
 from .steps import Steps
@@ -110,12 +110,12 @@ class _VectorKernel:
         per_trip, ahead = self.kernel.ahead_in(steps), self.kernel.ahead if self._streams(height) < 4 else None
         with fetching_loop(stop, step, carried, ahead, per_trip, min(self.most_streams, 2)) as main:
             yield main
-        if not main.op or self.kernel.cached:
+        if self.kernel.in_turn:  # with a single trip, the nearest loop is that of the turns
+            run_ahead(main.op or self.kernel.op.parent.opview, self.steps.weights, self.kernel.run_ahead or 0)
+        if not main.op or self.kernel.cached or self.kernel.in_turn:
             return
         distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, self._streams(height))
-        if self.block and self._streams(height) > 1:
-            run_ahead_in_turns(main.op, self.steps.weights, stop, steps, self._streams(height))
-        elif distance and (height < self.full_height or self.decode_steps > 1 or self.kernel.run_ahead):
+        if distance and (height < self.full_height or self.decode_steps > 1 or self.kernel.run_ahead):
             run_ahead(main.op, self.steps.weights, distance)
         elif ahead and self.most_streams == 1:  # a full tile has no slots to spare, unless it waits for memory
             with before(main.op):
@@ -136,9 +136,8 @@ class _VectorKernel:
             self._store(totals, places)
         carried = totals if is_resident else []
         together, steps = max(self.layout.group // block, 1), max(block // self.layout.group, 1)
-        count, streams = self.depth.ceildiv(block * together), self._streams(height)
-        with self._main_loop(count, 1, carried, steps, height) as trips:
-            trip = in_turns(trips.index, count, streams)
+        with self._main_loop(self.depth.ceildiv(block * together), 1, carried, steps, height) as trips:
+            trip = trips.index
             for number in range(together):  # blocks that share a stored step
                 index, known = trip * together + number, dict[object, ir.Value]()
                 sums = rescaler.starts(index, places) or [constant(self.sum_type, 0)] * len(places)
@@ -175,7 +174,7 @@ class _VectorKernel:
     def _whole_steps(self, first_step: Index, depth: Index, sums: Sums, height: int) -> Sums:
         instruction, count, stored = self.instruction, len(sums), self.layout.group
         chains = instruction.chains_for((height, self.layout.columns), self.encoding, bool(self.block))
-        streams = 1 if self.block else self._streams(height)
+        streams = self._streams(height)
         wanted = round_up(ceildiv(max(chains, self._unrolled(height)), streams), instruction.reach)
         unroll = ceildiv(wanted * instruction.group, stored)
 

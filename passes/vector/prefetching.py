@@ -21,9 +21,9 @@ from contextlib import contextmanager
 
 from ..core.integers import ceildiv
 from ..dialect.micro_kernel import Ahead
-from ..ir.buffers import INTO_L1, INTO_L2, LINE_BYTES, strides_of
+from ..ir.buffers import INTO_L1, INTO_L2, LINE_BYTES
 from ..ir.index import Index, IndexLike, Loop, loop, select, values
-from ..ir.mlir import DYNAMIC, arith, before, body_of, find_all, ir, memref, scf, terminator, vector
+from ..ir.mlir import arith, before, find_all, ir, memref, scf, terminator, vector
 from ..ir.scalars import bytes_of, element_of
 
 # With more row tiles than this only the last ones prefetch, so that the lines are not evicted before their use.
@@ -77,7 +77,7 @@ def fetcher(ahead: Ahead, trips: Index, per_trip: int, passes: IndexLike) -> Cal
     return fetch
 
 
-def run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: IndexLike, only_if: ir.Value | None = None) -> None:
+def run_ahead(k_loop: ir.OpView, panel: ir.Value, distance: int, only_if: ir.Value | None = None) -> None:
     """Makes the loop ask, for each line of `panel` that it loads, for the one `distance` bytes further on."""
     size = bytes_of(element_of(panel))
     loaded: Counter[ir.Block] = Counter()  # bytes, in one trip of each loop
@@ -90,27 +90,6 @@ def run_ahead(k_loop: scf.ForOp, panel: ir.Value, distance: IndexLike, only_if: 
             with before(terminator(guards[trip]) if trip in guards else load):
                 memref.prefetch(panel, values([*outer, column + distance // size]), False, INTO_L1, True)
         loaded[trip] += length
-
-
-def in_turns(trip: Index, trips: Index, streams: int) -> Index:
-    """Returns the place along K that a trip takes, if so many stretches take turns. What is left over comes last."""
-    if streams == 1:
-        return trip
-    stretch = trips // streams
-    place = trip % streams * stretch + trip // streams
-    return place if trips.is_multiple_of(streams) else select((stretch * streams).at_most(trip), trip, place)
-
-
-def run_ahead_in_turns(k_loop: scf.ForOp, panel: ir.Value, trips: Index, steps: int, streams: int) -> None:
-    """Makes each stream of `in_turns` ask for its next trip's `steps`, and in its last trip for the next panel's."""
-    size, (whole, step, _) = bytes_of(element_of(panel)), strides_of(panel)
-    near = steps * step * size
-    with ir.InsertionPoint.at_block_begin(body_of(k_loop)):
-        is_last = trips.at_most(Index(k_loop.induction_variable) + streams)
-        distance = (
-            near if whole == DYNAMIC else select(is_last, Index(near + whole * size) - trips // streams * near, near)
-        )
-    run_ahead(k_loop, panel, distance)
 
 
 def _guard_at_end(block: ir.Block, condition: ir.Value) -> scf.IfOp:

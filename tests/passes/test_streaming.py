@@ -16,6 +16,7 @@ from gemmc import ops
 from gemmc.arrays.pages import empty_on_huge_pages
 from gemmc.driver.building import build_for_cpu
 from gemmc.machine.options import Options
+from gemmc.machine.targets import resolve_target
 from gemmc.runtime.executable import Embedding
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -51,13 +52,34 @@ def test_streams_of_bytes_are_exact(integer_target, rng):
 
 
 @also_on("avx2")
-@pytest.mark.parametrize("k", [67 * 32, 4100])
-def test_one_row_takes_every_block_once_from_its_streams(integer_target, k, rng):
-    weights, x = random_weights(rng, 70, k, 8, 32), random(rng, (1, k))
-    graph = gemmc.Graph()
+@pytest.mark.parametrize(
+    ("bits", "group", "n", "k", "runs"), [(8, 32, 70, 4100, 3), (4, 128, 2500, 600, 2), (6, 16, 330, 67 * 32, 2)]
+)
+def test_one_row_takes_every_block_of_every_panel_once_from_its_runs(integer_target, bits, group, n, k, runs, rng):
+    weights, graph = random_weights(rng, n, k, bits, group, offset=bits == 4), gemmc.Graph()
     graph.output(ops.linear(graph.input("x", ("M", k)), weights.quantized, activations="int8-block"))
     layer = gemmc.compile(graph, integer_target, threads=1, emulate=True)
-    assert_is_quantized_product(layer(x), rounded_by_blocks(x)[0], weights)
+    has_streams = resolve_target(integer_target, 1).most_streams > 1
+    assert (f"one row reads {runs} runs of panels" in layer.explain()) == has_streams
+    for m in 0, 1, 2:
+        x = random(rng, (m, k))
+        assert_is_quantized_product(layer(x), rounded_by_blocks(x)[0], weights)
+
+
+def test_gate_and_up_read_their_runs_on_each_thread_unless_cache_blocks_are_given(rng):
+    gate, up, x, graph = (
+        random(rng, (333, 700)) / 16,
+        random(rng, (333, 700)) / 16,
+        random(rng, (1, 700)),
+        gemmc.Graph(),
+    )
+    row = graph.input("x", (1, 700))
+    graph.output(ops.relu(ops.linear(row, gate)) * ops.linear(row, up))
+    exact = np.maximum(x.astype(np.float64) @ gate.T, 0) * (x.astype(np.float64) @ up.T)
+    for cache, count in (None, 2), ((6, 16, 500), 0):
+        layer = gemmc.compile(graph, "avx2", threads=2, blocking=gemmc.Blocking(cache=cache), emulate=True)
+        assert layer.explain().count("runs of panels") == count
+        np.testing.assert_allclose(layer(x), exact, atol=2e-5)
 
 
 def test_a_thread_that_starts_late_is_left_one_piece_and_the_result_is_the_same(rng):

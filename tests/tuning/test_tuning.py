@@ -283,7 +283,7 @@ def test_candidates_are_legal_and_right_in_a_whole_graph(which, target, rng, mon
 
 
 def test_ways_to_fetch_are_tried_for_few_rows_and_change_how_a_panel_is_read(monkeypatch):
-    graph, options = linear_graph(np.ones((64, 2048), np.float32), rows=1), Options.checked("znver3", 1, None)
+    graph, options = linear_graph(np.ones((64, 4096), np.float32), rows=1), Options.checked("znver3", 1, None)
     [(gemms, problem, _)] = sites_of(graph, options)
     *_, tried = Candidates(problem, options.target, Blocking()).for_class(Schedule(), problem.classes[0])
     assert tried == [Choice(streams=2), Choice(streams=1), Choice(run_ahead=16384), Choice(run_ahead=2048)]

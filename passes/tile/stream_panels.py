@@ -1,0 +1,107 @@
+"""Has one row read several runs of panels in turn. One stream of addresses gets only a part of memory's bandwidth.
+
+    gemmc.gemm(%x, %packed) outs(%y)
+
+    scf.if (rows <= 1) {
+      scf.for %first, over the panels of the first run {
+        scf.for %depth, by about 1 KiB of a panel {
+          scf.for %panel, from %first, by the length of a run {
+            gemmc.micro_kernel(%x[%depth], %packed[%panel, %depth], %sums[%panel]) {accumulates, in_turn}
+          }
+        }
+      }
+      linalg.generic ins(%sums) outs(%y)         the epilogue
+    } else {
+      gemmc.gemm(%x, %packed) outs(%y)
+    }
+
+Panels are contiguous, so each run is one long stream, however short K is. The hardware needs that long to get ahead.
+"""
+
+from typing import Any
+
+from ..dialect.base import K, M, N
+from ..dialect.gemm import Gemm
+from ..dialect.groups import Group, parts_of
+from ..dialect.lazy_rows import erase_unused
+from ..dialect.micro_kernel import MicroKernel
+from ..ir.annotations import target_of
+from ..ir.base import Pass, erase_dead_ops, option, remark
+from ..ir.buffers import INTO_L1, LINE_BYTES
+from ..ir.index import Index, Span, blocks, dims, loop, values
+from ..ir.mlir import before, ir, memref
+from ..ir.scalars import bytes_of, element_of
+from ..ir.structured import blocks_in, scratch, zeros
+from ..machine import blocking
+from ..machine.choices import Choice
+from .staging import stage_activations
+
+
+class StreamPanels(Pass, needs_target=True):
+    """Multiply one row by several runs of panels at once, where it waits for memory."""
+
+    runs: int | None = option("how many, whatever the size of the weights; 1 leaves every GEMM as it is", 8, least=1)
+
+    def run(self, module: ir.Module) -> None:
+        for group in Group.all_in(module):
+            if not all(map(_could, group.members)):
+                continue
+            runs = self.runs or max(_runs(gemm, target_of(module).most_streams) for gemm in group.members)
+            with before(group.last):
+                one_row = group.split_rows(1)[0] if runs > 1 else None
+            if one_row:
+                with before(one_row.last):
+                    _stream(one_row, runs)
+                one_row.erase()
+        erase_dead_ops(module)
+        erase_unused(module)
+
+
+def _could(gemm: Gemm) -> bool:
+    is_plain = gemm.epilogue and not (gemm.windows or gemm.is_batched or gemm.chooses or gemm.stages_weights)
+    return bool(is_plain and gemm.require_plan().instruction.decodes_in_registers)
+
+
+def _runs(gemm: Gemm, most: int) -> int:
+    (_, n, k), choice, plan = gemm.extents, gemm.choice or Choice(), gemm.require_plan()
+    if choice.cache or choice.run_ahead:
+        return 1
+    sizes = n.upper_bound or 0, k.upper_bound or 0, plan.tile[1]
+    return blocking.runs_of_panels(plan.instruction, gemm.encoding, bool(gemm.block), *sizes, choice.streams or most)
+
+
+def _stream(group: Group, runs: int) -> None:
+    m, _, k = group.leader.extents
+    row, depth, copies = Span.whole(1), Span.whole(k), dict[Any, ir.Value]()
+    with loop(0, m):  # which may be none
+        on_row = group.parts(row, [Span.whole(chain[0].extents[N]) for chain in group.chains], depth)
+        for chain in Group([stage_activations(gemm, copies) for gemm in on_row]).chains:
+            with blocks(chain[0].extents[N], blocking.columns_in_runs(runs, chain[0].granules[N])) as columns:
+                for gemm in parts_of(chain, row, columns, depth, {}):
+                    remark(gemm.id, "caches", f"one row reads {runs} runs of panels in turn")
+                    _in_turns(gemm, runs)
+
+
+def _in_turns(gemm: Gemm, runs: int) -> None:
+    (m, n, k), (_, nr, granule) = gemm.extents, gemm.granules
+    sums, length = zeros(scratch([m, n], gemm.total)), (n // nr).ceildiv(runs) * nr
+    turn = blocking.depth_in(blocking.TURN, nr, gemm.encoding.bits, granule)
+    with loop(0, length, nr) as first, blocks(k, turn) as depth, loop(first.index, n, length) as panel:
+        part = gemm.only_sums(sums).part(Span.whole(m), Span(panel.index, Index(nr)), depth)
+        for parameter in (value for value, map in part.parameters if N in dict(blocks_in(map))):
+            _fetch_ahead(parameter)
+        operands = part.lhs, part.rhs, part.outputs[0], part.extents[M], part.extents[K]
+        kinds = part.require_plan(), part.activations, part.encoding
+        rescale: dict[str, Any] = {"block": part.block, "parameters": part.parameters, "rescale": part.rescale}
+        ahead = blocking.run_ahead_of_runs(runs)
+        MicroKernel(*operands, None, *kinds, accumulates=True, run_ahead=ahead, in_turn=True, **rescale).emit()
+    gemm.finish(sums)
+
+
+def _fetch_ahead(parameter: ir.Value) -> None:
+    """Prefetches as much as a turn takes of a packed parameter, from a few turns on."""
+    size = bytes_of(element_of(parameter))
+    length = Index.product(each.at_its_bound() for each in dims(parameter)).static or 0
+    for start in range(0, length, LINE_BYTES // size):
+        place = values([0, 0, 0, start + blocking.PARAMETERS_AHEAD_OF_RUNS // size])
+        memref.prefetch(parameter, place, False, INTO_L1, True)

@@ -38,9 +38,13 @@ def lazy_rows(type: ir.MemRefType, rows: Index, compute: Callable[[Span], ir.Val
     return op.result
 
 
+def is_lazy(view: ir.Value) -> bool:
+    return isinstance(root_of(view).owner, LazyRowsOp)
+
+
 def computed(view: ir.Value, height: Index, width: Index) -> ir.Value | None:
     """Computes what a view of that size shows, if it is one of lazy rows."""
-    if not isinstance(root_of(view).owner, LazyRowsOp):
+    if not is_lazy(view):
         return None
     corner = [Index(0), Index(0)]
     while isinstance(view.owner, memref.SubViewOp):

@@ -177,11 +177,11 @@ def thread_grid(
     return Grid(1, 1, 1)
 
 
-def in_pieces(grid: Grid, m: int, n: int, k: int, tile: Tile) -> Grid:
+def in_pieces(grid: Grid, m: int, n: int, k: int, tile: Tile, row_cost: int = costs.EDGE) -> Grid:
     """Cuts each thread's block again, where that costs little, so that a quick core can help a slow one."""
 
     def cost(tall: int, wide: int) -> int:
-        return tall * wide * _block_cost(grid.m * tall, grid.n * wide, m, n, tile)
+        return tall * wide * _block_cost(grid.m * tall, grid.n * wide, m, n, tile, row_cost)
 
     most = min(max(m, STREAMING_ROWS) * n * k // (grid.threads * _PIECE_GRAIN), _MOST_PIECES) if grid.k == 1 else 1
     cuts = ((tall, count // tall) for count in range(most, 1, -1) for tall in range(1, count + 1) if count % tall == 0)

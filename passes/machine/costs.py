@@ -25,6 +25,7 @@ FROM_L2, FROM_L3, FROM_MEMORY = 16, 8, 3  # bytes that reach a core in one slot
 UNHIDDEN = 0.25  # the part of the lesser of arithmetic and streaming that the greater does not cover
 EDGE = 6  # multiply-accumulates that it costs to load one element of a block's row or column
 STAGED_EDGE = 4 * EDGE  # the same for a row that is copied for a matrix unit, which meanwhile idles
+LAZY_EDGE = 4 * EDGE  # the same for a row that each block computes again, as a norm's
 FRESH_EDGE = 8 * EDGE  # the same for a row that another core has just written
 HAND_OFF = 4000  # slots to wake the threads and wait for them
 IDLE_THREADS = 0.3  # the weight of an uneven share of panels, which only calls with few rows feel

@@ -16,6 +16,7 @@ A panel of weights is reused for all the rows before the next is touched. Rows a
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
 short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
+Sums that have no epilogue, as attention's scores, get it too with short vectors, where it was measured to gain.
 A matrix unit's many rows would only evict each other from L1, so it has none.
 """
 
@@ -85,8 +86,9 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
             rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
             tile = gemm.part(rows, columns, depth)
             sums = scratch(tile.extents[:K], tile.total) if tile.epilogue else tile.outputs[0]
-            if tile.epilogue and not plan.instruction.on_tiles:
-                _prefetch_epilogue(tile)
+            only_stores = not tile.accumulates and plan.instruction.has_short_vectors
+            if (tile.epilogue or only_stores) and not plan.instruction.on_tiles:
+                _prefetch_outputs(tile)
             ahead = None if following is None else Ahead(following, row.index, count)
             kernel = MicroKernel(tile.lhs, panel, sums, tile.extents[M], k, ahead, plan, tile.activations, encoding)
             if ahead and gemm.panels:
@@ -118,7 +120,7 @@ def _following(gemm: Gemm, panel: ir.Value, columns: Span, turns: list[Gemm], po
     )
 
 
-def _prefetch_epilogue(tile: Gemm) -> None:
+def _prefetch_outputs(tile: Gemm) -> None:
     matrices = [value for value, map in tile.inputs if map == ir.AffineMap.get_identity(2)]
     for matrix, is_written in (*((each, False) for each in matrices), *((each, True) for each in tile.outputs)):
         size = bytes_of(element_of(matrix))

@@ -25,6 +25,7 @@ from ..core.limits import MAX_THREADS
 from ..dialect.base import N
 from ..dialect.gemm import Gemm
 from ..dialect.groups import Group
+from ..dialect.lazy_rows import is_lazy
 from ..ir.annotations import target_of
 from ..ir.base import Pass, erase_dead_ops, option, remark
 from ..ir.buffers import allocate
@@ -83,7 +84,10 @@ class TileThreads(Pass, needs_target=True):
         row_cost = costs.FRESH_EDGE if gemm.fresh_rows else costs.STAGED_EDGE if on_tiles else costs.EDGE
         for rows in blocking.row_classes(mr) if m.static is None else [m.static]:
             grid = blocking.thread_grid(rows, n, k.static or 0, (mr, nr), threads, self.max_k_slices or 16, row_cost)
-            pieces = blocking.in_pieces(grid, rows, n, k.static or 0, (mr, nr)) if grid.threads == threads > 1 else grid
+            pieces = grid
+            if grid.threads == threads > 1:
+                again = costs.LAZY_EDGE if is_lazy(gemm.lhs) else costs.EDGE
+                pieces = blocking.in_pieces(grid, rows, n, k.static or 0, (mr, nr), again)
             if not classes or (pieces != classes[max(classes)] and rows <= (most or rows)):
                 classes[rows] = pieces
                 scope = f"from M = {rows}, " if m.static is None else ""

@@ -51,7 +51,7 @@ class Blocking:
             for level, (name, options, _) in _LEVELS.items()
             if (sizes := getattr(self, level))
         }
-        if self.cache:  # which one row would otherwise pass by
+        if self.cache:  # which a row or two would otherwise pass by
             settings["stream-panels"] = {"runs": 1}
         if self.max_k_slices:
             settings.setdefault("tile-threads", {})["max-k-slices"] = self.max_k_slices

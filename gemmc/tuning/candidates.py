@@ -146,7 +146,7 @@ class Candidates:
 
         def count(most: int) -> int:
             runs = blocking.runs_of_panels(blocks.instruction, weights.encoding, is_blocked, *sizes, most)
-            if runs > 1 == rows.least:
+            if runs > 1 and rows.least <= blocking.rows_in_runs(blocks.instruction, weights.encoding):
                 return runs
             return blocking.streams(blocks.instruction, height, is_blocked, size, most)
 

@@ -34,7 +34,7 @@ _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefe
 _FAR_AHEAD, _NEAR_AHEAD = 8 << 10, 4 << 10
 PARAMETERS_AHEAD = _FAR_AHEAD // 8  # as far along K, for the scales of 4-bit codes
 TURN, PARAMETERS_AHEAD_OF_RUNS = 1 << 10, 256  # bytes; with a turn of several KiB the hardware sees only one stream
-# Bytes: a panel whose own streams are long enough, and the least weights that are worth a kernel for one row.
+# Bytes: a panel whose own streams are long enough, and the least weights that are worth a kernel for runs of panels.
 _LONG_PANEL, _LEAST_RUNS = 256 << 10, 96 << 10
 _CACHE_WAY = 4096  # bytes, in L1
 _COLUMNS_TO_PAD = 384  # for each thread; with fewer, copying the activations costs more than it saves
@@ -95,13 +95,18 @@ def streams(instruction: Instruction, height: int, is_blocked: bool, panel_bytes
 def runs_of_panels(
     instruction: Instruction, weights: Encoding, is_blocked: bool, n: int, k: int, nr: int, most: int
 ) -> int:
-    """Returns how many runs of its panels one row reads in turn, on a core that gains from at `most` so many streams.
+    """Returns how many runs of panels a row or two read in turn, on a core that gains from at `most` so many streams.
 
     Codes that take long to decode keep up with fewer, and their scales are streams too.
     """
     is_slow, column = instruction.decode_steps(weights) > 1, k * weights.bits // 8
     has_own_streams = nr * column >= _LONG_PANEL and not (is_blocked or is_slow)
     return 1 if has_own_streams or n <= nr or n * column < _LEAST_RUNS else min(most, 2 if is_slow else 3)
+
+
+def rows_in_runs(instruction: Instruction, weights: Encoding) -> int:
+    """Returns the most rows that read runs of panels. With more, the arithmetic takes as long as one stream."""
+    return 1 if instruction.decode_steps(weights) > 1 else 2
 
 
 def columns_in_runs(runs: int, nr: int) -> int:

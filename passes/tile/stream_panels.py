@@ -1,8 +1,8 @@
-"""Has one row read several runs of panels in turn. One stream of addresses gets only a part of memory's bandwidth.
+"""Has one or two rows read several runs of panels in turn, since one stream gets only a part of memory's bandwidth.
 
     gemmc.gemm(%x, %packed) outs(%y)
 
-    scf.if (rows <= 1) {
+    scf.if (rows <= 2) {
       scf.for %first, over the panels of the first run {
         scf.for %depth, by about 1 KiB of a panel {
           scf.for %panel, from %first, by the length of a run {
@@ -38,7 +38,7 @@ from .staging import stage_activations
 
 
 class StreamPanels(Pass, needs_target=True):
-    """Multiply one row by several runs of panels at once, where it waits for memory."""
+    """Multiply one or two rows by several runs of panels at once, where they wait for memory."""
 
     runs: int | None = option("how many, whatever the size of the weights; 1 leaves every GEMM as it is", 8, least=1)
 
@@ -48,11 +48,11 @@ class StreamPanels(Pass, needs_target=True):
                 continue
             runs = self.runs or max(_runs(gemm, target_of(module).most_streams) for gemm in group.members)
             with before(group.last):
-                one_row = group.split_rows(1)[0] if runs > 1 else None
-            if one_row:
-                with before(one_row.last):
-                    _stream(one_row, runs)
-                one_row.erase()
+                few = group.split_rows(min(map(_rows, group.members)))[0] if runs > 1 else None
+            if few:
+                with before(few.last):
+                    _stream(few, runs)
+                few.erase()
         erase_dead_ops(module)
         erase_unused(module)
 
@@ -70,15 +70,21 @@ def _runs(gemm: Gemm, most: int) -> int:
     return blocking.runs_of_panels(plan.instruction, gemm.encoding, bool(gemm.block), *sizes, choice.streams or most)
 
 
+def _rows(gemm: Gemm) -> int:
+    plan = gemm.require_plan()
+    return min(blocking.rows_in_runs(plan.instruction, gemm.encoding), plan.tile[0])
+
+
 def _stream(group: Group, runs: int) -> None:
     m, _, k = group.leader.extents
-    row, depth, copies = Span.whole(1), Span.whole(k), dict[Any, ir.Value]()
-    with loop(0, m):  # which may be none
-        on_row = group.parts(row, [Span.whole(chain[0].extents[N]) for chain in group.chains], depth)
-        for chain in Group([stage_activations(gemm, copies) for gemm in on_row]).chains:
+    rows, depth, copies = Span.whole(1 if m.upper_bound == 1 else m), Span.whole(k), dict[Any, ir.Value]()
+    who = "one row reads" if m.upper_bound == 1 else f"up to {m.upper_bound} rows read"
+    with loop(0, m.min(1)):  # since there may be none
+        on_rows = group.parts(rows, [Span.whole(chain[0].extents[N]) for chain in group.chains], depth)
+        for chain in Group([stage_activations(gemm, copies) for gemm in on_rows]).chains:
             with blocks(chain[0].extents[N], blocking.columns_in_runs(runs, chain[0].granules[N])) as columns:
-                for gemm in parts_of(chain, row, columns, depth, {}):
-                    remark(gemm.id, "caches", f"one row reads {runs} runs of panels in turn")
+                for gemm in parts_of(chain, rows, columns, depth, {}):
+                    remark(gemm.id, "caches", f"{who} {runs} runs of panels in turn")
                     _in_turns(gemm, runs)
 
 

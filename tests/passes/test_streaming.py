@@ -55,13 +55,13 @@ def test_streams_of_bytes_are_exact(integer_target, rng):
 @pytest.mark.parametrize(
     ("bits", "group", "n", "k", "runs"), [(8, 32, 70, 4100, 3), (4, 128, 2500, 600, 2), (6, 16, 330, 67 * 32, 2)]
 )
-def test_one_row_takes_every_block_of_every_panel_once_from_its_runs(integer_target, bits, group, n, k, runs, rng):
+def test_few_rows_take_every_block_of_every_panel_once_from_their_runs(integer_target, bits, group, n, k, runs, rng):
     weights, graph = random_weights(rng, n, k, bits, group, offset=bits == 4), gemmc.Graph()
     graph.output(ops.linear(graph.input("x", ("M", k)), weights.quantized, activations="int8-block"))
     layer = gemmc.compile(graph, integer_target, threads=1, emulate=True)
     has_streams = resolve_target(integer_target, 1).most_streams > 1
-    assert (f"one row reads {runs} runs of panels" in layer.explain()) == has_streams
-    for m in 0, 1, 2:
+    assert (f" {runs} runs of panels" in layer.explain()) == has_streams
+    for m in 0, 1, 2, 3:
         x = random(rng, (m, k))
         assert_is_quantized_product(layer(x), rounded_by_blocks(x)[0], weights)
 

@@ -43,9 +43,8 @@ class StreamPanels(Pass, needs_target=True):
     runs: int | None = option("how many, whatever the size of the weights; 1 leaves every GEMM as it is", 8, least=1)
 
     def run(self, module: ir.Module) -> None:
-        for group in Group.all_in(module):
-            if not all(map(_could, group.members)):
-                continue
+        has_changed = False
+        for group in (group for group in Group.all_in(module) if all(map(_could, group.members))):
             runs = self.runs or max(_runs(gemm, target_of(module).most_streams) for gemm in group.members)
             with before(group.last):
                 few = group.split_rows(min(map(_rows, group.members)))[0] if runs > 1 else None
@@ -53,8 +52,10 @@ class StreamPanels(Pass, needs_target=True):
                 with before(few.last):
                     _stream(few, runs)
                 few.erase()
-        erase_dead_ops(module)
-        erase_unused(module)
+                has_changed = True
+        if has_changed:
+            erase_dead_ops(module)
+            erase_unused(module)
 
 
 def _could(gemm: Gemm) -> bool:

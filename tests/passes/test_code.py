@@ -99,15 +99,16 @@ def test_one_row_streams_several_steps_into_separate_sums():
 
 
 def test_three_rows_have_two_copies_of_their_six_sums():
-    loops = assembly_and_loops(linear_graph(np.ones((64, 512), np.float32)), "avx2", "znver3")[1]
+    loops = assembly_and_loops(linear_graph(np.ones((32, 512), np.float32)), "avx2", "znver3")[1]
     sums = [len({line.split()[-1] for line in loop.lines if "vfmadd231" in line}) for loop in loops]
     assert sorted(sums) == [8, 8, 8, 10, 12, 12]
 
 
-@pytest.mark.parametrize(("target", "cpu", "heights"), [("avx2", "znver3", 6), ("avx512", "skylake-avx512", 8)])
-def test_a_thread_does_no_address_arithmetic_in_its_inner_loops(target, cpu, heights):
+@pytest.mark.parametrize(("target", "cpu", "count"), [("avx2", "znver3", 6 + 2), ("avx512", "skylake-avx512", 8 + 4)])
+def test_a_thread_does_no_address_arithmetic_in_its_inner_loops(target, cpu, count):
+    """There is a loop for each height, and for the turns of one and two rows, which with AVX-512 have remainders."""
     asm, loops = assembly_and_loops(graph_of(SCHEMES["f32"], 1536, 576), target, cpu, threads=2)
-    assert len(loops) == heights and ".p2align\t6" in asm
+    assert len(loops) == count and ".p2align\t6" in asm
     assert all(sum(not re.search("mm|prefetch", line) for line in loop.lines) <= 5 for loop in loops)
 
 

@@ -69,7 +69,9 @@ def test_a_gate_stores_no_matrix_and_decodes_its_rows_once(dtype, bits, activati
     layer, a = gemmc.compile(graph, threads=2), random(rng, (300, 256), dtype)
     assert_close(layer(a), gemmc.reference(graph, a))
     assert parallel_loops(layer) == 1 + bool(activations)
-    tiled = kernels_of_a_call(layer, "tile-cache")[-1]
+    # The branch for runs of panels has its own copy and its epilogues already.
+    tiled = kernels_of_a_call(layer, "tile-cache")[-1].rpartition("in_turn")[2]
+    tiled = tiled.partition("} else {")[2] if "runs of panels" in layer.explain() else tiled
     assert 2 * tiled.count("linalg.generic") <= tiled.count('"gemmc.gemm"')  # one copy of x serves both
     assert layer._executable.workspace_bytes([20000]) < 20000 * 2048
 

@@ -86,7 +86,7 @@ class _Nest:
         self.padded_width = op.width.round_up(products.second.layout.columns)
         rows = (op.queries * op.group).max(blocking.ROWS_OF_A_CACHE_READ)
         keys = self._keys_for(Span.whole(op.queries)).size
-        work = self.heads * rows * keys * (op.depth + op.width)
+        work = self.heads * (rows * keys * (op.depth + op.width) + blocking.HEAD_COST)
         self.threads = (work // blocking.THREAD_GRAIN).min(threads).max(1) if threads > 1 else Index(1)
 
     def _keys_for(self, queries: Span) -> Span:

@@ -37,7 +37,8 @@ def threads_for(run: Run, most: int) -> Index:
     if most == 1 or (axis == 0 and height.static == 1):
         return Index(1)
     trips = [Index(each.upperBound).upper_bound or _TYPICAL_TRIPS for op in run for each in find_all(op, scf.ForOp)]
-    count = (height * width_of(run) * min(math.prod(trips), MAX_DIMENSION) // blocking.ELEMENTWISE_GRAIN).min(most)
+    visits = len(run) * min(math.prod(trips), MAX_DIMENSION)  # to each element
+    count = (height * width_of(run) * visits // blocking.ELEMENTWISE_GRAIN).min(most)
     return (count if axis else count.min(height)).max(1)
 
 

@@ -45,6 +45,7 @@ STREAMED_KEYS = 512  # of a block that is read in place. Memory idles during eac
 KEYS_IN_TURN, VALUES_AHEAD = 8, 4 << 10  # of such values: the rows that one panel takes at once, and the bytes fetched
 _MOST_QUERY_ROWS = 1536  # for which packing the keys and values takes 1% of the time
 ROWS_OF_A_CACHE_READ = 16  # whose products take as long as reading keys and values, which one token finds in no cache
+HEAD_COST = 1 << 16  # multiply-accumulates that take as long as starting and finishing a head
 KEYS_OF_A_SLICE = 64  # the fewest that are worth a thread's merging its state
 _WINOGRAD_WIDTH, _WINOGRAD_PIXELS, _LEAST_PATCHES = 16, 80, 60
 

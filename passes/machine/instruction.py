@@ -124,10 +124,10 @@ class Instruction:
         """Whether a block of K is short enough to be summed in 16 bits, and widened once."""
         return bool(block and block <= self.narrow_depth(weights))
 
-    def writes_out(self, tile: Tile, block: int | None, is_full: bool = True) -> bool:
+    def writes_out(self, tile: Tile, block: int | None, is_common: bool = True) -> bool:
         """Whether a block gets no loop of its own. Where an add follows each product, no slot is left for one."""
         has_adds = self.intrinsic and not self.accumulates
-        most = _MOST_WRITTEN_OUT if is_full else _MOST_IN_A_LOW_TILE
+        most = _MOST_WRITTEN_OUT if is_common else _MOST_IN_A_LOW_TILE
         return bool(has_adds and block and self.sums_for(tile) * block <= most * self.group)
 
     def in_a_step(self, weights: Encoding, block: int | None) -> int:

@@ -49,7 +49,9 @@ class LowerContraction(Pass, needs_target=True):
     def run(self, module: ir.Module) -> None:
         for kernel in MicroKernel.all_in(module):
             with instead_of(kernel.op), remembering_constants():
-                _VectorKernel(kernel, target_of(module)).emit_every_height()
+                (emitter := _VectorKernel(kernel, target_of(module))).emit_every_height()
+                if kernel.in_turn and kernel.run_ahead:  # it may be too short to have a loop of its own
+                    run_ahead(kernel.op.parent.opview, emitter.steps.weights, kernel.run_ahead)
                 _claim_registers(target_of(module))
 
 
@@ -110,8 +112,6 @@ class _VectorKernel:
         per_trip, ahead = self.kernel.ahead_in(steps), self.kernel.ahead if self._streams(height) < 4 else None
         with fetching_loop(stop, step, carried, ahead, per_trip, min(self.most_streams, 2)) as main:
             yield main
-        if self.kernel.in_turn:  # with a single trip, the nearest loop is that of the turns
-            run_ahead(main.op or self.kernel.op.parent.opview, self.steps.weights, self.kernel.run_ahead or 0)
         if not main.op or self.kernel.cached or self.kernel.in_turn:
             return
         distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, self._streams(height))

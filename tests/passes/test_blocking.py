@@ -1,11 +1,14 @@
 """The rules that choose blocks."""
 
+from functools import partial
+
 import pytest
 from helpers import assert_is_product, linear_graph, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import compile_for
 
+from gemmc.passes.machine import costs
 from gemmc.passes.machine.blocking import (
     Budgets,
     Grid,
@@ -98,6 +101,11 @@ def test_cache_blocks_are_whole_tiles_within_their_budgets(k, size, group, repac
 )
 def test_a_thread_is_given_pieces_only_where_they_cost_little(shape, pieces):
     assert str(in_pieces(Grid(1, 2, 1), *shape, tile=(6, 64))) == pieces
+
+
+def test_pieces_are_of_rows_where_each_would_compute_its_rows_again():
+    cut = partial(in_pieces, Grid(2, 1, 1), 1500, 1536, 384, (6, 16))
+    assert (str(cut()), str(cut(costs.LAZY_EDGE))) == ("2x4x1", "4x1x1")
 
 
 @pytest.mark.parametrize(("name", "n", "tile"), [("avx512", 112, "3x112"), ("avx2", 20, "3x24"), ("neon", 28, "3x28")])

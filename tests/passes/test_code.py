@@ -51,6 +51,20 @@ def test_a_block_whose_products_need_adds_is_one_trip(bits, instruction, steps, 
     assert max(loop.count(instruction) for loop in loops) == steps * rows * 2
 
 
+def test_so_is_that_of_a_tile_one_row_short_that_decodes_in_registers():
+    _, loops = assembly_and_loops(graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096), "avx2", "znver3")
+    assert {4 * 32, 5 * 32} <= {loop.count("vpmaddwd") for loop in loops if loop.count("vpmovsxbw")}
+
+
+def test_a_turn_of_one_block_prefetches_each_of_its_lines_once():
+    graph = graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096)
+    one_row, two_rows, *_ = sorted(
+        (loop for loop in assembly_and_loops(graph, "avx512-vnni", "icelake-server")[1] if "1408(" in str(loop.lines)),
+        key=lambda loop: loop.products,
+    )
+    assert one_row.count("prefetcht0") == one_row.count("vpdpbusd") == two_rows.count("prefetcht0")
+
+
 def test_six_bit_products_are_widened_in_pairs():
     _, loops = assembly_and_loops(graph_of(Scheme("f32", 6, 16, "int8-block"), 192, 4096), "avx2", "znver3")
     assert {loop.count("vpmaddubsw") / loop.count("vpmaddwd") for loop in loops} == {2}

@@ -76,6 +76,18 @@ def test_a_gate_stores_no_matrix_and_decodes_its_rows_once(dtype, bits, activati
     assert layer._executable.workspace_bytes([20000]) < 20000 * 2048
 
 
+def test_sixteen_tokens_share_a_wide_norm_and_many_short_heads_between_threads(rng):
+    def loops_of(shape, function):
+        graph, x = gemmc.Graph(), random(rng, shape)
+        graph.output(function(graph.input("x", shape)))
+        layer = gemmc.compile(graph, threads=2)
+        assert_close(layer(x), gemmc.reference(graph, x))
+        return "".join(kernels_of_a_call(layer, "tile-attention")).count("scf.forall (")
+
+    assert [loops_of((16, n), lambda x: ops.layer_norm(x, random(rng, x.shape[1:]))) for n in (64, 1536)] == [0, 1]
+    assert [loops_of((1, heads, 16, 32), lambda x: ops.attention(x, x, x)) for heads in (2, 12)] == [0, 1]
+
+
 def test_a_gate_that_is_also_an_output_is_stored_too(rng):
     graph, (v, w), a = gemmc.Graph(), random(rng, (2, 40, 30)), random(rng, (9, 30))
     x = graph.input("x", ("M", 30))

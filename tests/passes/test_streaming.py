@@ -53,7 +53,7 @@ def test_streams_of_bytes_are_exact(integer_target, rng):
 
 @also_on("avx2")
 @pytest.mark.parametrize(
-    ("bits", "group", "n", "k", "runs"), [(8, 32, 70, 4100, 3), (4, 128, 2500, 600, 2), (6, 16, 330, 67 * 32, 2)]
+    ("bits", "group", "n", "k", "runs"), [(8, 32, 170, 4100, 3), (4, 128, 2500, 600, 2), (6, 16, 330, 67 * 32, 2)]
 )
 def test_few_rows_take_every_block_of_every_panel_once_from_their_runs(integer_target, bits, group, n, k, runs, rng):
     weights, graph = random_weights(rng, n, k, bits, group, offset=bits == 4), gemmc.Graph()
@@ -77,7 +77,7 @@ def test_gate_and_up_read_their_runs_on_each_thread_unless_cache_blocks_are_give
     graph.output(ops.relu(ops.linear(row, gate)) * ops.linear(row, up))
     exact = np.maximum(x.astype(np.float64) @ gate.T, 0) * (x.astype(np.float64) @ up.T)
     for cache, count in (None, 2), ((6, 16, 500), 0):
-        layer = gemmc.compile(graph, "avx2", threads=2, blocking=gemmc.Blocking(cache=cache), emulate=True)
+        layer = gemmc.compile(graph, "znver3", threads=2, blocking=gemmc.Blocking(cache=cache), emulate=True)
         assert layer.explain().count("runs of panels") == count
         np.testing.assert_allclose(layer(x), exact, atol=2e-5)
 

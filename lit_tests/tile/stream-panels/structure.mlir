@@ -1,7 +1,7 @@
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 until=stream-panels" --split-input-file | FileCheck %s
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 until=lower-contraction" --run --split-input-file \
+// RUN: gemmc-opt %s --gemmc-pipeline="target=znver3 threads=1 until=stream-panels" --split-input-file | FileCheck %s
+// RUN: gemmc-opt %s --gemmc-pipeline="target=znver3 threads=1 until=lower-contraction" --run --split-input-file \
 // RUN:   | FileCheck %s --check-prefix=LOWERED
-// RUN: not gemmc-opt %s --gemmc-pipeline="target=avx2 until=fuse" --stream-panels --split-input-file 2>&1 \
+// RUN: not gemmc-opt %s --gemmc-pipeline="target=znver3 until=fuse" --stream-panels --split-input-file 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=EARLY
 
 // EARLY: error: {{.*}} is on tensors; run bufferize first

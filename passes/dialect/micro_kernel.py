@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from ..core.integers import ceildiv
@@ -14,6 +14,7 @@ from ..machine.choices import Plan
 from ..machine.encodings import Encoding
 from ..machine.formats import Format
 from .base import M, N, Operand, body_in, elements_of, fill_region, with_maps
+from .gemm import Gemm
 from .ops import DecodeOp, MicroKernelOp
 
 
@@ -48,6 +49,15 @@ class MicroKernel:
     parameters: tuple[Operand, ...] = ()
     rescale: Body | None = None
     op: Any = None
+
+    @classmethod
+    def of(cls, tile: Gemm) -> Self:
+        """Restates a GEMM that is one register tile and has no epilogue."""
+        (m, _, k), plan = tile.extents, tile.require_plan()
+        kernel = cls(tile.lhs, tile.rhs, tile.outputs[0], m, k, None, plan, tile.activations, tile.encoding)
+        if tile.rescale:
+            kernel = replace(kernel, block=tile.block, parameters=tile.parameters, rescale=tile.rescale)
+        return replace(kernel, accumulates=tile.accumulates)
 
     @classmethod
     def all_in(cls, root: ir.OpView | ir.Module) -> Iterator[Self]:

@@ -18,9 +18,10 @@
 Panels are contiguous, so each run is one long stream, however short K is. The hardware needs that long to get ahead.
 """
 
+from dataclasses import replace
 from typing import Any
 
-from ..dialect.base import K, M, N
+from ..dialect.base import N
 from ..dialect.gemm import Gemm
 from ..dialect.groups import Group, parts_of
 from ..dialect.lazy_rows import erase_unused
@@ -94,14 +95,10 @@ def _in_turns(gemm: Gemm, runs: int) -> None:
     sums, length = zeros(scratch([m, n], gemm.total)), (n // nr).ceildiv(runs) * nr
     turn = blocking.depth_in(blocking.TURN, nr, gemm.encoding.bits, granule)
     with loop(0, length, nr) as first, blocks(k, turn) as depth, loop(first.index, n, length) as panel:
-        part = gemm.only_sums(sums).part(Span.whole(m), Span(panel.index, Index(nr)), depth)
+        part = gemm.only_sums(sums, accumulates=True).part(Span.whole(m), Span(panel.index, Index(nr)), depth)
         for parameter in (value for value, map in part.parameters if N in dict(blocks_in(map))):
             _fetch_ahead(parameter)
-        operands = part.lhs, part.rhs, part.outputs[0], part.extents[M], part.extents[K]
-        kinds = part.require_plan(), part.activations, part.encoding
-        rescale: dict[str, Any] = {"block": part.block, "parameters": part.parameters, "rescale": part.rescale}
-        ahead = blocking.run_ahead_of_runs(runs)
-        MicroKernel(*operands, None, *kinds, accumulates=True, run_ahead=ahead, in_turn=True, **rescale).emit()
+        replace(MicroKernel.of(part), run_ahead=blocking.run_ahead_of_runs(runs), in_turn=True).emit()
     gemm.finish(sums)
 
 

@@ -90,16 +90,18 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
             if (tile.epilogue or only_stores) and not plan.instruction.on_tiles:
                 _prefetch_outputs(tile)
             ahead = None if following is None else Ahead(following, row.index, count)
-            kernel = MicroKernel(tile.lhs, panel, sums, tile.extents[M], k, ahead, plan, tile.activations, encoding)
+            kernel = replace(
+                MicroKernel.of(tile.only_sums(sums, tile.accumulates)), panel=panel, encoding=encoding, ahead=ahead
+            )
             if ahead and gemm.panels:
                 kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
             if tile.rescale:
                 spans = [rows, Span.whole(nr), depth.in_blocks(tile.block or 1)]
                 parameters = tuple(each.part(spans) for each in scaled.parameters)
-                kernel = replace(kernel, block=tile.block, parameters=parameters, rescale=scaled.rescale)
+                kernel = replace(kernel, parameters=parameters, rescale=scaled.rescale)
             if gemm.choice:
                 kernel = replace(kernel, streams=gemm.choice.streams, run_ahead=gemm.choice.run_ahead)
-            replace(kernel, accumulates=tile.accumulates, cached=gemm.stages_weights or gemm.cached).emit()
+            replace(kernel, cached=gemm.stages_weights or gemm.cached).emit()
             if tile.epilogue:
                 tile.finish(sums)
 

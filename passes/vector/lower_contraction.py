@@ -137,11 +137,10 @@ class _VectorKernel:
         carried = totals if is_resident else []
         together, steps = max(self.layout.group // block, 1), max(block // self.layout.group, 1)
         with self._main_loop(self.depth.ceildiv(block * together), 1, carried, steps, height) as trips:
-            trip = trips.index
             for number in range(together):  # blocks that share a stored step
-                index, known = trip * together + number, dict[object, ir.Value]()
+                index, known = trips.index * together + number, dict[object, ir.Value]()
                 sums = rescaler.starts(index, places) or [constant(self.sum_type, 0)] * len(places)
-                sums = self._sum_block(trip * steps, number * block, sums)
+                sums = self._sum_block(trips.index * steps, number * block, sums)
                 for position, (place, part) in enumerate(zip(places, sums, strict=True)):
                     part = opaque(part, is_ordered=True) if is_tight else part  # or it starts early, and spills
                     part = widened(self.instruction, part) if self.steps.is_narrow else part

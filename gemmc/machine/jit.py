@@ -30,6 +30,8 @@ def _machine(features: Collection[str], effort: int) -> llvm.TargetMachine:
     architecture, system = architecture_of(features), llvm.get_process_triple().partition("-")[2]
     # MMLA's loop is bound by dispatch, where LLVM's model of Neoverse V2 has a paired load as three single ones.
     tuning = ["disable-ldp"] if "i8mm" in features else []
+    # Without it a prefetch for a store leaves the line shared with the core that read it last. Haswell ignores it.
+    tuning += ["prfchw"] if "avx2" in features else []
     return llvm.Target.from_triple(f"{architecture}-{system}").create_target_machine(
         cpu="x86-64" if architecture == "x86_64" else "generic",
         features=",".join(f"+{feature}" for feature in (*features, *tuning)),

@@ -21,7 +21,7 @@ from ..ir.mlir import arith, before, find_all, functions, ir, linalg, refuse, so
 from ..ir.ordering import operations_of
 from ..ir.reductions import reduced_loops
 from ..ir.reshapes import behind_reshapes, is_reshape
-from ..ir.scalars import convert, element_of
+from ..ir.scalars import constant, convert, element_of, literal_of
 from ..ir.shapes import Shapes
 from ..ir.strided import Run
 from ..ir.structured import (
@@ -37,6 +37,7 @@ from .softmax_pattern import Softmax, in_order, softmax_of
 
 _ONCE: Loop = 1, [0] * 4
 _LARGEST_GROUP = 128  # past it, the heads that share keys are taken apart
+_MOST_DIVISOR = 2.0**126  # whose reciprocal is a normal number
 
 
 class RecognizeAttention(Pass):
@@ -203,9 +204,23 @@ class _Match(NamedTuple):
         def score(*arguments: ir.Value) -> list[ir.Value]:
             *position, total = arguments
             own = repositioned(list(map(Index, position)), (*space, shape[-1]), shape, shapes)
-            return [convert(function.emit(own, total), total.type)]
+            result = convert(function.emit(own, total), total.type)
+            return [_without_divisions(total, result)]
 
         return score, band
+
+
+def _without_divisions(total: ir.Value, score: ir.Value) -> ir.Value:
+    """Multiplies a product by the reciprocal of a constant that divides it. That errs less than the sum itself did."""
+    for op in users(total):
+        divisor = literal_of(op.rhs) if isinstance(op, arith.DivFOp) else None
+        if divisor is not None and 1 / _MOST_DIVISOR <= abs(divisor) <= _MOST_DIVISOR:
+            with before(op):
+                scaled = arith.mulf(total, constant(total.type, 1 / divisor))
+            op.result.replace_all_uses_with(scaled)
+            score = scaled if score == op.result else score
+            op.erase()
+    return score
 
 
 def _heads_and_group(loops: list[Loop]) -> list[Loop]:

@@ -5,7 +5,7 @@ All of it works on scalars and on vectors alike.
 
 from ..machine.formats import FORMATS, Format, format_of_type
 from .attributes import mark
-from .mlir import arith, ir, math, remembered
+from .mlir import arith, ir, math, remembered, vector
 
 WIDENINGS = arith.ExtFOp | arith.ExtSIOp | arith.ExtUIOp | arith.SIToFPOp | arith.UIToFPOp
 PAIRED = "gemmc.paired"  # on arithmetic that a GPU does on two 16-bit floats as they are
@@ -97,6 +97,14 @@ def constant(type: ir.Type, value: float) -> ir.Value:
     kind = ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr
     scalar = kind.get(element, float(value) if kind is ir.FloatAttr else value)
     return arith.ConstantOp(type, scalar if element == type else ir.DenseElementsAttr.get_splat(type, scalar)).result
+
+
+def literal_of(value: ir.Value) -> float | None:
+    """Returns the number of a scalar constant, or of a broadcast of one."""
+    op = value.owner.source.owner if isinstance(value.owner, vector.BroadcastOp) else value.owner
+    if not isinstance(op, arith.ConstantOp) or isinstance(op.value, ir.DenseElementsAttr):
+        return None
+    return float(op.value.value)
 
 
 def integer_type(bits: int) -> ir.Type:

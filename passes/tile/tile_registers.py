@@ -16,6 +16,7 @@ A panel of weights is reused for all the rows before the next is touched. Rows a
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
 short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
+It is one for writing, since the lines were last read by the next kernel, often on another core.
 Sums that have no epilogue, as attention's scores, get it too with short vectors, where it was measured to gain.
 A matrix unit's many rows would only evict each other from L1, so it has none.
 """

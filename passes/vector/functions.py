@@ -10,8 +10,8 @@ from functools import reduce
 from math import factorial, inf, nan, pi
 from math import log as ln
 
-from ..ir.mlir import arith, ir, math, vector
-from ..ir.scalars import SOFTMAX_TERM, constant, convert, element_of, integer_type, like
+from ..ir.mlir import arith, ir, math
+from ..ir.scalars import SOFTMAX_TERM, constant, convert, element_of, integer_type, like, literal_of
 from .soft_float import Expansion
 
 _ERF = (
@@ -32,6 +32,7 @@ _SIN, _COS = (tuple((-1) ** power / factorial(2 * power + odd) for power in rang
 _TWO_OVER_PI, _ITS_BITS = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041F, 196
 _PIECE = 28  # bits, so that a piece times an f32 is exact in f64
 _MOST_MULTIPLIED = 4  # of a whole exponent; past it the roundings would add up
+_MOST_FACTOR = 16  # whose eleventh power, and its reciprocal, leave the coefficients well inside f32
 _Compare = arith.CmpFPredicate
 
 
@@ -52,12 +53,25 @@ def _polynomial(x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
     return total
 
 
+def _without_factor(x: ir.Value) -> tuple[ir.Value, float]:
+    """Returns a value and a modest constant, of which x is the product."""
+    number = literal_of(x.owner.rhs) if isinstance(x.owner, arith.MulFOp | arith.DivFOp) else None
+    if number is None or not 1 / _MOST_FACTOR <= abs(number) <= _MOST_FACTOR:
+        return x, 1
+    return x.owner.lhs, number if isinstance(x.owner, arith.MulFOp) else 1 / number
+
+
 def _saturating_odd(x: ir.Value, limit: float, above: Sequence[float], below: Sequence[float]) -> ir.Value:
     """Emits `x P(x^2) / Q(x^2)`, within -1 and 1.
 
-    Beyond `limit` only the first factor grows, so the bound makes GELU's tail exactly 0.
+    Beyond `limit` only the first factor grows, so the bound makes GELU's tail exactly 0. A constant factor of x, which
+    GELU has, goes into the coefficients.
     """
-    square = _where(square := arith.mulf(x, x), _Compare.OGT, limit**2, limit**2, square)
+    x, factor = _without_factor(x)
+    above = [each * factor ** (2 * power + 1) for power, each in enumerate(above)]
+    below = [each * factor ** (2 * power) for power, each in enumerate(below)]
+    most = (limit / factor) ** 2
+    square = _where(square := arith.mulf(x, x), _Compare.OGT, most, most, square)
     return _clamp(arith.divf(arith.mulf(x, _polynomial(square, above)), _polynomial(square, below)), -1, 1)
 
 
@@ -123,7 +137,7 @@ def _sine(x: ir.Value, quarter_turns: int) -> ir.Value:
 
 def _power(x: ir.Value, y: ir.Value) -> ir.Value:
     """Emits `exp(y log|x|)`, with that product in f64, and with C's signs and special cases."""
-    if (known := _literal(y)) is not None and known.is_integer() and 0 < known <= _MOST_MULTIPLIED:
+    if (known := literal_of(y)) is not None and known.is_integer() and 0 < known <= _MOST_MULTIPLIED:
         return reduce(arith.mulf, [x] * int(known))
     f32, f64 = ir.F32Type.get(), ir.F64Type.get()
     y, size = convert(y, f32), math.absf(x)
@@ -139,13 +153,6 @@ def _power(x: ir.Value, y: ir.Value) -> ir.Value:
     )
     result = arith.select(is_whole, result, arith.select(is_negative, constant(x.type, nan), result))
     return _where(y, _Compare.OEQ, 0, 1, result)
-
-
-def _literal(value: ir.Value) -> float | None:
-    op = value.owner.source.owner if isinstance(value.owner, vector.BroadcastOp) else value.owner
-    if not isinstance(op, arith.ConstantOp) or isinstance(op.value, ir.DenseElementsAttr):
-        return None
-    return float(op.value.value)
 
 
 def _multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

@@ -39,7 +39,7 @@ _STRETCH = 1 << 14  # columns that are summed by themselves
 _LONG = math.LogOp, math.ErfOp, math.ExpOp, math.TanhOp, arith.DivFOp
 _SUMS = 4  # vectors that a loop in a body carries at once, which hides the latency of its adds
 _MOST_INTERLEAVED = 5  # vectors of a long body
-_UNROLLED = 2  # vectors; a block as short as this needs no loop
+_SHORT_BLOCK = 32  # columns that need no loop
 _FOLDED_TOGETHER = 4  # blocks; more save little
 
 
@@ -130,6 +130,8 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
 
 
 def _lanes_for(op: ir.OpView, width: Index, block: int, target: Target) -> int:
+    if (filling := _lanes_that_fill(op, target)) and block % filling == 0 and width.is_multiple_of(filling):
+        return filling
     if block or width.static == 1:
         return min(target.lanes, 1 << ((block or 1) - 1).bit_length())
     if not _is_long(op) or folds_of(op):
@@ -138,6 +140,14 @@ def _lanes_for(op: ir.OpView, width: Index, block: int, target: Target) -> int:
     if width.static and is_a_tiles_row and not find_all(op, scf.ForOp):
         return width.static
     return target.lanes * (1 + ((width.upper_bound or 0) % (2 * target.lanes) == 0))
+
+
+def _lanes_that_fill(op: ir.OpView, target: Target) -> int | None:
+    """Returns how many narrow integers fill a register, if it gives such. Only AVX-512 narrows one vector cheaply."""
+    [element, *others] = map(element_of, op.outputs)
+    is_plain = not (others or folds_of(op) or _is_long(op) or find_all(op, scf.ForOp))
+    is_narrow = isinstance(element, ir.IntegerType) and element.width in (8, 16)
+    return target.lanes * 32 // element.width if is_plain and is_narrow and "avx512f" not in target.features else None
 
 
 def _narrowed(combiner: ir.OpView, total: ir.Value, lanes: int) -> ir.Value:
@@ -151,7 +161,7 @@ def _fold_short_blocks(
 ) -> int:
     """Returns how many of the row's columns have been reduced."""
     maps, step = indexing_maps(op)[len(op.inputs) :], _FOLDED_TOGETHER * block
-    is_short = block <= _UNROLLED * lanes and all(dict(blocks_in(map)).get(len(outer)) == block for map in maps)
+    is_short = block <= _SHORT_BLOCK and all(dict(blocks_in(map)).get(len(outer)) == block for map in maps)
     has_room = lanes >= _FOLDED_TOGETHER  # each block's total takes a lane
     if not (is_short and has_room) or not (done := (width.static or 0) // step * step):
         return 0
@@ -177,7 +187,7 @@ def _neutral(combiner: ir.OpView, lanes: int) -> ir.Value:
 
 def _emit_span(body: Lanes, size: Index, totals: list[ir.Value], target: Target) -> list[ir.Value]:
     op, lanes, whole = body.op, body.lanes, size.round_down(body.lanes)
-    if whole.static is not None and whole.static <= _UNROLLED * lanes and blocks_in(*indexing_maps(op)):
+    if whole.static is not None and whole.static <= _SHORT_BLOCK and blocks_in(*indexing_maps(op)):
         for column in range(0, whole.static, lanes):
             totals = body.emit(Index(column), totals)
     elif whole.static != 0:

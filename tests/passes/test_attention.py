@@ -163,6 +163,17 @@ def test_the_plain_formula_becomes_attention(rng):
     assert "gemmc.attention" in kernel
 
 
+@pytest.mark.parametrize(("divisor", "is_divided"), [(24**0.5, False), (-3.0, False), (3e38, True)])
+def test_a_constant_divisor_of_the_products_is_a_factor_unless_that_would_be_denormal(divisor, is_divided, rng):
+    q, k, v = operands(rng, 20, 30, (2, 2))
+
+    def formula(q, k, v):
+        return ops.softmax(q @ ops.transpose(k, (0, 1, 3, 2)) / divisor) @ v
+
+    layer = check(formula, formulas.attention(q, k, v, scale=1 / divisor), **named(q, k, v))
+    assert ("arith.divf" in layer.ir("recognize-attention")) == is_divided
+
+
 def test_weights_that_are_a_result_too_are_stored(rng):
     q, k, v = operands(rng, 6, 9, (2, 2))
 

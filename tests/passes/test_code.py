@@ -56,6 +56,15 @@ def test_so_is_that_of_a_tile_one_row_short_that_decodes_in_registers():
     assert {4 * 32, 5 * 32} <= {loop.count("vpmaddwd") for loop in loops if loop.count("vpmovsxbw")}
 
 
+def test_an_outputs_lines_are_fetched_for_writing():
+    assert "prefetchw" in gemmc.compile(graph_of(SCHEMES["f32"], 192, 256), "znver3", 2).asm()
+
+
+def test_a_quantizer_of_blocks_narrows_whole_registers_with_avx2():
+    asm = gemmc.compile(graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 256), "znver3", 1).asm()
+    assert re.search(r"vpackuswb\t%ymm", asm) and not re.search(r"vpmovsxbw\t.*%xmm\d+$", asm, re.MULTILINE)
+
+
 def test_a_turn_of_one_block_prefetches_each_of_its_lines_once():
     graph = graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096)
     one_row, two_rows, *_ = sorted(

@@ -65,6 +65,20 @@ def test_the_expansions_keep_their_relative_error(target, name, rtol):
     assert layer(np.array([-np.inf, np.inf], np.float32)).tolist() == limits
 
 
+@pytest.mark.parametrize("name", ["erf", "tanh"])
+def test_a_constant_factor_costs_a_saturating_function_no_accuracy(target, name):
+    factors = np.float32([2**0.5, -0.8, 1 / 16, 16, 1e-6, 1e6]).tolist()
+    graph, function = gemmc.Graph(), getattr(ops, name)
+    x = graph.input("x", ("M",))
+    graph.output(*(function(scaled) for each in factors for scaled in (x * each, x / each)))
+    x = np.concatenate([np.linspace(0, 160, 20001), np.logspace(-25, 31, 2001), [np.inf, np.nan]]).astype(np.float32)
+    x = np.concatenate([x, -x])
+    arguments = (scaled for each in factors for scaled in (x.astype(float) * each, x.astype(float) / each))
+    for result, argument in zip(compile_for(graph, target)(x), arguments, strict=True):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(result, np.vectorize(getattr(math, name))(argument), rtol=4.2e-7)
+
+
 @also_on("x86-64", "avx2", "neon")
 @pytest.mark.parametrize("narrow", ["bf16", "f16"])
 def test_conversions_are_exact_and_round_to_even(target, narrow, rng):

@@ -213,6 +213,15 @@ def opaque(value: ir.Value, is_ordered: bool = False) -> ir.Value:
     return llvm.InlineAsmOp(value.type, [value], "", f"={register},0", has_side_effects=is_ordered).results[0]
 
 
+def pinned(value: ir.Value, number: int) -> ir.Value:
+    """Passes one of x86's vectors, in order, through the register of that number.
+
+    In a long block LLVM allocates the longest ranges first, and may then spill with registers to spare.
+    """
+    register = {128: "xmm", 256: "ymm", 512: "zmm"}[value.type.shape[0] * value.type.element_type.width]
+    return llvm.InlineAsmOp(value.type, [value], "", f"={{{register}{number}}},0", has_side_effects=True).results[0]
+
+
 def diagnostic_at(location: ir.Location, severity: str, reason: str) -> Diagnostic:
     location = ir.Location.from_attr(location.attr)  # gives it its own class
     while True:

@@ -76,10 +76,10 @@ class Target:
         """How many f32 a vector register holds."""
         return max(each.lanes for each in INSTRUCTIONS.values() if set(each.features) <= set(self.features))
 
-    @property
-    def converts_on_fma_ports(self) -> bool:
-        """Whether making floats of integers takes slots from the dot, as on Intel's cores."""
-        return self.decode_cost == 1 and "fma" in self.features
+    def gains_without_converting(self, instruction: Instruction) -> bool:
+        """Whether a block's sums are better biased into floats. With AVX2's adds, every vector pipe is busy anyway."""
+        converts_on_fma_ports = self.decode_cost == 1 and "fma" in self.features  # as Intel's cores do
+        return converts_on_fma_ports if instruction.accumulates else instruction.lanes == 8
 
     def as_run(self, instruction: Instruction) -> Instruction:
         """Returns the record that vector code is written from. Emulated tiles keep a lookup that the CPU has."""

@@ -44,7 +44,7 @@ class CodeProduct:
         instruction = target.instruction_for(lhs, rhs, rhs.flipped)
         if instruction is None:
             raise refuse(gemm.op, f"multiplies {lhs} x {rhs}; {target.name} has no instruction for that")
-        self.gains_without_converting = target.converts_on_fma_ports and instruction.accumulates
+        self.gains_without_converting = target.gains_without_converting(instruction)
         layout = rhs.packed(instruction.lanes, instruction.group).layout
         self.step = layout.group if layout and (rhs.is_sub_byte or self.block) else 1  # that K is padded to
         self.granule = min(self.step, granule_of(scheme.weights, self.k))  # and each block

@@ -31,7 +31,7 @@ from ..ir.annotations import target_of
 from ..ir.base import Pass
 from ..ir.buffers import load_vector
 from ..ir.index import Index, Loop, loop, remembering_constants, values, when
-from ..ir.mlir import before, instead_of, ir, llvm, opaque, refuse, scf, vector
+from ..ir.mlir import before, instead_of, ir, llvm, pinned, refuse, scf, vector
 from ..ir.scalars import add, constant, element_of
 from ..machine import blocking
 from ..machine.target import Target
@@ -141,9 +141,12 @@ class _VectorKernel:
                 index, known = trips.index * together + number, dict[object, ir.Value]()
                 sums = rescaler.starts(index, places) or [constant(self.sum_type, 0)] * len(places)
                 sums = self._sum_block(trips.index * steps, number * block, sums)
+                if self.steps.is_narrow:
+                    sums = [widened(self.instruction, each) for each in sums]
+                if is_tight:
+                    sums = [pinned(each, number) for number, each in enumerate(sums)]
+                    rescaler.prepare(index, places, sums, known)
                 for position, (place, part) in enumerate(zip(places, sums, strict=True)):
-                    part = opaque(part, is_ordered=True) if is_tight else part  # or it starts early, and spills
-                    part = widened(self.instruction, part) if self.steps.is_narrow else part
                     if is_resident:
                         trips.carried[position] = rescaler.apply(index, place, part, trips.carried[position], known)
                     else:

@@ -7,7 +7,7 @@ from ..dialect.base import M, N, Operand
 from ..dialect.micro_kernel import loops_of_values
 from ..ir.buffers import load_vector, merge_inner_axes
 from ..ir.index import Index, IndexLike, values
-from ..ir.mlir import arith, clone, ir, memref, users, vector
+from ..ir.mlir import arith, clone, ir, memref, pinned, users, vector
 from ..ir.structured import indices_at
 
 Cell = tuple[IndexLike, IndexLike]  # a row, and the first column of a vector
@@ -16,7 +16,8 @@ Cell = tuple[IndexLike, IndexLike]  # a row, and the first column of a vector
 class Rescaler:
     def __init__(self, region: ir.Region, parameters: Sequence[Operand], lanes: int, gives_starts: bool = True) -> None:
         [block], self.lanes = region.blocks, lanes
-        (self.partial, *scalars), [self.result] = block.arguments, list(block.operations)[-1].operands
+        *self.ops, end = block.operations
+        (self.partial, *scalars), [self.result] = block.arguments, end.operands
         self.total = scalars.pop() if len(scalars) > len(parameters) else None
         self.maps = {scalar: each.map for scalar, each in zip(scalars, parameters, strict=True)}
         self.loops = loops_of_values(block, parameters)
@@ -47,6 +48,19 @@ class Rescaler:
             if self.loops[scalar] == {N}:
                 self._vector(scalar, block, (0, column), known)
         return known
+
+    def prepare(self, block: Index, places: list[Cell], sums: list[ir.Value], known: dict[object, ir.Value]) -> None:
+        """Emits into `known` all that comes before the total, an op at a time, each in the register of its sums.
+
+        One place's ops each wait for the last, so a place at a time they would only fill the core's scheduler.
+        """
+        known.update({(self.summed, *place): each for place, each in zip(places, sums, strict=True)})
+        reached = {self.summed}
+        for op in self.ops:
+            if reached.intersection(op.operands) and self.total not in op.operands:
+                reached.add(op.result)
+                for number, place in enumerate(places):
+                    known[op.result, *place] = pinned(self._vector(op.result, block, place, known), number)
 
     def apply(
         self, block: Index, place: Cell, sums: ir.Value, total: ir.Value | None, known: dict[object, ir.Value]

@@ -13,11 +13,13 @@ from typing import NamedTuple
 from ..dialect.micro_kernel import MicroKernel
 from ..ir.buffers import merge_inner_axes
 from ..ir.index import Index
-from ..ir.mlir import ir, opaque
+from ..ir.mlir import ir, opaque, pinned
 from ..ir.scalars import add, constant
 from ..machine.instruction import Instruction
 from .decoding import decode_step
 from .products import Activations, Sums, multiply_accumulate, narrow_type, split_weights, widened
+
+_Weights = Iterable[Iterable[ir.Value]]  # for each step, the vectors of a row of the tile
 
 
 class _Run(NamedTuple):
@@ -61,6 +63,9 @@ class Steps:
         )
         decoded = (each for at in range(0, length, stored) for each in decode(self.weights, first + at // stored))
         run = self._narrow_run(height, length)
+        if run.steps == 1 and self.is_written_out(height):
+            chains.append(self._in_order(activations, range(height), 0, decoded, chains.popleft(), pins=True))
+            return chains
         for start in range(0, length, run.steps * instruction.group):
             if run.steps == 1:
                 chains.append(self._step(activations, range(height), start, next(decoded), chains.popleft()))
@@ -80,40 +85,56 @@ class Steps:
         fitting = (count for count in range(2, most + 1) if length % (count * instruction.group) == 0)
         return _Run(max(fitting, default=1), height if has_room else 1)
 
-    def _run(
-        self, activations: Activations, run: _Run, start: int, steps: Iterable[Iterable[ir.Value]], sums: Sums
-    ) -> Sums:
+    def _run(self, activations: Activations, run: _Run, start: int, steps: _Weights, sums: Sums) -> Sums:
         """Sums a few steps in 16 bits, and adds those sums to the ones of 32."""
-        instruction, totals = self.instruction, Sums()
+        instruction, totals, is_ordered = self.instruction, Sums(), self.is_written_out(activations.height)
         steps = list(map(list, steps)) if run.rows < activations.height else steps
         for top in range(0, activations.height, run.rows):
             narrow = [constant(narrow_type(instruction), 0)] * run.rows * len(self.columns)
-            for k, weights in zip(itertools.count(start, instruction.group), steps):
-                narrow = self._step(activations, range(top, top + run.rows), k, weights, narrow)
+            rows = range(top, top + run.rows)
+            if is_ordered:
+                narrow = self._in_order(activations, rows, start, steps, narrow, pins=False)
+            else:
+                for k, weights in zip(itertools.count(start, instruction.group), steps):
+                    narrow = self._step(activations, rows, k, weights, narrow)
             for each in narrow:
                 total = add(sums[len(totals)], widened(instruction, each))
-                totals.append(opaque(total, is_ordered=True) if self.is_written_out(activations.height) else total)
+                totals.append(pinned(total, len(totals)) if is_ordered else total)
         return totals
 
-    def _step_in_order(self, activations: Iterable[ir.Value], weights: list[ir.Value], sums: Sums) -> Sums:
-        """Emits a step in an order that LLVM must keep, since it would regroup a block's adds and spill.
+    def _in_order(
+        self, activations: Activations, rows: range, start: int, steps: _Weights, sums: Sums, pins: bool
+    ) -> Sums:
+        """Emits steps in an order that LLVM must keep, since it would regroup a block's adds and spill.
 
-        Zen fills its pipes better if a row's products come before their adds.
+        Zen fills its pipes better if a row's adds come after its products or, given registers, after the next row's.
+        It `pins` each of the tile's own sums to a register.
         """
-        multiply = partial(multiply_accumulate, self.instruction, (self.kernel.activations, self.encoding.numbers))
-        in_order, zero, totals = partial(opaque, is_ordered=True), constant(sums[0].type, 0), Sums()
-        for row in activations:
-            for product in [in_order(multiply(row, each, zero)) for each in weights]:
-                totals.append(in_order(add(sums[len(totals)], product)))
-        return totals
+        instruction, width, sums = self.instruction, len(self.columns), list(sums)
+        multiply = partial(multiply_accumulate, instruction, (self.kernel.activations, self.encoding.numbers))
+        has_room = len(sums) + 3 * width <= instruction.registers and not instruction.decode_steps(self.encoding)
+        waiting, zero = deque[tuple[int, ir.Value]](), constant(sums[0].type, 0)
+
+        def add_up(leaving: int) -> None:
+            while len(waiting) > leaving:
+                number, product = waiting.popleft()
+                total = add(sums[number], product)
+                sums[number] = pinned(total, number) if pins else opaque(total, is_ordered=True)
+
+        for k, weights in zip(itertools.count(start, instruction.group), map(list, steps)):
+            for row in rows:
+                operand = activations.operand(row, k)
+                for number, each in enumerate(weights, (row - rows.start) * width):
+                    waiting.append((number, opaque(multiply(operand, each, zero), is_ordered=True)))
+                add_up(leaving=width * (pins and has_room))
+        add_up(leaving=0)
+        return sums
 
     def _step(self, activations: Activations, rows: range, k: int, weights: Iterable[ir.Value], sums: Sums) -> Sums:
         """Emits one step. LLVM keeps close to this order, so it decides which operands stay in registers."""
         instruction, width, sums = self.instruction, len(self.columns), list(sums)
         rows, operand = rows[:: instruction.rows], cache(partial(activations.operand, k=k))
         formats = self.kernel.activations, self.encoding.numbers
-        if self.is_written_out(activations.height):
-            return self._step_in_order(map(operand, rows), list(weights), sums)
         if instruction.reach == 1:
             vectors = list(enumerate(weights))
             order = ((row, column, each) for row in rows for column, each in vectors)

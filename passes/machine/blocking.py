@@ -119,9 +119,27 @@ def run_ahead_of_runs(runs: int) -> int:
     return round_up(_NEAR_AHEAD // runs, 64)
 
 
-def run_ahead(decode_steps: float, streams: int) -> int:
-    """Returns how many bytes ahead a tile prefetches, if it has too few loads in flight to keep memory busy."""
-    return _FAR_AHEAD if decode_steps > 1 else _NEAR_AHEAD if streams == 1 else 0
+class RunAhead(NamedTuple):
+    """How far a tile prefetches its own panel, since it has too few loads in flight to keep memory busy."""
+
+    distance: int = 0  # in bytes
+    only_if_alone: bool = False  # that is, if no other tile of rows has the same panel
+
+
+def run_ahead_of_a_low_tile(instruction: Instruction, weights: Encoding, streams: int) -> RunAhead:
+    return RunAhead(_FAR_AHEAD if instruction.decode_steps(weights) > 1 else _NEAR_AHEAD if streams == 1 else 0)
+
+
+def run_ahead_of_a_full_tile(
+    instruction: Instruction, weights: Encoding, is_from_memory: bool, most_streams: int
+) -> RunAhead:
+    """Such a tile has no slots to spare, unless it waits for memory."""
+    if instruction.decode_steps(weights) > 1:
+        return RunAhead(_FAR_AHEAD)
+    is_cheap = instruction.has_short_vectors and weights.bits == 32  # more so than the branch that would skip it
+    if is_from_memory and (most_streams == 1 or is_cheap):
+        return RunAhead(_NEAR_AHEAD, only_if_alone=most_streams == 1)
+    return RunAhead()
 
 
 def pads_rows(m: int | None, n: int, row_bytes: int, threads: int) -> bool:

@@ -114,17 +114,21 @@ class _VectorKernel:
             yield main
         if not main.op or self.kernel.cached or self.kernel.in_turn:
             return
-        distance = self.kernel.run_ahead or blocking.run_ahead(self.decode_steps, self._streams(height))
-        if distance and (height < self.full_height or self.decode_steps > 1 or self.kernel.run_ahead):
-            run_ahead(main.op, self.steps.weights, distance)
-        elif ahead and self.most_streams == 1:  # a full tile has no slots to spare, unless it waits for memory
-            with before(main.op):
-                is_alone = ahead.tiles.at_most(1)
+        distance, only_if_alone = self._run_ahead(height)
+        with before(main.op):
+            is_alone = ahead.tiles.at_most(1) if ahead and only_if_alone else None
+        if distance:
             run_ahead(main.op, self.steps.weights, distance, is_alone)
-        elif ahead and distance and self.instruction.has_short_vectors and self.encoding.bits == 32:
-            run_ahead(main.op, self.steps.weights, distance)  # which there costs less than that branch
         for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler else ()):
             run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
+
+    def _run_ahead(self, height: int) -> blocking.RunAhead:
+        kernel, instruction = self.kernel, self.instruction
+        if kernel.run_ahead:
+            return blocking.RunAhead(kernel.run_ahead)
+        if height < self.full_height:
+            return blocking.run_ahead_of_a_low_tile(instruction, self.encoding, self._streams(height))
+        return blocking.run_ahead_of_a_full_tile(instruction, self.encoding, bool(kernel.ahead), self.most_streams)
 
     def _sum_blocks(self, rescaler: Rescaler, block: int, places: list[Cell], totals: Sums) -> None:
         """Emits the loop over blocks. The totals stay in registers if there is room, and otherwise in L1."""

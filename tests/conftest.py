@@ -4,8 +4,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-# NumPy reads this as it loads. Its idle threads would spin, on cores that other tests are using.
+# NumPy and PyTorch read these as they load. Their idle threads would spin, on cores that other tests are using.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import numpy as np
 import pytest
@@ -49,6 +50,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # what is loaded by now stays, PyTorch included, so no collection need walk it
+    gc.set_threshold(50_000)  # at Python's 700, collections take a thirtieth of the run
 
 
 @pytest.fixture

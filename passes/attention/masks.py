@@ -1,6 +1,7 @@
 """Whether a block of scores can be shown to be masked before its products are computed."""
 
 from ..ir.mlir import arith, ir, math
+from ..ir.scalars import literal_of
 
 _RISING = arith.AddFOp | arith.ExtFOp | arith.TruncFOp | arith.MaximumFOp | arith.MinimumFOp | math.TanhOp
 
@@ -20,8 +21,7 @@ def can_mask_blocks(score: ir.Block) -> bool:
 
 def _keeps_order(op: ir.OpView, follows: list[bool]) -> bool:
     if isinstance(op, arith.MulFOp | arith.DivFOp):
-        other = op.operands[follows[0]].owner
-        is_positive = isinstance(other, arith.ConstantOp) and other.value.value > 0
+        is_positive = (literal_of(op.operands[follows[0]]) or 0) > 0
         return is_positive and (follows[0] or isinstance(op, arith.MulFOp))
     if isinstance(op, arith.SubFOp | arith.SelectOp):
         return not follows[isinstance(op, arith.SubFOp)]

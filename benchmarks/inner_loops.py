@@ -16,7 +16,7 @@ from gemmc.machine.targets import resolve_target
 
 class Scheme(NamedTuple):
     dtype: str
-    bits: int | None = None
+    bits: int | str | None = None
     group_size: int | None = None
     activations: str | None = None
 
@@ -61,7 +61,7 @@ class Loop(NamedTuple):
     @property
     def spills(self) -> int:
         """Instructions that touch the stack, for registers of any kind."""
-        return sum(bool(re.search(r"\(%rsp|\[sp", line)) for line in self.lines)
+        return sum(bool(re.search(r"\(%r[sb]p|\[sp", line)) for line in self.lines)
 
 
 def _mnemonic(line: str) -> str:

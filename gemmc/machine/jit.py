@@ -55,6 +55,9 @@ def _optimized(source: str, machine: llvm.TargetMachine, context: llvm.ContextRe
     if machine.triple.startswith("aarch64"):
         # The default is an in-order core, for which LLVM starts loads so early that the sums spill.
         source = _with_attribute(source, "tune-cpu", "neoverse-v2")
+    else:
+        # Only then does LLVM align the vectors that it spills. Otherwise a loop's speed depends on the stack's address.
+        source = _with_attribute(source, "frame-pointer", "all")
     module = parsed(source, machine, context)
     cleanup = llvm.create_new_module_pass_manager()
     cleanup.add_sroa_pass()

@@ -55,6 +55,7 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
         # One stream gets three quarters of the bandwidth on Ice Lake. On Zen 5 it gets all, and several get less.
         most_streams=1 if is_amd and "avx512f" in machine.features else 4,
         pads_rows=not (is_amd and l1 >= _TWELVE_WAYS),  # Zen 5 loses up to 8% by the copy
+        has_slow_permutes=is_amd and "avx512f" not in machine.features,  # measured on Zen 3
     )
 
 

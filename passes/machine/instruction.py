@@ -12,7 +12,7 @@ Pairs = frozenset[tuple[str, str]]
 # More rows than a cache has ways evict each other when their stride is near a multiple of 4096 bytes.
 _MOST_UNPADDED_ROWS = 8
 FP8_LOOKUP_FEATURE = "avx512vbmi"
-_LOOKUPS = "lookup", "half_lookup", "byte_lookup", "bf16_lookup", "fp8_lookup"
+_LOOKUPS = "lookup", "half_lookup", "plane_lookup", "byte_lookup", "bf16_lookup", "fp8_lookup"
 ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
 _LINE_BITS = 512
 # Products in a block with no loop. More would crowd a cache of 1,536 decoded instructions, or be slow to compile.
@@ -46,6 +46,7 @@ class Instruction:
     widening: str | None = None  # an intrinsic that, multiplying by ones, adds its 16-bit results in pairs
     lookup: str | None = None  # an intrinsic that indexes a register of operands or of their bytes, to decode codes
     half_lookup: str | None = None  # one that indexes only 8 operands, so that a table of 16 takes two
+    plane_lookup: str | None = None  # one that indexes 16 bytes of operands, for a core on which that one is slow
     byte_lookup: str | None = None  # one that indexes 16 bytes, for a table of integers
     bf16_lookup: str | None = None  # the same, which picks the bytes of eight bf16 to make f32 of them
     fp8_lookup: str | None = None  # one that indexes 128 bytes, which a CPU has only with `FP8_LOOKUP_FEATURE`
@@ -179,7 +180,8 @@ class Instruction:
         if self.reach > 1 and weights.codes.is_code and weights.codes.type != self.operand:
             needed += 3  # LLVM decodes several vectors at a time
         if weights.is_sub_byte:  # the words, which outlive a step, and a mask or a table, which may be in parts
-            constants = (2 if self.byte_lookup else 3) if weights.table and not self.lookup else min(weights.words, 2)
+            tables = 2 if self.byte_lookup else 1 if self.half_lookup else 3  # the halves are loaded when needed
+            constants = tables if weights.table and not self.lookup else min(weights.words, 2)
             return needed + vectors + constants
         return needed + (3 if weights.codes.name == "fp8" else 0)
 

@@ -62,6 +62,7 @@ _X86_FLOAT = (
         features=("fma",),
         unroll=4,
         half_lookup="llvm.x86.avx2.permps",
+        plane_lookup=_PSHUFB_256,
         bf16_lookup=_PSHUFB_256,
     ),
     _xmm("mulps.128", **_F32, features=("sse2",), accumulates=False),

@@ -53,6 +53,7 @@ class Target:
     has_slow_loads: bool = False  # whether, beside two 512-bit FMAs, a cycle has room for only one load
     most_streams: int = 4  # that a core gains from reading at once
     pads_rows: bool = True  # whether rows that share cache sets cost more than copying them apart
+    has_slow_permutes: bool = False  # whether one of floats across a register takes as long as four shuffles of bytes
 
     def __post_init__(self) -> None:
         features = set(self.features)
@@ -85,6 +86,8 @@ class Target:
         """Returns the record that vector code is written from. Emulated tiles keep a lookup that the CPU has."""
         if instruction.name in self.emulated and not (instruction.on_tiles and "avx512bf16" in self.features):
             return instruction.in_plain_code()
+        if not self.has_slow_permutes:
+            instruction = dataclasses.replace(instruction, plane_lookup=None)
         return instruction if FP8_LOOKUP_FEATURE in self.features else dataclasses.replace(instruction, fp8_lookup=None)
 
     def instruction_for(self, lhs: Format, *rhs: Encoding, with_tiles: bool = True) -> Instruction | None:

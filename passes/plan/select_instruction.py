@@ -85,11 +85,22 @@ class SelectInstruction(Pass, needs_target=True):
 def _slots_in_a_step(gemm: Gemm, instruction: Instruction, target: Target, tile: Tile) -> float:
     slots = costs.step_slots(instruction, tile, target.has_slow_loads)
     slots += costs.quantized_slots(instruction, gemm.encoding, target.decode_cost, gemm.block, tile)
+    slots += _slots_on_decoded_panels(gemm, instruction, target, tile)
     if not gemm.block:
         return slots
     parameters = [inner_axes(each.map, 3) for each in gemm.parameters]
     by_row, by_column = (sum(loop in axes for axes in parameters) for loop in (M, N))
     return slots + costs.rescale_slots(instruction, gemm.block, by_row, by_column, tile)
+
+
+def _slots_on_decoded_panels(gemm: Gemm, instruction: Instruction, target: Target, tile: Tile) -> float:
+    """Counts what the tile's rows cost in the plain kernel that many rows get. A slow decode must not narrow that."""
+    least = blocking.rows_to_decode_panels(instruction, gemm.encoding, target.decode_cost, tile[0])
+    is_plain = instruction.operand == "f32" and instruction.has_short_vectors  # wider tiles differ little there
+    if not (is_plain and least and (gemm.shape[M] or least) >= least):
+        return 0
+    taller = instruction.after_decoding(tile, gemm.encoding, gemm.block, stays_blocked=False)
+    return costs.step_slots(instruction, taller, target.has_slow_loads) * tile[0] / taller[0]
 
 
 def _tuned(gemm: Gemm, schedule: Schedule, target: Target) -> Plan | None:

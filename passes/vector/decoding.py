@@ -13,6 +13,7 @@ from ..ir.scalars import constant, convert, element_of, integer_type, like
 from ..machine.encodings import WORD_BITS, Encoding, Piece
 from ..machine.formats import FP8_MAGNITUDES
 from ..machine.instruction import Instruction
+from .byte_planes import operands_by_planes
 
 _Words = Callable[[int], ir.Value]  # gives a word of a group, by its number, for a vector of columns
 
@@ -38,6 +39,11 @@ def decode_step(
     def load(column: int, word: int) -> ir.Value:
         return load_vector(panel, [0, step, word * columns + column], lanes)
 
+    if encoding.table and encoding.bits == 4 and instruction.plane_lookup:
+        plane = partial(_plane, encoding=encoding, lookup=instruction.plane_lookup)
+        vectors = [operands_by_planes(partial(load, at, 0), plane) for at in range(0, columns, lanes)]
+        yield from ((operand(k) for operand in vectors) for k in range(group)[part])
+        return
     for k in range(group)[part][:: instruction.group]:
         for piece, column in itertools.product(encoding.pieces(k), range(0, columns, lanes)):
             load(column, piece.word)
@@ -171,6 +177,12 @@ def _in_halves(codes: ir.Value, encoding: Encoding, lookup: str) -> ir.Value:
         return low
     is_high = arith.cmpi(arith.CmpIPredicate.slt, arith.shli(codes, constant(codes.type, 28)), constant(codes.type, 0))
     return arith.select(is_high, high[0], low)
+
+
+def _plane(indices: ir.Value, lowest_bit: int, encoding: Encoding, lookup: str) -> ir.Value:
+    if lowest_bit < 16 and encoding.holder(as_integers=False) == "bf16":
+        return constant(indices.type, 0)
+    return call_intrinsic(lookup, indices.type, _table(encoding.table, indices.type, lowest_bit), indices)
 
 
 def _table(numbers: tuple[float, ...], type: ir.VectorType, lowest_bit: int) -> ir.Value:

@@ -72,6 +72,16 @@ def test_a_quantizer_of_blocks_narrows_whole_registers_with_avx2():
     assert re.search(r"vpackuswb\t%ymm", asm) and not re.search(r"vpmovsxbw\t.*%xmm\d+$", asm, re.MULTILINE)
 
 
+@pytest.mark.parametrize(
+    ("cpu", "lookup", "other"), [("znver3", "vpshufb", "vpermd"), ("haswell", "vpermd", "vpshufb")]
+)
+def test_a_table_of_floats_has_a_wide_tile_the_cores_quicker_lookup_and_aligned_spills(cpu, lookup, other):
+    asm, loops = assembly_and_loops(graph_of(Scheme("f32", "nf4", 64), 192, 4096), "avx2", cpu)
+    assert any(loop.count(lookup) for loop in loops) and not any(loop.count(other) for loop in loops)
+    assert any(loop.count("vfmadd") == 4 * 6 * 2 and not loop.count(lookup) for loop in loops)
+    assert not re.search(r"vmov(ups|dqu)\t%ymm\d+, -?\d*\(%r[sb]p\)", asm)
+
+
 def test_a_turn_of_one_block_prefetches_each_of_its_lines_once():
     graph = graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096)
     one_row, two_rows, *_ = sorted(

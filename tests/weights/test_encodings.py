@@ -110,6 +110,16 @@ def test_every_code_is_decoded_exactly(target, encoding, rng):
     assert np.array_equal(layer(np.eye(67, dtype=np.float32)).T, expected)
 
 
+@pytest.mark.parametrize("cpu", ["znver3", "haswell"])
+@pytest.mark.parametrize("encoding", ["nf4", "iq4"], indirect=True)
+def test_each_vendors_lookup_of_floats_is_exact_in_registers_and_in_panels(cpu, encoding, rng):
+    codes = random_encoded(rng, encoding, (40, 67)).quantized.codes
+    layer = compile_for(graph_for(gemmc.QuantizedWeight(codes, 1, bits=encoding.name)), cpu, 1)
+    rows, expected = np.eye(67, dtype=np.float32), np.float32(encoding.table)[codes].T
+    assert np.array_equal(layer(rows), expected)
+    assert np.array_equal(np.concatenate(list(map(layer, np.array_split(rows, 17)))), expected)
+
+
 def test_explain_names_the_encoding_and_the_weights_stay_small(encoding, rng):
     layer = gemmc.compile(graph_for(random_encoded(rng, encoding, (320, 512)).quantized, rows=1))
     assert f"weights: {scheme_of(encoding)}," in layer.explain()

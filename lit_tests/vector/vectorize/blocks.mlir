@@ -1,9 +1,12 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=vectorize" --run \
 // RUN:   | FileCheck %s
 
-// The lanes are folded once for each block, and a block's one value is loaded once.
+// The lanes are folded for four blocks at once, and then for each that is left. A block's one value is loaded once.
 // CHECK-LABEL: func.func private @rows_
-// CHECK:         scf.for %{{.*}} = %c0 to %c1000 step %c32
+// CHECK:         scf.for %{{.*}} = %c0 to %c896 step %c128
+// CHECK-NOT:       scf.for
+// CHECK:           vector.store {{.*}} vector<4xf32>
+// CHECK:         scf.for %{{.*}} = %c0 to %c104 step %c32
 // CHECK:           arith.addf {{.*}} : vector<8xf32>
 // CHECK:           vector.reduction <add>
 // CHECK:         scf.for %{{.*}} = %c0 to %c1000 step %c32

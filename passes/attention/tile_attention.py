@@ -40,6 +40,7 @@ from .online_softmax import Running, Score
 from .products import InPlace, Packed
 
 _TASKS_A_THREAD = 4  # with fewer, the last to finish shows
+_EQUAL_TASKS_A_THREAD = 2  # where each thread has as many heads; every further task packs its keys again
 
 
 class TileAttention(Pass, needs_target=True):
@@ -103,7 +104,8 @@ class _Nest:
 
     def divide_queries(self) -> None:
         op = self.op
-        wanted = Index(1) if self.threads.static == 1 else (self.threads * _TASKS_A_THREAD).ceildiv(self.heads.max(1))
+        each = select((self.heads % self.threads).at_most(0), _EQUAL_TASKS_A_THREAD, _TASKS_A_THREAD)
+        wanted = Index(1) if self.threads.static == 1 else (self.threads * each).ceildiv(self.heads.max(1))
         height = op.queries.ceildiv(wanted.max(op.queries.ceildiv(self.most))).round_up(self.run).min(self.most)
         count = op.queries.ceildiv(height)
         with self._tasks(self.heads * count) as task:

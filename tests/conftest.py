@@ -50,7 +50,6 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # what is loaded by now stays, PyTorch included, so no collection need walk it
-    gc.set_threshold(50_000)  # at Python's 700, collections take a thirtieth of the run
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ from ..core.sizes import Shape, Size, derived, difference, product
 from ..ir import structured
 from ..ir.attributes import integers, is_marked
 from ..ir.index import Index, Span
-from ..ir.mlir import arith, ir, refuse, refusing, replace, tensor, terminator, users
+from ..ir.mlir import ir, refuse, refusing, replace, tensor, terminator, users
 from ..ir.ordering import operations_of
 from ..ir.reshapes import cast_tensor, tensor_type
-from ..ir.scalars import constant, element_of, type_of
+from ..ir.scalars import constant, element_of, literal_of, type_of
 from ..ir.shapes import Shapes
 from ..ir.structured import Axis, Sliding, axes_of, extract, indexing_maps, projection, results_of, sliding, zeros
 from ..ir.sums import accumulator_of, add_and_round, contract, factor_formats, is_zero, why_no_product
@@ -107,8 +107,7 @@ def padded(shapes: Shapes, image: ir.Value, slides: Sequence[Slide], first: int,
 
 def _adds_zeros(pad: tensor.PadOp) -> bool:
     """Whether it adds a static number of them to each end."""
-    filler = terminator(pad).operands[0].owner
-    is_zero = isinstance(filler, arith.ConstantOp) and filler.value.value == 0
+    is_zero = literal_of(terminator(pad).operands[0]) == 0
     return is_zero and min((*integers(pad.static_low), *integers(pad.static_high)), default=0) >= 0
 
 

@@ -11,7 +11,7 @@ from ..ir import mlir, structured
 from ..ir.index import Index, loop, values
 from ..ir.mlir import arith, body_of, clone, ir, linalg, memref, refuse, scf, terminator, vector
 from ..ir.reductions import combiner_of
-from ..ir.scalars import constant, element_of, integer_type
+from ..ir.scalars import constant, element_of, integer_type, literal_of
 from ..ir.structured import indexing_maps, indices_at, results_of
 
 
@@ -37,10 +37,7 @@ def combined(combiner: ir.OpView, total: ir.Value, term: ir.Value) -> ir.Value:
 def _step_after(op: ir.OpView, step: int) -> int:
     """Returns by how much an op's result counts up, if one operand does by `step`. It is 0 for any but 1 and 2."""
     if isinstance(op, arith.MulIOp):
-        return 2 * (
-            step == 1
-            and any(isinstance(each.owner, arith.ConstantOp) and each.owner.value.value == 2 for each in op.operands)
-        )
+        return 2 * (step == 1 and 2 in map(literal_of, op.operands))
     is_shortened = isinstance(op, arith.IndexCastOp) and str(op.result.type) in ("i32", "i64")
     return step * (is_shortened or isinstance(op, arith.AddIOp))
 

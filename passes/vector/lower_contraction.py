@@ -73,7 +73,6 @@ class _VectorKernel:
         self.columns, self.full_height = kernel.columns, kernel.plan.tile[0]
         self.most_streams = kernel.streams or target.most_streams
         self.steps = Steps(kernel, instruction)
-        self.decode_steps = instruction.decode_steps(self.encoding)
         wide = ir.VectorType.get([instruction.lanes], ir.Type.parse(instruction.accumulator))
         self.sum_type = narrow_type(instruction) if self.steps.is_narrow else wide
         rescale = kernel.op.rescale, kernel.parameters
@@ -217,7 +216,8 @@ class _VectorKernel:
 
     def _streams(self, height: int) -> int:
         """Counts the streams: one if decoding is slow, or if the weights are in a cache or are prefetched."""
-        if self.decode_steps > 1 or self.kernel.cached or self.kernel.run_ahead or height == self.full_height:
+        is_slow = self.instruction.decode_steps(self.encoding) > 1
+        if is_slow or self.kernel.cached or self.kernel.run_ahead or height == self.full_height:
             return 1
         size = (self.depth.upper_bound or 0) * self.layout.columns * self.encoding.bits // 8
         return blocking.streams(self.instruction, height, bool(self.block), size, self.most_streams)

@@ -51,16 +51,16 @@ def test_a_block_whose_products_need_adds_is_one_trip(bits, instruction, steps, 
     assert max(loop.count(instruction) for loop in loops) == steps * rows * 2
 
 
-def test_such_a_block_of_symmetric_int4_is_rescaled_an_op_at_a_time_with_no_conversion():
+def test_so_is_that_of_a_tile_one_row_short_that_decodes_in_registers():
+    _, loops = assembly_and_loops(graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096), "avx2", "znver3")
+    assert {4 * 32, 5 * 32} <= {loop.count("vpmaddwd") for loop in loops if loop.count("vpmovsxbw")}
+
+
+def test_a_block_of_symmetric_int4_is_rescaled_an_op_at_a_time_with_no_conversion():
     _, loops = assembly_and_loops(graph_of(Scheme("f32", 4, 32, "int8-block"), 192, 4096), "avx2", "znver3")
     tallest = max(loops, key=lambda loop: loop.count("vpmaddubsw"))
     rescale = re.findall(r"vpmaddwd|vpaddd|vcvtdq2ps|vfmadd", " ".join(tallest.lines))
     assert rescale == ["vpmaddwd"] * 10 + ["vpaddd"] * 10 + ["vfmadd"] * 20
-
-
-def test_so_is_that_of_a_tile_one_row_short_that_decodes_in_registers():
-    _, loops = assembly_and_loops(graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096), "avx2", "znver3")
-    assert {4 * 32, 5 * 32} <= {loop.count("vpmaddwd") for loop in loops if loop.count("vpmovsxbw")}
 
 
 def test_an_outputs_lines_are_fetched_for_writing():

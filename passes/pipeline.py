@@ -50,6 +50,7 @@ from .plan.extract_kernels import ExtractKernels
 from .plan.gather_packed import GatherPacked
 from .plan.hoist_constants import HoistConstants
 from .plan.pack_weights import PackWeights
+from .plan.pad_rows import PadRows
 from .plan.pass_destinations import PassDestinations
 from .plan.select_instruction import SelectInstruction
 from .quantize.factor_scales import FactorScales
@@ -108,6 +109,7 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     GroupRows(),  # after hoist-constants, which would part a group
     PassDestinations(),
     Bufferize(),
+    PadRows(),
     ExtractKernels(),
 )
 # Each of these works within one function, so that kernels can be compiled apart.

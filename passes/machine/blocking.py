@@ -259,6 +259,14 @@ class Budgets(NamedTuple):
     square: int  # for an Mc x Nc block of sums together with Mc x Kc of activations
     tiles: int  # for a Kc x Nr block of weights that a few tiles of rows share in L1
 
+    def streams_rows(self, nr: int) -> bool:
+        """Whether rows may come from L3 for each panel of so many columns, which then costs less than to cut K."""
+        return self.has_fast_l3 and nr <= _NARROW_PANEL
+
+    @property
+    def has_fast_l3(self) -> bool:
+        return self.square >= 2 * self.rows
+
 
 def budget_of_few_rows(budgets: Budgets, instruction: Instruction) -> int:
     """Returns the bytes of a block of weights for a few dozen rows. L2 can feed short vectors, if it is not crowded."""
@@ -285,8 +293,7 @@ def cache_blocks(
     if k and is_shallow and not repacks:
         reason = "all the weights stay in L2, and K is so short that the result must be written row by row"
         return CacheBlocks(2 * mr, nr, round_up(k, group), reason, resident=True)
-    lhs_bytes, has_fast_l3 = lhs_bits // 8, budgets.square >= 2 * budgets.rows
-    streams_rows = has_fast_l3 and nr <= _NARROW_PANEL  # from L3, which costs less than to cut K
+    lhs_bytes, streams_rows = lhs_bits // 8, budgets.streams_rows(nr)
     deepest = depth_in(budgets.weights * (1 + (streams_rows and repacks)), nr, rhs_bits, group)
     if not streams_rows:
         deepest = min(deepest, max(_MAX_KC * max(2 // lhs_bytes, 1), group))
@@ -296,13 +303,18 @@ def cache_blocks(
     rows = budgets.rows // (k * lhs_bytes) // mr * mr
     if rows >= _MIN_RESIDENT_ROWS * (4 if repacks else 1):
         return CacheBlocks(rows, nr, kc, f"{depth}, and Mc rows stay in L2 while the panels stream past")
-    if kc < k and not has_fast_l3:  # it must stay in L2, where shallower rows leave it more room
+    if kc < k and not budgets.has_fast_l3:  # it must stay in L2, where shallower rows leave it more room
         kc = min(kc, share(k, ceildiv(k * lhs_bytes, _ROW_OF_A_SQUARE), group))
     # The root of 4 side^2 + side Kc lhs_bytes = budget.
     side = (math.isqrt((kc * lhs_bytes) ** 2 + 16 * budgets.square) - kc * lhs_bytes) // 8
     side = max(side, _LEAST_SIDE * streams_rows)
     reason = "too few whole rows fit in L2, so a square of sums stays in cache"
     return CacheBlocks(max(side // mr, 1) * mr, max(side // nr, 1) * nr, kc, reason)
+
+
+def panels_together(nr: int, kc: int | None, bits: int, budgets: Budgets) -> int:
+    """Returns how many decoded panels a tile of rows meets in a row. For the second, its rows are no longer in L3."""
+    return 2 if kc and budgets.streams_rows(nr) and kc <= depth_in(budgets.weights, 2 * nr, bits, 1) else 1
 
 
 def gains_by_winograd(pixels: int | None, channels: int, filters: int) -> bool:

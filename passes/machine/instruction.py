@@ -86,11 +86,9 @@ class Instruction:
     @property
     def staging(self) -> tuple[int, int, int]:
         """For a buffer of activations: what its height and its width are rounded up to, and the padding of a row."""
-        if not self.on_tiles:
-            return 1, 1, ROW_PADDING
-        # A tile is always read whole. Its rows each start a cache line, an odd number of lines apart.
         line = _LINE_BITS // self.decoded(FORMATS["s8"]).bits
-        return self.rows, 2 * line, line
+        # A tile is always read whole. Its rows each start a cache line, an odd number of lines apart.
+        return (self.rows, 2 * line, line) if self.on_tiles else (1, 1, line)
 
     def takes(self, activations: Format, weights: Encoding) -> bool:
         """Whether both decode to its operands exactly."""

@@ -12,11 +12,11 @@ A K-quant's two levels otherwise cost every row tile eight instructions for each
 
 from dataclasses import replace
 
-from ..dialect.base import K, N, Operand
+from ..dialect.base import N, Operand
 from ..dialect.gemm import Gemm
 from ..dialect.micro_kernel import loops_of_values
 from ..ir.buffers import subview
-from ..ir.index import Index
+from ..ir.index import Index, Span, blocks
 from ..ir.mlir import ir, repeat
 from ..ir.packing import packed_map
 from ..ir.structured import composed, generic, projection, scratch
@@ -24,7 +24,7 @@ from ..machine.encodings import Layout
 
 
 def stage_column_terms(gemm: Gemm) -> Gemm:
-    """Emits the terms of a GEMM that has one panel, and returns it with those among its parameters."""
+    """Emits the terms of a GEMM that has a few panels, and returns it with those among its parameters."""
     [body], columns = gemm.op.rescale.blocks, gemm.require_plan().tile[1]
     *ops, end = body.operations
     partial, *scalars, total = body.arguments
@@ -35,17 +35,21 @@ def stage_column_terms(gemm: Gemm) -> Gemm:
     if not terms:
         return gemm
     parameters = dict(zip(scalars, gemm.parameters, strict=True))
-    sources = {scalar: _by_block(each) for scalar, each in parameters.items() if not loops[scalar]}
-    sources |= {scalar: _by_block_and_column(each) for scalar, each in parameters.items() if loops[scalar] == {N}}
-    shape = [Index(1), gemm.extents[K].ceildiv(gemm.block or 1), Index(columns), Index(1)]
-    panels = {term: Operand(scratch(shape, term.type), packed_map(Layout(columns, 1), 3)) for term in terms}
-    inputs, outputs = list(sources.values()), list(map(_by_block_and_column, panels.values()))
-    generic(
-        [each.value for each in inputs],
-        [each.value for each in outputs],
-        [each.map for each in (*inputs, *outputs)],
-        lambda *items: repeat(early, dict(zip(sources, items, strict=False)), terms),
-    )
+    (m, n, k), layout = gemm.extents, packed_map(Layout(columns, 1), 3)
+    shape = [n // columns, k.ceildiv(gemm.block or 1), Index(columns), Index(1)]
+    panels = {term: Operand(scratch(shape, term.type), layout) for term in terms}
+    with blocks(n, columns) as panel:
+        spans = [Span.whole(m), panel, Span.whole(shape[1])]
+        sources = {scalar: _by_block(each) for scalar, each in parameters.items() if not loops[scalar]}
+        by_column = (scalar for scalar in parameters if loops[scalar] == {N})
+        sources |= {scalar: _by_block_and_column(parameters[scalar].part(spans)) for scalar in by_column}
+        inputs, outputs = list(sources.values()), [_by_block_and_column(each.part(spans)) for each in panels.values()]
+        generic(
+            [each.value for each in inputs],
+            [each.value for each in outputs],
+            [each.map for each in (*inputs, *outputs)],
+            lambda *items: repeat(early, dict(zip(sources, items, strict=False)), terms),
+        )
     kept = {scalar: each for scalar, each in parameters.items() if scalar in needed} | panels
 
     def rescale(*items: ir.Value) -> list[ir.Value]:

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from ..dialect.base import K, M
+from ..dialect.base import K, M, N
 from ..dialect.gemm import Gemm
 from ..dialect.lazy_rows import computed
 from ..dialect.micro_kernel import PanelDecode
-from ..ir.index import Index
+from ..ir.index import Span, blocks
 from ..ir.mlir import ir
 from ..ir.packing import into_panels, packed_shape
 from ..ir.scalars import type_of, widen
 from ..ir.structured import generic, projection, scratch
 from ..machine.encodings import Encoding
+from .column_terms import stage_column_terms
 
 
 def stage_activations(gemm: Gemm, copies: dict[Any, ir.Value]) -> Gemm:
@@ -39,21 +40,23 @@ def stage_activations(gemm: Gemm, copies: dict[Any, ir.Value]) -> Gemm:
     return replace(gemm, lhs=copies[key], loops=loops, activations=gemm.staged, staged=None, windows=None)
 
 
-def stage_panel(gemm: Gemm) -> tuple[ir.Value, Encoding]:
-    """Returns the one panel of a GEMM's weights, packed and decoded if it needs that."""
-    panel, packed = gemm.rhs, gemm.packed
+def stage_panels(gemm: Gemm) -> Gemm:
+    """Returns a GEMM of a few panels with its weights packed, and decoded if they need that."""
+    (m, n, k), panels, packed = gemm.extents, gemm.rhs, gemm.packed
     if not gemm.encoding.layout:
         assert packed.layout is not None
-        into_panels(panel, [int(axis == K) for axis in gemm.loops.rhs], packed.layout, panel := _buffer(gemm, packed))
+        into_panels(panels, [int(axis == K) for axis in gemm.loops.rhs], packed.layout, panels := _buffer(gemm, packed))
+    gemm = replace(gemm, rhs=panels, encoding=packed)
     if gemm.panels is None:
-        return panel, packed
-    block, parameters = (gemm.block, gemm.parameters) if gemm.decode else (None, ())
-    wide = _buffer(gemm, gemm.panels)
-    PanelDecode(panel, wide, parameters, gemm.decode, gemm.require_plan(), packed, block).emit()
-    return wide, gemm.panels
+        return gemm
+    decoded = replace(gemm, rhs=_buffer(gemm, gemm.panels), encoding=gemm.panels, decode=None)
+    with blocks(n, gemm.granules[1]) as columns:
+        stored, wide = (each.part(Span.whole(m), columns, Span.whole(k)) for each in (gemm, decoded))
+        block, parameters = (gemm.block, stored.parameters) if gemm.decode else (None, ())
+        PanelDecode(stored.rhs, wide.rhs, parameters, gemm.decode, gemm.require_plan(), packed, block).emit()
+    return stage_column_terms(decoded) if gemm.rescale else decoded
 
 
 def _buffer(gemm: Gemm, encoding: Encoding) -> ir.Value:
     assert encoding.layout is not None
-    shape = packed_shape(encoding.layout, Index(encoding.layout.columns), gemm.extents[K])
-    return scratch(shape, type_of(encoding.codes))
+    return scratch(packed_shape(encoding.layout, *gemm.extents[N:]), type_of(encoding.codes))

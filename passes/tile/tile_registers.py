@@ -11,8 +11,9 @@
       }
     }
 
-A panel of weights is reused for all the rows before the next is touched. Rows are divided evenly:
-14 rows in tiles of up to 6 are 5 + 5 + 4, which hides latency better than 6 + 6 + 2.
+A panel of weights is reused for all the rows before the next is touched. Narrow ones that are decoded may go in pairs,
+so that rows come from L3 half as often. Rows are divided evenly: 14 rows in tiles of up to 6 are 5 + 5 + 4, which
+hides latency better than 6 + 6 + 2.
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
 short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
@@ -21,6 +22,8 @@ Sums that have no epilogue, as attention's scores, get it too with short vectors
 A matrix unit's many rows would only evict each other from L1, so it has none.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..dialect.base import K, M, N
@@ -28,16 +31,16 @@ from ..dialect.gemm import Gemm
 from ..dialect.groups import in_groups
 from ..dialect.lazy_rows import erase_unused
 from ..dialect.micro_kernel import Ahead, MicroKernel
-from ..ir.base import Pass, erase_dead_ops
+from ..ir.annotations import target_of
+from ..ir.base import Pass, erase_dead_ops, remark
 from ..ir.buffers import INTO_L1, LINE_BYTES, strided_view, strides_of
-from ..ir.index import Index, Span, blocks, dim, is_one_block, loop, select, values
+from ..ir.index import Index, Span, blocks, dim, loop, select, values
 from ..ir.mlir import DYNAMIC, before, ir, memref, refuse
 from ..ir.ordering import move_up
 from ..ir.scalars import bytes_of, element_of
 from ..ir.structured import scratch
 from ..machine import blocking
-from .column_terms import stage_column_terms
-from .staging import stage_activations, stage_panel
+from .staging import stage_activations, stage_panels
 
 _WIDEST_TILE = 512  # bytes
 
@@ -52,7 +55,7 @@ class TileRegisters(Pass):
                 move_up(gemm.rhs, members[0].op)
             for position, gemm in enumerate(members):
                 with before(gemm.op):
-                    _tile(stage_activations(gemm, {}), turns, position)
+                    _tile(stage_activations(gemm, {}), _width(gemm, module), turns, position)
             for gemm in members:
                 gemm.op.erase()
         erase_dead_ops(module)
@@ -65,7 +68,19 @@ def _take_turns(members: list[Gemm]) -> bool:
     return type.shape[0] == 1 and all(gemm.rhs.type == type and gemm.encoding.layout for gemm in members)
 
 
-def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
+def _width(gemm: Gemm, module: ir.Module) -> int:
+    """Returns how many columns are made ready at once."""
+    nr = gemm.require_plan().tile[1]
+    if not gemm.panels:
+        return nr
+    budgets = blocking.Budgets(*target_of(module).budgets)
+    count = blocking.panels_together(nr, gemm.extents[K].upper_bound, gemm.panels.bits, budgets)
+    if count > 1 and gemm.extents[N].upper_bound != nr:
+        remark(gemm.id, "decoding", f"{count} panels at a time, which each tile of rows meets in turn")
+    return nr * count
+
+
+def _tile(gemm: Gemm, width: int, turns: list[Gemm], position: int) -> None:
     plan, (m, n, k) = gemm.require_plan(), gemm.extents
     (mr, nr), depth = plan.tile, Span.whole(k)
     if not n.is_multiple_of(nr) or (gemm.decode and not gemm.panels):
@@ -78,49 +93,50 @@ def _tile(gemm: Gemm, turns: list[Gemm], position: int) -> None:
     if least := blocking.least_rows(plan.instruction, gemm.panels or gemm.encoding, plan.tile):
         height = height.max(m.min(least))
     height = height.round_up(plan.instruction.rows).min(mr)
-    with blocks(n, nr) as columns:
-        panel, encoding = stage_panel(stored := gemm.part(Span.whole(m), columns, depth))
+    with blocks(n, width) as columns:
+        staged = stage_panels(stored := gemm.part(Span.whole(m), columns, depth))
         following = _following(gemm, stored.rhs, columns, turns, position)
-        scaled = stage_column_terms(stored) if gemm.rescale and gemm.panels else stored
-        with loop(0, count) as row:
+        with loop(0, count) as row, blocks(columns.size, nr) as panel:
             top = row.index * height
             rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
-            tile = gemm.part(rows, columns, depth)
-            sums = scratch(tile.extents[:K], tile.total) if tile.epilogue else tile.outputs[0]
-            only_stores = not tile.accumulates and plan.instruction.has_short_vectors
-            if (tile.epilogue or only_stores) and not plan.instruction.on_tiles:
-                _prefetch_outputs(tile)
-            ahead = None if following is None else Ahead(following, row.index, count)
-            kernel = replace(
-                MicroKernel.of(tile.only_sums(sums, tile.accumulates)), panel=panel, encoding=encoding, ahead=ahead
-            )
-            if ahead and gemm.panels:
-                kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
-            if tile.rescale:
-                spans = [rows, Span.whole(nr), depth.in_blocks(tile.block or 1)]
-                parameters = tuple(each.part(spans) for each in scaled.parameters)
-                kernel = replace(kernel, parameters=parameters, rescale=scaled.rescale)
-            if gemm.choice:
-                kernel = replace(kernel, streams=gemm.choice.streams, run_ahead=gemm.choice.run_ahead)
-            replace(kernel, cached=gemm.stages_weights or gemm.cached).emit()
-            if tile.epilogue:
-                tile.finish(sums)
+            ahead = following and Ahead(following(panel.offset // nr), row.index, count)
+            _emit_tile(gemm, staged.part(rows, panel, depth), ahead)
 
 
-def _following(gemm: Gemm, panel: ir.Value, columns: Span, turns: list[Gemm], position: int) -> ir.Value | None:
-    """Returns the stored weights that are used after `panel`. Panels are contiguous, with their K in order."""
-    if not gemm.encoding.layout or gemm.cached or gemm.resident or (stride := strides_of(panel)[0]) == DYNAMIC:
+def _emit_tile(gemm: Gemm, tile: Gemm, ahead: Ahead | None) -> None:
+    """Emits the micro-kernel and the epilogue for a tile of `gemm` whose panel is ready."""
+    instruction = tile.require_plan().instruction
+    sums = scratch(tile.extents[:K], tile.total) if tile.epilogue else tile.outputs[0]
+    only_stores = not tile.accumulates and instruction.has_short_vectors
+    if (tile.epilogue or only_stores) and not instruction.on_tiles:
+        _prefetch_outputs(tile)
+    kernel = replace(MicroKernel.of(tile.only_sums(sums, tile.accumulates)), ahead=ahead)
+    if ahead and gemm.panels:
+        kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
+    if gemm.choice:
+        kernel = replace(kernel, streams=gemm.choice.streams, run_ahead=gemm.choice.run_ahead)
+    replace(kernel, cached=gemm.stages_weights or gemm.cached).emit()
+    if tile.epilogue:
+        tile.finish(sums)
+
+
+def _following(
+    gemm: Gemm, panels: ir.Value, columns: Span, turns: list[Gemm], position: int
+) -> Callable[[Index], ir.Value] | None:
+    """Returns what views the stored weights that come after `panels`, by the number of a panel among those.
+
+    Panels are contiguous, with their K in order. After the last comes the first one's next block of K, if it has one.
+    """
+    if not gemm.encoding.layout or gemm.cached or gemm.resident or (stride := strides_of(panels)[0]) == DYNAMIC:
         return None
-    size, n = dim(panel, 1) * panel.type.shape[2] * panel.type.shape[3], gemm.extents[N]
+    size, (_, n, _), nr = dim(panels, 1) * math.prod(panels.type.shape[2:]), gemm.extents, gemm.granules[N]
+    start = dim(panels, 0) * stride
     if len(turns) > 1:
-        following = turns[(position + 1) % len(turns)].rhs
-        return strided_view(following, Index(0) if position + 1 < len(turns) else size, [size], [Index(1)])
-    if is_one_block(n, columns.size):
-        return strided_view(panel, size, [size], [Index(1)])
-    is_last = n.at_most(columns.offset + columns.size)
-    return strided_view(
-        panel, select(is_last, size - columns.offset // columns.size * stride, stride), [size], [Index(1)]
-    )
+        panels, start = turns[(position + 1) % len(turns)].rhs, Index(0) if position + 1 < len(turns) else size
+    elif size.static != stride:
+        is_whole, back = Index(stride).at_most(size), size - columns.offset // nr * stride
+        start = select(n.at_most(columns.offset + columns.size), select(is_whole, start, back), start)
+    return lambda number: strided_view(panels, start + number * stride, [size], [Index(1)])
 
 
 def _prefetch_outputs(tile: Gemm) -> None:

@@ -136,6 +136,35 @@ def test_the_tiles_of_a_decoded_panel_prefetch_the_codes_of_the_next(rng):
     assert "once for each panel" in layer.explain() and "prefetcht1" in layer.asm()
 
 
+@pytest.mark.parametrize(("bits", "offset"), [(4, False), (4, True), (8, False)])
+def test_decoded_panels_in_pairs_cover_an_odd_count_and_a_ragged_end(bits, offset, rng):
+    weights, graph = random_weights(rng, 5 * 16 - 3, 1024, bits, 32, offset=offset), gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", (103, 1024)), weights.quantized, activations="int8-block"))
+    layer, x = gemmc.compile(graph, "znver3", threads=1, emulate=True), random(rng, (103, 1024))
+    assert "2 panels at a time" in layer.explain()
+    assert_is_quantized_product(layer(x), rounded_by_blocks(x)[0], weights)
+
+
+def test_a_quantizer_writes_its_rows_apart_so_that_no_thread_copies_them(rng):
+    weights, graph = random_weights(rng, 768, 4096, 4, 32), gemmc.Graph()
+    graph.output(ops.linear(graph.input("x", ("M", 4096)), weights.quantized, activations="int8-block"))
+    layer = gemmc.compile(graph, "znver3", threads=2, emulate=True)
+    padded = layer.ir("pad-rows")
+    assert "memref<?x4160xi8>" in padded and "staged" not in padded
+    for m in 0, 1, 7, 40:
+        x = random(rng, (m, 4096))
+        assert_is_quantized_product(layer(x), rounded_by_blocks(x)[0], weights)
+
+
+def test_a_norm_that_a_gemm_computes_itself_is_not_given_a_padded_buffer(rng):
+    w, x, graph = random(rng, (768, 1024)), random(rng, (9, 1024)), gemmc.Graph()
+    graph.output(ops.linear(ops.rms_norm(graph.input("x", ("M", 1024)), np.ones(1024, np.float32), eps=0), w))
+    layer = gemmc.compile(graph, "znver3", threads=2, emulate=True)
+    assert "1040" not in layer.ir("pad-rows") and "before it, a block of rows at a time" in layer.explain()
+    exact = x / np.sqrt(np.square(x, dtype=np.float64).mean(1, keepdims=True)) @ w.T
+    np.testing.assert_allclose(layer(x), exact, atol=2e-4)
+
+
 @pytest.mark.parametrize("rows", ["M", 6])
 def test_a_full_tile_that_is_alone_fetches_ahead_on_a_core_with_one_stream(rows):
     graph = linear_graph(np.ones((64, 512), np.float32), rows=rows)

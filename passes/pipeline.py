@@ -55,6 +55,7 @@ from .plan.pass_destinations import PassDestinations
 from .plan.select_instruction import SelectInstruction
 from .quantize.factor_scales import FactorScales
 from .tile.decode_panels import DecodePanels
+from .tile.dot_few_columns import DotFewColumns
 from .tile.read_in_place import ReadInPlace
 from .tile.share_micro_kernels import ShareMicroKernels
 from .tile.split_row_classes import SplitRowClasses
@@ -122,6 +123,7 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     TileThreads(),
     TileExperts(),  # which does its own threads, and leaves plain GEMMs
     TileWinograd(),  # and so does this
+    DotFewColumns(),
     ReadInPlace(),
     SplitFewRows(),
     StreamPanels(),

@@ -31,6 +31,7 @@ from ..ir.scalars import type_of
 from ..ir.shapes import Shapes
 from ..ir.structured import Body, blocks_in, counters, extract, generic
 from ..ir.windows import Windows
+from ..machine import blocking
 from ..machine.choices import Choice, Plan, Schedule
 from ..machine.encodings import Encoding
 from ..machine.formats import Format
@@ -176,6 +177,14 @@ class Gemm:
     def is_one_fixed_matrix(self) -> bool:
         """Whether its weights are, as a linear layer's are."""
         return not self.is_batched and None not in self.shape[N:]
+
+    @property
+    def has_few_columns(self) -> bool:
+        """Whether they are floats that are not packed, and so few that dot products beat its register tile."""
+        are_floats = not (self.activations.is_code or self.encoding.codes.is_code or self.encoding.layout)
+        is_plain = are_floats and self.loops.lhs[-1] == K and not (self.windows or self.chooses or self.schedule)
+        n = self.place.columns.upper_bound
+        return bool(is_plain and n and blocking.gains_by_dots(self.require_plan().instruction, n))
 
     @property
     def total(self) -> ir.Type:

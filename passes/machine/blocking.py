@@ -79,6 +79,11 @@ def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slo
     return min(tiles, key=cost)
 
 
+def gains_by_dots(instruction: Instruction, n: int) -> bool:
+    """Whether dot products in f32 take at most half as many instructions as a padded panel, and so repay their folds."""
+    return not instruction.on_tiles and 2 * n * instruction.group <= instruction.lanes
+
+
 def least_rows(instruction: Instruction, weights: Encoding, tile: Tile) -> int:
     """Returns the rows that a tile keeps when they are divided, so that a late load leaves other sums to work on."""
     rows = instruction.latency_in_sums(weights) // instruction.sums_for((1, tile[1])) + 1

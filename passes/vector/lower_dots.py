@@ -15,14 +15,15 @@ in f32, and a mask the odd one. The rows are first copied into that order.
 """
 
 import itertools
+from collections.abc import Sequence
 
-from ..core.integers import ceildiv
+from ..core.integers import ceildiv, round_up
 from ..ir.annotations import target_of
 from ..ir.attributes import is_marked, read_attribute
 from ..ir.base import Pass
 from ..ir.buffers import INTO_L1, LINE_BYTES, allocate, load_vector, reinterpret, require_buffers
 from ..ir.dots import DOTS
-from ..ir.index import Index, dim, dims, loop, remembering_constants, select, values
+from ..ir.index import Index, IndexLike, dim, dims, loop, remembering_constants, select, values
 from ..ir.mlir import arith, find_all, instead_of, ir, linalg, memref, users, vector
 from ..ir.scalars import bytes_of, constant, convert, element_of, integer_type
 from ..ir.structured import scratch
@@ -65,12 +66,12 @@ class _Dots:
         has_a_block = Index(self.lanes).at_most(count)
         with loop(0, select(has_a_block, count, 0), self.lanes) as column:
             self._block(column.index.min(count - self.lanes), unfolded)
-        with loop(0, select(has_a_block, 0, count)) as column, loop(0, dim(self.rows, 0)) as row:
-            [sums] = self._sums(row.index, 1, [column.index], is_written_out=False)
-            total = vector.reduction(
-                self.type.element_type, vector.CombiningKind.ADD, sums, fastmath=arith.FastMathFlags.reassoc
-            )
-            memref.store(total, self.sums, values([row.index, column.index]))
+        with loop(0, select(has_a_block, 0, count)) as column, loop(0, dim(self.rows, 0), self.height) as top:
+            for row, sums in enumerate(self._sums(top.index, self.height, [column.index], is_written_out=False)):
+                total = vector.reduction(
+                    self.type.element_type, vector.CombiningKind.ADD, sums, fastmath=arith.FastMathFlags.reassoc
+                )
+                memref.store(total, self.sums, values([top.index + row, column.index]))
 
     def _evens_first(self, rows: ir.Value) -> ir.Value:
         copy, length = scratch(dims(rows), element_of(rows)), 2 * self.lanes
@@ -104,16 +105,22 @@ class _Dots:
                 sums = [vector.fma(a, b, next(totals)) for a in rows for b in loaded]
             return sums
 
-        lines = self._lines_ahead(columns)
+        # Prefetches are spread over the steps, since a burst of them would leave memory idle after it.
+        line, ahead = LINE_BYTES // bytes_of(element_of(self.matrix)), self._rows_ahead(columns, is_written_out)
         if is_written_out and (count := (whole.static or 0) // length):
-            for at in range(count):  # a burst of prefetches would leave memory idle after it
+            lines = list(itertools.product(ahead, range(0, self.depth.static or 0, line)))
+            for at in range(count):
                 self._prefetch(lines[at * len(lines) // count : (at + 1) * len(lines) // count])
                 sums = step(Index(at * length), sums)
         else:
-            self._prefetch(lines)
-            with loop(0, whole, length, sums) as k:
-                k.carried = step(k.index, k.carried)
+            trip = max(length, line) if ahead else length
+            with loop(0, done := whole.round_down(trip), trip, sums) as k:
+                self._prefetch([(row, k.index) for row in ahead])
+                for at in range(0, trip, length):
+                    k.carried = step(k.index + at, k.carried)
             sums = k.carried
+            for at in range(done.static or 0, whole.static or 0, length):
+                sums = step(Index(at), sums)
         return sums if self.depth.is_multiple_of(length) else step(whole, sums, self.depth - whole)
 
     def _load(self, column: Index, k: Index, present: Index | None) -> list[ir.Value]:
@@ -123,14 +130,13 @@ class _Dots:
         halves = arith.shli(pairs, constant(pairs.type, 16)), arith.andi(pairs, constant(pairs.type, -1 << 16))
         return [reinterpret(each, self.type.element_type) for each in halves]
 
-    def _lines_ahead(self, columns: list[Index]) -> list[tuple[Index, int]]:
-        """Lists the cache lines of as many rows of the matrix, some way ahead."""
-        size, length = bytes_of(element_of(self.matrix)), self.depth.static
-        if not length or length * size > _AHEAD:  # each row is then a stream that the hardware follows
+    def _rows_ahead(self, columns: list[Index], is_written_out: bool) -> list[Index]:
+        """Lists as many rows of the matrix to prefetch. A loop over K goes through all its rows at once."""
+        size = (self.depth.static or 0) * bytes_of(element_of(self.matrix))
+        if not 0 < size <= _AHEAD:  # each row is then a stream that the hardware follows
             return []
-        rows = (each + ceildiv(_AHEAD, length * size) for each in columns)
-        return list(itertools.product(rows, range(0, length, LINE_BYTES // size)))
+        return [each + round_up(ceildiv(_AHEAD, size), 1 if is_written_out else len(columns)) for each in columns]
 
-    def _prefetch(self, lines: list[tuple[Index, int]]) -> None:
+    def _prefetch(self, lines: Sequence[tuple[Index, IndexLike]]) -> None:
         for place in lines:
             memref.prefetch(self.matrix, values(place), False, INTO_L1, True)

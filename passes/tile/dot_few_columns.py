@@ -1,0 +1,64 @@
+"""Multiplies by a few columns of float weights with dot products, since a panel of them would be mostly padding.
+
+    gemmc.gemm(%x, %w : memref<2x768xf32>)
+
+    scf.for a block of rows {
+      linalg.generic {gemmc.dots} ins(%w, %x[rows]) outs(%turned : memref<2x?xf32>)
+      linalg.generic ins(%turned) outs(%sums : memref<?x2xf32>)
+      linalg.generic ins(%sums) outs(%y[rows])         the epilogue
+    }
+
+The operands swap their parts: the weights are the few rows, and the activations are the matrix that is read once, where
+it lies. Such are a classifier's head, and a matrix times a vector. `pack-weights` leaves their weights as they are.
+"""
+
+from dataclasses import replace
+
+from ..dialect.base import K
+from ..dialect.gemm import Gemm
+from ..dialect.groups import Group
+from ..dialect.lazy_rows import erase_unused
+from ..ir.annotations import target_of
+from ..ir.base import Pass, erase_dead_ops, remark
+from ..ir.buffers import strides_of
+from ..ir.dots import emit_dots
+from ..ir.index import Span, blocks
+from ..ir.mlir import before, ir
+from ..ir.scalars import convert, element_of
+from ..ir.structured import generic, projection, scratch
+from .staging import stage_activations
+
+_ROWS = 64  # whose norm, if the GEMM computes one, stays in L2
+
+
+class DotFewColumns(Pass, needs_target=True):
+    """Multiply by float weights that would fill half a vector at most, without packing those."""
+
+    def run(self, module: ir.Module) -> None:
+        for gemm, *others in (group.members for group in Group.all_in(module)):
+            is_whole = gemm.epilogue and not (others or gemm.is_batched or gemm.slice_of_k)
+            if is_whole and gemm.has_few_columns and not gemm.choice and strides_of(gemm.lhs)[-1] == 1:
+                with before(gemm.op):
+                    _multiply(gemm, target_of(module).lanes)
+                gemm.op.erase()
+        erase_dead_ops(module)
+        erase_unused(module)
+
+
+def _multiply(gemm: Gemm, lanes: int) -> None:
+    remark(gemm.id, "caches", "so few columns are dot products in f32, with no panel and no register tile")
+    (m, n, k), columns = gemm.extents, gemm.place.columns
+    weights = gemm.part(Span.whole(m), Span.whole(n), Span.whole(k)).rhs
+    if gemm.loops.rhs[-1] != K or element_of(weights) != gemm.total:
+        _copy(weights, [int(axis == K) for axis in gemm.loops.rhs], weights := scratch([columns, k], gemm.total))
+    with blocks(m, _ROWS) as rows:
+        part = stage_activations(replace(gemm.part(rows, Span.whole(n), Span.whole(k)), staged=None), {})
+        turned = scratch([columns, rows.size], gemm.total, [columns, rows.size.at_its_bound().round_up(lanes)])
+        emit_dots(weights, part.lhs, turned, columns.static or 1)
+        _copy(turned, [1, 0], sums := scratch([rows.size, columns], gemm.total))
+        part.finish(sums)
+
+
+def _copy(source: ir.Value, axes: list[int], target: ir.Value) -> None:
+    maps = [projection(2, axes), ir.AffineMap.get_identity(2)]
+    generic([source], [target], maps, lambda item, wide: [convert(item, wide.type)])

@@ -80,7 +80,7 @@ def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slo
 
 
 def gains_by_dots(instruction: Instruction, n: int) -> bool:
-    """Whether dot products in f32 take at most half as many instructions as a padded panel, and so repay their folds."""
+    """Whether dot products in f32 take at most half a padded panel's instructions, and so repay their folds."""
     return not instruction.on_tiles and 2 * n * instruction.group <= instruction.lanes
 
 

@@ -79,7 +79,7 @@ def test_a_layer_keeps_one_copy_of_its_weights_and_gives_them_back_exactly(any_t
 
 
 def test_a_layer_does_not_keep_its_graph_alive(rng):
-    graph = linear_graph(random(rng, (5, 7)))
+    graph = linear_graph(random(rng, (19, 7)))  # enough columns to be packed, and so copied
     layer, weights = gemmc.compile(graph), weakref.ref(constant_array(graph._constants()[0]))
     del graph
     gc.collect()

@@ -5,13 +5,11 @@ import pickle
 import numpy as np
 import pytest
 from helpers import against_guard_page, assert_close, assert_is_product, linear_graph, random
-from machines import compile_for
+from machines import DOTS, assert_instruction, compile_for
 from matrix import also_on
 
 import gemmc
 from gemmc import ops
-
-DOTS = "so few columns are dot products"
 
 
 @also_on("avx512", "neon", dtype="f32")
@@ -20,6 +18,7 @@ def test_any_count_of_rows_reads_nothing_past_them(target, dtype, n, k, rng):
     w = random(rng, (n, k), dtype)
     layer = gemmc.compile(linear_graph(w, dtype=dtype), target, threads=2, emulate=True)
     assert (DOTS in layer.explain()) != (dtype == "bf16" and target in ("amx", "neon-i8mm"))
+    assert_instruction(layer, target, dtype)
     for m in 0, 1, 3, 8, 17, 65, 700:
         x = against_guard_page(random(rng, (m, k), dtype), "end")
         assert_is_product(layer(x), x, w, dtype)

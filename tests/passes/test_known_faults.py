@@ -22,7 +22,7 @@ from gemmc import Blocking, ops
 
 @also_on(*BF16_DOTS, "avx2")
 def test_bf16_sums_are_not_kept_in_bf16(target):
-    ones = np.ones((8, 1024), DTYPES["bf16"])
+    ones = np.ones((16, 1024), DTYPES["bf16"])
     layer = compile_for(linear_graph(ones, dtype="bf16"), target)
     assert_instruction(layer, target, "bf16")
     for m in 1, 8:

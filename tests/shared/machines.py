@@ -16,6 +16,7 @@ UNDER_QEMU = [name for name in QEMU_CPUS if name not in NATIVE]
 FLOAT_TARGETS = [name for name in TARGETS if name not in ("avx-vnni", "avx512-vnni", "neon-dot")]
 INTEGER_TARGETS = [name for name in TARGETS if name != "avx512-bf16"]
 
+DOTS = "so few columns are dot products"  # in `explain()`
 BF16_DOTS = {"avx512-bf16": "vdpbf16ps", "amx": "tdpbf16ps", "neon-i8mm": "bfmmla"}
 # For u8 activations, for s8, and for s8 by int4. `vpmaddubsw` would saturate on anything but nibbles.
 _INTEGER_DOTS = {
@@ -43,7 +44,12 @@ def compile_for(graph, target, threads=None, *, blocking=None):
 
 def assert_instruction(layer, target, dtype):
     plain = "fmla" if "neon" in target else "mulps" if target == "x86-64" else "vfmadd231ps"
-    _assert_runs(layer, target, BF16_DOTS.get(target, plain) if dtype == "bf16" else plain, BF16_DOTS.values())
+    wanted = BF16_DOTS.get(target, plain) if dtype == "bf16" else plain
+    if DOTS in (explained := layer.explain()):  # which are in f32, whatever a panel would have taken
+        assert f"instruction  {wanted}" in explained
+        _assert_in_code(layer, target, plain, ())
+    else:
+        _assert_runs(layer, target, wanted, BF16_DOTS.values())
 
 
 def assert_integer_instruction(layer, target, activations, bits=8, block=None):
@@ -63,7 +69,11 @@ def _assert_runs(layer, target, wanted, others):
         )
         assert tiled or (re.search(r"M = (\w+)", explained)[1].isdigit() and "for up to 4 rows" in explained)
         return
-    if re.search(rf"emulated .*{wanted}", explained):  # test_code.py checks the real code
+    _assert_in_code(layer, target, wanted, others)
+
+
+def _assert_in_code(layer, target, wanted, others):
+    if re.search(rf"emulated .*{wanted}", layer.explain()):  # test_code.py checks the real code
         return
     asm = layer.asm()
     register = (

@@ -22,11 +22,11 @@ from gemmc.storage import cache
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
-W = np.ones((5, 7), np.float32)
+W = np.ones((19, 7), np.float32)
 PROGRAM = """
 import sys, numpy as np, gemmc
 graph = gemmc.Graph()
-graph.output(gemmc.ops.linear(graph.input("x", ("M", 7)), np.ones((5, 7), np.float32)))
+graph.output(gemmc.ops.linear(graph.input("x", ("M", 7)), np.ones((19, 7), np.float32)))
 layer = gemmc.compile(graph)
 assert (layer(np.ones((3, 7), np.float32)) == 7).all() and "GEMM 0" in layer.explain() and layer.asm()
 print("compiled" if {"torch_mlir", "sympy"} & set(sys.modules) else "cached")

@@ -140,10 +140,11 @@ def _following(
 
 
 def _prefetch_outputs(tile: Gemm) -> None:
+    """Counts the lines from a row's end. If a caller's array is not aligned, the panel before had the first one."""
     matrices = [value for value, map in tile.inputs if map == ir.AffineMap.get_identity(2)]
     for matrix, is_written in (*((each, False) for each in matrices), *((each, True) for each in tile.outputs)):
         size = bytes_of(element_of(matrix))
         width = min(dim(matrix, 1).upper_bound or _WIDEST_TILE, _WIDEST_TILE // size)
         with loop(0, tile.extents[M]) as row:
-            for column in range(0, width, LINE_BYTES // size):
+            for column in reversed(range(width - 1, -1, -LINE_BYTES // size)):
                 memref.prefetch(matrix, values([row.index, column]), is_written, INTO_L1, True)

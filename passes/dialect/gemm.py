@@ -180,7 +180,7 @@ class Gemm:
 
     @property
     def has_few_columns(self) -> bool:
-        """Whether they are floats that are not packed, and so few that dot products beat its register tile."""
+        """Whether its weights are unpacked floats, with so few columns that dot products beat a register tile."""
         are_floats = not (self.activations.is_code or self.encoding.codes.is_code or self.encoding.layout)
         is_plain = are_floats and self.loops.lhs[-1] == K and not (self.windows or self.chooses or self.schedule)
         n = self.place.columns.upper_bound

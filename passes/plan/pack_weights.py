@@ -7,6 +7,7 @@
 
 Codes of under 8 bits are first gathered into words, and a rescale's scales are cut into the same panels.
 `hoist-constants` has all that done once. Weights that a call brings are packed a panel at a time, by `tile-registers`.
+Those that `dot-few-columns` will take are never packed.
 """
 
 import math

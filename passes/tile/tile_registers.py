@@ -140,7 +140,7 @@ def _following(
 
 
 def _prefetch_outputs(tile: Gemm) -> None:
-    """Counts the lines from a row's end. If a caller's array is not aligned, the panel before had the first one."""
+    """Prefetches a tile's lines from each row's end back. If they are not aligned, the last panel had the first."""
     matrices = [value for value, map in tile.inputs if map == ir.AffineMap.get_identity(2)]
     for matrix, is_written in (*((each, False) for each in matrices), *((each, True) for each in tile.outputs)):
         size = bytes_of(element_of(matrix))

@@ -13,7 +13,7 @@ from .index import Index, dim, dims, values
 from .mlir import arith, find_all, ir, tensor
 from .reshapes import collapse, expand
 from .scalars import constant, convert, element_of, integer_type, like, type_of, widen
-from .structured import Blocked, axes_of, counters, empty, generic, projection, written_by, zeros
+from .structured import Blocked, axes_of, copy, counters, empty, generic, projection, zeros
 
 WORDS = "gemmc.words"  # on the op that gives the words into which codes were gathered: their encoding
 
@@ -56,7 +56,7 @@ def into_panels(source: ir.Value, axes: Sequence[int], layout: Layout, buffer: i
     if not (n.is_multiple_of(layout.columns) and k.is_multiple_of(layout.group)):
         buffer = zeros(buffer)
     maps = [projection(rank, axes), packed_map(layout, rank, range(rank - 2))]
-    return written_by(generic([source], [buffer], maps, lambda item, packed: [convert(item, packed.type)]))
+    return copy(source, buffer, maps)
 
 
 def flipped(codes: ir.Value, format: Format) -> ir.Value:

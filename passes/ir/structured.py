@@ -21,7 +21,7 @@ from .mlir import (
     terminator,
     users,
 )
-from .scalars import constant, element_of
+from .scalars import constant, convert, element_of
 
 
 class Blocked(NamedTuple):
@@ -209,9 +209,9 @@ def with_inputs(
 
 
 def copy(source: ir.Value, destination: ir.Value, maps: Sequence[ir.AffineMap] = ()) -> ir.Value:
-    """Copies each element, to the same place unless `maps` lead elsewhere."""
+    """Copies each element in the destination's type, to the same place unless `maps` lead elsewhere."""
     maps = maps or [ir.AffineMap.get_identity(source.type.rank)] * 2
-    return written_by(generic([source], [destination], maps, lambda item, _: [item]))
+    return written_by(generic([source], [destination], maps, lambda item, old: [convert(item, old.type)]))
 
 
 def inline_body(op: ir.OpView, scalars: dict[ir.Value, ir.Value], counter: Callable[[int], Index]) -> list[ir.Value]:

@@ -24,8 +24,8 @@ from ..ir.buffers import strides_of
 from ..ir.dots import emit_dots
 from ..ir.index import Span, blocks
 from ..ir.mlir import before, ir
-from ..ir.scalars import convert, element_of
-from ..ir.structured import generic, projection, scratch
+from ..ir.scalars import element_of
+from ..ir.structured import copy, projection, scratch
 from .staging import stage_activations
 
 _ROWS = 64  # whose norm, if the GEMM computes one, stays in L2
@@ -50,15 +50,11 @@ def _multiply(gemm: Gemm, lanes: int) -> None:
     (m, n, k), columns = gemm.extents, gemm.place.columns
     weights = gemm.part(Span.whole(m), Span.whole(n), Span.whole(k)).rhs
     if gemm.loops.rhs[-1] != K or element_of(weights) != gemm.total:
-        _copy(weights, [int(axis == K) for axis in gemm.loops.rhs], weights := scratch([columns, k], gemm.total))
+        maps = [projection(2, [int(axis == K) for axis in gemm.loops.rhs]), projection(2, [0, 1])]
+        copy(weights, weights := scratch([columns, k], gemm.total), maps)
     with blocks(m, _ROWS) as rows:
         part = stage_activations(replace(gemm.part(rows, Span.whole(n), Span.whole(k)), staged=None), {})
         turned = scratch([columns, rows.size], gemm.total, [columns, rows.size.at_its_bound().round_up(lanes)])
         emit_dots(weights, part.lhs, turned, columns.static or 1)
-        _copy(turned, [1, 0], sums := scratch([rows.size, columns], gemm.total))
+        copy(turned, sums := scratch([rows.size, columns], gemm.total), [projection(2, [1, 0]), projection(2, [0, 1])])
         part.finish(sums)
-
-
-def _copy(source: ir.Value, axes: list[int], target: ir.Value) -> None:
-    maps = [projection(2, axes), ir.AffineMap.get_identity(2)]
-    generic([source], [target], maps, lambda item, wide: [convert(item, wide.type)])

@@ -47,7 +47,7 @@ def assert_instruction(layer, target, dtype):
     wanted = BF16_DOTS.get(target, plain) if dtype == "bf16" else plain
     if DOTS in (explained := layer.explain()):  # which are in f32, whatever a panel would have taken
         assert f"instruction  {wanted}" in explained
-        _assert_in_code(layer, target, plain, ())
+        _assert_in_code(layer, target, plain, set(BF16_DOTS.values()) - {wanted})
     else:
         _assert_runs(layer, target, wanted, BF16_DOTS.values())
 

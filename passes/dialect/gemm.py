@@ -182,9 +182,9 @@ class Gemm:
     def has_few_columns(self) -> bool:
         """Whether its weights are unpacked floats, with so few columns that dot products beat a register tile."""
         are_floats = not (self.activations.is_code or self.encoding.codes.is_code or self.encoding.layout)
-        is_plain = are_floats and self.loops.lhs[-1] == K and not (self.windows or self.chooses or self.schedule)
-        n = self.place.columns.upper_bound
-        return bool(is_plain and n and blocking.gains_by_dots(self.require_plan().instruction, n))
+        is_plain = are_floats and self.loops.lhs[-1] == K and not (self.chooses or self.schedule)
+        n, k = self.place.columns.upper_bound, self.shape[K]
+        return bool(is_plain and n and blocking.gains_by_dots(self.require_plan().instruction, n, k, self.activations))
 
     @property
     def total(self) -> ir.Type:

@@ -2,7 +2,8 @@
 
     linalg.generic {gemmc.dots = 4} ins(%queries, %keys) outs(%scores) { sum + query * key }
 
-The number says that the rows come in runs of so many. The result's rows have room for a whole number of vectors.
+The number says that the rows come in runs of so many, or that their count is static and at least that. The result's
+rows have room for a whole number of vectors.
 """
 
 from .attributes import to_attribute

@@ -9,6 +9,7 @@ from ..core import winograd
 from ..core.integers import ceildiv, round_up
 from . import costs
 from .encodings import Encoding
+from .formats import Format
 from .instruction import Instruction, Tile
 
 # A thread must have this many multiply-accumulates (a few microseconds) to be worth its hand-off.
@@ -19,6 +20,7 @@ _L1_ELEMENTS = 1 << 12
 # Below this many rows the time goes into reading the weights, not into arithmetic.
 STREAMING_ROWS = 3
 COLUMNS_IN_PLACE = 2048  # whose sums, for that many rows, stay in L1
+_COLUMNS_OF_DOTS, _DEPTH_OF_DOTS = 6, 128  # whose sums for two rows fit in 16 registers; the K that repays their folds
 MIN_K_SLICE = 256
 TYPICAL_SIZE = 768  # stands for a dynamic N where a choice must be made at compile time
 # Storing and reloading the sums costs under 1% at this depth; more only crowds out rows.
@@ -79,9 +81,21 @@ def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slo
     return min(tiles, key=cost)
 
 
-def gains_by_dots(instruction: Instruction, n: int) -> bool:
-    """Whether dot products in f32 take at most half a padded panel's instructions, and so repay their folds."""
-    return not instruction.on_tiles and 2 * n * instruction.group <= instruction.lanes
+def columns_of_dots(n: int) -> int:
+    """Returns how many of so few columns take their dot products together."""
+    return ceildiv(n, ceildiv(n, _COLUMNS_OF_DOTS))
+
+
+def gains_by_dots(instruction: Instruction, n: int, k: int | None, activations: Format) -> bool:
+    """Whether dot products in f32 beat a padded panel of so few columns, and the copy that widens rows for it."""
+    lanes = instruction.lanes
+    if instruction.on_tiles or n > 2 * _COLUMNS_OF_DOTS:
+        return False
+    if 2 * n * instruction.group <= lanes:
+        return True
+    panel = round_up(n, lanes) + costs.PANEL_EDGE + costs.WIDENED_ROW * (activations.bits < 32)
+    is_measured = lanes == 8 and (k or 0) >= _DEPTH_OF_DOTS
+    return is_measured and costs.DOT * round_up(n, columns_of_dots(n)) <= panel
 
 
 def least_rows(instruction: Instruction, weights: Encoding, tile: Tile) -> int:

@@ -20,6 +20,9 @@ _HIDDEN_STEP, _EXPOSED_STEP = 0.1, 0.6  # for each instruction after the first, 
 _WIDENING = 0.35  # by a shift and an extension, for which no pipe is spare; each further one takes a whole slot
 BUFFERING = 4  # to store the vector and load it from L2; half as much for narrow vectors of floats
 
+# For a few columns with AVX2, in columns of a panel.
+DOT, PANEL_EDGE, WIDENED_ROW = 1.5, 1, 4  # a column by dot products; a panel's broadcasts; a copy of 16-bit rows in f32
+
 # Between caches and cores.
 FROM_L2, FROM_L3, FROM_MEMORY = 16, 8, 3  # bytes that reach a core in one slot
 UNHIDDEN = 0.25  # the part of the lesser of arithmetic and streaming that the greater does not cover

@@ -21,7 +21,6 @@ from ..ir.ordering import constant_values
 from ..ir.packing import into_panels, packed_map, packed_words
 from ..ir.reshapes import behind_reshapes
 from ..ir.structured import inner_axes
-from ..ir.windows import Windows
 from ..machine.encodings import Layout
 
 
@@ -34,14 +33,9 @@ class PackWeights(Pass):
             for gemm in (gemm for gemm in Gemm.all_in(function) if not gemm.encoding.layout):
                 is_constant = gemm.op.results[0] in constants if len(gemm.op.results) else False
                 is_reused = gemm.rhs in constants or _is_the_same_at_each_step(gemm)
-                packed = _pack(gemm, is_reused and not _is_for_dots(gemm))
+                packed = _pack(gemm, is_reused and not (gemm.group is None and gemm.has_few_columns))
                 constants.update(packed.op.results if is_constant else ())
         erase_dead_ops(module)
-
-
-def _is_for_dots(gemm: Gemm) -> bool:
-    """Whether `dot-few-columns` will take it. A convolution does not have its windows yet."""
-    return gemm.group is None and not Windows.of(gemm.lhs.owner) and gemm.has_few_columns
 
 
 def _is_the_same_at_each_step(gemm: Gemm) -> bool:

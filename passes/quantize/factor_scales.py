@@ -24,7 +24,9 @@ from ..ir.ordering import operations_of
 from ..ir.reshapes import cast_tensor
 from ..ir.shapes import Shapes
 from ..ir.windows import Windows
+from ..machine import blocking
 from ..machine.formats import format_of_type
+from ..machine.target import Target
 from .code_product import CodeProduct, SharedSums
 from .corrections import real_product
 from .quantized import Quantized, is_dequantized, recognize
@@ -48,7 +50,7 @@ class FactorScales(Pass, needs_target=True):
                 with before(gemm.op):
                     if not _has_fixed_weights(gemm):
                         _leave_as_given(gemm, function, shapes)
-                    elif scheme := _scheme(gemm, shapes):
+                    elif scheme := _scheme(gemm, shapes, target):
                         [output], sums = gemm.outputs, real_product(CodeProduct(gemm, scheme, target, shapes, shared))
                         sums = cast_tensor(shapes.reshape(sums, shapes.of(output)), output.type)
                         replace(gemm.op, [shapes.record(sums, shapes.of(output))])
@@ -91,7 +93,7 @@ def _leave_as_given(gemm: Gemm, function: func.FuncOp, shapes: Shapes) -> None:
             limit_size(function, k, scheme.longest_exact_sum)
 
 
-def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
+def _scheme(gemm: Gemm, shapes: Shapes, target: Target) -> Scheme | None:
     windows = Windows.of(gemm.lhs.owner)
 
     def as_matrix(operand: ir.Value) -> ir.Value:
@@ -117,10 +119,22 @@ def _scheme(gemm: Gemm, shapes: Shapes) -> Scheme | None:
     scheme = Scheme(activations or Quantized(lhs, gemm.activations), weights)
     if not scheme.activations.format.is_code and not weights.format.is_code:
         return None
+    if is_dequantized(rhs) and _is_for_dots(gemm, scheme, target):
+        remark(gemm.id, "scheme", f"the weights are dequantized to {gemm.encoding.codes}: they have so few columns")
+        return None
     if scheme.is_integer:
         _require_exact(gemm, scheme, scheme.block or k)
     remark(gemm.id, "scheme", scheme.describe(n, k))
     return scheme
+
+
+def _is_for_dots(gemm: Gemm, scheme: Scheme, target: Target) -> bool:
+    """Whether `dot-few-columns` would take the weights as floats, which beats a padded panel of their codes."""
+    rows, (_, n, k) = scheme.activations.format, gemm.shape
+    if rows.is_code or gemm.is_batched or gemm.chooses or gemm.loops.lhs[-1] != K:
+        return False
+    instruction = target.instruction_for(rows, scheme.weights.encoding)
+    return bool(n and instruction and blocking.gains_by_dots(instruction, n, k, rows))
 
 
 def _require_exact(gemm: Gemm, scheme: Scheme, depth: int) -> None:

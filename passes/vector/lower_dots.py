@@ -15,7 +15,8 @@ in f32, and a mask the odd one. The rows are first copied into that order.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ..core.integers import ceildiv, round_up
 from ..ir.annotations import target_of
@@ -55,7 +56,8 @@ class _Dots:
         (self.rows, self.matrix, self.sums), run = op.operands, read_attribute(op, DOTS)
         self.lanes, self.type = lanes, ir.VectorType.get([lanes], element_of(self.sums))
         self.height = next(count for count in range(min(run, _MOST_ROWS), 0, -1) if run % count == 0)
-        self.width = min(1 << (registers * 9 // 16 // self.height).bit_length() - 1, lanes // 2)
+        fitting = max(registers * 9 // 16 // self.height, 1 + (2 * self.height + 3 <= registers))
+        self.width = min(1 << fitting.bit_length() - 1, lanes // 2)
         self.depth = dim(self.matrix, 1)
         self.in_pairs = isinstance(element_of(self.matrix), ir.BF16Type) and self.depth.is_multiple_of(2 * lanes)
 
@@ -66,12 +68,19 @@ class _Dots:
         has_a_block = Index(self.lanes).at_most(count)
         with loop(0, select(has_a_block, count, 0), self.lanes) as column:
             self._block(column.index.min(count - self.lanes), unfolded)
-        with loop(0, select(has_a_block, 0, count)) as column, loop(0, dim(self.rows, 0), self.height) as top:
-            for row, sums in enumerate(self._sums(top.index, self.height, [column.index], is_written_out=False)):
+        with loop(0, select(has_a_block, 0, count)) as column, self._tops() as top:
+            for row, sums in enumerate(self._sums(top, self.height, [column.index], is_written_out=False)):
                 total = vector.reduction(
                     self.type.element_type, vector.CombiningKind.ADD, sums, fastmath=arith.FastMathFlags.reassoc
                 )
-                memref.store(total, self.sums, values([top.index + row, column.index]))
+                memref.store(total, self.sums, values([top + row, column.index]))
+
+    @contextmanager
+    def _tops(self) -> Iterator[Index]:
+        """Loops over the first row of each run. If runs do not divide a static count, the last overlaps too."""
+        count = dim(self.rows, 0)
+        with loop(0, count, self.height) as top:
+            yield top.index.min(count - self.height) if (count.static or 0) % self.height else top.index
 
     def _evens_first(self, rows: ir.Value) -> ir.Value:
         copy, length = scratch(dims(rows), element_of(rows)), 2 * self.lanes
@@ -83,15 +92,15 @@ class _Dots:
 
     def _block(self, column: Index, unfolded: ir.Value) -> None:
         is_written_out = (self.depth.static or 0) * self.height * self.width <= _MOST_WRITTEN_OUT * self.lanes
-        with loop(0, dim(self.rows, 0), self.height) as top:
+        with self._tops() as top:
             with loop(0, self.lanes, self.width) as first:
                 columns = [column + first.index + each for each in range(self.width)]
-                for position, sums in enumerate(self._sums(top.index, self.height, columns, is_written_out)):
+                for position, sums in enumerate(self._sums(top, self.height, columns, is_written_out)):
                     place = position // self.width, first.index + position % self.width, 0
                     vector.store(sums, unfolded, values(place))
             with loop(0, self.height) as row:
                 each = [load_vector(unfolded, [row.index, at, 0], self.lanes) for at in range(self.lanes)]
-                vector.store(fold_each(arith.AddFOp, each), self.sums, values([top.index + row.index, column]))
+                vector.store(fold_each(arith.AddFOp, each), self.sums, values([top + row.index, column]))
 
     def _sums(self, top: Index, height: int, columns: list[Index], is_written_out: bool) -> list[ir.Value]:
         """Returns a vector of sums for each row, and within that for each of those rows of the matrix."""

@@ -7,7 +7,7 @@ from functools import cache
 from ..core.sizes import Shape, Size, factors, product, quotient
 from ..ir.index import Index, values
 from ..ir.lookups import ravel, unravel
-from ..ir.mlir import body_of, ir, tensor, users
+from ..ir.mlir import arith, body_of, find_all, ir, math, tensor, users
 from ..ir.reshapes import behind_reshapes, is_reshape
 from ..ir.scalars import convert, element_of
 from ..ir.shapes import Shapes
@@ -26,6 +26,8 @@ from .softmax_pattern import in_order
 
 MOST_STEPS = 64  # ops in one function
 _MOST_PIECES = 4
+_MOST_CONSTANT = 1 << 20  # elements of a bias that is kept, which L3 then holds beside the weights
+_SLOW = math.LogOp, math.ExpOp, math.PowFOp, math.TanhOp, arith.FPToSIOp
 
 
 def is_inlinable(op: object) -> bool:
@@ -84,11 +86,21 @@ class ScoreFunction(_Inliner):
     """Masks and biases that have a value for every query and key are computed in it too, and so are not stored.
 
     One that is transposed would take a gather for every score. It is stored, if that saves reading it so many times.
+    So is what is slow to compute, if it is one matrix that the heads share, as T5's buckets are, or a small constant.
     """
 
-    def __init__(self, scores: ir.Value, sums: ir.Value, steps: set[ir.OpView], area: Size, shapes: Shapes) -> None:
+    def __init__(
+        self,
+        scores: ir.Value,
+        sums: ir.Value,
+        steps: set[ir.OpView],
+        area: Size,
+        constants: set[ir.Value],
+        shapes: Shapes,
+    ) -> None:
         """`steps` lead from the product's `sums` to the scores. `area` is the queries times the keys."""
         self._sums, self._steps, self._area, self._count = sums, steps, area, product(shapes.of(scores))
+        self._constants = constants
         super().__init__(scores, shapes)
 
     def emit(self, position: Sequence[Index], total: ir.Value) -> ir.Value:
@@ -103,11 +115,18 @@ class ScoreFunction(_Inliner):
             return self.computing(value, lambda op, at: in_order(op, at, self.shapes))
         if is_inlinable(op) and self.inlined < MOST_STEPS:
             is_large = quotient(product(self.shapes.of(root)), self._area) is not None
-            if is_large and product(self.shapes.of(root)) != self._count and _moves_last_axis(op, self.shapes):
+            if is_large and self._is_better_stored(op):
                 return Strided.whole(value, self.shapes).reader(self.shapes)
             if is_large or not any(isinstance(each.type, ir.ShapedType) for each in op.inputs):
                 return self.computing(value, lambda *_: False)
         return reader_of(value, self.shapes)
+
+    def _is_better_stored(self, op: ir.OpView) -> bool:
+        size = product(self.shapes.of(op.result))
+        if op.result in self._constants and isinstance(size, int) and size <= _MOST_CONSTANT:
+            return _has_any(op, (*_SLOW, tensor.ExtractOp), set()) or _moves_last_axis(op, self.shapes)
+        is_slow = size == self._area and _has_any(op, _SLOW, set())
+        return size != self._count and (is_slow or _moves_last_axis(op, self.shapes))
 
 
 class QueryFunction(_Inliner):
@@ -151,6 +170,14 @@ class QueryFunction(_Inliner):
         are_equal = len({self.shapes.of(each) for each in op.inputs}) == 1 and isinstance(self._depth, int)
         is_last = op.dim.value == op.result.type.rank - 1
         return are_equal and is_last and len(op.inputs) <= _MOST_PIECES and self.pieces in (1, len(op.inputs))
+
+
+def _has_any(op: ir.OpView, kinds: tuple[type, ...], seen: set[ir.OpView]) -> bool:
+    """Whether the body of an op, or of one that would be inlined with it, has one of those."""
+    if not is_inlinable(op) or op in seen or len(seen) > MOST_STEPS:
+        return False
+    seen.add(op)
+    return bool(find_all(op, *kinds)) or any(_has_any(behind_reshapes(each).owner, kinds, seen) for each in op.inputs)
 
 
 def _moves_last_axis(op: ir.OpView, shapes: Shapes) -> bool:

@@ -18,7 +18,7 @@ from ..ir.base import Pass, erase_dead_ops, remark
 from ..ir.index import Index
 from ..ir.lookups import flattened
 from ..ir.mlir import arith, before, find_all, functions, ir, linalg, refuse, source_name, tensor, users
-from ..ir.ordering import operations_of
+from ..ir.ordering import constant_values, operations_of
 from ..ir.reductions import reduced_loops
 from ..ir.reshapes import behind_reshapes, is_reshape
 from ..ir.scalars import constant, convert, element_of, literal_of
@@ -47,9 +47,9 @@ class RecognizeAttention(Pass):
         for function in functions(module):
             if not find_all(function, arith.MaxNumFOp, arith.MaximumFOp):
                 continue
-            shapes = Shapes(function)
+            shapes, constants = Shapes(function), constant_values(function)
             for op in list(filter(_is_product, operations_of(function))):
-                any((found := _match(op, side, shapes)) and found.rewrite() for side in (0, 1))
+                any((found := _match(op, side, constants, shapes)) and found.rewrite() for side in (0, 1))
             erase_dead_ops(module)
 
 
@@ -92,7 +92,7 @@ def _is_private(first: ir.OpView, steps: set[ir.OpView], last: ir.OpView) -> boo
     return True
 
 
-def _match(second: ir.OpView, side: int, shapes: Shapes) -> "_Match | None":
+def _match(second: ir.OpView, side: int, constants: set[ir.Value], shapes: Shapes) -> "_Match | None":
     """Looks for such a softmax in a product's operand on that side."""
     maps, [summed] = indexing_maps(second), reduced_loops(second)
     *leading, last = (loop for loop in axes_of(maps[side]) if loop is not None)
@@ -111,7 +111,7 @@ def _match(second: ir.OpView, side: int, shapes: Shapes) -> "_Match | None":
     if not _is_private(first, softmax.steps | steps, second):
         remark(None, "attention", f"{source_name(second)} stays apart, since other ops need its scores or its weights")
         return None
-    return _Match(first, int(key in operands[0]), steps, softmax, second, side, leading, across[0], shapes)
+    return _Match(first, int(key in operands[0]), steps, softmax, second, side, leading, across[0], constants, shapes)
 
 
 class _Match(NamedTuple):
@@ -123,6 +123,7 @@ class _Match(NamedTuple):
     weights: int  # which of its operands
     leading: list[int]  # its loops over the rows of the scores
     across: int  # its loop along a value
+    constants: set[ir.Value]
     shapes: Shapes
 
     def rewrite(self) -> bool:
@@ -199,7 +200,7 @@ class _Match(NamedTuple):
                 band, scores = Band.from_fields(fields), shapes.reshape(last.operands[0], shape)
             except (TypeError, ValueError, AttributeError):
                 raise refuse(last, f"has a {BAND} that no graph wrote") from None
-        function = ScoreFunction(scores, self.first.result, self.steps, space[-1] * shape[-1], shapes)
+        function = ScoreFunction(scores, self.first.result, self.steps, space[-1] * shape[-1], self.constants, shapes)
 
         def score(*arguments: ir.Value) -> list[ir.Value]:
             *position, total = arguments

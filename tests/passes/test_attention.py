@@ -139,6 +139,22 @@ def test_a_transposed_bias_that_a_batch_shares_is_not_gathered(rng):
     assert "gather" not in layer.ir("vectorize")
 
 
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_bias_that_is_slow_to_compute_is_not_computed_for_each_head(is_constant, rng):
+    (q, k, v), table, far = operands(rng, 30, 30, batch=1), random(rng, (4, 8)), rng.uniform(1, 200, (30, 30))
+
+    def formula(q, k, v, given):
+        buckets = ops.cast(ops.log(ops.cast(far, "f32") if is_constant else given), "s64")
+        return ops.attention(q, k, v, bias=ops.take(table, buckets, 1))
+
+    far = far.astype(np.float32)
+    expected = formulas.attention(q, k, v, bias=table[:, np.log(far).astype(int)])
+    inputs = {name: (each.shape, each) for name, each in zip("qkv", (q, k, v), strict=True)}
+    layer = check(formula, expected, **inputs, given=(far.shape, far))
+    [kernel] = (each for each in kernels_of_a_call(layer, "extract-kernels") if "gemmc.attention" in each)
+    assert "math.log" not in kernel and ("xi64>" in kernel) != is_constant
+
+
 def test_large_scores_do_not_overflow(rng):
     q, k, v = operands(rng, 5, 1500)
     q, k = np.round(q * 30), np.round(k * 30)  # whose products are exact

@@ -11,6 +11,8 @@ from . import views
 from .convolutions import each_axis, require_room, slides_of
 from .operands import as_flag, as_real, as_value
 
+_LEAST_CHANNELS = 16
+
 Counts = int | Sequence[int]
 
 
@@ -57,10 +59,16 @@ def _pool(
     return pooled(op, x, slides, is_last, *parameters)
 
 
+def _gains_by_turning(x: Value, across: Slide) -> bool:
+    """Whether the channels fill a vector, where the lanes along a row would have to gather each tap."""
+    is_gathered = across.before > 0 or across.after > 0 or across.stride > 2
+    return is_gathered and isinstance(x.shape[1], int) and x.shape[1] >= _LEAST_CHANNELS
+
+
 def pooled(op: str, x: Value, slides: Sequence[Slide], is_last: bool, *parameters: bool) -> Value:
     rank = len(x.shape)
-    # An image that a convolution has left with its channels last stays so, and any other is pooled as it lies.
-    is_turned = not is_last and x._op == "channels_first"
+    # An image that a convolution has left with its channels last stays so.
+    is_turned = not is_last and (x._op == "channels_first" or _gains_by_turning(x, slides[-1]))
     x, first = views.channels_last(x, rank) if is_turned else x, 1 if is_last or is_turned else 2
     sizes = x.shape[first:][: rank - 2]
     result = [each.windows(size) for each, size in zip(slides, sizes, strict=True)]

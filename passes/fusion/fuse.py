@@ -18,7 +18,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ..core.sizes import Shape, product
+from ..core.sizes import Shape, Size, product, quotient
 from ..dialect.base import Operand
 from ..dialect.gemm import Gemm
 from ..ir import mlir
@@ -204,11 +204,24 @@ class _Merged:
         counters: dict[int | None, list[int]] = dict(sides.items()) or {None: varying_axes(node.shape)}
         columns = self.shapes.index(self.space[COLUMN])
 
-        def extent(axes: list[int]) -> Index:
-            return self.shapes.index(product(node.shape[axis] for axis in axes))
+        def extent(axes: list[int]) -> Size:
+            return product(node.shape[axis] for axis in axes)
 
         # Neighbouring axes stay merged, so that a contiguous stretch is still seen to be one.
         terms: list[tuple[int | None, Index, Index | None, Index]] = []
+
+        def add_term(side: int | None, step: Size, period: Size | None, stride: Size) -> None:
+            """Splits one that counts through the whole matrix, if it can, so that no lane need divide."""
+            if side is None and (rows := quotient(step, self.space[COLUMN])) is not None:
+                side, step = ROW, rows
+            elif side is None and period and quotient(self.space[COLUMN], step * period) is not None:
+                side = COLUMN
+            elif side is None and period and step == 1 and (rows := quotient(period, self.space[COLUMN])) is not None:
+                add_term(ROW, 1, rows, stride * self.space[COLUMN])
+                side, period = COLUMN, None
+            index = self.shapes.index
+            terms.append((side, index(step), None if period is None else index(period), index(stride)))
+
         walked = [position for position, size in enumerate(shape) if size != 1]
         while walked:
             run = [walked.pop(0)]
@@ -219,7 +232,7 @@ class _Merged:
             while walked and [read.axes[walked[0]]] == axes[start + len(run) :][:1]:
                 run.append(walked.pop(0))
             period = extent(axes[start : start + len(run)]) if start else None
-            terms.append((side, extent(axes[start + len(run) :]), period, self.shapes.index(strides[run[-1]])))
+            add_term(side, extent(axes[start + len(run) :]), period, strides[run[-1]])
 
         def fetch() -> ir.Value:
             row, column = self.counters

@@ -152,13 +152,18 @@ def _only_widens(op: ir.OpView) -> bool:
     return element_of(op.operands[0]).width == 16 and steps == ["arith.extf", "linalg.yield"]
 
 
-def reader_of(value: ir.Value, shapes: Shapes) -> Reader:
-    """Emits what a body needs to read a tensor where its elements lie. Padding is not stored either."""
+def reader_of(value: ir.Value, shapes: Shapes, is_reread: bool = False) -> Reader:
+    """Emits what a body needs to read a tensor where its elements lie. Padding is not stored either.
+
+    One that `is_reread`, as by overlapping windows, is stored if the neighbours in its rows lie apart.
+    """
     if not isinstance(value.type, ir.ShapedType):
         return lambda _: value
     if not isinstance(pad := value.owner, tensor.PadOp):
-        return Strided.of(value, shapes).reader(shapes)
-    inner, moving, shape = reader_of(pad.source, shapes), iter(pad.low), shapes.of(pad.source)
+        view = Strided.of(value, shapes)
+        is_apart = any(run.stride not in (0, 1) for axis in view.axes[-1:] for run in axis[-1:])
+        return (Strided.whole(value, shapes) if is_reread and is_apart else view).reader(shapes)
+    inner, moving, shape = reader_of(pad.source, shapes, is_reread), iter(pad.low), shapes.of(pad.source)
     lows = [Index(next(moving) if low == DYNAMIC else low) for low in integers(pad.static_low)]
     padded = [axis for axis, size in enumerate(shapes.of(value)) if size != shape[axis] or lows[axis].static != 0]
     extents = list(map(shapes.index, shape))

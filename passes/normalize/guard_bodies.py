@@ -36,12 +36,13 @@ from ..ir.mlir import (
     scf,
     source_name,
     tensor,
+    users,
 )
 from ..ir.ordering import needed_for, operations_of
 from ..ir.scalars import constant, integer_type
 from ..ir.shapes import Shapes
-from ..ir.strided import Strided
-from ..ir.structured import generic, indexing_maps, loops_in
+from ..ir.strided import Reader, Strided
+from ..ir.structured import generic, indexing_maps, inline_body, is_elementwise, loops_in
 from ..machine.formats import FORMATS
 
 _DIVISIONS = (
@@ -53,6 +54,7 @@ _DIVISIONS = (
     arith.CeilDivSIOp,
     arith.CeilDivUIOp,
 )
+_COUNTING = linalg.IndexOp | arith.IndexCastOp | arith.AddIOp | arith.ConstantOp
 _Compare = arith.CmpIPredicate
 
 
@@ -157,10 +159,7 @@ class _Guard:
     def _guard_read(self, read: tensor.ExtractOp, is_reached: ir.Value | None) -> None:
         shape, position = self.shapes.of(read.tensor), []
         with before(self.op):
-            reader, extents = (
-                Strided.of(read.tensor, self.shapes).reader(self.shapes),
-                list(map(self.shapes.index, shape)),
-            )
+            reader, extents = _reader_of(read.tensor, self.shapes), list(map(self.shapes.index, shape))
         for index, size, extent in zip(read.indices, shape, extents, strict=True):
             stop = self._stop_of(index)
             if stop is None or (spare := difference(size, stop)) is None or spare < 0:
@@ -207,6 +206,16 @@ class _Guard:
         flags = self.shapes.empty(shape, integer_type(32))
         result = generic([op.inputs[at] for at in used], [flags], [*maps, ir.AffineMap.get_identity(rank)], body).result
         return self.shapes.record(result, shape)
+
+
+def _reader_of(table: ir.Value, shapes: Shapes) -> Reader:
+    """Computes the elements of a table that only counts. Importers look an index up in one to have it checked."""
+    op = table.owner
+    if is_elementwise(op) and not op.inputs and len(op.results) == table.type.rank == 1:
+        *steps, _ = body_of(op).operations
+        if all(isinstance(each, _COUNTING) for each in steps) and not users(body_of(op).arguments[0]):
+            return lambda position: inline_body(op, {}, position.__getitem__)[0]
+    return Strided.of(table, shapes).reader(shapes)
 
 
 def _negated(condition: ir.Value) -> ir.Value:

@@ -137,7 +137,8 @@ def _with_loops(op: linalg.GenericOp, shapes: Shapes) -> list[ir.Value]:
     if len(op.operands) == 3 and factor_formats(op) and not all(len(axes_of(map)) == map.n_dims for map in maps[:2]):
         explain_loops(op, "vector loops, and not as a GEMM", str(why_no_contraction(op)))
     used = [at for at, scalar in enumerate(list(body_of(op).arguments)[: len(op.inputs)]) if users(scalar)]
-    readers, reduced = {at: reader_of(op.inputs[at], shapes) for at in used}, reduced_loops(op)
+    readers = {at: reader_of(op.inputs[at], shapes, is_reread=has_computed_indices(op)) for at in used}
+    reduced = reduced_loops(op)
     can_widen = has_combiners(op)
     is_sum = all(isinstance(combiner_of(op, at), arith.AddFOp) for at in range(len(op.outputs)))
 

@@ -141,6 +141,14 @@ def test_pooling_matches_pytorch(name, rank, channels_last, target, rng):
     )
 
 
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_padded_pool_gathers_its_taps_only_for_a_few_channels(channels, rng):
+    x = random(rng, (1, channels, 6, 16))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    layer = check(lambda x: ops.avg_pool(x, 3, stride=1, padding=1), windows.mean((-2, -1)), x=(x.shape, x))
+    assert ("vector.gather" in layer.ir("vectorize")) == (channels == 3)
+
+
 @pytest.mark.parametrize("size", [1, 7])
 def test_taps_that_never_meet_the_image_are_left_out(size, rng):
     x, options = random(rng, (1, 16, size, size)), {"kernel_size": 101, "padding": 50, "stride": 3}

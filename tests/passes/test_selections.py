@@ -48,6 +48,24 @@ KEYS = np.s_[:, 1:, 3:20], np.s_[:, -1], np.s_[::-1, ::2, 5], np.s_[..., None, -
 
 
 @also_on("neon")
+def test_a_table_that_only_counts_is_checked_and_not_read(rng):
+    places = rng.integers(-9, 9, 40)
+    layer = check(lambda at: ops.take(ops.arange(9), at), places % 9, at=(("M",), places))
+    assert "vector.gather" not in layer.ir("vectorize")
+    with pytest.raises(gemmc.Error, match="outside an axis of size 9"):
+        layer(np.array([9]))
+
+
+def test_operands_that_are_broadcast_before_a_reshape_are_not_gathered(rng):
+    x, by_row, by_column, tiled = (random(rng, shape) for shape in ((3, 64), (3, 1), (64,), (12, 16)))
+    expected = (x * by_row + by_column).reshape(12, 16) * tiled
+    layer = check(lambda x: ops.reshape(x * by_row + by_column, (12, 16)) * tiled, expected, x=(x.shape, x))
+    assert "vector.gather" not in layer.ir("vectorize")
+    short = random(rng, 8)
+    expected = (x.reshape(24, 8) + short).reshape(12, 16)
+    check(lambda x: ops.reshape(ops.reshape(x, (24, 8)) + short, (12, 16)), expected, x=(x.shape, x))
+
+
 def test_slices_of_dynamic_axes(target, rng):
     x = random(rng, (2, 7, 40))
     check(lambda x: [x[key] for key in KEYS], [x[key] for key in KEYS], target, x=(ROWS, x))

@@ -15,10 +15,10 @@ from functools import partial
 from ..ir.annotations import target_of
 from ..ir.attributes import is_marked
 from ..ir.base import Pass
-from ..ir.mlir import arith, before, clone, find_all, ir, math, name_of, replace
-from ..ir.scalars import PAIRED, SOFTMAX_TERM, element_of, like
+from ..ir.mlir import arith, before, clone, find_all, ir, math, name_of, replace, users
+from ..ir.scalars import PAIRED, SOFTMAX_TERM, element_of, like, literal_of
 from ..ir.structured import is_structured
-from .functions import EXPANSIONS
+from .functions import EXPANSIONS, one_plus_exp
 from .soft_float import SOMETIMES_MISSING, Expansion, missing_instruction
 
 _FUNCTIONS = math.ExpOp, math.ErfOp, math.TanhOp, math.LogOp, math.SinOp, math.CosOp
@@ -40,6 +40,10 @@ def expand_math(module: ir.Module, missing: Callable[[str, str, str], Expansion 
         if _is_rewritable(op) and not is_marked(op, PAIRED):
             with before(op):
                 replace(op, [_in_f32(op)])
+    for op in filter(_is_added_to_one, find_all(module, math.ExpOp)):
+        with before(total := users(op.result)[0]):
+            replace(total, [one_plus_exp(op.operand)])
+        op.erase()
     # In turn, since a power is made of `exp`, and the polynomials of multiply-adds.
     for kinds, lookup in (
         ((math.PowFOp, math.FPowIOp), _function),
@@ -52,6 +56,13 @@ def expand_math(module: ir.Module, missing: Callable[[str, str, str], Expansion 
             if expansion and _is_in_registers(op.result) and _is_rewritable(op):
                 with before(op):
                     replace(op, [expansion(*op.operands)])
+
+
+def _is_added_to_one(exp: math.ExpOp) -> bool:
+    match users(exp.result):
+        case [arith.AddFOp() as total] if isinstance(element_of(exp.result), ir.F32Type):
+            return 1 in map(literal_of, total.operands) and _is_in_registers(exp.result) and _is_rewritable(exp)
+    return False
 
 
 def _is_rewritable(op: ir.OpView) -> bool:

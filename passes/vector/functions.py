@@ -75,17 +75,27 @@ def _saturating_odd(x: ir.Value, limit: float, above: Sequence[float], below: Se
     return _clamp(arith.divf(arith.mulf(x, _polynomial(square, above)), _polynomial(square, below)), -1, 1)
 
 
-def _exp(x: ir.Value) -> ir.Value:
-    """Emits `2^(n - 1) * 2 exp(r)`, with `x = n ln(2) + r`. n reaches 128, which is past f32's exponents."""
-    i32, bounded = like(x, integer_type(32)), _clamp(x, -87.3, 88.8)
-    # Adding this rounds to an integer, and leaves the power's exponent field in the low bits: 0 for the lowest x.
+def _factors_of_exp(x: ir.Value, lowest: float) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Emits n, `2^(n - 1)` and `2 exp(r)`, with `x = n ln(2) + r`. n reaches 128, which is past f32's exponents."""
+    i32, x = like(x, integer_type(32)), _clamp(x, lowest, 88.8)
+    # Adding this rounds to an integer, and leaves the power's exponent field in the low bits: 0 for an n of -126.
     magic = constant(x.type, 1.5 * 2**23 + 126)
-    shifted = math.fma(bounded, constant(x.type, 1.442695041), magic)
+    shifted = math.fma(x, constant(x.type, 1.442695041), magic)
     n = arith.subf(shifted, magic)
-    r = math.fma(n, constant(x.type, 2.12194440e-4), math.fma(n, constant(x.type, -0.693359375), bounded))
+    r = math.fma(n, constant(x.type, 2.12194440e-4), math.fma(n, constant(x.type, -0.693359375), x))
     power = arith.bitcast(x.type, arith.shli(arith.bitcast(i32, shifted), constant(i32, 23)))
-    power = _where(x, _Compare.OLT, -87.3, 0, _where(n, _Compare.OEQ, -126, 2.0**-127, power))
-    return arith.mulf(_polynomial(r, [2 * each for each in _EXP]), power)
+    return n, power, _polynomial(r, [2 * each for each in _EXP])
+
+
+def _exp(x: ir.Value) -> ir.Value:
+    n, power, rest = _factors_of_exp(x, -87.3)
+    return arith.mulf(rest, _where(x, _Compare.OLT, -87.3, 0, _where(n, _Compare.OEQ, -126, 2.0**-127, power)))
+
+
+def one_plus_exp(x: ir.Value) -> ir.Value:
+    """Emits a sigmoid's divisor. Beside 1 a small `exp` vanishes, so its underflow needs no care."""
+    _, power, rest = _factors_of_exp(x, -32)
+    return math.fma(rest, power, constant(x.type, 1))
 
 
 def _softmax_term(x: ir.Value) -> ir.Value:

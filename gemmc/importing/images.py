@@ -11,6 +11,7 @@ from ..graph.values import Value
 from ..ops import convolutions, pooling, views
 from ..passes.core.errors import Error
 from ..passes.core.geometry import Slide
+from ..passes.core.sizes import quotient
 from .arithmetic import add, multiply
 from .contents import number_in
 from .facts import facts
@@ -109,7 +110,18 @@ def group_norm(x: Value, groups: int, weight: Value | None, bias: Value | None, 
         spread = repeated(moment, (1, x.shape[1] // groups, 1), each_element=True)
         return reshaped(spread, (*x.shape[:2], *[1] * (len(x.shape) - 2)))
 
-    # Only the moments are taken from a transposed copy, so that the image keeps its channels last.
-    mean = ops.mean(rows := ops.cast(rows, "f32"), -1, keepdims=True)
+    # Only the moments of several groups take a transposed copy, so that the image keeps its channels last.
+    rows = ops.cast(reshaped(x._operands[0], rows.shape) if groups == 1 else rows, "f32")
+    mean = ops.mean(rows, -1, keepdims=True)
     scale = ops.rsqrt(ops.mean((centred := rows - mean) * centred, -1, keepdims=True) + eps)
     return scaled_by_channel(ops.cast((x - by_channel(mean)) * by_channel(scale), x.dtype), weight, bias)
+
+
+def instance_norm(x: Value, weight: Value, bias: Value, eps: float) -> Value:
+    """Normalizes each channel. Exporters write a norm of groups so too, on an image reshaped to a row for each."""
+    image, groups = facts().refreshed(x._operands[0]) if x._op == "reshape" else x, facts().fixed(x.shape[1])
+    size = quotient(image.shape[1], groups) if image._op == "channels_first" and image.shape[0] == x.shape[0] else None
+    if not isinstance(size, int):
+        return group_norm(x, groups, weight, bias, eps)
+    weight, bias = (repeated(each, [size], each_element=True) for each in (weight, bias))
+    return reshaped(group_norm(image, groups, weight, bias, eps), x.shape)

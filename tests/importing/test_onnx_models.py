@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from exported import ExportedLayer
-from helpers import optional, random, run_python
+from helpers import kernels_of_a_call, optional, random, run_python
 from matrix import sampled
 from onnx_models import assert_matches, by_onnxruntime, by_reference, model_of, node, onnx
 
@@ -109,6 +109,25 @@ def test_arithmetic_on_shapes_folds_into_sizes():
     model.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.INT64
     assert_matches(layer := gemmc.compile(gemmc.from_onnx(model)), model, FEED)
     assert "(f32[batch_size*length, 64], s64[batch_size*length])" in repr(layer)
+
+
+@pytest.mark.parametrize(("groups", "transposes"), [(1, 2), (4, 3)])
+def test_an_exported_norm_of_groups_keeps_the_channels_last(groups, transposes):
+    """Only the input and the output are turned, and a copy for the moments of several groups."""
+    nodes = [
+        node("Conv", "x w", "image"),
+        node("Reshape", "image split", "rows"),
+        node("InstanceNormalization", "rows gain shift", "normed"),
+        node("Shape", "image", "shape"),
+        node("Reshape", "normed shape", "again"),
+        node("Conv", "again w"),
+    ]
+    weights = {"w": random(RNG, (16, 16, 1, 1)), "gain": random(RNG, groups), "shift": random(RNG, groups)}
+    x = random(RNG, (2, 16, 4, 8)) + 3
+    model = model_of(nodes, {"x": (x, ("B", 16, 4, 8))}, weights | {"split": [0, groups, -1]})
+    assert_matches(layer := gemmc.compile(gemmc.from_onnx(model)), model, {"x": x})
+    kernels = kernels_of_a_call(layer, "extract-kernels")
+    assert sum('["parallel", "parallel", "parallel"]' in each for each in kernels) == transposes
 
 
 def branch(op):

@@ -260,7 +260,7 @@ def _batch_normalization(
 @op("InstanceNormalization")
 def _instance_normalization(x: Value, weight: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     facts().equate(x.shape[1], weight.shape[0])
-    return images.group_norm(x, facts().fixed(x.shape[1]), weight, bias, epsilon)
+    return images.instance_norm(x, weight, bias, epsilon)
 
 
 @op("GroupNormalization")

@@ -33,7 +33,7 @@ def _layer_norm(x: Array, weight: Array, *rest: Any) -> Any:
     return _rms_norm(x - x.sum(-1, keepdims=True) / x.shape[-1], weight, eps) + sum(bias)
 
 
-def _take(table: Array, indices: Array, axis: int) -> Any:
+def _take(table: Array, indices: Array, axis: int, *_: bool) -> Any:
     if ((indices < -table.shape[axis]) | (indices >= table.shape[axis])).any():
         raise Error(f"an index of 'take' is outside an axis of size {table.shape[axis]}")
     return table.take(indices.astype(np.intp), axis)

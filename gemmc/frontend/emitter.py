@@ -28,7 +28,7 @@ from .bodies import BODIES, as_type, element_type
 from .composites import COMPOSITES
 from .quantizers import quantize, quantize_on_the_fly
 from .reducers import Reducer, over_axes, over_windows, window_means
-from .selections import banded, chosen_product, from_the_end, slice_of, taken, with_slice
+from .selections import at_most, banded, chosen_product, from_the_end, slice_of, taken, with_slice
 from .time_steps import over_time, slice_at, with_slice_at
 
 
@@ -126,8 +126,11 @@ class _Emitter:
                 held = [self._cast(each, "f32") if is_mixed else self.held[each] for each in pieces]
                 return tensor.concat(tensor_type(value.shape, element_of(held[0])), *value._parameters, held)
             case "take", (table, indices):
-                [axis] = value._parameters
-                within = partial(from_the_end, is_unsigned=indices.dtype == "u8", size=shapes.index(table.shape[axis]))
+                axis, *are_inside = value._parameters
+                size = shapes.index(table.shape[axis])
+                within = partial(from_the_end, is_unsigned=indices.dtype == "u8", size=size)
+                if are_inside:
+                    within = partial(at_most, last=shapes.index(table.shape[axis] - 1))
                 return taken(shapes, self.held[table], self.held[indices], axis, within)
             case "gather", (x, order):  # whose order is a constant, which the clamp saves checking
                 last = constant(type_of("s32"), factors(x.shape[-1])[0] - 1)

@@ -71,6 +71,11 @@ def from_the_end(index: ir.Value, is_unsigned: bool, size: Index) -> ir.Value:
     return arith.select(is_negative, arith.addi(index, arith.index_cast(index.type, size.value)), index)
 
 
+def at_most(index: ir.Value, last: Index) -> ir.Value:
+    """Clamps an s64 as if it were unsigned, in the form that `guard-bodies` knows to be safe."""
+    return arith.minui(index, arith.index_cast(index.type, last.value))
+
+
 def banded(shapes: Shapes, scores: ir.Value, band: Band) -> ir.Value:
     """Masks the scores outside a band."""
     shape = shapes.of(scores)

@@ -89,7 +89,7 @@ def _computed(value: Value, operands: list[Any]) -> Any:
         case "concatenate":
             return np.concatenate(operands, *value._parameters)
         case "take":
-            return operands[0].take(operands[1].astype(np.intp), *value._parameters)
+            return operands[0].take(operands[1].astype(np.intp), value._parameters[0])
     return np.frompyfunc(_ON_ELEMENTS[value._op], len(operands), 1)(*operands)
 
 

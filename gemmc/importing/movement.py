@@ -214,7 +214,14 @@ def triangle(x: Value, diagonal: Operand, is_upper: bool) -> Value:
 
 def never_negative(indices: Value, size: Size) -> Value:
     """Moves a negative index outside the axis, so that it is refused and does not count from the end."""
-    return where(apply("less", indices, 0), size, indices)
+    own = _before_broadcasts(indices)
+    return ops.broadcast_to(where(apply("less", own, 0), size, own), indices.shape)
+
+
+def _before_broadcasts(x: Value) -> Value:
+    while x._op == "broadcast" and x._operands[0].dtype == x.dtype:
+        x = facts().refreshed(x._operands[0])
+    return x
 
 
 def picked(x: Value, indices: Sequence[Value], first: int = 0) -> Value:
@@ -223,9 +230,11 @@ def picked(x: Value, indices: Sequence[Value], first: int = 0) -> Value:
         return ops.take(x, indices[0], first)
     sizes, flat = x.shape[first:][: len(indices)], list[Value]()
     for at, (index, size) in enumerate(zip(indices, sizes, strict=True)):
-        flat.append(multiply(ops.take(ops.arange(size), index), product(sizes[at + 1 :])))  # which checks each
+        checked = ops.take(ops.arange(size), _before_broadcasts(index))
+        flat.append(multiply(checked, product(sizes[at + 1 :])))
     table = reshaped(x, (*x.shape[:first], product(sizes), *x.shape[first + len(sizes) :]))
-    return ops.take(table, functools.reduce(add, flat), first)
+    places = expanded(functools.reduce(add, flat), met(*(each.shape for each in indices)))
+    return indexing.taken(table, places, first, are_inside=True)
 
 
 def taken_along(x: Value, indices: Value, axis: int) -> Value:

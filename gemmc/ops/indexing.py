@@ -33,13 +33,13 @@ def take(table: Any, indices: Any, axis: int = 0) -> Value:
         for outside in known[(known < -size) | (known >= size)][:1]:
             raise Error(f"take's index {outside} is outside an axis of size {size}")
     if not is_quantized or axis:
-        return _taken(table, indices, axis)
+        return taken(table, indices, axis)
     rows, (stored, *order) = (
         reshape(indices, (product(indices.shape),)),
         table._operands if table._op == "gather" else [table],
     )
     parts = tuple(
-        each if each.shape[0] == 1 and at else _taken(each, rows, 0) for at, each in enumerate(stored._operands)
+        each if each.shape[0] == 1 and at else taken(each, rows, 0) for at, each in enumerate(stored._operands)
     )
     floats = Value(parts[0].shape, "f32", "weight", parts, stored._parameters)
     return reshape(gather(floats, *order) if order else floats, (*indices.shape, table.shape[1]))
@@ -56,10 +56,10 @@ def as_indices(indices: Any, what: str) -> Value:
     return indices
 
 
-def _taken(table: Value, indices: Value, axis: int) -> Value:
-    return Value(
-        (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]), table.dtype, "take", (table, indices), (axis,)
-    )
+def taken(table: Value, indices: Value, axis: int, are_inside: bool = False) -> Value:
+    """Picks along an axis. Indices that `are_inside` it, and not negative, get a clamp in place of a check."""
+    shape = *table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]
+    return Value(shape, table.dtype, "take", (table, indices), (axis, *[True] * are_inside))
 
 
 def index(x: Value, key: Any) -> Value:

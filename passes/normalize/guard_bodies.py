@@ -179,6 +179,10 @@ class _Guard:
             return op.value.value + 1 if op.value.value >= 0 else None
         if isinstance(op, arith.IndexCastOp) and isinstance(index.type, ir.IndexType):
             return self._stop_of(op.operands[0])
+        is_cast = isinstance(op, arith.IndexCastOp) and index.type == integer_type(64)
+        if is_cast and (last := self.shapes.known(op.operands[0])) is not None:
+            self.shapes.facts.require(last + 1, 1, f"the tensor that '{source_name(self.op)}' indexes")  # or it wraps
+            return last + 1
         return self._stop_of(op.rhs) if isinstance(op, arith.MinUIOp) else None
 
     def _flags(self) -> ir.Value:

@@ -15,7 +15,7 @@ from ..passes.core.sizes import quotient
 from .arithmetic import add, multiply
 from .contents import number_in
 from .facts import facts
-from .movement import padded, repeated, reshaped, with_channels_last
+from .movement import padded, permuted, repeated, reshaped, with_channels_last
 
 
 def convolved(op: str, x: Value, w: Value, bias: Value | None, slides: Sequence[Slide], groups: int) -> Value:
@@ -70,6 +70,19 @@ def pooled(op: str, x: Value, slides: Sequence[Slide], rounds_up: bool, counts_p
             longer[axis] = new._replace(before=0, after=max(new.after - old.after, 0))
         counts_padding = False
     return pooling.pooled(op, x, longer, False, counts_padding)
+
+
+def channels_to_pixels(x: Value, side: int, is_channel_first: bool = True) -> Value:
+    """Spreads each pixel's channels over a square of pixels. They count through the square last, or else first."""
+    if len(x.shape) != 4:
+        raise Error("its image does not have a batch and two axes")
+    (batch, channels, height, width), square = x.shape, side * side
+    if (depth := quotient(channels, square)) is None:
+        raise Error(f"its {channels} channels do not fill squares of {square} pixels")
+    split = (depth, side, side) if is_channel_first else (side, side, depth)
+    order = (0, 1, 4, 2, 5, 3) if is_channel_first else (0, 1, 3, 2, 4, 5)
+    spread = permuted(reshaped(with_channels_last(x), (batch, height, width, *split)), order)
+    return views.channels_first(reshaped(spread, (batch, height * side, width * side, depth)))
 
 
 def over_the_image(reduce: Callable[..., Value], x: Value) -> Value:

@@ -226,6 +226,8 @@ def _before_broadcasts(x: Value) -> Value:
 
 def picked(x: Value, indices: Sequence[Value], first: int = 0) -> Value:
     """Indexes neighbouring axes, from `first`, with values that broadcast together."""
+    if x._op == "channels_first" and first >= 2:  # as a resize does. Each pixel's channels are then one load.
+        return views.channels_first(picked(facts().refreshed(x._operands[0]), indices, first - 1))
     if len(indices) == 1:
         return ops.take(x, indices[0], first)
     sizes, flat = x.shape[first:][: len(indices)], list[Value]()

@@ -39,8 +39,8 @@ def ops_run_by(function, *inputs):
 
 
 def assert_all_in_gemmc(function, *inputs, tolerance=1e-5, but=()):
-    fast = compiled(function)
-    assert distance(fast(*inputs), function(*inputs)) < tolerance
+    fast, expected = compiled(function), function(*inputs)
+    assert distance(fast(*inputs), expected) < tolerance
     assert ops_run_by(fast, *inputs) <= {"", "empty", "view", "permute", "as_strided", "_unsafe_view", *but}
 
 
@@ -51,6 +51,45 @@ class Block(nn.Module):
 
     def forward(self, x):
         return x + 0.5 * self.down(functional.silu(self.gate(x)) * self.up(x))
+
+
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_pytorchs_fused_transformer_layers_are_spelled_out(norm_first, activation):
+    layer = nn.TransformerEncoderLayer(32, 2, 48, 0, activation, batch_first=True, norm_first=norm_first).eval()
+    for each in layer.parameters():
+        each.normal_(0, 0.3)
+    x, padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+
+    def function(x, padding, later):
+        attended, _ = layer.self_attn(x, x, x, padding, need_weights=False)
+        return layer(attended, later if norm_first else None, padding)
+
+    assert {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"} <= ops_run_by(
+        function, *(inputs := (x, padding, torch.ones(5, 5, dtype=torch.bool).triu(1)))
+    )
+    assert_all_in_gemmc(function, *inputs)
+
+
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_weights_under_a_norm_are_packed_once_or_traced(dim):
+    conv = nn.utils.parametrizations.weight_norm(nn.ConvTranspose1d(8, 16, 4, 2), dim=dim)
+    conv.parametrizations.weight.original0.mul_(torch.rand_like(conv.parametrizations.weight.original0) + 1)
+    model, x = nn.Sequential(conv, nn.Conv1d(16, 16, 1)), torch.randn(1, 8, 9)
+    assert_all_in_gemmc(model, x)
+    fused = gemmc.torch.optimize(copy.deepcopy(model))
+    assert distance(fused(x), model(x)) < 1e-5 and "_weight_norm" not in ops_run_by(fused, x)
+
+
+def test_resizes_and_pads_that_aot_autograd_spells_out_keep_the_channels_last(layers):
+    steps = nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1), nn.Upsample((9, 7), mode="bilinear")
+    model = nn.Sequential(
+        nn.Conv2d(16, 16, 1), *steps, nn.InstanceNorm2d(16), nn.ReplicationPad2d(1), nn.Conv2d(16, 16, 3)
+    )
+    assert_all_in_gemmc(model, x := torch.randn(1, 16, 4, 6))
+    (fast := compiled(model))(x)
+    with gemmc.profile() as profile:
+        fast(x)
+    assert sum(each.calls for each in profile.kernels if "transpose" in each.name or "channels" in each.name) == 3
 
 
 def test_a_gated_block_is_one_graph_for_any_shape(layers):

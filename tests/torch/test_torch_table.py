@@ -94,6 +94,11 @@ def images(x):
             F.adaptive_avg_pool2d(image, 1),
         ),
         *(F.interpolate(image, scale_factor=2), F.prelu(image, weight), F.group_norm(image, 2, weight, bias)),
+        *(
+            F.instance_norm(image, weight=weight, bias=bias),
+            F.instance_norm(image, weight, bias.abs(), None, None, False),
+        ),
+        *(F.pixel_shuffle(image, 2), F.conv_transpose2d(image, x[:, :2].reshape(4, 4, 2, 2), stride=2, padding=(1, 0))),
         *(F.batch_norm(image, weight, bias.abs(), weight, bias), F.layer_norm(x, (16,)), F.rms_norm(x, (16,), x[0, 0])),
     ]
 

@@ -212,6 +212,11 @@ op("GlobalAveragePool")(functools.partial(images.over_the_image, ops.mean))
 op("GlobalMaxPool")(functools.partial(images.over_the_image, ops.max))
 
 
+@op("DepthToSpace")
+def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return images.channels_to_pixels(x, blocksize, is_channel_first=mode == "CRD")
+
+
 @op("Resize", takes_arrays=True)
 def _resize(
     x: Value,

@@ -18,6 +18,7 @@ from ...passes.core.errors import Error
 from . import dynamo, recurrences
 from .accounts import Account, lines_about
 from .calls import GraphCall
+from .decompositions import DECOMPOSITIONS
 from .settings import BackendSettings
 
 __all__ = ["backend", "lines_about"]
@@ -44,7 +45,9 @@ def backend(
         return make_boxed_func(GraphCall(graph, _new_account(example_inputs, settings)).run)
 
     recurrences.keep_whole(module)
-    compiler = aot_autograd(fw_compiler=forward, bw_compiler=lambda graph, _: make_boxed_func(graph.forward))
+    compiler = aot_autograd(
+        fw_compiler=forward, bw_compiler=lambda graph, _: make_boxed_func(graph.forward), decompositions=DECOMPOSITIONS
+    )
     try:
         return compiler(module, example_inputs)
     except Exception as error:  # AOTAutograd refuses some valid programs, mostly by failing an assertion

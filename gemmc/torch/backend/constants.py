@@ -1,10 +1,12 @@
 """The weights of a product, where they follow from the model's parameters alone and so can be packed."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
+from torch.utils._pytree import tree_map_only
 
 from ...passes.core.errors import Error
 from ...weights.quantized import QuantizedWeight
@@ -47,6 +49,8 @@ def evaluate(node: Node, given: Mapping[Node, torch.Tensor]) -> torch.Tensor:
 def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
     if node not in known:
         args, kwargs = map_arg((node.args, node.kwargs), lambda operand: _evaluate(operand, known))
+        if name_of(node) and not node.target.is_view:  # some kernels take an operand as if to write, which stamps see
+            args = tree_map_only(torch.Tensor, torch.clone, args)
         known[node] = node.target(*args, **kwargs)
     return known[node]
 
@@ -63,6 +67,8 @@ def is_constant(node: Node, parameters: Collection[Node], depth: int = _DEEPEST)
         return False
     if node.op != "call_function":
         return node in parameters
+    if node.target is operator.getitem:  # one of several results, as of a weight's norm
+        node = node.args[0]
     if not name_of(node).startswith(_PURE_LIBRARIES):
         return False
     is_pure = not node.is_impure() and torch.Tag.nondeterministic_seeded not in node.target.tags

@@ -125,6 +125,20 @@ def _conv(
     return _convolution(x, weight, bias, stride, padding, dilation, False, 0, groups)
 
 
+@product("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
+    return _convolution(x, weight, bias, stride, padding, dilation, True, output_padding, groups)
+
+
 def _pooled(
     kind: str, count: int, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, *options: bool
 ) -> Value:
@@ -237,6 +251,41 @@ def _group_norm(
 
 
 op("native_group_norm")(lambda x, w, bias, n, c, size, groups, eps: [_group_norm(x, groups, w, bias, eps), None, None])
+
+
+@op("instance_norm")
+def _instance_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    has_own_moments: bool,
+    momentum: float,
+    eps: float,
+    *_: bool,
+) -> Value:
+    if mean is None or variance is None:
+        return _group_norm(x, facts().fixed(x.shape[1]), weight, bias, eps)
+    return _batch_norm(x, weight, bias, mean, variance, has_own_moments, momentum, eps)
+
+
+@op("_native_batch_norm_legit")
+def _norm_of_a_batch(x: Value, weight: Value | None, bias: Value | None, *options: Any) -> list[Value | None]:
+    """Takes the form that AOTAutograd gives an instance norm: a batch of one, with no running moments."""
+    if x.shape[0] != 1 or options[0] is not True:
+        raise Error("it is in training mode")
+    return [_group_norm(x, facts().fixed(x.shape[1]), weight, bias, options[-1]), None, None]
+
+
+@op("_weight_norm")
+def _weight_norm(v: Value, g: Value, dim: int = 0) -> Value:
+    kept = None if dim == -1 else movement.axis_of(v, dim)  # PyTorch's way to ask for one norm of it all
+    axes, wide = tuple(axis for axis in range(len(v.shape)) if axis != kept), ops.cast(v, "f32")
+    return wide * (ops.cast(g, "f32") / ops.sqrt(ops.sum(wide * wide, axes, keepdims=True)))
+
+
+op("pixel_shuffle")(lambda x, upscale_factor: images.channels_to_pixels(x, upscale_factor))
 
 
 @op("batch_norm")

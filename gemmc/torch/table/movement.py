@@ -40,7 +40,7 @@ op("tril")(lambda x, diagonal=0: movement.triangle(x, diagonal, is_upper=False))
 op("gather")(lambda x, dim, index: movement.taken_along(x, never_negative(index, x.shape[dim]), dim))
 op("index_select")(lambda x, dim, index: ops.take(x, never_negative(reshaped(index, (-1,)), x.shape[dim]), dim))
 op("embedding")(lambda table, indices, *_: ops.take(table, never_negative(indices, table.shape[0])))
-op("index")(lambda x, indices: _picked(x, list(indices)))
+op("index", "_unsafe_index")(lambda x, indices: _picked(x, list(indices)))
 op("copy")(lambda x, source, non_blocking=False: movement.expanded(source, x.shape))
 op("fill")(lambda x, value: full(x.shape, value, x.dtype))
 op("zero")(lambda x: full(x.shape, 0, x.dtype))
@@ -252,6 +252,8 @@ def _pad(x: Value, pad: Sequence[Size], mode: str = "constant", value: float | N
 
 
 op("constant_pad_nd")(lambda x, pad, value=0: _pad(x, pad, value=value))
+op("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")(lambda x, padding: _pad(x, padding, "reflect"))
+op("replication_pad1d", "replication_pad2d", "replication_pad3d")(lambda x, padding: _pad(x, padding, "replicate"))
 
 
 @op("arange")

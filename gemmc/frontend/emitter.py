@@ -127,8 +127,8 @@ class _Emitter:
                 return tensor.concat(tensor_type(value.shape, element_of(held[0])), *value._parameters, held)
             case "take", (table, indices):
                 axis, *are_inside = value._parameters
-                size = shapes.index(table.shape[axis])
-                within = partial(from_the_end, is_unsigned=indices.dtype == "u8", size=size)
+                extent = shapes.index(table.shape[axis])
+                within = partial(from_the_end, is_unsigned=indices.dtype == "u8", size=extent)
                 if are_inside:
                     within = partial(at_most, last=shapes.index(table.shape[axis] - 1))
                 return taken(shapes, self.held[table], self.held[indices], axis, within)

@@ -81,6 +81,7 @@ def assert_every_stage_runs(layer, save, capsys):
     assert text == layer.ir(after=PIPELINE[-1].name)
 
 
+@sampled
 @pytest.mark.parametrize(
     ("dtype", "target", "blocking"),
     [

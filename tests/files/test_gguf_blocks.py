@@ -64,6 +64,7 @@ def test_every_exponent_of_mxfp4(tmp_path, rng):
         np.testing.assert_array_equal(weight.dequantize(), gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4))
 
 
+@sampled
 @also_on("avx2", kind="Q6_K")
 @also_on("avx2", "amx", kind="Q3_K")
 @also_on("avx2", "neon-i8mm", kind="IQ4_XS")

@@ -13,7 +13,7 @@ import pytest
 from exported import tool
 from gpus import every_scalar_op, small
 from helpers import DTYPES, linear_graph, optional
-from matrix import IS_WHOLE_MATRIX
+from matrix import IS_WHOLE_MATRIX, sampled
 
 import gemmc
 from gemmc import ops
@@ -70,6 +70,7 @@ DEFAULTS = [
 EVERY_DEFAULT = list(itertools.product(ARCHITECTURES, ("square", "ragged", "int4"), ("f16", "bf16")))
 
 
+@sampled
 @pytest.mark.parametrize(("gpu", "kind", "dtype"), EVERY_DEFAULT if IS_WHOLE_MATRIX else DEFAULTS)
 def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind, dtype, tmp_path):
     layer = gemmc.compile(graph_of(kind, dtype, "M" if gpu in ("gfx942", "sm_80") else 1), gpu)

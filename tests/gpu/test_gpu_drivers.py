@@ -10,6 +10,7 @@ import pytest
 from exported import C_SOURCES, tool
 from gpus import compile_on, has_device, need_opencl, small
 from helpers import assert_is_product, linear_graph, optional, random, run_python
+from matrix import sampled
 
 import gemmc
 from gemmc.gpu import dlpack
@@ -40,11 +41,13 @@ def test_every_kind_of_call_through_the_drivers_own_interface(gpu, tmp_path):
     run_on_a_fake_driver("calls", gpu, tmp_path)
 
 
+@sampled
 @pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
 def test_a_captured_graph_keeps_what_it_reads_until_it_is_destroyed(gpu, tmp_path):
     run_on_a_fake_driver("graphs", gpu, tmp_path)
 
 
+@sampled
 @pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
 def test_a_timed_burst_is_one_replay_of_a_graph(gpu, tmp_path):
     run_on_a_fake_driver("bursts", gpu, tmp_path)

@@ -8,6 +8,7 @@ import pytest
 from exported import ExportedLayer
 from helpers import DTYPES, assert_close, linear_graph, random
 from machines import NATIVE
+from matrix import sampled
 from quantized import random_codes, random_weights
 
 import gemmc
@@ -43,6 +44,7 @@ def test_each_threads_work_configures_its_tiles_once_and_releases_them(rng):
         assert stored[0] == 1 and set(shapes) == {(16, 64), (16, 2 * depth), (depth // 2, 64)}
 
 
+@sampled
 @pytest.mark.parametrize(
     ("activations", "groups", "functions"),
     [(None, (32, 16, 8, 32), 4), ("int8", (32, 48, 40, 32), 4), ("int8-block", (32, 16, 32), 1)],
@@ -62,6 +64,7 @@ def test_gemms_that_share_their_rows_may_have_tiles_of_any_shapes(activations, g
         assert_close(y, expected)
 
 
+@sampled
 @pytest.mark.parametrize("k", [32, 96, 128, 203])
 @pytest.mark.parametrize(("dtype", "activations"), [("bf16", None), ("f32", "int8-block")])
 def test_short_blocks_overlap_with_their_rescale_for_any_rows_and_count_of_blocks(dtype, activations, k, rng):

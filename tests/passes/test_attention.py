@@ -43,6 +43,7 @@ def test_a_prompt_and_one_token_on_every_target(target, dtype, rng):
     assert_attends(layer, operands(rng, 1, 700, dtype=dtype, batch=1), causal=True)
 
 
+@sampled
 @pytest.mark.parametrize(("heads", "size"), [((3, 1), 64), ((4, 1), 288), ((2, 2), 40)])
 @also_on("avx2", "avx512", dtype="bf16")
 def test_a_few_queries_on_a_cache_of_16_bits(target, dtype, heads, size, rng):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import against_guard_page, linear_graph, random
 from machines import NATIVE
+from matrix import sampled
 from quantized import assert_is_quantized_product, random_weights
 
 import gemmc
@@ -32,6 +33,7 @@ def case(request):
     return on_denormals(weights), weights
 
 
+@sampled
 @pytest.mark.parametrize(
     ("bits", "group", "codes", "shifts", "dtype"),
     [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import DTYPES, against_guard_page, assert_close, random
 from machines import BF16_DOTS, assert_integer_instruction, compile_for
-from matrix import also_on
+from matrix import also_on, sampled
 from quantized import assert_is_quantized_product, random_codes, random_weights
 
 import gemmc
@@ -170,6 +170,7 @@ def test_nothing_is_touched_beyond_an_operand(integer_target, k, rng):
             assert_close(actual, wanted)
 
 
+@sampled
 @pytest.mark.parametrize("threads", [2, 3, 7, 16, 64])
 def test_any_thread_count(threads):
     w = QuantizedWeight(np.ones((200, 4096), np.int8), np.ones((200, 32)), bits=4)

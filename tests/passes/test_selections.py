@@ -47,7 +47,6 @@ def test_an_index_outside_its_axis_fails_the_call(index, target, rng):
 KEYS = np.s_[:, 1:, 3:20], np.s_[:, -1], np.s_[::-1, ::2, 5], np.s_[..., None, -3:], np.s_[0, :-2, ::-3], np.s_[1, 2, 3]
 
 
-@also_on("neon")
 def test_a_table_that_only_counts_is_checked_and_not_read(rng):
     places = rng.integers(-9, 9, 40)
     layer = check(lambda at: ops.take(ops.arange(9), at), places % 9, at=(("M",), places))
@@ -66,6 +65,7 @@ def test_operands_that_are_broadcast_before_a_reshape_are_not_gathered(rng):
     check(lambda x: ops.reshape(ops.reshape(x, (24, 8)) + short, (12, 16)), expected, x=(x.shape, x))
 
 
+@also_on("neon")
 def test_slices_of_dynamic_axes(target, rng):
     x = random(rng, (2, 7, 40))
     check(lambda x: [x[key] for key in KEYS], [x[key] for key in KEYS], target, x=(ROWS, x))

@@ -39,6 +39,7 @@ def with_values_of(model, plain):
     return plain
 
 
+@sampled
 @pytest.mark.parametrize(("kind", "weights"), [("mixtral", None), ("qwen3_moe", "int4"), ("gpt_oss", "int8")])
 def test_a_mixture_is_one_native_call(kind, weights):
     plain = built(kind, **MIXTURES[kind])
@@ -90,6 +91,7 @@ def test_a_files_experts_are_stacked_as_codes(tmp_path):
         assert torch.equal(getattr(stack, name).detach(), torch.from_numpy(rounded))
 
 
+@sampled
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_a_tied_head_and_its_table_share_one_copy_of_codes(kind, tmp_path):
     plain = built(kind, tie_word_embeddings=True, vocab_size=960)

@@ -48,6 +48,7 @@ def test_tokens_make_no_tensors_for_the_cache_until_it_is_read(least_room, monke
         assert distance(torch.stack(ours), torch.stack(theirs)) < 1e-5
 
 
+@sampled
 @pytest.mark.parametrize(
     "action",
     [

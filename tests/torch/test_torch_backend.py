@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import optional
+from matrix import sampled
 from test_torch_optimize import distance, inference, mlp, tiny  # noqa: F401  (a fixture)
 
 import gemmc
@@ -64,9 +65,8 @@ def test_pytorchs_fused_transformer_layers_are_spelled_out(norm_first, activatio
         attended, _ = layer.self_attn(x, x, x, padding, need_weights=False)
         return layer(attended, later if norm_first else None, padding)
 
-    assert {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"} <= ops_run_by(
-        function, *(inputs := (x, padding, torch.ones(5, 5, dtype=torch.bool).triu(1)))
-    )
+    inputs = x, padding, torch.ones(5, 5, dtype=torch.bool).triu(1)
+    assert {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"} <= ops_run_by(function, *inputs)
     assert_all_in_gemmc(function, *inputs)
 
 
@@ -262,6 +262,7 @@ def test_training_gets_pytorchs_gradients(layers):
     assert distance(model.gate.weight, plain.gate.weight) < 1e-5 and len(layers) == 2
 
 
+@sampled
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_language_model_gives_eagers_logits(kind, layers):
     model, tokens = tiny(kind), torch.tensor([[1, 5, 9, 20]])

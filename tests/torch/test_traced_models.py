@@ -301,6 +301,7 @@ def test_the_backend_runs_the_same_table():
     assert differ(plain, fast) < 1e-5 and not ops_run_by(fast, tokens) & ARITHMETIC
 
 
+@sampled
 @pytest.mark.parametrize("backend", ["gemmc", "eager"])
 def test_a_model_whose_head_is_its_packed_table_can_be_compiled(backend):
     torch.compiler.reset()

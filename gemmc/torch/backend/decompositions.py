@@ -47,9 +47,10 @@ def _encoder_layer(x: Tensor, *arguments: Any) -> Any:
     attention, (has_gelu, is_norm_first, eps) = arguments[:6], arguments[6:9]
     *norms, up, down = (arguments[at : at + 2] for at in range(9, 17, 2))
     mask, mask_type, *_ = *arguments[17:], None, None
+    options: tuple[Any, ...] = mask, False, False, mask_type
 
     def attend(x: Tensor) -> Any:
-        return _multi_head_attention(x, x, x, *attention, mask=mask, need_weights=False, mask_type=mask_type)[0]
+        return _multi_head_attention(x, x, x, *attention, *options)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return functional.linear((functional.gelu if has_gelu else functional.relu)(functional.linear(x, *up)), *down)

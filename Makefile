@@ -40,7 +40,7 @@ chart: peers
 benchmarks: chart
 	$(BIN)/python -m benchmarks.schemes
 	$(BIN)/python -m benchmarks.int4
-	$(BIN)/python -m benchmarks.page compare sweep models
+	$(BIN)/python -m benchmarks.page families compare sweep models
 
 # Figures for CPUs that are not at hand. It needs llvm-mca; see benchmarks/model.py.
 model: $(READY)

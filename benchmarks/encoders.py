@@ -62,10 +62,16 @@ def _minilm(scheme: dict[str, Any], _: Path, threads: int, rounds: int) -> Times
 
 
 def _exported(name: str, work: str, shape: tuple[int, ...], folder: Path, threads: int, rounds: int) -> Times:
-    model, x, path = transformers.AutoModel.from_pretrained(name), torch.randn(shape), str(folder / "model.onnx")
+    return {
+        work: race_export(transformers.AutoModel.from_pretrained(name), torch.randn(shape), folder, threads, rounds)
+    }
+
+
+def race_export(model: Any, x: torch.Tensor, folder: Path, threads: int, rounds: int) -> dict[str, float]:
+    """Exports a model, or its encoder, and returns each contender's seconds."""
     model = _FirstOutput(model.get_encoder() if model.config.is_encoder_decoder else model).eval()
-    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False)
-    return {work: _race(_contenders(path, path, threads), {"x": x.numpy()}, model(x), 1e-4, rounds)}
+    torch.onnx.export(model, (x,), path := str(folder / "model.onnx"), input_names=["x"], dynamo=False)
+    return _race(_contenders(path, path, threads), {"x": x.numpy()}, model(x), 1e-4, rounds)
 
 
 class _FirstOutput(torch.nn.Module):

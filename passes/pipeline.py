@@ -21,6 +21,7 @@ from .conv.choose_winograd import ChooseWinograd
 from .conv.expand_depthwise import ExpandDepthwise
 from .conv.gather_windows import GatherWindows
 from .conv.split_transposed import SplitTransposed
+from .conv.winograd_on_codes import WinogradOnCodes
 from .core.errors import Error, InternalError
 from .dialect.ops import verify_dialect
 from .experts.add_choices import AddChoices
@@ -98,6 +99,7 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     NormalizeViews(),  # after those two, which read a padded image without storing it
     NormalizeContractions(),
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue
+    WinogradOnCodes(),
     Fuse(),
     AddChoices(),
     GroupGemms(),

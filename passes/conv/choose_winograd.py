@@ -6,7 +6,8 @@
     %rows = linalg.generic {gemmc.windows = {winograd, ...}} ins(%x) -> tensor<?x512xf32>
     %y    = linalg.generic (m, n, k) ins(%rows, %u)
 
-It is only for f32, since narrower types would round the sums of pixels, and for constant weights.
+It is only for constant weights, and for f32, since narrower floats would round the sums of pixels. Integers wait for
+`winograd-on-codes`.
 """
 
 from ..core import winograd
@@ -17,10 +18,11 @@ from ..ir.index import Index
 from ..ir.lookups import computed, flattened, ravel, unravel
 from ..ir.mlir import before, functions, ir, tensor
 from ..ir.ordering import constant_values
-from ..ir.scalars import type_of
+from ..ir.scalars import type_of, widen
 from ..ir.shapes import Shapes
 from ..ir.windows import Windows
 from ..machine import blocking
+from ..machine.formats import FORMATS, Format
 from ..quantize.quantized import recognize
 from ..quantize.quantized_windows import recognize_image
 from .convolution import Convolution, convolutions, read_convolution
@@ -43,7 +45,7 @@ class ChooseWinograd(Pass):
 
 def _gains(convolution: Convolution) -> bool:
     kinds = {each.name for each in convolution.formats} | {convolution.accumulator}
-    is_plain = [(each.taps, each.stride, each.dilation) for each in convolution.slides] == [(3, 1, 1)] * 2
+    is_plain = winograd.takes(convolution.slides)
     if not is_plain or convolution.is_transposed or convolution.groups > 1 or kinds != {"f32"}:
         return False
     pixels = product(convolution.shapes.of(convolution.op.result))
@@ -56,17 +58,19 @@ def _rewrite(convolution: Convolution, shapes: Shapes) -> None:
     if recognize(weights, 1, shapes) or recognize_image(image, shapes):  # codes stay codes
         return
     rows = Windows(image, tuple(convolution.slides), 1, False, is_winograd=True).whole(shapes)
-    convolution.replace_with(multiply_rows(convolution, rows, _sums_of_taps(weights, convolution.channels, shapes)))
+    sums = sums_of_taps(weights, FORMATS["f32"], convolution.channels, shapes)
+    convolution.replace_with(multiply_rows(convolution, rows, sums))
 
 
-def _sums_of_taps(weights: ir.Value, channels: int, shapes: Shapes) -> ir.Value:
+def sums_of_taps(weights: ir.Value, format: Format, channels: int, shapes: Shapes) -> ir.Value:
+    factors, wide = (winograd.OF_WHOLE_TAPS, "s16") if format.is_integer else (winograd.OF_TAPS, "f32")
     flat, filters = flattened(shapes, weights), weights.type.shape[0]
 
     def body(row: Index, channel: Index) -> ir.Value:
         filter, *which = unravel(row, [filters, winograd.SIDE, winograd.SIDE])
         places = ([ravel([filter, y, x, channel], [filters, 3, 3, channels]) for x in range(3)] for y in range(3))
-        taps = [[tensor.extract(flat, [each.value]) for each in line] for line in places]
-        return picked(combined(winograd.OF_TAPS, taps), *which)
+        taps = [[widen(tensor.extract(flat, [at.value]), format, type_of(wide)) for at in line] for line in places]
+        return picked(combined(factors, taps), *which)
 
-    sums = computed(shapes, (filters * winograd.PRODUCTS, channels), type_of("f32"), body)
+    sums = computed(shapes, (filters * winograd.PRODUCTS, channels), type_of(wide), body)
     return shapes.reshape(sums, (filters, winograd.PRODUCTS * channels))

@@ -88,7 +88,7 @@ def _linalg_of(gemm: Gemm) -> ir.OpView:
     of_lhs, of_rhs, of_sums = ([axis + len(batch) for axis in axes] for axes in gemm.loops)
     shape, layout = [sizes[axis] for axis in of_sums], gemm.encoding.layout
 
-    lhs = gemm.windows.gather(new([sizes[axis] for axis in of_lhs], element_of(gemm.lhs))) if gemm.windows else gemm.lhs
+    lhs = gemm.windows.gather(new([sizes[axis] for axis in of_lhs], gemm.windows.element)) if gemm.windows else gemm.lhs
     to_weights = packed_maps(gemm.encoding, rank, of_rhs[:-2]) if layout else [projection(rank, of_rhs)]
     operands = [Operand(lhs, projection(rank, of_lhs)), *(Operand(gemm.rhs, map) for map in to_weights)]
     in_blocks = projection(rank, [*range(rank - 1), Blocked(rank - 1, gemm.block or 1)])

@@ -109,7 +109,8 @@ class GemmOp(Op):
             yield from _shape_faults("weights", rhs, [static[axis - 3] for axis in loops.rhs])
         if not (encoding.is_sub_byte or encoding.layout) and element_of(rhs) != type_of(encoding.codes):
             yield f"has weights of {element_of(rhs)}, which do not hold {encoding}"
-        if element_of(lhs).width < fields["activations"].bits or fields["accumulator"].name not in ("f32", "s32"):
+        is_held = element_of(lhs).width >= fields["activations"].bits or "winograd" in fields.get("windows", ())
+        if not is_held or fields["accumulator"].name not in ("f32", "s32"):
             yield "must have activations that hold their format, and sum in f32 or s32"
         operands = with_maps((*parameters, *inputs), self)
         yield from map_faults(operands[: len(parameters)], len(sizes) + chooses)

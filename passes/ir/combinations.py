@@ -1,11 +1,11 @@
-"""Sums of a few floats with constant factors, along both axes of a square of them."""
+"""Sums of a few numbers with constant factors, along both axes of a square of them."""
 
 from collections.abc import Sequence
 
 from .index import Index
 from .lookups import is_below
 from .mlir import arith, ir
-from .scalars import constant
+from .scalars import add, constant, multiply, subtract
 
 Factors = Sequence[Sequence[float]]  # a row for each sum
 Square = Sequence[Sequence[ir.Value]]
@@ -21,8 +21,8 @@ def _sum(factors: Sequence[float], terms: Sequence[ir.Value]) -> ir.Value:
     """The factors that are not zero have one magnitude, and some are positive."""
     (size, total), *others = sorted(zip(factors, terms, strict=True), key=lambda pair: -pair[0])
     for factor, term in (pair for pair in others if pair[0]):
-        total = (arith.addf if factor > 0 else arith.subf)(total, term)
-    return total if size == 1 else arith.mulf(total, constant(total.type, size))
+        total = (add if factor > 0 else subtract)(total, term)
+    return total if size == 1 else multiply(total, constant(total.type, size))
 
 
 def picked(square: Square, down: Index, across: Index) -> ir.Value:

@@ -23,7 +23,7 @@ from .combinations import combined, picked
 from .index import Index, dims, select, values
 from .lookups import all_of, is_below, tap_of, unravel, windows_along
 from .mlir import arith, ir, memref, refuse, tensor
-from .scalars import constant, convert, element_of
+from .scalars import constant, convert, element_of, integer_type, is_integer, subtract
 from .shapes import Shapes
 from .structured import counters, generic, projection, written_by
 
@@ -84,6 +84,11 @@ class Windows:
         ) * self.channels
 
     @property
+    def element(self) -> ir.Type:
+        """The type of a row's elements. A sum of bytes needs 16 bits."""
+        return integer_type(16) if self.is_winograd and is_integer(self.image) else element_of(self.image)
+
+    @property
     def is_padded(self) -> bool:
         return any(slide.before > 0 or slide.after > 0 for slide in self.slides)
 
@@ -91,7 +96,7 @@ class Windows:
         """Emits all the windows, as `[M, K]` or `[groups, M, K]`."""
         batch, *sizes, _ = shapes.of(self.image)
         shape = (self.groups, batch * product(windows_in(sizes, self.slides)), self.depth)[self.groups == 1 :]
-        return shapes.record(self.gather(shapes.empty(shape, element_of(self.image))), shape)
+        return shapes.record(self.gather(shapes.empty(shape, self.element)), shape)
 
     def of_group(self, group: Index) -> Self:
         return replace(self, corner=(group, *self.corner[1:]))
@@ -113,7 +118,8 @@ class Windows:
             position = [*[Index(0)] * (3 - rank), *counters(rank)]
             group, row, column = (counter + start for counter, start in zip(position, scalars, strict=False))
             padding = constant(element_of(self.image), 0) if self.padding is None else scalars[3]
-            return [convert(element(group, row, column, padding), scalars[-1].type, self.is_unsigned)]
+            is_unsigned = self.is_unsigned and not self.is_winograd
+            return [convert(element(group, row, column, padding), scalars[-1].type, is_unsigned)]
 
         inputs = self.operands()
         maps = [projection(rank, [None] * getattr(each.type, "rank", 0)) for each in inputs]
@@ -128,13 +134,17 @@ class Windows:
             batch, list(map(tap_of, self.slides, window, taps)), group * self.channels + channel, padding
         )
 
-    def _term(self, _: Index, row: Index, column: Index, zero: ir.Value) -> ir.Value:
+    def _term(self, _: Index, row: Index, column: Index, padding: ir.Value) -> ir.Value:
         batch, top, left = self.window_at(row)
         *product, channel = unravel(column, [winograd.SIDE, winograd.SIDE, self.channels])
-        patch = [[self._pixel(batch, each, channel, zero) for each in line] for line in self.patch(top // 2, left // 2)]
+        patch = [
+            [convert(self._pixel(batch, each, channel, padding), self.element, self.is_unsigned) for each in line]
+            for line in self.patch(top // 2, left // 2)
+        ]
+        zero = constant(self.element, 0)
         term = picked(combined(winograd.OF_PIXELS, patch), *product)
         for pixel, which in zip((top, left), product, strict=True):
-            signed = {1: term, 0: zero, -1: arith.negf(term)}
+            signed = {1: term, 0: zero, -1: subtract(zero, term)}
             term = picked([[signed[factor] for factor in line] for line in winograd.OF_PRODUCTS], pixel % 2, which)
         return term
 

@@ -24,10 +24,10 @@ from ..ir.annotations import target_of
 from ..ir.base import Pass, erase_dead_ops, remark
 from ..ir.buffers import subview
 from ..ir.combinations import Factors, combined
-from ..ir.index import Index, Span, dims, loop, select
+from ..ir.index import Index, Span, dims, loop, select, values
 from ..ir.lookups import all_of, is_below, ravel, unravel, windows_along
-from ..ir.mlir import arith, instead_of, ir, refuse
-from ..ir.scalars import constant, type_of
+from ..ir.mlir import arith, instead_of, ir, memref, refuse
+from ..ir.scalars import constant, convert, element_of
 from ..ir.structured import generic, scratch
 from ..ir.windows import Windows
 from ..machine import blocking
@@ -75,7 +75,8 @@ class _Nest:
         with tasks(blocks * slices, threads) as task:
             block, slice = unravel(task.number, [0, slices])
             own = part_of(block, blocks, total.ceildiv(blocks).min(most), total)
-            self.terms, self.sums = (self._buffer(own.size, most, each) for each in (self.channels, self.width))
+            self.terms = self._buffer(own.size, most, self.channels, self.windows.element)
+            self.sums = self._buffer(own.size, most, self.width, gemm.total)
             with loop(0, own.size) as each:
                 self._add_pixels(own.offset + each.index, each.index)
             with loop(slice * panels // slices, (slice + 1) * panels // slices) as panel:
@@ -84,10 +85,10 @@ class _Nest:
                 with loop(0, own.size) as each:
                     self._finish(own.offset + each.index, each.index, columns)
 
-    def _buffer(self, rows: Index, most: int, width: int) -> ir.Value:
+    def _buffer(self, rows: Index, most: int, width: int, element: ir.Type) -> ir.Value:
         """Allocates a row for each patch, with its products side by side."""
         length = Index(winograd.PRODUCTS * width)
-        return scratch([rows, length], type_of("f32"), [Index(most), length + ROW_PADDING])
+        return scratch([rows, length], element, [Index(most), length + ROW_PADDING * 32 // element.width])
 
     def _parts(self, buffer: ir.Value, row: Index) -> list[ir.Value]:
         width = Index(buffer.type.shape[1] // winograd.PRODUCTS)
@@ -109,10 +110,13 @@ class _Nest:
             for place in places
         ]
 
+        image, given = self.windows.image, self.windows.padding
+        padding = constant(element_of(image), 0) if given is None else memref.load(given, values([0, 0]))
+
         def body(*items: ir.Value) -> list[ir.Value]:
-            zero = constant(type_of("f32"), 0)
-            padded = [arith.select(*pair, zero) for pair in zip(are_inside, items, strict=False)]
-            return _sums_of(winograd.OF_PIXELS, padded)
+            padded = (arith.select(*pair, padding) for pair in zip(are_inside, items, strict=False))
+            wide = [convert(each, self.windows.element, self.windows.is_unsigned) for each in padded]
+            return _sums_of(winograd.OF_PIXELS, wide)
 
         generic(pixels, self._parts(self.terms, row), [ir.AffineMap.get_identity(1)] * 2 * winograd.PRODUCTS, body)
 
@@ -127,7 +131,7 @@ class _Nest:
         def body(*items: ir.Value) -> list[ir.Value]:
             return _sums_of(winograd.OF_PRODUCTS, items)
 
-        results = scratch([Index(4), columns.size], type_of("f32"))
+        results = scratch([Index(4), columns.size], self.gemm.total)
         outputs = [subview(results, [Index(each), None]) for each in range(4)]
         generic(self._parts(self.sums, row), outputs, [ir.AffineMap.get_identity(1)] * (winograd.PRODUCTS + 4), body)
         number, *position = unravel(patch, self.patches)

@@ -150,7 +150,7 @@ def _lanes_for(op: ir.OpView, width: Index, block: int, target: Target) -> int:
 
 def _lanes_that_fill(op: ir.OpView, target: Target) -> int | None:
     """Returns how many narrow integers fill a register, if it gives such. Only AVX-512 narrows one vector cheaply."""
-    [element, *others] = map(element_of, op.outputs)
+    [element, *others] = set(map(element_of, op.outputs))
     is_plain = not (others or folds_of(op) or _is_long(op) or find_all(op, scf.ForOp))
     is_narrow = isinstance(element, ir.IntegerType) and element.width in (8, 16)
     return target.lanes * 32 // element.width if is_plain and is_narrow and "avx512f" not in target.features else None

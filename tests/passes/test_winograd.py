@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from convolutions import by_pytorch
 from helpers import against_guard_page, assert_close, random
-from machines import assert_instruction, compile_for
+from machines import assert_instruction, assert_integer_instruction, compile_for
 from matrix import also_on
+from quantized import random_codes
 
 import gemmc
 from gemmc import ops
@@ -65,6 +66,35 @@ def test_a_pickle_has_the_weights_as_they_were_given(wide, rng):
     (w, layer), x = wide, random(rng, (1, 11, 12, 128))
     stored = pickle.dumps(layer)
     assert len(stored) < 1.2 * w.nbytes and np.array_equal(pickle.loads(stored)(x), layer(x))
+
+
+@also_on("avx2", "neon", pixels="u8")
+@also_on("avx512", "x86-64", pixels="s8")
+@pytest.mark.parametrize(("pixels", "taps", "channels"), [("u8", "s8", 32), ("s8", "u8", 18), ("u8", "s8", 17)])
+def test_codes_give_exactly_the_plain_sums(integer_target, pixels, taps, channels, rng):
+    w, graph = random_codes(rng, (19, channels, 3, 3), taps), gemmc.Graph()
+    x = ops.dequantize(graph.input("x", ("N", "H", "W", channels), pixels), 1, 77)
+    graph.output(ops.conv(x, ops.dequantize(w, 1, 3), padding=(1, 2), **LAST))
+    layer = compile_for(graph, integer_target, 2)
+    has_form = integer_target == "neon" or (integer_target in ("x86-64", "avx2", "avx512") and channels % 2 == 0)
+    assert ("Winograd" in layer.explain()) == has_form
+    if has_form or taps == "s8":
+        assert_integer_instruction(layer, integer_target, pixels)
+    for shape, side in ((1, 1, 1), "start"), ((2, 13, 22), "end"):
+        x = against_guard_page(random_codes(rng, (*shape, channels), pixels), side)
+        assert np.array_equal(layer(x), by_pytorch("conv", x - 77.0, w - 3.0, padding=(1, 2), **LAST))
+
+
+@pytest.mark.parametrize(("channels", "has_form"), [(1826, True), (1828, False)])
+def test_codes_keep_the_plain_form_if_four_times_a_sum_could_overflow(channels, has_form):
+    w, graph = np.full((16, channels, 3, 3), -128, np.int8), gemmc.Graph()
+    graph.output(
+        ops.conv(ops.dequantize(graph.input("x", (1, "H", 4, channels), "u8"), 1), ops.dequantize(w, 1), **LAST)
+    )
+    layer = gemmc.compile(graph, "avx2", emulate=True)
+    assert ("Winograd" in layer.explain()) == has_form
+    for each in layer, pickle.loads(pickle.dumps(layer)):
+        assert (each(np.full((1, 4, 4, channels), 255, np.uint8)) == np.float32(-128 * 255 * 9 * channels)).all()
 
 
 def test_narrow_types_and_codes_keep_their_own_kernels(rng):

@@ -34,6 +34,7 @@ from ..ir.structured import (
     tile,
 )
 from ..ir.windows import WINDOWS
+from ..quantize.quantized import is_dequantized
 
 _MOST_PIECES = 4  # for each of which the ops after a concatenation are compiled
 _MOST_DEPTH = 8  # of the ops before those that are divided with them
@@ -140,6 +141,8 @@ def _can_be_divided(op: object) -> bool:
 def _reader_by_pieces(value: ir.Value, shapes: Shapes) -> ir.OpView | None:
     """Finds the one elementwise op that reads all of `value`, element by element."""
     match list(dict.fromkeys(users(value))):
+        case [reader] if _can_be_divided(reader) and is_dequantized(reader.result):
+            return None  # a product after it must still find the codes
         case [reader] if _can_be_divided(reader) and reader.operation.block == value.owner.operation.block:
             *maps, whole = indexing_maps(reader)
             return (

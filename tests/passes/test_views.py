@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from formulas import assert_all_match, graph_of
+from formulas import assert_all_match, check, graph_of
 from helpers import DTYPES, against_guard_page, random
-from machines import compile_for
+from machines import assert_integer_instruction, compile_for
 from matrix import also_on, sampled
 
 import gemmc
@@ -83,6 +83,19 @@ def test_an_operand_and_a_result_that_are_pieces_of_concatenations(kernel, axis,
         return ops.concatenate([x, operand], axis), ops.concatenate([y * 2, y], axis)
 
     assert_right(pieces, random(rng, shape), target)
+
+
+def test_codes_that_are_made_of_a_concatenation_are_multiplied_as_codes(integer_target, rng):
+    weights = rng.integers(-128, 128, (24, 32, 1, 1), np.int8)
+
+    def products(x):
+        image = ops.dequantize(ops.quantize(ops.concatenate([x, ops.relu(x)], -1), 0.125, 100, "u8"), 0.125, 100)
+        return ops.conv(image, ops.dequantize(weights, 0.25), channels_last=True)
+
+    x = random(rng, IMAGE)
+    codes = np.clip(np.rint(np.concatenate([x, np.maximum(x, 0)], -1) * 8), -100, 155)
+    layer = check(products, codes @ weights[..., 0, 0].T / 32, integer_target, x=(x.shape, x))
+    assert_integer_instruction(layer, integer_target, "u8")
 
 
 @pytest.mark.parametrize("axis", [1, -2, -1])

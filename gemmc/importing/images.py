@@ -77,8 +77,8 @@ def channels_to_pixels(x: Value, side: int, is_channel_first: bool = True) -> Va
     if len(x.shape) != 4:
         raise Error("its image does not have a batch and two axes")
     (batch, channels, height, width), square = x.shape, side * side
-    if (depth := quotient(channels, square)) is None:
-        raise Error(f"its {channels} channels do not fill squares of {square} pixels")
+    if side < 1 or (depth := quotient(channels, square)) is None:
+        raise Error(f"its {channels} channels do not fill squares of {side} by {side} pixels")
     split = (depth, side, side) if is_channel_first else (side, side, depth)
     order = (0, 1, 4, 2, 5, 3) if is_channel_first else (0, 1, 3, 2, 4, 5)
     spread = permuted(reshaped(with_channels_last(x), (batch, height, width, *split)), order)

@@ -130,6 +130,12 @@ def test_an_exported_norm_of_groups_keeps_the_channels_last(groups, transposes):
     assert sum('["parallel", "parallel", "parallel"]' in each for each in kernels) == transposes
 
 
+@pytest.mark.parametrize(("options", "cause"), [({"blocksize": 0}, "0 by 0"), ({"blocksize": 2, "mode": "x"}, "mode")])
+def test_depth_to_space_names_what_is_wrong(options, cause):
+    with pytest.raises(gemmc.Error, match=cause):
+        gemmc.from_onnx(model_of([node("DepthToSpace", "x", **options)], {"x": random(RNG, (1, 8, 2, 2))}))
+
+
 def branch(op):
     output = onnx.helper.make_tensor_value_info(op, onnx.TensorProto.FLOAT, None)
     return onnx.helper.make_graph([node(op, "flat", op)], op, [], [output])

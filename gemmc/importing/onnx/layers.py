@@ -214,6 +214,8 @@ op("GlobalMaxPool")(functools.partial(images.over_the_image, ops.max))
 
 @op("DepthToSpace")
 def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    if mode not in ("DCR", "CRD"):
+        raise Error(f"its mode is {mode!r:.40}, and not DCR or CRD")
     return images.channels_to_pixels(x, blocksize, is_channel_first=mode == "CRD")
 
 

@@ -179,11 +179,13 @@ class _Guard:
             return op.value.value + 1 if op.value.value >= 0 else None
         if isinstance(op, arith.IndexCastOp) and isinstance(index.type, ir.IndexType):
             return self._stop_of(op.operands[0])
-        is_cast = isinstance(op, arith.IndexCastOp) and index.type == integer_type(64)
-        if is_cast and (last := self.shapes.known(op.operands[0])) is not None:
-            self.shapes.facts.require(last + 1, 1, f"the tensor that '{source_name(self.op)}' indexes")  # or it wraps
-            return last + 1
-        return self._stop_of(op.rhs) if isinstance(op, arith.MinUIOp) else None
+        if not isinstance(op, arith.MinUIOp):
+            return None
+        is_cast = isinstance(bound := op.rhs.owner, arith.IndexCastOp) and op.rhs.type == integer_type(64)
+        if not is_cast or (last := self.shapes.known(bound.operands[0])) is None:
+            return self._stop_of(op.rhs)
+        self.shapes.facts.require(last + 1, 1, f"the tensor that '{source_name(self.op)}' indexes")  # or it would wrap
+        return last + 1
 
     def _flags(self) -> ir.Value:
         """Emits a tensor that is 0 where nothing fails, and otherwise highest for what fails first."""

@@ -136,6 +136,17 @@ def test_depth_to_space_names_what_is_wrong(options, cause):
         gemmc.from_onnx(model_of([node("DepthToSpace", "x", **options)], {"x": random(RNG, (1, 8, 2, 2))}))
 
 
+def test_a_gather_checks_each_index_once_and_before_it_is_expanded():
+    x, places = random(RNG, (3, 5)), np.array([[0, -1, 4, -5]])
+    nodes = [node("Expand", "at shape", "spread"), node("GatherElements", "x spread", axis=1)]
+    model = model_of(nodes, {"x": (x, ("B", "L")), "at": places}, {"shape": [3, 4]})
+    assert_matches(layer := gemmc.compile(gemmc.from_onnx(model)), model, {"x": x, "at": places})
+    assert layer.ir("guard-bodies").count("cf.assert") == 2 and "3x4xi32" not in layer.ir("guard-bodies")
+    for image, cause in (x[:, :4], "of size L"), (x[:2], "of size B"), (x[:, :0], "needs L >= 1"):
+        with pytest.raises(gemmc.Error, match=cause):
+            layer(image, places)
+
+
 def branch(op):
     output = onnx.helper.make_tensor_value_info(op, onnx.TensorProto.FLOAT, None)
     return onnx.helper.make_graph([node(op, "flat", op)], op, [], [output])

@@ -96,6 +96,7 @@ def test_the_defaults_have_their_matrix_instruction_and_spill_nothing(gpu, kind,
         assert 0 <= registers - kernel[".vgpr_count"] < 8
 
 
+@sampled
 @pytest.mark.parametrize("kind", ["ragged", "int4", "scalars"])
 def test_the_spirv_is_valid(kind, tmp_path):
     """PoCL reads much that another driver would refuse."""

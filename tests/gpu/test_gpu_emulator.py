@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gpus import by_warpgroups, small
 from helpers import assert_is_product, linear_graph, random
+from matrix import sampled
 
 import gemmc
 from gemmc.gpu.emulator import matrix_units
@@ -34,6 +35,7 @@ def where(lines, text):
     return found
 
 
+@sampled
 @pytest.mark.parametrize("gpu", ["gfx942", "sm_80"])
 @pytest.mark.parametrize("pipeline", ["compv3", "compv4", "mem3"])
 def test_removing_any_barrier_is_a_race(gpu, pipeline):

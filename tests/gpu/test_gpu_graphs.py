@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gpus import TESTED, compile_on, dtype_on, every_scalar_op, small
 from helpers import DTYPES, assert_close, assert_is_product, linear_graph, random
-from matrix import also_on
+from matrix import also_on, sampled
 
 import gemmc
 from gemmc import ops
@@ -32,6 +32,7 @@ def test_each_class_of_rows_has_its_instance(gpu, rng):
         assert_is_product(layer(x := random(rng, (m, 24), dtype)), x, w, dtype)
 
 
+@sampled
 @pytest.mark.parametrize("gpu", ["gfx942", "sm_80"])
 def test_the_workspace_of_a_split_does_not_grow_with_other_classes_of_rows(gpu):
     layer = gemmc.compile(linear_graph(np.zeros((1024, 16384), np.float16), dtype="f16"), gpu)

@@ -153,6 +153,7 @@ def test_warps_along_k(gpu, pipeline, rng):
         check(layer, rng, m, 40, k, dtype)
 
 
+@sampled
 @pytest.mark.parametrize(
     ("dtype", "layout", "changes"),
     [

@@ -8,7 +8,7 @@ from helpers import DTYPES, ROUNDING, against_guard_page, assert_close, random
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import UNDER_QEMU, assert_instruction, compile_for
-from matrix import also_on
+from matrix import also_on, sampled
 from quantized import random_codes
 
 import gemmc
@@ -88,6 +88,7 @@ def test_any_integer_product_is_exact(integer_target, dtypes, blocking, seed):
         assert np.array_equal(layer(*inputs, out=np.full(exact.shape, -1, np.int32)), exact)
 
 
+@sampled
 @pytest.mark.parametrize("threads", [2, 5, 16])
 def test_a_call_divides_any_sizes_between_the_threads(threads, rng):
     graph = gemmc.Graph()

@@ -8,6 +8,7 @@ from helpers import assert_close, kernels_of_a_call, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import assert_instruction, assert_integer_instruction, compile_for
+from matrix import sampled
 from quantized import assert_is_quantized_product, random_codes, random_weights, rounded_by_blocks
 from test_batches import blockings
 
@@ -61,6 +62,7 @@ def test_weights_of_different_schemes_share_one_quantizer(integer_target, rng):
             assert_is_quantized_product(y, seen, w, magnitude)
 
 
+@sampled
 @pytest.mark.parametrize(("dtype", "bits", "activations"), [("f16", None, None), ("bf16", 4, None), ("f32", 4, "int8")])
 def test_a_gate_stores_no_matrix_and_decodes_its_rows_once(dtype, bits, activations, rng):
     gate, up = (random(rng, (2048, 256), dtype, 1 / 16) for _ in range(2))

@@ -154,6 +154,7 @@ def test_rows_of_zeros_nans_and_extremes_affect_only_themselves(integer_target, 
     assert abs(y[7, 0] - x[7] @ weights.exact[0]) < 3e-31
 
 
+@sampled
 @pytest.mark.parametrize("mode", ROUNDINGS)
 def test_one_threaded_quantizer_serves_every_layer(mode, rng):
     graph = gemmc.Graph()
@@ -235,6 +236,7 @@ def test_scales_for_rows_alone_make_the_tile_wider(group, tile, rng):
     assert f"registers    {tile}" in layer.explain()
 
 
+@sampled
 @pytest.mark.parametrize("k", [128, 200, 288])
 def test_each_block_keeps_its_own_scale(integer_target, k, rng):
     """Blocks are folded four at a time, and then one by one. The identity gives back what was rounded."""

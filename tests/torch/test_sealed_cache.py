@@ -34,6 +34,7 @@ def held_by(cache):
     return cache._held.open().layers
 
 
+@sampled
 @pytest.mark.parametrize("least_room", [2, 64])
 def test_tokens_make_no_tensors_for_the_cache_until_it_is_read(least_room, monkeypatch):
     from gemmc.torch.programs import rooms

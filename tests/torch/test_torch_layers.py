@@ -228,6 +228,7 @@ class Bottleneck(nn.Module):
         return y.relu()
 
 
+@sampled
 @pytest.mark.parametrize("format", [torch.channels_last, torch.contiguous_format], ids=["last", "first"])
 def test_the_backend_folds_batch_norm_and_fuses_the_activation_and_the_residual(format):
     block = Bottleneck().eval().to(memory_format=format)

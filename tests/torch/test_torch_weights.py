@@ -11,6 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 from helpers import optional
+from matrix import sampled
 from test_torch_optimize import distance, inference, mlp, saved_and_loaded, tiny  # noqa: F401  (a fixture)
 
 import gemmc
@@ -528,6 +529,7 @@ def test_only_a_subclass_that_computes_a_plain_linear_is_converted(kind):
         assert isinstance(each, kind) and each.width() == 64 and distance(each(X), plain(X)) < 1e-5
 
 
+@sampled
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_a_vocabulary_can_grow(is_tied):
     plain = tiny("llama")

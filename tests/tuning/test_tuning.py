@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_is_product, linear_graph, random, run_python
 from machines import NATIVE
+from matrix import sampled
 
 import gemmc
 from gemmc import Blocking, ops
@@ -260,6 +261,7 @@ def graphs(rng):
     yield quantized("f32", 4, "int8-block")
 
 
+@sampled
 @pytest.mark.parametrize("which", range(3), ids=["a batch", "weight-only", "int8 blocks"])
 def test_candidates_are_legal_and_right_in_a_whole_graph(which, target, rng, monkeypatch):
     """Even those that the model ranks last. Where the target does not run here, it is emulated."""

@@ -60,7 +60,7 @@ def _gains(gemm: Gemm, windows: Windows, target: Target) -> bool:
     instruction = target.instruction_for(pixel, tap)
     # Each of the 16 products must start a group of K.
     is_wide = instruction is not None and instruction.operand == _S16.type and windows.channels % instruction.group == 0
-    most = (depth or 0) * max(-pixel.low, pixel.high) * max(-tap.codes.low, tap.codes.high)
+    most = (depth or 0) * pixel.magnitude * tap.codes.magnitude
     return is_wide and 4 * most <= _S32.high and blocking.gains_by_winograd(pixels, windows.channels, filters or 0)
 
 

@@ -31,6 +31,11 @@ class Format(NamedTuple):
         return self.low + (1 << self.bits) - 1
 
     @property
+    def magnitude(self) -> int:
+        """The farthest that an integer of it is from 0."""
+        return max(-self.low, self.high)
+
+    @property
     def flipped(self) -> "Format":
         """The integer of the other signedness, which inverting the top bit leads to."""
         return FORMATS[f"{'s' if self.is_unsigned else 'u'}{self.bits}"] if self.is_integer else self

@@ -92,7 +92,7 @@ def activations_objection(activations: Quantized, weights: Quantized, k: int, wi
 
 def _magnitude(operand: Quantized) -> int:
     format = operand.encoding.numbers
-    return format.high - format.low if operand.zero_point or operand.offset else max(-format.low, format.high)
+    return format.high - format.low if operand.zero_point or operand.offset else format.magnitude
 
 
 def _kind(encoding: Encoding) -> str:

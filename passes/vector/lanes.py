@@ -47,6 +47,7 @@ class Tail(NamedTuple):
 
     length: Index
     mask: ir.Value
+    is_plain: bool = False  # whether it is stored as a shorter vector, which needs a static length
 
 
 class Lanes:
@@ -80,7 +81,7 @@ class Lanes:
 
     def emit(self, column: Index, totals: list[ir.Value], tail: Tail | None = None) -> list[ir.Value]:
         """Stores the results, and returns the next `totals` of those that are reduced."""
-        self.count, mask = tail or (Index(self.lanes), None)
+        self.count, mask, is_plain = tail or (Index(self.lanes), None, False)
         self.position, self.mask = [*self.first[:-1], self.first[-1] + column], mask
         self.scalars = dict(self.uniform)  # lane 0 of what is uniform or counts up
         self.counting: dict[ir.Value, int] = {}  # by so much from lane to lane
@@ -98,6 +99,8 @@ class Lanes:
         ):
             if mask is None:
                 vector.store(result, *places[output])
+            elif is_plain:
+                vector.store(vector.shuffle(result, result, list(range(self.count.static or 0))), *places[output])
             else:
                 vector.maskedstore(*places[output], mask, result)
         folded = [results[at] for at in self.folds]

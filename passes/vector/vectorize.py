@@ -216,6 +216,8 @@ def _emit_span(body: Lanes, size: Index, totals: list[ir.Value], target: Target)
         if "avx512f" in target.features and any(bytes_of(element_of(output)) < 4 for output in op.outputs):
             count = count.hidden()  # if LLVM 22 sees that a narrowing masked store has one lane, it stores them all
         mask = vector.create_mask(ir.VectorType.get([lanes], integer_type(1)), [count.value])
-        return body.emit(whole, totals, Tail(size - whole, mask))
+        # AVX2's masked store takes Zen as long as a dozen plain ones, and other targets store lane by lane.
+        is_plain = count.static is not None and "avx512f" not in target.features
+        return body.emit(whole, totals, Tail(size - whole, mask, is_plain))
 
     return when((whole + 1).at_most(size), tail, totals)

@@ -7,7 +7,7 @@
 // CHECK:           math.tanh {{.*}} : vector<8xf32>
 // CHECK:           vector.store
 // CHECK:         vector.maskedload
-// CHECK:         vector.maskedstore
+// CHECK:         vector.store {{.*}}, vector<3xf32>
 // CHECK-NOT:     linalg.
 func.func @f(%x: tensor<?x19xf32>) -> tensor<?x19xf32> {
   %y = math.tanh %x : tensor<?x19xf32>

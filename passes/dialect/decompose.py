@@ -63,6 +63,8 @@ class Decompose(Pass):
         for kernel in MicroKernel.all_in(module):
             with instead_of(kernel.op):
                 _linalg_of(_as_gemm(kernel))
+                if kernel.wide:
+                    _decode(PanelDecode(kernel.panel, kernel.wide, (), None, kernel.plan, kernel.encoding))
         for decode in PanelDecode.all_in(module):
             with instead_of(decode.op):
                 _decode(decode)

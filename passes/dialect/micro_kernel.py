@@ -49,6 +49,7 @@ class MicroKernel:
     block: int | None = None
     parameters: tuple[Operand, ...] = ()
     rescale: Body | None = None
+    wide: ir.Value | None = None  # where it keeps the weights that it decodes, for the tiles that follow
     op: Any = None
 
     @classmethod
@@ -65,12 +66,14 @@ class MicroKernel:
         for op in find_all(root, MicroKernelOp):
             ahead = Ahead(op.ahead[0], *map(Index, op.ahead[1:])) if op.ahead else None
             fields = op.read() | {"parameters": with_maps(op.parameters, op), "rescale": body_in(op.rescale)}
+            fields["wide"] = next(iter(op.wide), None)
             yield cls(op.lhs, op.panel, op.sums, Index(op.height), Index(op.depth), ahead, op=op, **fields)
 
     def emit(self) -> None:
         parameters, sizes = [each.value for each in self.parameters], ([self.height.value], [self.depth.value])
         ahead = [self.ahead.weights, *values(self.ahead[1:])] if self.ahead else []
-        op = MicroKernelOp.create([[self.lhs], [self.panel], parameters, [self.sums], *sizes, ahead], self.parameters)
+        operands = [[self.lhs], [self.panel], parameters, [self.sums], *sizes, ahead, [self.wide] if self.wide else []]
+        op = MicroKernelOp.create(operands, self.parameters)
         op.write(self)
         partial = ir.Type.parse(self.plan.instruction.accumulator)
         fill_region(op.rescale, self.rescale, [partial, *elements_of(self.parameters), type_of("f32")])

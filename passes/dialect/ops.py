@@ -132,7 +132,7 @@ class MicroKernelOp(Op):
     """A product whose sums fit in registers. `micro_kernel.py` reads it."""
 
     OPERATION_NAME = "gemmc.micro_kernel"
-    OPERANDS = "lhs", "panel", "parameters*", "sums", "height", "depth", "ahead*"
+    OPERANDS = "lhs", "panel", "parameters*", "sums", "height", "depth", "ahead*", "wide*"
     REQUIRED = _OF_CODES | {"plan": Plan.from_fields}
     OPTIONAL: ClassVar[Readers] = dict.fromkeys(("accumulates", "cached", "in_turn", "denormals"), _flag)
     OPTIONAL |= dict.fromkeys(("block", "ahead_bits", "run_ahead", "streams"), int)
@@ -152,6 +152,10 @@ class MicroKernelOp(Op):
         f32, partial, has_block = type_of("f32"), ir.Type.parse(instruction.accumulator), fields.get("block", 0) > 0
         if bool(len(self.rescale.blocks)) != has_block or len(self.ahead) not in (0, 3):
             yield "needs a block just if it has a rescale, and three operands or none for what lies ahead"
+        for wide in self.wide:
+            yield from _shape_faults("decoded weights", wide, [1, None, columns, instruction.group])
+            if len(self.wide) > 1 or element_of(wide) != element_of(self.lhs) or instruction.on_tiles:
+                yield f"can keep only one panel, of the {instruction.operand} that it has decoded in vector registers"
         if fields.get("denormals") and not takes_denormals(fields["encoding"], columns, fields.get("block", 0)):
             yield "has no blocks of codes that it can multiply as denormals"
         if element_of(self.sums) != (f32 if has_block else partial):

@@ -69,6 +69,13 @@ def rows_to_decode_panels(instruction: Instruction, weights: Encoding, slots_eac
     return max(math.ceil(once / saved_by_a_row), 2 * tile_rows + 1) if saved_by_a_row > _LEAST_SAVING else None
 
 
+def decoding_tile(instruction: Instruction, weights: Encoding, is_blocked: bool, tile: Tile) -> Tile | None:
+    """Returns the tile in which the rows that whole tiles leave over decode a panel, if its registers allow that."""
+    lower = instruction.tallest(tile, weights, is_blocked)
+    gains = instruction.lanes == 8 and instruction.decode_steps(weights) <= 2  # a longer decode hides its own stores
+    return lower if gains and lower[0] >= tile[0] - 1 else None
+
+
 def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slots: Callable[[Tile], float]) -> Tile:
     """Picks the tile that costs least for a row, from its `slots` in a step of K, its padding and its idle threads."""
 

@@ -40,21 +40,28 @@ def stage_activations(gemm: Gemm, copies: dict[Any, ir.Value]) -> Gemm:
     return replace(gemm, lhs=copies[key], loops=loops, activations=gemm.staged, staged=None, windows=None)
 
 
-def stage_panels(gemm: Gemm) -> Gemm:
-    """Returns a GEMM of a few panels with its weights packed, and decoded if they need that."""
-    (m, n, k), panels, packed = gemm.extents, gemm.rhs, gemm.packed
+def pack_panels(gemm: Gemm) -> Gemm:
+    """Returns a GEMM of a few panels with its weights packed."""
+    panels, packed = gemm.rhs, gemm.packed
     if not gemm.encoding.layout:
         assert packed.layout is not None
         into_panels(panels, [int(axis == K) for axis in gemm.loops.rhs], packed.layout, panels := _buffer(gemm, packed))
-    gemm = replace(gemm, rhs=panels, encoding=packed)
-    if gemm.panels is None:
-        return gemm
+    return replace(gemm, rhs=panels, encoding=packed)
+
+
+def on_decoded_panels(gemm: Gemm) -> Gemm:
+    """Returns a GEMM of a few packed panels as it reads them once decoded, from a buffer that is still to be filled."""
+    assert gemm.panels is not None
     decoded = replace(gemm, rhs=_buffer(gemm, gemm.panels), encoding=gemm.panels, decode=None)
-    with blocks(n, gemm.granules[1]) as columns:
+    return stage_column_terms(decoded) if gemm.rescale else decoded
+
+
+def decode_panels(gemm: Gemm, decoded: Gemm) -> None:
+    m, n, k = gemm.extents
+    with blocks(n, gemm.granules[N]) as columns:
         stored, wide = (each.part(Span.whole(m), columns, Span.whole(k)) for each in (gemm, decoded))
         block, parameters = (gemm.block, stored.parameters) if gemm.decode else (None, ())
-        PanelDecode(stored.rhs, wide.rhs, parameters, gemm.decode, gemm.require_plan(), packed, block).emit()
-    return stage_column_terms(decoded) if gemm.rescale else decoded
+        PanelDecode(stored.rhs, wide.rhs, parameters, gemm.decode, gemm.require_plan(), gemm.encoding, block).emit()
 
 
 def _buffer(gemm: Gemm, encoding: Encoding) -> ir.Value:

@@ -13,7 +13,8 @@
 
 A panel of weights is reused for all the rows before the next is touched. Narrow ones that are decoded may go in pairs,
 so that rows come from L3 half as often. Rows are divided evenly: 14 rows in tiles of up to 6 are 5 + 5 + 4, which
-hides latency better than 6 + 6 + 2.
+hides latency better than 6 + 6 + 2. But where a panel is decoded, the 2 may go first and do that in their registers,
+since their products hide the stores. Then the other tiles have one height, and so less code.
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
 short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
@@ -25,6 +26,7 @@ A matrix unit's many rows would only evict each other from L1, so it has none.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ..dialect.base import K, M, N
 from ..dialect.gemm import Gemm
@@ -34,13 +36,14 @@ from ..dialect.micro_kernel import Ahead, MicroKernel
 from ..ir.annotations import target_of
 from ..ir.base import Pass, erase_dead_ops, remark
 from ..ir.buffers import INTO_L1, LINE_BYTES, strided_view, strides_of
-from ..ir.index import Index, Span, blocks, dim, loop, select, values
+from ..ir.index import Index, Span, blocks, branch, dim, loop, select, values
 from ..ir.mlir import DYNAMIC, before, ir, memref, refuse
 from ..ir.ordering import move_up
 from ..ir.scalars import bytes_of, element_of
 from ..ir.structured import scratch
 from ..machine import blocking
-from .staging import stage_activations, stage_panels
+from ..machine.choices import Plan
+from .staging import decode_panels, on_decoded_panels, pack_panels, stage_activations
 
 _WIDEST_TILE = 512  # bytes
 
@@ -88,34 +91,70 @@ def _tile(gemm: Gemm, width: int, turns: list[Gemm], position: int) -> None:
     if gemm.loops.lhs[-1] != K or gemm.activations.type != plan.instruction.operand:
         operand = plan.instruction.operand
         raise refuse(gemm.op, f"has activations that are not rows of {operand}; run decode-activations first")
-    count = m.ceildiv(mr)
-    height = m.ceildiv(count.max(1))
-    if least := blocking.least_rows(plan.instruction, gemm.panels or gemm.encoding, plan.tile):
-        height = height.max(m.min(least))
-    height = height.round_up(plan.instruction.rows).min(mr)
+    decoding = _decoding_plan(gemm)
+    count, height = (m.less(int(decoding.tile[0] == mr)) // mr, Index(mr)) if decoding else _evenly(gemm)
+    left_over = (m - count * mr).min(decoding.tile[0]) if decoding else Index(0)
     with blocks(n, width) as columns:
-        staged = stage_panels(stored := gemm.part(Span.whole(m), columns, depth))
+        packed = pack_panels(stored := gemm.part(Span.whole(m), columns, depth))
+        ready = on_decoded_panels(packed) if gemm.panels else packed
+        if gemm.panels:
+            _decode(packed, ready, decoding, left_over)
         following = _following(gemm, stored.rhs, columns, turns, position)
         with loop(0, count) as row, blocks(columns.size, nr) as panel:
             top = row.index * height
-            rows = Span(top, height if m.is_multiple_of(height) else height.min(m - top))
+            rows = Span(left_over + top, height if decoding or m.is_multiple_of(height) else height.min(m - top))
             ahead = following and Ahead(following(panel.offset // nr), row.index, count)
-            _emit_tile(gemm, staged.part(rows, panel, depth), ahead)
+            _emit_tile(gemm, ready.part(rows, panel, depth), ahead)
 
 
-def _emit_tile(gemm: Gemm, tile: Gemm, ahead: Ahead | None) -> None:
-    """Emits the micro-kernel and the epilogue for a tile of `gemm` whose panel is ready."""
+def _evenly(gemm: Gemm) -> tuple[Index, Index]:
+    """Returns how many tiles the rows are divided into, and the height of all but the last."""
+    plan, m = gemm.require_plan(), gemm.extents[M]
+    count = m.ceildiv(plan.tile[0])
+    height = m.ceildiv(count.max(1))
+    if least := blocking.least_rows(plan.instruction, gemm.panels or gemm.encoding, plan.tile):
+        height = height.max(m.min(least))
+    return count, height.round_up(plan.instruction.rows).min(plan.tile[0])
+
+
+def _decoding_plan(gemm: Gemm) -> Plan | None:
+    """Returns the plan of a tile that decodes the panel for the others, if it has one."""
+    plan = gemm.require_plan()
+    if not gemm.panels or gemm.decode or not gemm.encoding.layout:
+        return None
+    tile = blocking.decoding_tile(plan.instruction, gemm.encoding, bool(gemm.rescale), plan.tile)
+    return tile and Plan(plan.instruction, tile)
+
+
+def _decode(packed: Gemm, ready: Gemm, plan: Plan | None, left_over: Index) -> None:
+    """Fills the buffer of decoded panels, while it multiplies the rows that are left over if there are any."""
+    rows, (_, n, k) = Span.whole(left_over), packed.extents
+
+    def in_a_tile() -> None:
+        with blocks(n, packed.granules[N]) as panel:
+            codes, tile = (each.part(rows, panel, Span.whole(k)) for each in (packed, ready))
+            _emit_tile(packed, replace(tile, rhs=codes.rhs, encoding=codes.encoding, plan=plan), None, tile.rhs)
+
+    by_itself = partial(decode_panels, packed, ready)
+    if left_over.static is None:
+        branch(left_over.at_most(0), by_itself, in_a_tile)
+    else:
+        (in_a_tile if left_over.static else by_itself)()
+
+
+def _emit_tile(gemm: Gemm, tile: Gemm, ahead: Ahead | None, wide: ir.Value | None = None) -> None:
+    """Emits the micro-kernel and the epilogue for a tile of `gemm`. It keeps what it decodes in `wide`, if given."""
     instruction = tile.require_plan().instruction
     sums = scratch(tile.extents[:K], tile.total) if tile.epilogue else tile.outputs[0]
     only_stores = not tile.accumulates and instruction.has_short_vectors
     if (tile.epilogue or only_stores) and not instruction.on_tiles:
         _prefetch_outputs(tile)
-    kernel = replace(MicroKernel.of(tile.only_sums(sums, tile.accumulates)), ahead=ahead)
+    kernel = replace(MicroKernel.of(tile.only_sums(sums, tile.accumulates)), ahead=ahead, wide=wide)
     if ahead and gemm.panels:
         kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
     if gemm.choice:
         kernel = replace(kernel, streams=gemm.choice.streams, run_ahead=gemm.choice.run_ahead)
-    replace(kernel, cached=gemm.stages_weights or gemm.cached).emit()
+    replace(kernel, cached=(gemm.stages_weights and not wide) or gemm.cached).emit()
     if tile.epilogue:
         tile.finish(sums)
 

@@ -111,7 +111,7 @@ class _VectorKernel:
         kernel, hide = self.kernel, cache(hidden_view)
         parameters = tuple(each._replace(value=hide(each.value)) for each in kernel.parameters)
         hidden = replace(kernel, lhs=hide(kernel.lhs), panel=hide(kernel.panel), parameters=parameters)
-        return _VectorKernel(hidden, self.target)
+        return _VectorKernel(replace(hidden, wide=kernel.wide and hide(kernel.wide)), self.target)
 
     def _store(self, sums: Sums, places: list[Cell]) -> None:
         for total, place in zip(sums, places, strict=True):
@@ -123,7 +123,8 @@ class _VectorKernel:
         # Four streams leave no register for it, and so low a tile is nearly always alone.
         per_trip, ahead = self.kernel.ahead_in(steps), self.kernel.ahead if self._streams(height) < 4 else None
         is_long = height >= blocking.STREAMING_ROWS and self.steps.is_written_out(height)
-        with fetching_loop(stop, step, carried, ahead, per_trip, min(self.most_streams, 2), is_long) as main:
+        fewest = is_long * (4 if self.kernel.ahead_bits else 2)  # a panel is decoded only for many tiles
+        with fetching_loop(stop, step, carried, ahead, per_trip, min(self.most_streams, 2), fewest) as main:
             yield main
         if not main.op or self.kernel.cached or self.kernel.in_turn:
             return

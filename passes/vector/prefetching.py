@@ -36,11 +36,12 @@ _LEAST_BURST = 8  # lines; with fewer, a stretch is so short that starting it is
 
 
 def fetching_loop(
-    stop: Index, step: int, carried: Sequence[ir.Value], ahead: Ahead | None, per_trip: int, streams: int, is_long: bool
+    stop: Index, step: int, carried: Sequence[ir.Value], ahead: Ahead | None, per_trip: int, streams: int, fewest: int
 ) -> AbstractContextManager[Loop]:
     """Emits a loop that reads `per_trip` elements of a panel in each trip, and fetches its share of `ahead`.
 
-    It does that at so many places at once. If a trip `is_long`, each has prefetches of its own.
+    It does that at so many places at once. Told the `fewest` tiles that must do for all of it, it gives each trip
+    prefetches of its own.
     """
     if ahead is None or 1 in ((stop // step).static, ahead.tiles.static):
         return loop(0, stop, step, carried)
@@ -48,7 +49,7 @@ def fetching_loop(
     sharers = tiles.min(_MOST_TILES)
     takes_part = arith.andi(Index(2).at_most(tiles), tiles.at_most(tile + sharers))
     share = _Share(weights, per_trip, streams, sharers, takes_part, tile + sharers - tiles)
-    return (_in_each_trip if is_long else _in_stretches)(stop, step, carried, share)
+    return _in_each_trip(stop, step, carried, share, fewest) if fewest else _in_stretches(stop, step, carried, share)
 
 
 class _Share(NamedTuple):
@@ -63,17 +64,17 @@ class _Share(NamedTuple):
 
 
 @contextmanager
-def _in_each_trip(stop: Index, step: int, carried: Sequence[ir.Value], share: _Share) -> Iterator[Loop]:
-    """A trip asks for as many lines as two sharers would. More sharers move on more slowly, and repeat themselves."""
+def _in_each_trip(stop: Index, step: int, carried: Sequence[ir.Value], share: _Share, fewest: int) -> Iterator[Loop]:
+    """A trip asks for as many lines as the fewest sharers need. More move on more slowly, and repeat themselves."""
     weights, per_trip, streams, sharers, takes_part, number = share
     line, trips = LINE_BYTES // bytes_of(element_of(weights)), stop // step
-    streams = min(streams, ceildiv(per_trip, 2 * line))
+    streams = min(streams, ceildiv(per_trip, fewest * line))
     of_a_stream = per_trip // streams
     pace = select(takes_part, Index(of_a_stream).ceildiv(sharers), 0)
     start = number * trips * pace
     with loop(0, stop, step, carried) as main:
         here = start + main.index // step * pace
-        for stream, offset in itertools.product(range(streams), range(0, ceildiv(of_a_stream, 2), line)):
+        for stream, offset in itertools.product(range(streams), range(0, ceildiv(of_a_stream, fewest), line)):
             memref.prefetch(weights, values([here + (trips * (stream * of_a_stream) + offset)]), False, INTO_L2, True)
         yield main
 

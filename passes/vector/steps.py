@@ -6,14 +6,14 @@ few steps is widened here.
 
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
 from ..dialect.micro_kernel import MicroKernel
 from ..ir.buffers import merge_inner_axes
-from ..ir.index import Index
-from ..ir.mlir import ir, opaque, pinned
+from ..ir.index import Index, values
+from ..ir.mlir import ir, opaque, pinned, vector
 from ..ir.scalars import add, constant
 from ..machine.instruction import Instruction
 from .decoding import decode_step
@@ -36,6 +36,7 @@ class Steps:
         self.encoding, self.layout = kernel.encoding, kernel.encoding.layout
         self.is_narrow = instruction.sums_narrow(self.encoding, kernel.block)  # whether the sums given have 16 bits
         self.weights = merge_inner_axes(kernel.panel)
+        self.wide = kernel.wide and merge_inner_axes(kernel.wide)
 
     def is_written_out(self, height: int) -> bool:
         tile, is_whole = (height, self.layout.columns), self.kernel.depth.is_multiple_of(self.kernel.block or 1)
@@ -60,6 +61,9 @@ class Steps:
             decode_step, encoding=self.encoding, instruction=instruction, part=slice(skipped, skipped + length)
         )
         decoded = (each for at in range(0, length, stored) for each in decode(self.weights, first + at // stored))
+        if self.wide:
+            first_step = first * (stored // instruction.group) + skipped // instruction.group
+            decoded = (self._kept(each, first_step + number) for number, each in enumerate(decoded))
         run = self._narrow_run(height, length)
         if run.steps == 1 and self.is_written_out(height):
             chains.append(self._in_order(activations, range(height), 0, decoded, chains.popleft(), pins=True))
@@ -72,6 +76,12 @@ class Steps:
                     self._run(activations, run, start, itertools.islice(decoded, run.steps), chains.popleft())
                 )
         return chains
+
+    def _kept(self, weights: Iterator[ir.Value], step: Index) -> Iterator[ir.Value]:
+        """Passes a step's weights on, and stores each in the decoded panel."""
+        for column, each in zip(self.columns, weights, strict=True):
+            vector.store(each, self.wide, values([0, step, column * self.instruction.group]))
+            yield each
 
     def _narrow_run(self, height: int, length: int) -> _Run:
         """Plans the runs of `length` of K. Without registers for two sets of sums, the rows take turns at two steps."""

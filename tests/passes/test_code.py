@@ -59,16 +59,29 @@ def test_so_is_that_of_each_lower_tile():
 def test_such_a_trip_prefetches_the_next_panel_itself_and_adds_a_row_late():
     _, loops = assembly_and_loops(graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096), "avx2", "znver3")
     tall = [loop for loop in loops if loop.count("vpmaddwd") >= 4 * 32]
-    assert len(tall) == 4 and all(loop.count("prefetcht1") == 4 for loop in tall)
+    # Two decode in registers, two do that for the other tiles too, and one is of those many others.
+    assert sorted(loop.count("prefetcht1") for loop in tall) == [0, 0, 2, 4, 4]
     for loop in tall:  # after the first step, which needs no adds, come two rows of products
         order = re.findall(r"vpmaddwd|vpaddd", " ".join(loop.lines))
         assert order.index("vpaddd") == loop.count("vpmaddwd") // 16 + 4
 
 
+@pytest.mark.parametrize(
+    ("bits", "instruction", "vectors", "tallest"), [(4, "vpmaddubsw", 16, 4), (8, "vpmaddwd", 32, 5)]
+)
+def test_the_rows_left_over_store_what_they_decode_for_tiles_of_one_height(bits, instruction, vectors, tallest):
+    _, loops = assembly_and_loops(graph_of(Scheme("f32", bits, 32, "int8-block"), 192, 4096), "avx2", "znver3")
+    stores = [(loop, len(re.findall(r"vmovdq[au]\t%ymm\d+, [^%]*\(%r(?!sp)", "\n".join(loop.lines)))) for loop in loops]
+    assert sorted(loop.count(instruction) // vectors for loop, count in stores if count == vectors) == [
+        *range(1, tallest + 1)
+    ]
+    assert [x.count(instruction) for x in loops if not x.count("vpand") + x.count("vpmovsxbw")] == [5 * vectors]
+
+
 def test_its_operands_are_at_hidden_offsets_without_which_it_compiles_half_as_fast():
     layer = gemmc.compile(graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096), "znver3", 1)
     hidden = r'llvm.inline_asm has_side_effects "", "=r,0".*\n.*index_cast.*\n.*memref.reinterpret_cast'
-    assert len(re.findall(hidden, layer.ir("lower-contraction"))) == 2 * 5 * 4  # kernels, heights and operands
+    assert len(re.findall(hidden, layer.ir("lower-contraction"))) == 5 * 4 + 5 * 5 + 4  # heights by operands
 
 
 def test_a_block_of_symmetric_int4_is_rescaled_an_op_at_a_time_with_no_conversion():

@@ -106,6 +106,21 @@ def test_decoding_panels_gives_the_same_numbers(target, vendor, bits, group, rng
 
 
 @pytest.mark.parametrize(
+    ("bits", "group", "k", "mode"),
+    [(4, 32, 96, "int8-block"), (4, 16, 80, "int8"), (8, None, 71, "int8"), (8, None, 71, None)],
+)
+@sampled
+def test_any_count_of_rows_may_be_left_over_to_decode_a_panel(bits, group, k, mode, rng):
+    weights = random_weights(rng, 40, k, bits, group)
+    layer = layer_for(weights.quantized, "avx2", "f32", mode, threads=1)
+    assert re.search(r"array<i32: (\d+, ){7}1>", layer.ir("tile-registers"))  # a micro-kernel that keeps its weights
+    for rows in range(300, 306):
+        x = random(rng, (rows, k))
+        rounded, magnitude = ROUNDINGS[mode](x) if mode else (x, None)
+        assert_is_quantized_product(layer(x), rounded, weights, magnitude)
+
+
+@pytest.mark.parametrize(
     ("bits", "group", "extra"), [(4, 32, {"offset": True}), (4, 20, {"zero_point": True}), (8, 48, {})]
 )
 def test_panels_of_f32_take_in_their_scales(bits, group, extra, rng):

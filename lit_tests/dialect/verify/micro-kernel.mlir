@@ -26,8 +26,12 @@
 // CHECK: error: 'gemmc.micro_kernel' has the map (d0, d1) -> (d0, d1), which does not lead from 3 loops to memref<16x1xf32>
 // RUN: sed 's/block = 32/block = 0/' %s >> %t
 // CHECK: error: 'gemmc.micro_kernel' needs a block just if it has a rescale, and three operands or none for what lies ahead
-// RUN: sed 's/%k)/%k, %k)/; s/1, 0>/1, 1>/; s/index, index/&, index/' %s >> %t
+// RUN: sed 's/%k)/%k, %k)/; s/1, 0, 0>/1, 1, 0>/; s/index, index/&, index/' %s >> %t
 // CHECK: error: 'gemmc.micro_kernel' needs a block just if it has a rescale, and three operands or none for what lies ahead
+// RUN: sed 's/%k)/%k, %w)/; s/0, 0>/0, 1>/; s/index, index/&, !w/' %s >> %t
+// CHECK: error: 'gemmc.micro_kernel' can keep only one panel, of the f32 that it has decoded in vector registers
+// RUN: sed 's/%k)/%k, %y)/; s/0, 0>/0, 1>/; s/index, index/&, !y/' %s >> %t
+// CHECK: error: 'gemmc.micro_kernel' has decoded weights of memref<4x16xf32>, where its sizes call for 1x?x16x1
 // RUN: sed 's/4x16xf32/4x16xi32/' %s >> %t
 // CHECK: error: 'gemmc.micro_kernel' has sums of i32, which vfmadd231ps.256 does not give
 // RUN: sed 's/16x1xf32/16x1xf16/' %s >> %t
@@ -50,7 +54,7 @@ func.func @f(%x: !x, %w: !w, %d: !d, %y: !y, %any: index) {
     "gemmc.yield"(%next) : (f32) -> ()
   }) {activations = "f32", encoding = {codes = "s8", layout = [16, 1, 0]}, block = 32,
       plan = {instruction = "vfmadd231ps.256", tile = [4, 16]}, maps = [affine_map<(m, n, b) -> (n, b)>],
-      operandSegmentSizes = array<i32: 1, 1, 1, 1, 1, 1, 0>} : (!x, !w, !d, !y, index, index) -> ()
+      operandSegmentSizes = array<i32: 1, 1, 1, 1, 1, 1, 0, 0>} : (!x, !w, !d, !y, index, index) -> ()
   return
 }
 

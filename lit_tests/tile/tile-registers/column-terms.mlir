@@ -2,11 +2,11 @@
 
 // The two levels of a scale are multiplied once for a decoded panel, and not in every row tile.
 // CHECK-LABEL: func.func private @gemm_
-// CHECK:         "gemmc.decode"
 // CHECK:         %[[SCALES:.*]] = memref.alloc() : memref<1x4x16x1xf32>
 // CHECK:         linalg.generic
 // CHECK:           arith.extf
 // CHECK:           arith.mulf
+// CHECK:         "gemmc.decode"
 // CHECK:         scf.for
 // CHECK:           "gemmc.micro_kernel"({{.*}}%[[SCALES]],
 // CHECK-NOT:         arith.extf

@@ -13,6 +13,7 @@ from ..passes.core.errors import Error
 from ..passes.core.geometry import Slide
 from ..passes.core.sizes import quotient
 from .arithmetic import add, multiply
+from .codes import before_rounding
 from .contents import number_in
 from .facts import facts
 from .movement import padded, permuted, repeated, reshaped, with_channels_last
@@ -37,6 +38,9 @@ def _without_zero_margins(x: Value, slides: Sequence[Slide]) -> tuple[Value, Seq
     """Moves zeros that an image has been joined to into a convolution's own padding, which is not stored."""
     is_turned = x._op == "channels_first"
     image = x._operands[0] if is_turned else x
+    if found := before_rounding(image):  # which leaves zeros as they are
+        core, margins = _without_zero_margins(views.channels_first(found[0]) if is_turned else found[0], slides)
+        return (x, slides) if margins == slides else (found[1].rounded(core), margins)
     if image._op != "concatenate" or not 0 <= (at := (axis := image._parameters[0]) - 2 + is_turned) < len(slides):
         return x, slides
     pieces = image._operands
@@ -51,7 +55,9 @@ def _without_zero_margins(x: Value, slides: Sequence[Slide]) -> tuple[Value, Seq
 
 
 def _is_zero(x: Value) -> bool:
-    return bool(number_in(x._operands[0] if x._op == "cast" else x) == 0)
+    if x._op in ("cast", "broadcast", "reshape"):
+        return _is_zero(x._operands[0])
+    return _is_zero(found[0]) if (found := before_rounding(x)) else bool(number_in(x) == 0)
 
 
 def pooled(op: str, x: Value, slides: Sequence[Slide], rounds_up: bool, counts_padding: bool = False) -> Value:

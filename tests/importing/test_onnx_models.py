@@ -136,6 +136,38 @@ def test_depth_to_space_names_what_is_wrong(options, cause):
         gemmc.from_onnx(model_of([node("DepthToSpace", "x", **options)], {"x": random(RNG, (1, 8, 2, 2))}))
 
 
+def rounded(name, grid):
+    return [
+        node("QuantizeLinear", f"{name} {grid}.scale {grid}.zero", f"{name}.codes"),
+        node("DequantizeLinear", f"{name}.codes {grid}.scale {grid}.zero", f"{name}.rounded"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero", "filler"), [(0.0625, 120, 0), (0.0625, 20, 0), (0.125, 120, 0), (0.0625, 120, 1)]
+)
+def test_zeros_round_a_quantized_image_are_not_stored_and_its_codes_are_rounded_once(scale, zero, filler):
+    """ONNX Runtime's quantizer rounds a pad's result and its filler too. With these scales, even ties are exact."""
+    nodes = [
+        *rounded("x", "first"),
+        node("DequantizeLinear", "codes step", "w"),
+        node("Conv", "x.rounded w", "image"),
+        *rounded("image", "first"),
+        *rounded("filler", "first"),
+        node("Pad", "image.rounded margins filler.rounded", "padded"),
+        *rounded("padded", "second"),
+        node("Conv", "padded.rounded w"),
+    ]
+    weights = {"codes": RNG.integers(-8, 8, (16, 16, 1, 1), np.int8), "step": np.float32(1 / 16)}
+    weights |= {"first.scale": np.float32(0.0625), "first.zero": np.uint8(120), "filler": np.float32(filler)}
+    weights |= {"second.scale": np.float32(scale), "second.zero": np.uint8(zero), "margins": [0, 0, 1, 0, 0, 0, 2, 1]}
+    model = model_of(nodes, feed := {"x": random(RNG, (1, 16, 6, 5))}, weights)
+    assert_matches(layer := gemmc.compile(gemmc.from_onnx(model)), model, feed)
+    is_stored, quantizers = "tensor.concat" in (text := layer.ir("check-input")), text.count("arith.divf")
+    assert is_stored == bool(filler) and (filler or quantizers == 2 + ((scale, zero) != (0.0625, 120)))
+    assert all("int8" in scheme for scheme in schemes_of(layer))
+
+
 def test_a_gather_checks_each_index_once_and_before_it_is_expanded():
     x, places = random(RNG, (3, 5)), np.array([[0, -1, 4, -5]])
     nodes = [node("Expand", "at shape", "spread"), node("GatherElements", "x spread", axis=1)]

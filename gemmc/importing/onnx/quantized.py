@@ -14,6 +14,7 @@ from ...passes.core.errors import Error
 from ...weights.quantized import QuantizedWeight
 from .. import layers, movement
 from ..arithmetic import add, converted, multiply, subtract
+from ..codes import once
 from ..contents import number_in
 from ..facts import facts
 from ..movement import axis_of, reshaped, swapped, with_size
@@ -96,7 +97,7 @@ def _quantize_linear(
     if dtype == "fp8" and (not saturate or (zero_point is not None and zero_point._op != "constant")):
         raise Error("gemmc saturates fp8, and needs its zero point to be a constant 0")
     parameters = (each if each is None else _along(each, x, axis, block_size) for each in (scale, zero_point))
-    return ops.quantize(x if x.dtype in FLOATS else ops.cast(x, "f32"), *parameters, dtype)  # type: ignore[call-arg]
+    return once(ops.quantize(x if x.dtype in FLOATS else ops.cast(x, "f32"), *parameters, dtype))  # type: ignore[call-arg]
 
 
 @op("DynamicQuantizeLinear")

@@ -30,6 +30,7 @@ from .experts.tile_experts import TileExperts
 from .fusion.fuse import Fuse
 from .fusion.group_gemms import GroupGemms
 from .fusion.group_rows import GroupRows
+from .fusion.tabulate_bytes import TabulateBytes
 from .ir.base import Pass
 from .ir.mlir import PassManager, ir
 from .ir.parsing import as_refusal
@@ -101,6 +102,7 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue
     WinogradOnCodes(),
     Fuse(),
+    TabulateBytes(),
     AddChoices(),
     GroupGemms(),
     # The instruction fixes the layout, and the layout fixes what can be done ahead of time.

@@ -13,6 +13,8 @@ from .mlir import arith, ir, tensor
 from .shapes import Shapes
 from .structured import counters, generic
 
+BYTE_VALUES = 256
+
 
 def computed(shapes: Shapes, shape: Shape, element: ir.Type, body: Callable[[Index, Index], ir.Value]) -> ir.Value:
     """Emits a matrix whose elements `body` gives, from the row and the column."""

@@ -32,6 +32,7 @@ from ..ir.scalars import bytes_of, constant, element_of, integer_type
 from ..ir.structured import UNTUNED, axes_of, blocks_in, indexing_maps, indices_at
 from ..machine.blocking import columns_in_l1
 from ..machine.target import Target
+from .byte_tables import shuffle_byte_tables
 from .folds import fold_each
 from .lanes import Lanes, Tail, combined, folds_of, runs_along
 
@@ -56,6 +57,7 @@ class Vectorize(Pass, needs_target=True):
             _check(op)
             with mlir.instead_of(op), remembering_constants():
                 _emit_loops(op, target)
+        shuffle_byte_tables(module, target)
 
 
 def _restore_combiners(op: ir.OpView) -> None:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from .. import ops
 from ..graph.values import Value
-from ..ops import views
 from .contents import number_in
 
 _LEAST_SCALE, _MOST_SCALE = 2.0**-100, 2.0**100  # between which a code survives being dequantized
+_MOVES = "reshape", "transpose", "channels_first", "slice"
 
 
 class Grid(NamedTuple):
@@ -22,12 +22,26 @@ class Grid(NamedTuple):
 
 
 def once(codes: Value) -> Value:
-    """Returns the codes that were there before, if `codes` are only those, dequantized and quantized alike."""
-    is_turned = codes._op == "channels_first"
-    outer = codes._operands[0] if is_turned else codes
-    if outer._op != "quantize" or (inner := outer._operands[0])._op != "dequantize" or not _shared_grid(inner, outer):
+    """Moves the codes that were there before, if `codes` are only those, dequantized, moved and quantized alike."""
+    outer, moves = _behind_moves(codes)
+    if outer._op != "quantize":
         return codes
-    return views.channels_first(inner._operands[0]) if is_turned else inner._operands[0]
+    inner, earlier = _behind_moves(outer._operands[0])
+    if inner._op != "dequantize" or not _shared_grid(inner, outer):
+        return codes
+    moved = inner._operands[0]
+    for move in *earlier, *moves:
+        moved = Value(move.shape, codes.dtype, move._op, (moved,), move._parameters)
+    return moved
+
+
+def _behind_moves(x: Value) -> tuple[Value, list[Value]]:
+    """Returns what x was moved from, and the moves, first to last."""
+    moves: list[Value] = []
+    while x._op in _MOVES:
+        moves.insert(0, x)
+        [x] = x._operands
+    return x, moves
 
 
 def before_rounding(x: Value) -> tuple[Value, Grid] | None:

@@ -14,6 +14,7 @@ from ..graph.values import Value, constant_array, sizes_in
 from ..passes.core.errors import Error
 from ..passes.core.limits import MAX_ELEMENTS
 from ..passes.core.sizes import Dynamic, Size, derived, is_never_negative, quotient
+from ..passes.machine.formats import FORMATS, Format
 from .facts import facts
 
 _MOST_ELEMENTS = 256
@@ -29,7 +30,8 @@ def contents(value: Value) -> Array | None:
     while pending:
         last = pending[-1]
         is_small = all(isinstance(size, int) for size in last.shape) and math.prod(last.shape) <= _MOST_ELEMENTS  # type: ignore[operator]
-        if last in known or not is_small or last._op not in _KNOWN_OPS or last.dtype == "fp8":
+        stays_codes = last.dtype == "fp8" or (last._op == "dequantize" and len(last.shape) > 1)  # as weights must
+        if last in known or not is_small or last._op not in _KNOWN_OPS or stays_codes:
             known.setdefault(pending.pop(), None)
         elif missing := [each for each in last._operands if each not in known]:
             pending += missing
@@ -90,6 +92,8 @@ def _computed(value: Value, operands: list[Any]) -> Any:
             return np.concatenate(operands, *value._parameters)
         case "take":
             return operands[0].take(operands[1].astype(np.intp), value._parameters[0])
+        case "quantize":
+            return np.frompyfunc(partial(_code, FORMATS[value.dtype]), len(operands), 1)(*operands)
     return np.frompyfunc(_ON_ELEMENTS[value._op], len(operands), 1)(*operands)
 
 
@@ -101,6 +105,10 @@ def _as_element(dtype: str, number: Any) -> Any:
     if dtype in FLOATS:
         return float(np.float32(number).astype(numpy_dtype(dtype)))
     return int(bool(number)) if dtype == "bool" else np.int64(int(number)).astype(numpy_dtype(dtype)).item()
+
+
+def _code(format: Format, y: float, scale: float, zero_point: int = 0) -> Any:
+    return np.clip(np.rint(np.nan_to_num(np.float32(y) / np.float32(scale))) + zero_point, format.low, format.high)
 
 
 def _is_at_most(left: Any, right: Any) -> bool:
@@ -167,8 +175,9 @@ _ON_ELEMENTS: dict[str, Callable[..., Any]] = {
     "logical_or": lambda a, b: a or b,
     "logical_not": operator.not_,
     "where": lambda condition, if_true, if_false: if_true if condition else if_false,
+    "dequantize": lambda code, scale, zero_point=0: np.float32(code - zero_point) * scale,
     "cast": lambda x: x,
     "broadcast": lambda x: x,
 }
 _MOVES = "reshape", "transpose", "slice", "concatenate", "take"
-_KNOWN_OPS = {*_ON_ELEMENTS, *_MOVES, "constant", "number", "size", "arange"}
+_KNOWN_OPS = {*_ON_ELEMENTS, *_MOVES, "constant", "number", "size", "arange", "quantize"}

@@ -55,9 +55,7 @@ def _without_zero_margins(x: Value, slides: Sequence[Slide]) -> tuple[Value, Seq
 
 
 def _is_zero(x: Value) -> bool:
-    if x._op in ("cast", "broadcast", "reshape"):
-        return _is_zero(x._operands[0])
-    return _is_zero(found[0]) if (found := before_rounding(x)) else bool(number_in(x) == 0)
+    return bool(number_in(x._operands[0] if x._op == "cast" else x) == 0)
 
 
 def pooled(op: str, x: Value, slides: Sequence[Slide], rounds_up: bool, counts_padding: bool = False) -> Value:

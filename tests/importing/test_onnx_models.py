@@ -168,6 +168,24 @@ def test_zeros_round_a_quantized_image_are_not_stored_and_its_codes_are_rounded_
     assert all("int8" in scheme for scheme in schemes_of(layer))
 
 
+def test_codes_that_are_only_moved_are_not_rounded_again_and_a_rounded_size_is_still_a_size():
+    nodes = [
+        *rounded("x", "grid"),
+        *rounded("sizes", "grid"),
+        node("Cast", "sizes.rounded", "shape", to=onnx.TensorProto.INT64),
+        node("Reshape", "x.rounded shape", "rows"),
+        *rounded("rows", "grid"),
+        node("Transpose", "rows.rounded", "turned"),
+        node("Slice", "turned one three", "some"),
+        *rounded("some", "grid"),
+        node("Neg", "some.rounded"),
+    ]
+    weights = {"grid.scale": np.float32(0.5), "grid.zero": np.int8(-3), "sizes": np.float32([5.8, 4.1])}
+    model = model_of(nodes, feed := {"x": random(RNG, (2, 12), scale=40)}, weights | {"one": [1], "three": [3]})
+    assert_matches(layer := gemmc.compile(gemmc.from_onnx(model)), model, feed, tolerance=0)
+    assert layer.ir("check-input").count("arith.divf") == 1
+
+
 def test_a_gather_checks_each_index_once_and_before_it_is_expanded():
     x, places = random(RNG, (3, 5)), np.array([[0, -1, 4, -5]])
     nodes = [node("Expand", "at shape", "spread"), node("GatherElements", "x spread", axis=1)]

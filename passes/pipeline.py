@@ -60,6 +60,7 @@ from .tile.decode_panels import DecodePanels
 from .tile.dot_few_columns import DotFewColumns
 from .tile.read_in_place import ReadInPlace
 from .tile.share_micro_kernels import ShareMicroKernels
+from .tile.slide_windows import SlideWindows
 from .tile.split_row_classes import SplitRowClasses
 from .tile.stream_panels import StreamPanels
 from .tile.tile_cache import TileCache
@@ -122,6 +123,7 @@ FOR_EACH_KERNEL: tuple[Pass, ...] = (
     TimeKernels(),
     # Outermost first: each level sizes its blocks by what the one above left it.
     TileRows(),
+    SlideWindows(),
     TileTransposes(),
     SplitRowClasses(),
     TileThreads(),

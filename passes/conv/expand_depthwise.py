@@ -6,6 +6,7 @@
 
 As a batch of GEMMs it would fill one lane of each vector. This way the channels are the lanes, nothing is copied,
 and `fuse`, `tile-rows` and `vectorize` treat it as they do any other elementwise op.
+A mark on the window's place tells `slide-windows` how neighbours overlap.
 
 A group of 2, 4 or 8 channels goes the same way. Filter f meets the channels f ^ 0, f ^ 1... in turn, so that each step
 only swaps lanes.
@@ -24,6 +25,8 @@ from ..ir.lookups import computed, flattened, tap_of, unravel
 from ..ir.mlir import arith, before, functions, ir, math, tensor
 from ..ir.scalars import add, constant, element_of, is_integer, multiply, subtract, type_of, widen
 from ..ir.shapes import Shapes
+from ..ir.taps import note_slide
+from ..machine.blocking import gains_by_sliding
 from ..quantize.quantized import Parameter, Quantized
 from ..quantize.quantized_windows import recognize_image
 from .convolution import Convolution, convolutions, read_convolution
@@ -72,6 +75,8 @@ def _expanded(convolution: Convolution, source: Quantized, shape: Shape, shapes:
 
     def body(row: Index, column: Index) -> ir.Value:
         number, *window = unravel(row, [0, *counts])
+        if channels == 1 and gains_by_sliding(slides[-1].taps, slides[-1].stride * width * source.format.bits // 8):
+            note_slide(window[-1], slides[-1], sizes[-1], width)
         axes = list(zip(slides, window, extents, map(_taps_inside, slides, window, extents), strict=True))
         centre = None
         if source.zero_point:

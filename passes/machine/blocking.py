@@ -16,6 +16,7 @@ from .instruction import Instruction, Tile
 THREAD_GRAIN = 1 << 18
 _PIECE_GRAIN, _MOST_PIECES, _PIECES_COST = 8 * THREAD_GRAIN, 4, 0.015  # the last as a part of the whole time
 ELEMENTWISE_GRAIN = 1 << 14
+_MOST_SLIDING_TAPS = 32  # in a line, all of which are written out
 _L1_ELEMENTS = 1 << 12
 # Below this many rows the time goes into reading the weights, not into arithmetic.
 STREAMING_ROWS = 3
@@ -199,6 +200,14 @@ def repeats_rows(n: int, threads: int) -> bool:
 def rows_in_l1(width: int) -> int:
     """Returns how many rows several kernels can pass between them without leaving L1."""
     return max(_L1_ELEMENTS // width, 1)
+
+
+def gains_by_sliding(taps: int, step: int) -> bool:
+    """Whether to sum runs of a depthwise convolution's windows together, which lie `step` bytes apart.
+
+    At a multiple of 1 KiB a run's pixels evict each other from L1, which takes as long as three taps save.
+    """
+    return (3 if step % 1024 == 0 else 1) < taps <= _MOST_SLIDING_TAPS
 
 
 def columns_in_l1(taps: int, granule: int) -> int:

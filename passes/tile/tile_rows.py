@@ -9,6 +9,7 @@ only they read needs memory for no more than those. A lone op with too few rows 
 Ops that are in a GEMM's group become its `gemmc.lazy_rows`, and run in that GEMM's own threads.
 """
 
+from ..core.integers import round_up
 from ..dialect.lazy_rows import lazy_rows
 from ..dialect.ops import GROUP, GemmOp
 from ..ir.annotations import target_of
@@ -21,11 +22,13 @@ from ..ir.ordering import operations_of
 from ..ir.rows import divided_axis, threads_for, width_of, works_by_rows
 from ..ir.scalars import element_of
 from ..ir.structured import axes_of, indexing_maps, scratch, tile
+from ..ir.taps import Taps
 from ..machine import blocking
 from ..machine.instruction import ROW_PADDING
 from .tasks import part_of, tasks
 
 _GRANULE = 64  # columns, so that only the last thread's part has a ragged edge
+_RAGGED_RUNS = 4  # to a cut, where cuts cannot all fall between runs
 
 
 class TileRows(Pass, needs_target=True):
@@ -63,12 +66,17 @@ def _tile(ops: list[ir.OpView], threads: int) -> None:
                     [Span.whole(height), part_of(task.number, count, width.ceildiv(count).round_up(_GRANULE), width)],
                     {},
                 )
-        elif len(run) == 1:
-            _on_rows(ops, part_of(task.number, count, height.ceildiv(count), height), {})
         else:
-            _in_turns(ops, part_of(task.number, count, height.ceildiv(count), height), {})
+            rows = part_of(task.number, count, height.ceildiv(count).round_up(_rows_together(ops)), height)
+            (_on_rows if len(run) == 1 else _in_turns)(ops, rows, {})
     for op in ops:
         op.erase()
+
+
+def _rows_together(ops: list[ir.OpView]) -> int:
+    """Returns by how many rows to cut, so that few of a depthwise convolution's runs are cut, and summed twice."""
+    found = filter(None, map(Taps.of, ops))
+    return max((each.run * (1 if each.windows.is_multiple_of(each.run) else _RAGGED_RUNS) for each in found), default=1)
 
 
 def _leave_to_gemms(ops: list[ir.OpView]) -> None:
@@ -90,7 +98,7 @@ def _leave_to_gemms(ops: list[ir.OpView]) -> None:
 def _in_turns(ops: list[ir.OpView], rows: Span, parts: dict[ir.Value, ir.Value]) -> None:
     """Passes a few of those rows at a time through all the ops. `parts` stand for those rows of some buffers."""
     width = width_of(list(filter(works_by_rows, ops))).static or blocking.TYPICAL_SIZE
-    with blocks(rows.size, blocking.rows_in_l1(width)) as few:
+    with blocks(rows.size, round_up(blocking.rows_in_l1(width), _rows_together(ops))) as few:
         own = {whole: subview(part, [few, None]) for whole, part in parts.items()}
         own |= {
             each: scratch([few.size, dim(each, 1)], element_of(each)) for each in _temporaries(ops) if each not in own

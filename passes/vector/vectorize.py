@@ -106,7 +106,7 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
             span = nest.enter_context(blocks(width, _STRETCH))
         totals = [_neutral(each, lanes) for each in folds.values()]
         # Several vectors at once hide the latency of the adds.
-        widths = [_SUMS, _SUMS // 2] if loops else _sums_at_once(op, target) if folds and not block else []
+        widths = _carried_at_once(loops[0]) if loops else _sums_at_once(op, target) if folds and not block else []
         for at_once in (vectors * target.lanes for vectors in widths):
             wide = span.size.round_down(at_once)
             if wide.static != 0 and (span.size.upper_bound or at_once) >= at_once:
@@ -128,6 +128,11 @@ def _emit_loops(op: ir.OpView, target: Target) -> None:
                     element_of(total), kind, total, acc=memref.load(output, place), fastmath=freely
                 )
             memref.store(folded, output, place)
+
+
+def _carried_at_once(inner: scf.ForOp) -> list[int]:
+    """Lists how many vectors a loop in a body takes at once, if several. One with many sums needs no more."""
+    return [_SUMS, _SUMS // 2] if len(inner.results) < _SUMS else []
 
 
 def _sums_at_once(op: ir.OpView, target: Target) -> list[int]:

@@ -13,7 +13,7 @@ from helpers import DTYPES, against_guard_page, assert_close, random
 from hypothesis import given, note
 from hypothesis import strategies as st
 from machines import NATIVE, assert_instruction, assert_integer_instruction, compile_for
-from matrix import also_on
+from matrix import also_on, sampled
 from quantized import random_codes
 
 import gemmc
@@ -124,6 +124,46 @@ def test_a_depthwise_convolution_reads_the_codes_in_place(target, dtype, zero_po
     layer, x = compile_for(graph, target, 2), against_guard_page(random_codes(rng, (2, 5, 6, width), dtype), "end")
     assert np.array_equal(layer(x), by_pytorch("conv", x.astype(float) - zero_point, w, None, True, **settings) / 2)
     assert re.search(r"tensor.extract .* tensor<\?xi8>", gemmc.compile(graph, target, 2).ir(after="expand-depthwise"))
+
+
+SLIDING = {
+    "ragged runs": ((2, 5, 17, 21), (3, 3), {"padding": 1}),
+    "a line shorter than the kernel": ((1, 4, 3, 8), (7, 7), {"padding": 3}),
+    "pixels that no window reaches": ((3, 6, 20, 16), (2, 3), {"stride": 3, "padding": 2, "dilation": 2}),
+    "dynamic lines": (("N", 3, "W", 12), (3, 5), {"padding": (0, 2)}),
+    "one long line": ((1, "W", 24), (15,), {"padding": 7}),
+    "three axes": ((1, 3, 4, 9, 8), (3, 1, 2), {"stride": 2, "padding": 1}),
+}
+
+
+@also_on("avx2", "neon", case="ragged runs")
+@pytest.mark.parametrize("case", SLIDING)
+@pytest.mark.parametrize("is_normed", [False, True])
+@sampled
+def test_neighbouring_depthwise_windows_are_summed_together(target, case, is_normed, rng):
+    """A norm has the rows cut into small blocks, and three threads cut them in the middle of a line."""
+    shape, kernel, settings = SLIDING[case]
+    w, settings = rng.integers(-4, 5, (shape[-1], 1, *kernel)).astype(np.float32), settings | {"groups": shape[-1]}
+
+    def outputs(x):
+        y = ops.conv(x, w, channels_last=True, **settings)
+        return y - ops.max(y, -1, keepdims=True) if is_normed else y
+
+    layer = compile_for(graph := graph_of(outputs, (shape, "f32")), target, 3)
+    for sizes in [{"N": 0, "W": 9}, {"N": 2, "W": 1}, {"N": 1, "W": 6}, {"N": 3, "W": 1003}] if "W" in shape else [{}]:
+        x = rng.integers(-9, 10, [sizes.get(each, each) for each in shape]).astype(np.float32)
+        y = by_pytorch("conv", x, w, None, True, **settings)
+        for side in "start", "end":
+            assert np.array_equal(layer(against_guard_page(x, side)), y - is_normed * y.max(-1, keepdims=True))
+    assert gemmc.compile(graph, target, 3).ir("slide-windows").count("math.fma") > kernel[-1]
+
+
+def test_a_run_of_depthwise_windows_loads_each_pixel_and_weight_once():
+    w = np.ones((48, 1, 5, 5), np.float32)
+    graph = graph_of(lambda x: ops.conv(x, w, padding=2, groups=48, channels_last=True), ((1, 28, 28, 48), "f32"))
+    loops = re.split(r"\.LBB\w+:", gemmc.compile(graph, "znver3", 1).asm())
+    [inner] = (each for each in loops if "vfmadd" in each)
+    assert inner.count("vfmadd") == 7 * 5 and len(re.findall(r"\(%r.*ymm", inner)) == 11 + 5
 
 
 def test_codes_give_exact_s32(rng):

@@ -1,5 +1,6 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=host threads=1 until=expand-depthwise" --run | FileCheck %s
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 emulate=true until=vectorize" --run \
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 emulate=true until=tile-rows" \
+// RUN:   --tile-transposes --lower-transpose --vectorize --run \
 // RUN:   | FileCheck %s --check-prefix=VECTORS
 
 // The scale moves to the weights. Each tap reads a code and takes the zero point from it.
@@ -10,7 +11,7 @@
 // CHECK:           arith.subf
 // CHECK:           math.fma
 
-// Four vectors of channels do not fit, so it takes two at once.
+// Four vectors of channels do not fit, so a window by itself takes two at once.
 // VECTORS: math.fma {{.*}} : vector<16xf32>
 #each = affine_map<(n, o, c) -> (n, o, c)>
 func.func @f(%codes: tensor<2x7x16xi8>, %w: tensor<3x16xf32>, %c: tensor<2x5x16xf32>) -> tensor<2x5x16xf32> {

@@ -1,5 +1,6 @@
 // RUN: gemmc-opt %s --gemmc-pipeline="target=host threads=1 until=expand-depthwise" --run | FileCheck %s
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 emulate=true until=vectorize" --run \
+// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=1 emulate=true until=tile-rows" \
+// RUN:   --tile-transposes --lower-transpose --vectorize --run \
 // RUN:   | FileCheck %s --check-prefix=VECTORS
 
 // The loop down the kernel skips the taps in the padding. The loop across it has none to skip.

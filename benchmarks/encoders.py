@@ -6,6 +6,7 @@ For int8 the peers open the publisher's quantized file, and gemmc quantizes the 
 
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import openvino
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from onnxruntime.quantization import QuantType, quantize_static
 
 import gemmc
 from gemmc.arrays.accuracy import relative_error
@@ -68,10 +70,24 @@ def _exported(name: str, work: str, shape: tuple[int, ...], folder: Path, thread
 
 
 def race_export(model: Any, x: torch.Tensor, folder: Path, threads: int, rounds: int) -> dict[str, float]:
-    """Exports a model, or its encoder, and returns each contender's seconds."""
+    """Exports a model, or its encoder, to `model.onnx`, and returns each contender's seconds."""
     model = _FirstOutput(model.get_encoder() if model.config.is_encoder_decoder else model).eval()
     torch.onnx.export(model, (x,), path := str(folder / "model.onnx"), input_names=["x"], dynamo=False)
     return _race(_contenders(path, path, threads), {"x": x.numpy()}, model(x), 1e-4, rounds)
+
+
+def race_in_static_int8(x: torch.Tensor, folder: Path, threads: int, rounds: int) -> dict[str, float]:
+    """Does the same for what ONNX Runtime's quantizer makes of that export.
+
+    The reference is ONNX Runtime with its optimizer off, whose sums cannot saturate. A near tie that goes the other way
+    changes all later layers a little.
+    """
+    feed, path, plain = {"x": x.numpy()}, str(folder / "int8.onnx"), onnxruntime.SessionOptions()
+    samples = SimpleNamespace(get_next=partial(next, iter([feed]), None))
+    quantize_static(folder / "model.onnx", path, samples, per_channel=True, activation_type=QuantType.QUInt8)
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    exact = torch.from_numpy(onnxruntime.InferenceSession(path, plain).run(None, feed)[0])
+    return _race(_contenders(path, path, threads), feed, exact, 0.1, rounds)
 
 
 class _FirstOutput(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Many kinds of encoder in f32, from ONNX, beside ONNX Runtime and OpenVINO. Prints Markdown.
+"""Many kinds of encoder from ONNX, in f32 and some in static int8, beside ONNX Runtime and OpenVINO. Prints Markdown.
 
     python -m benchmarks.families [--threads 2]
 
@@ -9,6 +9,7 @@ from its limit on one of these is slow for a whole family of models.
 import argparse
 import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ FAMILIES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "deberta-v2": (_TOKENS, _SMALL | _RELATIVE),
     **dict.fromkeys(("wav2vec2", "wavlm"), (_SAMPLES, _SHALLOW)),
 }
+ALSO_IN_INT8 = "mobilenet_v1", "mobilenet_v2", "regnet", "convnext", "efficientnet", "vit"
 
 
 def _random_model(name: str, sizes: dict[str, Any]) -> Any:
@@ -52,20 +54,26 @@ def _random_model(name: str, sizes: dict[str, Any]) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, default=2)
-    threads, ratios = parser.parse_args().threads, {}
+    threads, ratios = parser.parse_args().threads, defaultdict[str, dict[str, float]](dict)
+    inputs = {_IMAGE: "An image", _TOKENS: "256 tokens", _SAMPLES: "2 s of speech"}
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     for name, (shape, sizes) in FAMILIES.items():
         x = torch.randint(100, 20000, shape) if shape == _TOKENS else torch.randn(shape)
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            seconds = encoders.race_export(_random_model(name, sizes), x, Path(folder), threads, rounds=2)
-        ours = seconds.pop("gemmc")
-        ratios[name] = min(seconds.values()) / ours
-    listed = {name: f"{name} {ratios[name]:.2f}" for name in sorted(ratios, key=ratios.__getitem__)}
-    inputs = {"An image": _IMAGE, "256 tokens": _TOKENS, "2 s of speech": _SAMPLES}
-    rows = [[kind, ", ".join(listed[name] for name in listed if FAMILIES[name][0] == inputs[kind])] for kind in inputs]
-    print(f"{host().model}, {counted(threads)}. The mean is {statistics.geometric_mean(ratios.values()):.2f}.\n")
-    print(markdown(["Input", "Ratios"], rows))
+            races = {"f32": encoders.race_export(_random_model(name, sizes), x, Path(folder), threads, rounds=2)}
+            if name in ALSO_IN_INT8:
+                races["static int8"] = encoders.race_in_static_int8(x, Path(folder), threads, rounds=2)
+        for mode, seconds in races.items():
+            ours = seconds.pop("gemmc")
+            ratios[f"{inputs[shape]}, {mode}"][name] = min(seconds.values()) / ours
+    rows = [[work, f"{statistics.geometric_mean(own.values()):.2f}", _listed(own)] for work, own in ratios.items()]
+    print(f"{host().model}, {counted(threads)}.\n")
+    print(markdown(["Input", "Mean", "Ratios"], rows))
+
+
+def _listed(ratios: dict[str, float]) -> str:
+    return ", ".join(f"{name} {ratios[name]:.2f}" for name in sorted(ratios, key=ratios.__getitem__))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// RUN: gemmc-opt %s --gemmc-pipeline="target=avx2 threads=2 until=lower-contraction" --split-input-file --run \
+// RUN: gemmc-opt %s --gemmc-pipeline="target=znver3 threads=2 until=lower-contraction" --split-input-file --run \
 // RUN:   | FileCheck %s
 
 // CHECK-LABEL: func.func private @gemm_

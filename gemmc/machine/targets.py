@@ -39,6 +39,7 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
         machine = CPUS.get(name) or (machine if machine.features.issuperset(features) else typical_cpu(name))
     instructions = [record.name for record in INSTRUCTIONS.values() if set(record.features) <= set(features)]
     is_amd, l1, l2 = machine.vendor == "amd", machine.caches.get(1, _LEAST_L1), machine.caches.get(2, _LEAST_L2)
+    is_late_zen = is_amd and "avx512f" in machine.features
     if name not in TARGETS and not is_amd and "avx512bf16" in features and "amx-bf16" not in features:
         instructions.remove("vdpbf16ps.512")  # twice the speed of FMA on Zen, but half of it on Intel's cores
     return Target(
@@ -53,9 +54,10 @@ def resolve_target(name: Any, threads: Any, machine: Host | None = None) -> Targ
         # Measured on Ice Lake. Zen 4 and Sapphire Rapids, which have bf16, are later designs.
         has_slow_loads="avx512f" in features and "avx512bf16" not in machine.features,
         # One stream gets three quarters of the bandwidth on Ice Lake. On Zen 5 it gets all, and several get less.
-        most_streams=1 if is_amd and "avx512f" in machine.features else 4,
+        most_streams=1 if is_late_zen else 4,
+        spares_caches=is_late_zen,  # measured on Zen 5; Intel's cores would bypass L2
         pads_rows=not (is_amd and l1 >= _TWELVE_WAYS),  # Zen 5 loses up to 8% by the copy
-        has_slow_permutes=is_amd and "avx512f" not in machine.features,  # measured on Zen 3
+        has_slow_permutes=is_amd and not is_late_zen,  # measured on Zen 3
         # Elsewhere such code may be a hundred times slower, so a target that names only features never has it.
         has_quick_denormals="znver3" in machine.model and name not in TARGETS,
     )

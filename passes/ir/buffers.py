@@ -8,7 +8,7 @@ from .mlir import DYNAMIC, cast, ir, llvm, memref, refuse, vector
 from .scalars import constant, element_of, integer_type
 
 LINE_BYTES = 64
-INTO_L2, INTO_L1 = 2, 3  # the locality of a `memref.prefetch`
+FOR_ONE_USE, INTO_L2, INTO_L1 = 0, 2, 3  # the locality of a `memref.prefetch`
 VIEWS = memref.SubViewOp | memref.CastOp | memref.CollapseShapeOp | memref.ExpandShapeOp | memref.ReinterpretCastOp
 
 

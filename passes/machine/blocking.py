@@ -36,7 +36,7 @@ _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kern
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
 _FAR_AHEAD, _NEAR_AHEAD = 8 << 10, 4 << 10
-PARAMETERS_AHEAD = _FAR_AHEAD // 8  # as far along K, for the scales of 4-bit codes
+_ONE_STREAM_AHEAD = 6 << 10  # on a core that takes one stream; with 4 or 8 KiB, Zen 5 reads 3% less
 TURN, PARAMETERS_AHEAD_OF_RUNS = 1 << 10, 256  # bytes; with a turn of several KiB the hardware sees only one stream
 # Bytes: a panel whose own streams are long enough, and the least weights that are worth a kernel for runs of panels.
 _LONG_PANEL, _LEAST_RUNS = 256 << 10, 96 << 10
@@ -168,10 +168,16 @@ class RunAhead(NamedTuple):
 
     distance: int = 0  # in bytes
     only_if_alone: bool = False  # that is, if no other tile of rows has the same panel
+    is_read_once: bool = False
+
+    def of_parameter(self, bits: int, block: int, weights: Encoding) -> int:
+        """Returns the bytes that reach as far along K in a parameter that has so many bits for each block."""
+        return round_up((self.distance or _FAR_AHEAD) * bits // (block * weights.bits), 64)
 
 
-def run_ahead_of_a_low_tile(instruction: Instruction, weights: Encoding, streams: int) -> RunAhead:
-    return RunAhead(_FAR_AHEAD if instruction.decode_steps(weights) > 1 else _NEAR_AHEAD if streams == 1 else 0)
+def run_ahead_of_a_low_tile(instruction: Instruction, weights: Encoding, streams: int, most_streams: int) -> RunAhead:
+    usual = _FAR_AHEAD if instruction.decode_steps(weights) > 1 else _NEAR_AHEAD if streams == 1 else 0
+    return RunAhead(_ONE_STREAM_AHEAD if most_streams == streams == 1 else usual, is_read_once=True)
 
 
 def run_ahead_of_a_full_tile(
@@ -182,7 +188,7 @@ def run_ahead_of_a_full_tile(
         return RunAhead(_FAR_AHEAD)
     is_cheap = instruction.has_short_vectors and weights.bits == 32  # more so than the branch that would skip it
     if is_from_memory and (most_streams == 1 or is_cheap):
-        return RunAhead(_NEAR_AHEAD, only_if_alone=most_streams == 1)
+        return RunAhead(_NEAR_AHEAD, only_if_alone=most_streams == 1, is_read_once=most_streams == 1)
     return RunAhead()
 
 

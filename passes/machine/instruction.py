@@ -16,6 +16,7 @@ _LOOKUPS = "lookup", "half_lookup", "plane_lookup", "byte_lookup", "bf16_lookup"
 ROW_PADDING = 16  # elements; keeps the rows of a staged block out of each other's cache sets
 _LINE_BITS = 512
 _MOST_WRITTEN_OUT = 192  # products in a block with no loop; more would crowd a cache of 1,536 decoded instructions
+_MOST_UNROLLED = 32  # the same for a dot product that adds by itself
 _MOST_S16, _MOST_BYTE = 2**15 - 1, 128
 
 
@@ -135,6 +136,13 @@ class Instruction:
         """Whether a block gets no loop of its own. Where an add follows each product, no slot is left for one."""
         has_adds = self.intrinsic and not self.accumulates
         return bool(has_adds and block and self.sums_for(tile) * block <= _MOST_WRITTEN_OUT * self.group)
+
+    def unrolls(self, sums: int, block: int) -> bool:
+        """Whether a block for so few sums is shorter without a loop, and the copies that hide its latency there.
+
+        The core hides it with the next block, which starts its sums anew.
+        """
+        return self.unsigned_first and self.accumulates and sums * block <= _MOST_UNROLLED * self.group
 
     def in_a_step(self, weights: Encoding, block: int | None) -> int:
         """Counts the instructions that add one step's products to a vector of sums."""

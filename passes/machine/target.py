@@ -52,6 +52,7 @@ class Target:
     emulated: tuple[str, ...] = ()  # those of the instructions for which plain code stands in
     has_slow_loads: bool = False  # whether, beside two 512-bit FMAs, a cycle has room for only one load
     most_streams: int = 4  # that a core gains from reading at once
+    spares_caches: bool = False  # whether a non-temporal prefetch is as quick as another, and evicts less
     pads_rows: bool = True  # whether rows that share cache sets cost more than copying them apart
     has_slow_permutes: bool = False  # whether one of floats across a register takes as long as four shuffles of bytes
     has_quick_denormals: bool = False  # whether an FMA takes them at full speed. Intel's cores stall for each.

@@ -16,7 +16,7 @@
     }
 
 Panels are contiguous, so each run is one long stream, however short K is. The hardware needs that long to get ahead.
-A core that is best off with one stream has one run, and only for GEMMs that would otherwise alternate.
+A core that is best off with one stream has one run, with K whole, and only for GEMMs that would otherwise alternate.
 Where the decoding would take longer than the reading, `denormal_rows.py` may restate the GEMM first.
 """
 
@@ -105,7 +105,18 @@ def _stream(group: Group, runs: int, target: Target) -> None:
                     remark(gemm.id, "caches", f"{who} {what}")
                     if lengths[gemm.id]:
                         remark(gemm.id, "decoding", f"{who} the codes as denormals")
-                    _in_turns(gemm, runs, bool(lengths[gemm.id]))
+                    if runs > 1 or lengths[gemm.id]:
+                        _in_turns(gemm, runs, bool(lengths[gemm.id]))
+                    else:
+                        _in_one_run(gemm)
+
+
+def _in_one_run(gemm: Gemm) -> None:
+    (m, n, k), (_, nr, _) = gemm.extents, gemm.granules
+    sums = scratch([m, n], gemm.total)
+    with loop(0, n, nr) as panel:
+        MicroKernel.of(gemm.only_sums(sums).part(Span.whole(m), Span(panel.index, Index(nr)), Span.whole(k))).emit()
+    gemm.finish(sums)
 
 
 def _in_turns(gemm: Gemm, runs: int, denormals: bool) -> None:

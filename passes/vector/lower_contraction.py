@@ -30,10 +30,10 @@ from ..core.integers import ceildiv, round_up
 from ..dialect.micro_kernel import MicroKernel
 from ..ir.annotations import target_of
 from ..ir.base import Pass
-from ..ir.buffers import hidden_view, load_vector
+from ..ir.buffers import FOR_ONE_USE, INTO_L1, hidden_view, load_vector
 from ..ir.index import Index, Loop, loop, remembering_constants, values, when
 from ..ir.mlir import before, instead_of, ir, llvm, pinned, refuse, scf, vector
-from ..ir.scalars import add, constant, element_of
+from ..ir.scalars import add, bytes_of, constant, element_of
 from ..machine import blocking
 from ..machine.target import Target
 from .denormals import DenormalBlock, keep_denormals
@@ -128,20 +128,23 @@ class _VectorKernel:
             yield main
         if not main.op or self.kernel.cached or self.kernel.in_turn:
             return
-        distance, only_if_alone = self._run_ahead(height)
+        reach = self._run_ahead(height)
+        locality = FOR_ONE_USE if reach.is_read_once and self.target.spares_caches else INTO_L1
         with before(main.op):
-            is_alone = ahead.tiles.at_most(1) if ahead and only_if_alone else None
-        if distance:
-            run_ahead(main.op, self.steps.weights, distance, is_alone)
-        for parameters in dict.fromkeys(self.rescaler.panels if self.rescaler else ()):
-            run_ahead(main.op, parameters, blocking.PARAMETERS_AHEAD)
+            is_alone = ahead.tiles.at_most(1) if ahead and reach.only_if_alone else None
+        if reach.distance:
+            run_ahead(main.op, self.steps.weights, reach.distance, locality, is_alone)
+        for each in dict.fromkeys(self.rescaler.panels if self.rescaler else ()):
+            distance = reach.of_parameter(8 * bytes_of(element_of(each)), self.block or 1, self.encoding)
+            run_ahead(main.op, each, distance, locality)
 
     def _run_ahead(self, height: int) -> blocking.RunAhead:
         kernel, instruction = self.kernel, self.instruction
         if kernel.run_ahead:
             return blocking.RunAhead(kernel.run_ahead)
         if height < self.full_height:
-            return blocking.run_ahead_of_a_low_tile(instruction, self.encoding, self._streams(height))
+            streams = self._streams(height), self.target.most_streams
+            return blocking.run_ahead_of_a_low_tile(instruction, self.encoding, *streams)
         return blocking.run_ahead_of_a_full_tile(instruction, self.encoding, bool(kernel.ahead), self.most_streams)
 
     def _sum_blocks(self, places: list[Cell], totals: Sums) -> None:
@@ -183,9 +186,9 @@ class _VectorKernel:
         if block < self.layout.group:
             swap = partial(swap_quadrants, self.instruction, width=len(self.columns))
             return swap(self.steps.emit(step, block, deque([swap(sums)]), height, skipped=skipped)[0])[: len(sums)]
-        if self.steps.is_written_out(height):
-            return self.steps.emit(step, block, deque([sums]), height)[0]
         is_whole = self.depth.is_multiple_of(block)
+        if self.steps.is_written_out(height) or (is_whole and self.instruction.unrolls(len(sums), block)):
+            return self.steps.emit(step, block, deque([sums]), height)[0]
         return self._sum(step, Index(block) if is_whole else (self.depth - step * self.layout.group).min(block), sums)
 
     def _sum(self, first_step: Index, depth: Index, sums: Sums) -> Sums:

@@ -112,7 +112,9 @@ def fetcher(ahead: Ahead, trips: Index, per_trip: int, passes: IndexLike) -> Cal
     return fetch
 
 
-def run_ahead(k_loop: ir.OpView, panel: ir.Value, distance: int, only_if: ir.Value | None = None) -> None:
+def run_ahead(
+    k_loop: ir.OpView, panel: ir.Value, distance: int, locality: int = INTO_L1, only_if: ir.Value | None = None
+) -> None:
     """Makes the loop ask, for each line of `panel` that it loads, for the one `distance` bytes further on."""
     size = bytes_of(element_of(panel))
     loaded: Counter[ir.Block] = Counter()  # bytes, in one trip of each loop
@@ -123,7 +125,7 @@ def run_ahead(k_loop: ir.OpView, panel: ir.Value, distance: int, only_if: ir.Val
             if only_if is not None and trip not in guards:
                 guards[trip] = _guard_at_end(trip, only_if)
             with before(terminator(guards[trip]) if trip in guards else load):
-                memref.prefetch(panel, values([*outer, column + distance // size]), False, INTO_L1, True)
+                memref.prefetch(panel, values([*outer, column + distance // size]), False, locality, True)
         loaded[trip] += length
 
 

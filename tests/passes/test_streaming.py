@@ -96,6 +96,15 @@ def test_a_core_with_one_stream_reads_one_long_run_of_gate_and_then_of_up(bits, 
     assert (abs(error) <= 1e-6 * sum(abs(each).sum(1) for each in terms)).all()
 
 
+@pytest.mark.parametrize(("cpu", "prefetch"), [("znver5", "prefetchnta"), ("icelake-server", "prefetcht0")])
+def test_one_row_writes_out_a_block_of_vnni_and_only_zen_fetches_it_for_one_use(cpu, prefetch, rng):
+    graph, weights = gemmc.Graph(), random_weights(rng, 16, 256, 4, 32)
+    graph.output(ops.linear(graph.input("x", (1, 256)), weights.quantized, activations="int8-block"))
+    [kernel] = [each for each in gemmc.compile(graph, cpu, threads=1).asm().split(".size") if "vpdpbusd" in each]
+    assert set(re.findall(r"prefetch(?:nta|t0)", kernel)) == {prefetch}
+    assert kernel.count("vpdpbusd") == 8 and "vpaddd" not in kernel
+
+
 def test_a_thread_that_starts_late_is_left_one_piece_and_the_result_is_the_same(rng):
     w, x, y, left = random(rng, (4602, 1024)), random(rng, (20, 1024)), np.full((20, 4602), np.nan, np.float32), []
 

@@ -74,6 +74,7 @@ class Gemm:
     accumulates: bool = False  # whether it adds the sums to its output
     # How it is to be computed. None of these changes the result.
     plan: Plan | None = None
+    last_columns: int | None = None  # of the last panel's that are multiplied, if the rest are padding
     staged: Format | None = None  # to which a block of activations is copied before it is multiplied
     panels: Encoding | None = None  # to which each panel of weights is decoded before it is multiplied
     schedule: Schedule | None = None  # the tuner's, until each class of M has a GEMM of its own

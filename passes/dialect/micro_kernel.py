@@ -46,6 +46,7 @@ class MicroKernel:
     denormals: bool = False  # whether each weight is what `Encoding.as_denormal` makes of its code
     ahead_bits: int | None = None  # of each weight that is `ahead`, if those are still to be decoded
     streams: int | None = None  # the most that it reads at once, if that was tuned
+    only_columns: int | None = None  # that it multiplies; it leaves the other sums as they are
     block: int | None = None
     parameters: tuple[Operand, ...] = ()
     rescale: Body | None = None
@@ -92,7 +93,7 @@ class MicroKernel:
     @property
     def columns(self) -> range:
         """The first column of each vector."""
-        return range(0, self.plan.tile[1], self.plan.instruction.lanes)
+        return range(0, self.only_columns or self.plan.tile[1], self.plan.instruction.lanes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,7 +66,7 @@ class GemmOp(Op):
         {"id": int, "block": int, "adds": int, "windows": dict, "transient": tuple, "instances": tuple}
         | dict.fromkeys(("accumulates", "scales_weights", "fresh_rows", "cached", "resident", "chooses"), _flag)
         | {"plan": Plan.from_fields, "staged": FORMATS.__getitem__, "panels": Encoding.from_fields}
-        | {"schedule": Schedule.from_fields, "choice": Choice.from_fields}
+        | {"schedule": Schedule.from_fields, "choice": Choice.from_fields, "last_columns": int}
     )
     REGIONS = "decode", "rescale", "epilogue"
 
@@ -135,7 +135,7 @@ class MicroKernelOp(Op):
     OPERANDS = "lhs", "panel", "parameters*", "sums", "height", "depth", "ahead*", "wide*"
     REQUIRED = _OF_CODES | {"plan": Plan.from_fields}
     OPTIONAL: ClassVar[Readers] = dict.fromkeys(("accumulates", "cached", "in_turn", "denormals"), _flag)
-    OPTIONAL |= dict.fromkeys(("block", "ahead_bits", "run_ahead", "streams"), int)
+    OPTIONAL |= dict.fromkeys(("block", "ahead_bits", "run_ahead", "streams", "only_columns"), int)
     REGIONS = ("rescale",)
 
     def faults(self) -> Iterator[str]:
@@ -156,6 +156,8 @@ class MicroKernelOp(Op):
             yield from _shape_faults("decoded weights", wide, [1, None, columns, instruction.group])
             if len(self.wide) > 1 or element_of(wide) != element_of(self.lhs) or instruction.on_tiles:
                 yield f"can keep only one panel, of the {instruction.operand} that it has decoded in vector registers"
+        if "only_columns" in fields and fields["only_columns"] not in instruction.narrower_than(columns):
+            yield f"cannot multiply only {fields['only_columns']} of its {columns} columns with {instruction.name}"
         if fields.get("denormals") and not takes_denormals(fields["encoding"], columns, fields.get("block", 0)):
             yield "has no blocks of codes that it can multiply as denormals"
         if element_of(self.sums) != (f32 if has_block else partial):

@@ -33,6 +33,7 @@ _SHALLOW = 128  # of K
 _MIN_RESIDENT_ROWS = 96
 FEW_DOZEN_ROWS = 48  # up to so many overlap better with memory if their weights come in small blocks
 _LEAST_SAVING = 0.05  # of the whole time; less is not worth a second micro-kernel
+_LEAST_PADDING, _LEAST_TO_NARROW = 0.03, 1 << 15  # the same for padding, which is a part of N; and the fewest weights
 _LEAST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware's prefetcher has caught up with it
 # Bytes: memory's latency times its bandwidth, with room to spare and without.
 _FAR_AHEAD, _NEAR_AHEAD = 8 << 10, 4 << 10
@@ -87,6 +88,14 @@ def register_tile(tiles: list[Tile], rows: int | None, n: int, threads: int, slo
         return slots(used) / used[0] * panels * (1 + costs.IDLE_THREADS * (imbalance - 1))
 
     return min(tiles, key=cost)
+
+
+def last_columns(instruction: Instruction, tile: Tile, m: int | None, n: int, k: int) -> int | None:
+    """Returns how many columns of the last panel to multiply, if its padding is worth a second micro-kernel."""
+    last = round_up(n % tile[1], instruction.lanes)
+    is_large = n * k >= _LEAST_TO_NARROW and (m is None or m > tile[0])
+    gains = is_large and tile[1] - last >= _LEAST_PADDING * n
+    return last if gains and last in instruction.narrower_than(tile[1]) else None
 
 
 def columns_of_dots(n: int) -> int:
@@ -238,7 +247,7 @@ class Grid(NamedTuple):
 
 def _block_cost(tall: int, wide: int, m: int, n: int, tile: Tile, row_cost: int = costs.EDGE) -> int:
     """Estimates one of `tall` x `wide` blocks. Of those with equal area, the one that loads least is cheapest."""
-    rows, columns = ceildiv(m, tall), share(n, wide, tile[1])
+    rows, columns = ceildiv(m, tall), min(share(n, wide, tile[1]), n)
     return rows * columns + row_cost * rows + costs.EDGE * columns
 
 

@@ -102,6 +102,10 @@ class Instruction:
         with_totals = (False, True) if is_blocked and not self.on_tiles else (False,)
         return [self.tallest(tile, weights, is_blocked, totals) for totals in with_totals for tile in listed]
 
+    def narrower_than(self, columns: int) -> range:
+        """Lists the counts of a panel's first columns that it can multiply without the others."""
+        return range(self.lanes, columns if self.rows == 1 else 0, self.lanes)
+
     def after_decoding(self, tile: Tile, weights: Encoding, block: int | None, stays_blocked: bool) -> Tile:
         """Gives `tile` back the rows that it lost to decoding and rescaling, once a panel is decoded ahead of it."""
         wide, is_blocked = self.widened(weights), bool(block)

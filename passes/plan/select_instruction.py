@@ -49,8 +49,10 @@ class SelectInstruction(Pass, needs_target=True):
             plan, why = _tuned(gemm, schedule, target), "as tuned"
             if plan is None or self.settings():
                 plan, why = self._by_the_rules(gemm, plan.instruction if plan else instruction, target)
-            gemm.update(plan=plan, schedule=Schedule(classes=schedule.classes) if schedule.classes else None)
-            _explain(gemm, plan, why)
+            (m, n, k), classes = gemm.shape, Schedule(classes=schedule.classes) if schedule.classes else None
+            last = blocking.last_columns(plan.instruction, plan.tile, m, n or 0, k or 0)
+            gemm.update(plan=plan, schedule=classes, last_columns=last)
+            _explain(gemm, plan, why + f"; the last panel multiplies only {last} columns" * bool(last))
 
     def _by_the_rules(self, gemm: Gemm, instruction: Instruction, target: Target) -> tuple[Plan, str]:
         (m, n, _), tiles = gemm.shape, self._candidates(gemm, instruction, target)

@@ -14,7 +14,8 @@
 A panel of weights is reused for all the rows before the next is touched. Narrow ones that are decoded may go in pairs,
 so that rows come from L3 half as often. Rows are divided evenly: 14 rows in tiles of up to 6 are 5 + 5 + 4, which
 hides latency better than 6 + 6 + 2. But where a panel is decoded, the 2 may go first and do that in their registers,
-since their products hide the stores. Then the other tiles have one height, and so less code.
+since their products hide the stores. Then the other tiles have one height, and so less code. A last panel that is much
+padding has a micro-kernel of its own, which leaves those vectors out.
 
 Tiles go down a column of the output, a few lines from each row, which no hardware prefetcher follows. Where K is
 short, the stores would wait as long as the sums took, and so would the loads of a residual. Hence the prefetch.
@@ -154,7 +155,14 @@ def _emit_tile(gemm: Gemm, tile: Gemm, ahead: Ahead | None, wide: ir.Value | Non
         kernel = replace(kernel, ahead_bits=gemm.encoding.bits)
     if gemm.choice:
         kernel = replace(kernel, streams=gemm.choice.streams, run_ahead=gemm.choice.run_ahead)
-    replace(kernel, cached=(gemm.stages_weights and not wide) or gemm.cached).emit()
+    kernel = replace(kernel, cached=(gemm.stages_weights and not wide) or gemm.cached)
+    narrow, real = replace(kernel, only_columns=gemm.last_columns), tile.place.columns
+    if wide or not gemm.last_columns:
+        kernel.emit()
+    elif real.static is None:
+        branch(real.at_most(gemm.last_columns), narrow.emit, kernel.emit)
+    else:
+        (narrow if real.static <= gemm.last_columns else kernel).emit()
     if tile.epilogue:
         tile.finish(sums)
 

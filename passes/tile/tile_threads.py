@@ -78,7 +78,7 @@ class TileThreads(Pass, needs_target=True):
     def _classes(self, group: Group, threads: int) -> dict[int, Grid]:
         gemm = group.leader
         (m, _, k), (mr, nr, _) = gemm.extents, gemm.granules
-        n, most = sum(member.shape[N] or 0 for member in group.members), m.upper_bound
+        n, most = sum(map(_multiplied_columns, group.members)), m.upper_bound
         classes: dict[int, Grid] = {}
         on_tiles = gemm.plan and gemm.plan.instruction.on_tiles
         row_cost = costs.FRESH_EDGE if gemm.fresh_rows else costs.STAGED_EDGE if on_tiles else costs.EDGE
@@ -94,6 +94,10 @@ class TileThreads(Pass, needs_target=True):
                 cut = f", in {pieces.m}x{pieces.n} pieces" if pieces != grid else ""
                 remark(gemm.id, "threads", f"{scope}{grid} (M x N x K): {_why(grid, threads)}{cut}")
         return classes
+
+
+def _multiplied_columns(gemm: Gemm) -> int:
+    return (gemm.shape[N] or 0) - (gemm.granules[N] - gemm.last_columns if gemm.last_columns else 0)
 
 
 def _why(grid: Grid, threads: int) -> str:

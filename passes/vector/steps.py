@@ -61,6 +61,8 @@ class Steps:
             decode_step, encoding=self.encoding, instruction=instruction, part=slice(skipped, skipped + length)
         )
         decoded = (each for at in range(0, length, stored) for each in decode(self.weights, first + at // stored))
+        if self.kernel.only_columns:
+            decoded = (itertools.islice(each, len(self.columns)) for each in decoded)
         if self.wide:
             first_step = first * (stored // instruction.group) + skipped // instruction.group
             decoded = (self._kept(each, first_step + number) for number, each in enumerate(decoded))

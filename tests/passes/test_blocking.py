@@ -124,6 +124,14 @@ def test_a_small_n_gets_one_panel_of_its_own_width(name, n, tile, rng):
     assert_is_product(layer(x), x, w, "f32")
 
 
+@pytest.mark.parametrize(("name", "n", "last"), [("avx512", 171, 32), ("avx2", 55, 8)])
+def test_the_last_panel_leaves_out_its_vectors_of_padding(name, n, last, rng):
+    w = random(rng, (n, 610))
+    layer = compile_for(linear_graph(w, rows=17), name, 2)
+    assert f"multiplies only {last} columns" in layer.explain()
+    assert_is_product(layer(x := random(rng, (17, 610))), x, w, "f32")
+
+
 @pytest.mark.parametrize(
     ("group", "lanes", "queries"), [(1, 8, 12), (3, 8, 4), (4, 8, 3), (7, 8, 3), (8, 8, 3), (32, 8, 1), (1, 16, 24)]
 )

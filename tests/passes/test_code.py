@@ -116,13 +116,13 @@ def test_a_table_of_floats_has_a_wide_tile_the_cores_quicker_lookup_and_aligned_
     assert not re.search(r"vmov(ups|dqu)\t%ymm\d+, -?\d*\(%r[sb]p\)", asm)
 
 
-def test_a_turn_of_one_block_prefetches_each_of_its_lines_once():
-    graph = graph_of(Scheme("f32", 8, 32, "int8-block"), 192, 4096)
-    one_row, two_rows, *_ = sorted(
-        (loop for loop in assembly_and_loops(graph, "avx512-vnni", "icelake-server")[1] if "1408(" in str(loop.lines)),
-        key=lambda loop: loop.products,
-    )
-    assert one_row.count("prefetcht0") == one_row.count("vpdpbusd") == two_rows.count("prefetcht0")
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_turn_of_one_block_prefetches_each_of_its_lines_once(rows):
+    graph, w = gemmc.Graph(), gemmc.quantize_weight(np.ones((192, 4096), np.float32), 8, 32)
+    graph.output(ops.linear(graph.input("x", (rows, 4096)), w, activations="int8-block"))
+    asm = gemmc.compile(graph, "icelake-server", threads=1, blocking=gemmc.Blocking(register=(6, 32))).asm()
+    lines_of_codes, lines_of_scales = asm.count("vpdpbusd") // rows, 32 * w.scale.itemsize // 64
+    assert lines_of_codes == 16 and asm.count("prefetcht0") == lines_of_codes + lines_of_scales
 
 
 def test_six_bit_products_are_widened_in_pairs():

@@ -32,6 +32,8 @@
 // CHECK: error: 'gemmc.micro_kernel' can keep only one panel, of the f32 that it has decoded in vector registers
 // RUN: sed 's/%k)/%k, %y)/; s/0, 0>/0, 1>/; s/index, index/&, !y/' %s >> %t
 // CHECK: error: 'gemmc.micro_kernel' has decoded weights of memref<4x16xf32>, where its sizes call for 1x?x16x1
+// RUN: sed 's/block = 32/&, only_columns = 12/' %s >> %t
+// CHECK: error: 'gemmc.micro_kernel' cannot multiply only 12 of its 16 columns with vfmadd231ps.256
 // RUN: sed 's/4x16xf32/4x16xi32/' %s >> %t
 // CHECK: error: 'gemmc.micro_kernel' has sums of i32, which vfmadd231ps.256 does not give
 // RUN: sed 's/16x1xf32/16x1xf16/' %s >> %t

@@ -41,3 +41,19 @@ func.func @f(%a: tensor<8x8xf32>, %b: tensor<8x16xf32>, %c: tensor<8x16xf32>)
   %y = linalg.matmul ins(%a, %b : tensor<8x8xf32>, tensor<8x16xf32>) outs(%c : tensor<8x16xf32>) -> tensor<8x16xf32>
   return %y : tensor<8x16xf32>
 }
+
+// -----
+
+// Half of the last panel is padding, which a second micro-kernel leaves out.
+// CHECK-LABEL: func.func private @gemm_
+// CHECK:         scf.if
+// CHECK-NEXT:      "gemmc.micro_kernel"
+// CHECK:           only_columns = 8
+// CHECK-NEXT:    } else {
+// CHECK-NEXT:      "gemmc.micro_kernel"
+// CHECK-NOT:       only_columns
+func.func @f(%a: tensor<12x600xf32>, %b: tensor<600x55xf32> {gemmc.role = "constant"}, %c: tensor<12x55xf32>)
+    -> tensor<12x55xf32> {
+  %y = linalg.matmul ins(%a, %b : tensor<12x600xf32>, tensor<600x55xf32>) outs(%c : tensor<12x55xf32>) -> tensor<12x55xf32>
+  return %y : tensor<12x55xf32>
+}

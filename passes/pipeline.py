@@ -20,6 +20,7 @@ from .attention.tile_attention import TileAttention
 from .conv.choose_winograd import ChooseWinograd
 from .conv.expand_depthwise import ExpandDepthwise
 from .conv.gather_windows import GatherWindows
+from .conv.join_groups import JoinGroups
 from .conv.split_transposed import SplitTransposed
 from .conv.winograd_on_codes import WinogradOnCodes
 from .core.errors import Error, InternalError
@@ -101,6 +102,7 @@ FOR_THE_GRAPH: tuple[Pass, ...] = (
     NormalizeViews(),  # after those two, which read a padded image without storing it
     NormalizeContractions(),
     FactorScales(),  # before fuse, which puts what it takes out into the epilogue
+    JoinGroups(),
     WinogradOnCodes(),
     Fuse(),
     TabulateBytes(),

@@ -18,6 +18,7 @@ from quantized import random_codes
 
 import gemmc
 from gemmc import Blocking, ops
+from gemmc.machine.targets import resolve_target
 from gemmc.passes.core.size_text import parse_size
 from gemmc.passes.core.sizes import derived, evaluate
 
@@ -342,3 +343,26 @@ def test_narrow_groups_swap_lanes_and_keep_a_nan_to_themselves(target, dtype, ch
     assert np.array_equal(np.isnan(layer(x).astype(np.float32)).any((0, 1, 2)), np.arange(width) // channels == 1)
     code = gemmc.compile(graph, target, 2).ir("vectorize")
     assert "micro_kernel" not in code and "vector.shuffle" in code
+
+
+@also_on("avx512-vnni", groups=6, filters=8)
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(6, 8, 8), (2, 5, 3), (9, 3, 2)])
+def test_narrow_groups_of_codes_are_joined_until_they_fill_a_vector(integer_target, groups, channels, filters, rng):
+    x, w = (
+        random_codes(rng, (2, 9, 7, groups * channels), "u8"),
+        random_codes(rng, (groups * filters, channels, 3, 3), "u8"),
+    )
+    settings, points = {"padding": 1, "stride": (1, 2), "groups": groups}, random_codes(rng, (len(w), 1, 1, 1), "u8")
+
+    def conv(x):
+        weights = ops.dequantize(w, np.ones(points.shape, np.float32), points)
+        return ops.conv(ops.dequantize(x, 1.0, 7), weights, channels_last=True, **settings)
+
+    layer = compile_for(graph_of(conv, (("B", "H", 7, groups * channels), "u8")), integer_target, 2)
+    expected = by_pytorch("conv", x.astype(np.float32) - 7, w.astype(np.float32) - points, None, True, **settings)
+    assert np.array_equal(layer(against_guard_page(x, "end")), expected)
+    lanes = resolve_target(integer_target, 1).lanes
+    joined = max(
+        count for count in range(1, groups + 1) if count == 1 or (groups % count == 0 and count * filters <= lanes)
+    )
+    assert f"N = {joined * filters}, K = {9 * joined * channels}" in layer.explain()

@@ -25,6 +25,7 @@ from ..ir.reshapes import cast_tensor
 from ..ir.scalars import constant, element_of
 from ..ir.shapes import Shapes
 from ..ir.windows import Windows
+from ..machine.target import Target
 
 _IN_GROUPS = Loops.parse("amk,ank->man")
 
@@ -33,14 +34,11 @@ class JoinGroups(Pass, needs_target=True):
     """Join as many narrow groups of a convolution of 8-bit integers as fill a vector."""
 
     def run(self, module: ir.Module) -> None:
-        lanes = target_of(module).lanes
         for function in functions(module):
             for gemm in (gemm for gemm in Gemm.all_in(function) if _has_groups_of_codes(gemm)):
                 if gemm.epilogue:
                     raise refuse(gemm.op, "is fused already; this pass runs between factor-scales and fuse")
-                groups, filters, _ = gemm.rhs.type.shape
-                count = max((each for each in range(1, lanes // filters + 1) if groups % each == 0), default=1)
-                if count > 1 and gemm.rhs in constant_values(function):
+                if (count := _fitting(gemm, target_of(module))) > 1 and gemm.rhs in constant_values(function):
                     with before(gemm.op), gemm.op.location:
                         mlir.replace(gemm.op, [_joined(gemm, count, Shapes(function))])
         erase_dead_ops(module)
@@ -50,6 +48,13 @@ def _has_groups_of_codes(gemm: Gemm) -> bool:
     are_bytes = {gemm.activations.name, gemm.encoding.name} <= {"u8", "s8"}
     is_plain = gemm.loops == _IN_GROUPS and not gemm.block and all(gemm.shape[N:])
     return bool(are_bytes and is_plain and (gemm.windows or Windows.of(gemm.lhs.owner)))
+
+
+def _fitting(gemm: Gemm, target: Target) -> int:
+    """Returns the most groups whose filters fit in one vector, of the counts that divide them all."""
+    (groups, filters, _), instruction = gemm.rhs.type.shape, target.instruction_for(gemm.activations, gemm.encoding)
+    most = instruction.lanes // filters if instruction else 1
+    return max((count for count in range(1, most + 1) if groups % count == 0), default=1)
 
 
 def _joined(gemm: Gemm, count: int, shapes: Shapes) -> ir.Value:

@@ -50,6 +50,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # what is loaded by now stays, PyTorch included, so no collection need walk it
+    # A compile pauses the collector only in a process of one thread, and a worker of xdist has two.
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture

@@ -288,13 +288,15 @@ def test_calls_that_something_else_sees_go_through_the_layers():
 
 
 def test_what_the_collector_runs_meanwhile_is_no_part_of_the_trace(monkeypatch):
-    times = []
+    times, thresholds = [], gc.get_threshold()
     monkeypatch.setattr("gemmc.process.haste._is_alone", lambda: False)
     plain, model = pair(lambda m, x: [m.linear(x), *([] for _ in range(2000))][0])
     gc.callbacks.append(lambda *_: times.append(time.perf_counter()))
+    gc.set_threshold(700)
     try:
         assert_same(plain, model)
     finally:
+        gc.set_threshold(*thresholds)
         gc.callbacks.pop()
     assert times
 
